@@ -1,0 +1,17 @@
+#include <nanobind/nanobind.h>
+
+#include "cpu/isa.h"
+
+namespace nb = nanobind;
+using namespace stagebench;
+
+NB_MODULE(_native, module) {
+  module.def("active_isa", [] { return isa_name(active_isa()); });
+  module.def("supported_isas", [] {
+    nb::list names;
+    for (int isa = 0; isa < isa_count(); ++isa) {
+      if (isa_supported(isa)) names.append(isa_name(isa));
+    }
+    return names;
+  });
+}

@@ -1,0 +1,1 @@
+"""The compiled kernels under stagebench. Internal: import the public names from `stagebench`."""

@@ -1,0 +1,5 @@
+"""The one error that commands show as a message, with exit status 2, rather than as a traceback."""
+
+
+class InputError(ValueError):
+    """Something that the user gave is wrong. The message names the cause."""
