@@ -1,3 +1,29 @@
 """Tells in seconds whether a training idea beats a tuned baseline."""
 
+from importlib import import_module
+from typing import Any
+
 __version__ = "0.1.0"
+
+# The public interface: name -> the module that defines it. Loaded on first use, since most need torch.
+_EXPORTS = {
+    "Arm": "stagebench.study",
+    "InputError": "stagebench_kernels.errors",
+    "Signature": "stagebench.study",
+    "Splits": "stagebench.tracks.track",
+    "Study": "stagebench.study",
+    "Track": "stagebench.tracks.track",
+}
+
+__all__ = sorted(_EXPORTS)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module 'stagebench' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(_EXPORTS[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Runs a study: protocol -> jobs -> finished runs -> reports."""

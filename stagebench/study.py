@@ -1,0 +1,173 @@
+"""A study: which arms are compared, on which track, at what budget."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+import torch
+
+from stagebench.tracks.track import Track
+from stagebench_kernels.errors import InputError
+
+PROTOCOLS = ("stage2", "strict")
+
+Grid = Mapping[str, Sequence[Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class Arm:
+    """One way to train. What an arm leaves out it takes from the baseline, and the loss from the track.
+
+    model, loss, optimizer, schedule, after_step, procedure: as in `stagebench.train`. Besides the grid's
+        keys, these functions may name `seed`, `data` (the seed's `Splits`) and `source`.
+    grid: values to tune; each key adds to the study's grid or replaces its values there.
+    source: an arm to train first on the same seed, at its best config, such as a teacher or a model to
+        prune. A function that names `source` gets that finished run. Its training counts as this arm's cost.
+    copy_init: start from the baseline's initial parameters wherever name and shape match. An idea about
+        initialisation turns this off.
+    """
+
+    name: str
+    model: Callable[..., torch.nn.Module] | None = None
+    _: KW_ONLY
+    loss: Callable[..., torch.Tensor] | None = None
+    optimizer: str | Callable[..., Any] | None = None
+    schedule: Callable[..., float] | None = None
+    after_step: Callable[..., Any] | None = None
+    procedure: Callable[..., Any] | None = None
+    grid: Grid = field(default_factory=dict)
+    source: "Arm | None" = None
+    copy_init: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name.strip():
+            raise InputError(f'an arm starts with its name, as in Arm("gelu", model), not {self.name!r}')
+        if isinstance(self.model, torch.nn.Module):
+            raise InputError(
+                f"arm {self.name!r} needs a function that builds a new model for each run, not a model: "
+                f"write `lambda: {type(self.model).__name__}(...)`"
+            )
+        for role in ("model", "loss", "schedule", "after_step", "procedure"):
+            if getattr(self, role) is not None and not callable(getattr(self, role)):
+                raise InputError(f"the {role} of arm {self.name!r} must be a function")
+        if self.source is not None and not isinstance(self.source, Arm):
+            raise InputError(f"the source of arm {self.name!r} must be an Arm, not {self.source!r}")
+        object.__setattr__(self, "grid", _checked_grid(self.grid, f"arm {self.name!r}"))
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What the idea's mechanism predicts about the trained models, stated beforehand.
+
+    measure: `measure(run, data)` for one finished run (`.model`, `.notes`, `.seed`, `.config`) of the baseline
+        or of an idea, and its seed's `Splits`. It returns a dict of numbers, strings and lists of them; tensors
+        and arrays become lists. Gradients are enabled, and the model is in evaluation mode.
+    judge: `judge(baseline, idea)`, each a list of those dicts in seed order. It returns the figures to
+        report, as a dict, and whether they confirm the prediction. Seeds on which an arm diverged are left out.
+    """
+
+    prediction: str
+    measure: Callable[..., Mapping[str, Any]]
+    judge: Callable[[list[dict[str, Any]], list[dict[str, Any]]], tuple[Mapping[str, Any], bool]]
+
+
+@dataclass(frozen=True, eq=False)
+class Study:
+    """Does `idea`, one arm or a list of them, beat `baseline` on `track`?
+
+    A study file defines `study`: a Study, or a function that returns one. That function's keywords, which
+    need defaults, are settings that `--set` can change.
+
+    grid: values to tune for every arm: lr, wd, clip, and any keyword that one of the arm's functions names.
+    metric, metric_name, higher_is_better: replace the track's.
+    margin: the smallest effect that matters, as a share of the baseline's mean.
+    controls: arms that `--controls` compares with the idea.
+    math_check: a function without arguments that returns a dict of figures, `passed` among them.
+    model_name, limitations: text for the report.
+    """
+
+    name: str
+    track: Track
+    baseline: Arm
+    idea: Arm | Sequence[Arm]
+    _: KW_ONLY
+    grid: Grid = field(default_factory=lambda: {"lr": (0.001, 0.003, 0.01)})
+    epochs: int = 12
+    batch_size: int = 64
+    metric: Callable[..., torch.Tensor | float] | None = None
+    metric_name: str | None = None
+    higher_is_better: bool | None = None
+    margin: float = 0.05
+    protocol: str = "strict"
+    controls: Sequence[Arm] = ()
+    signature: Signature | None = None
+    math_check: Callable[[], Mapping[str, Any]] | None = None
+    model_name: str | None = None
+    limitations: str = ""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not re.fullmatch(r"\w[\w.+ -]{0,99}", self.name):
+            raise InputError(
+                f"a study's name becomes a folder, so it takes up to 100 letters, digits, spaces and "
+                f"the signs _ . + -, not {self.name!r}"
+            )
+        if not isinstance(self.track, Track):
+            raise InputError(f"a study's track must be a Track, not a {type(self.track).__name__}")
+        for count in ("epochs", "batch_size"):
+            if type(getattr(self, count)) is not int or getattr(self, count) < 1:
+                raise InputError(f"{count} must be a whole number from 1 up, not {getattr(self, count)!r}")
+        if not isinstance(self.margin, int | float) or not 0 < self.margin < float("inf"):
+            raise InputError(f"margin must be a positive share, such as 0.05, not {self.margin!r}")
+        if self.protocol not in PROTOCOLS:
+            raise InputError(f"unknown protocol {self.protocol!r}; choose from {', '.join(PROTOCOLS)}")
+        if self.metric is not None and self.higher_is_better is None:
+            raise InputError("a study with its own metric must say higher_is_better=True or False")
+        object.__setattr__(self, "grid", _checked_grid(self.grid, "the study"))
+        self._check_arms()
+
+    @property
+    def ideas(self) -> tuple[Arm, ...]:
+        return tuple(self.idea) if isinstance(self.idea, list | tuple) else (self.idea,)  # type: ignore[return-value]
+
+    def _check_arms(self) -> None:
+        if not self.ideas:
+            raise InputError("a study needs at least one idea")
+        if not isinstance(self.controls, list | tuple):
+            raise InputError("a study's controls are a list of arms")
+        compared = [self.baseline, *self.ideas, *self.controls]
+        for arm in compared:
+            if not isinstance(arm, Arm):
+                raise InputError(f"the baseline, ideas and controls must each be an Arm, not {arm!r}")
+        if self.baseline.model is None:
+            raise InputError(f"the baseline {self.baseline.name!r} needs a model")
+        arms = list(compared)
+        for arm in arms:  # grows by the sources, and by theirs
+            if arm.source is not None and arm.source not in arms:
+                arms.append(arm.source)
+        names = [arm.name for arm in arms]
+        for name in names:
+            if names.count(name) > 1:
+                raise InputError(f"two arms are named {name!r}; each needs its own name")
+
+
+def _checked_grid(grid: Any, owner: str) -> dict[str, tuple[Any, ...]]:
+    if not isinstance(grid, Mapping):
+        raise InputError(f'the grid of {owner} must be a dict of lists, such as {{"lr": [0.001, 0.01]}}')
+    checked = {}
+    for key, given in grid.items():
+        values = given.tolist() if hasattr(given, "tolist") else given
+        values = values if isinstance(values, list | tuple | range) else [values]
+        values = tuple(value.item() if hasattr(value, "item") else value for value in values)
+        if not values:
+            raise InputError(f"the grid of {owner} has no values for {key!r}")
+        for value in values:
+            if not isinstance(value, int | float | str | None) or value in (float("inf"), -float("inf")):
+                raise InputError(
+                    f"the grid of {owner} has {value!r} for {key!r}; a report can hold only finite numbers, "
+                    f"strings, booleans and None, so give a name and look the object up in your function"
+                )
+            if value != value or values.count(value) > 1:
+                raise InputError(f"the grid of {owner} has a repeated or undefined {key!r}: {value!r}")
+        checked[key] = values
+    return checked

@@ -1,0 +1,1 @@
+"""The data that studies train and test on."""

@@ -1,0 +1,104 @@
+"""A track: the data of a study, with the loss and the metric that go with it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from stagebench_kernels.errors import InputError
+
+
+@dataclass(frozen=True, eq=False)
+class Splits:
+    """One seed's data. Each split is a tuple of tensors with one row per sample; NumPy arrays are converted.
+
+    `classes` is the number of classes where the targets are labels. `info` holds whatever else models and
+    signatures should know, such as the structure that a generator planted.
+    """
+
+    train: tuple[torch.Tensor, ...]
+    validation: tuple[torch.Tensor, ...]
+    test: tuple[torch.Tensor, ...]
+    _: KW_ONLY
+    classes: int | None = None
+    info: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for split in ("train", "validation", "test"):
+            object.__setattr__(self, split, _checked(split, getattr(self, split)))
+
+    @property
+    def inputs(self) -> int:
+        """The size of the last dimension of the first tensor."""
+        return _width(self.train[0])
+
+    @property
+    def outputs(self) -> int:
+        """How many numbers a model predicts: one per class, or one per column of the second tensor."""
+        if self.classes is not None:
+            return self.classes
+        if len(self.train) < 2:
+            raise InputError("`outputs` needs targets, but the training split has only one tensor")
+        if self.train[1].is_floating_point():
+            return _width(self.train[1])
+        return 1 + max(int(split[1].max()) for split in (self.train, self.validation, self.test))
+
+
+@dataclass(frozen=True, eq=False)
+class Track:
+    """Data, and how a model is trained and scored on it.
+
+    data: fixed `Splits`, or a function of the seed that returns them. The function's other keywords, which
+        need defaults, are settings that `--set` can change. The global random generators are seeded for it.
+    loss: `loss(model, *batch)`, a scalar tensor; an arm may bring its own.
+    metric: `metric(model, *split)`, a number, on a whole split in evaluation mode. The default is `loss`.
+    constant: `constant(splits)`, the test metric of the best constant prediction; it exposes a collapsed arm.
+    """
+
+    name: str
+    data: Splits | Callable[..., Splits]
+    loss: Callable[..., torch.Tensor]
+    _: KW_ONLY
+    metric: Callable[..., torch.Tensor | float] | None = None
+    metric_name: str = "loss"
+    higher_is_better: bool = False
+    constant: Callable[[Splits], float] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.data, Splits) and not callable(self.data):
+            raise InputError(
+                f"a track's data is Splits(train, validation, test) or a function of the seed that returns "
+                f"them, not a {type(self.data).__name__}"
+            )
+        if not callable(self.loss):
+            raise InputError(f"a track's loss is a function loss(model, x, y), not {self.loss!r}")
+
+
+def _width(tensor: torch.Tensor) -> int:
+    return tensor.shape[-1] if tensor.ndim > 1 else 1
+
+
+def _checked(split: str, columns: Sequence[Any]) -> tuple[torch.Tensor, ...]:
+    if not isinstance(columns, tuple | list) or not columns:
+        raise InputError(f"the {split} split must be a tuple of tensors, such as (x, y)")
+    tensors = tuple(_as_tensor(f"tensor {i} of the {split} split", c) for i, c in enumerate(columns))
+    rows = [len(tensor) for tensor in tensors]
+    if len(set(rows)) > 1:
+        raise InputError(f"the tensors of the {split} split differ in their number of rows: {rows}")
+    if rows[0] == 0:
+        raise InputError(f"the {split} split is empty")
+    return tensors
+
+
+def _as_tensor(what: str, values: Any) -> torch.Tensor:
+    if isinstance(values, np.ndarray) and values.dtype.kind in "fiub":
+        kinds = {"f": np.float32, "i": np.int64, "u": np.int64, "b": np.bool_}
+        values = torch.from_numpy(np.array(values, dtype=kinds[values.dtype.kind], order="C"))
+    if not isinstance(values, torch.Tensor) or values.ndim == 0:
+        raise InputError(f"{what} must be a tensor or a numeric NumPy array with one row per sample")
+    if values.is_floating_point() and not values.isfinite().all():
+        where = (~values.isfinite()).nonzero()[0].tolist()
+        raise InputError(f"{what} has the value {values[tuple(where)].item()} at index {where}")
+    return values
