@@ -60,11 +60,11 @@ class Arm:
 class Signature:
     """What the idea's mechanism predicts about the trained models, stated beforehand.
 
-    measure: `measure(run, data)` for one finished run (`.model`, `.notes`, `.seed`, `.config`) of the baseline
-        or of an idea, and its seed's `Splits`. It returns a dict of numbers, strings and lists of them; tensors
-        and arrays become lists. Gradients are enabled, and the model is in evaluation mode.
-    judge: `judge(baseline, idea)`, each a list of those dicts in seed order. It returns the figures to
-        report, as a dict, and whether they confirm the prediction. Seeds on which an arm diverged are left out.
+    measure: `measure(run, data)` for one finished run (`.model`, `.notes`, `.seed`, `.config`) of the
+        baseline or of an idea, and its seed's `Splits`. It returns a dict of numbers, strings and lists of
+        them; tensors and arrays become lists. Gradients are enabled, and the model is in evaluation mode.
+    judge: `judge(baseline, idea)`, each a list of those dicts in seed order, without the seeds on which an
+        arm diverged. It returns the figures to report, as a dict, and whether they confirm the prediction.
     """
 
     prediction: str
