@@ -1,0 +1,79 @@
+"""The 95% interval for the mean difference: the shifts that the permutation test does not reject.
+
+Flipping a subset S of d - shift gives a sum as extreme as the observed one exactly when the shift lies
+between the mean of S and the mean of the rest. So the ends are order statistics of subset means.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from stagebench_kernels.permutation import EXACT_LIMIT, RESAMPLES, permutation_test, sampled_flips
+
+from .precision import ALPHA, FEWEST_PAIRS
+
+_LISTED_LIMIT = 20  # pairs whose subset means all fit in memory
+_SEARCH_TOLERANCE = 1e-9  # of the differences' range
+
+
+def interval(diffs: Sequence[float]) -> tuple[float, float] | None:
+    """None below six pairs, where the test rejects nothing."""
+    if len(diffs) < FEWEST_PAIRS:
+        return None
+    scale = math.ldexp(0.5, math.frexp(max(map(abs, diffs)))[1])  # exact, and keeps the sums in range
+    d = np.asarray(diffs, dtype=np.float64) / scale
+    if len(d) <= _LISTED_LIMIT:
+        low, high = _from_all_subsets(d)
+    elif len(d) <= EXACT_LIMIT:
+        low, high = _search_lower_end(d), -_search_lower_end(-d)
+    else:
+        low, high = _from_sampled_subsets(d)
+    return scale * low + 0.0, scale * high + 0.0  # + 0.0 turns -0.0 into 0.0
+
+
+def _from_all_subsets(d: np.ndarray) -> tuple[float, float]:
+    sums, sizes = np.zeros(1), np.zeros(1)
+    for value in d:
+        sums, sizes = np.concatenate([sums, sums + value]), np.concatenate([sizes, sizes + 1])
+    means = np.sort(sums[1:] / sizes[1:])
+    rank = math.ceil(ALPHA / 2 * len(sums)) - 1  # the empty subset counts at every shift
+    return float(means[rank - 1]), float(means[-rank])
+
+
+def _from_sampled_subsets(d: np.ndarray) -> tuple[float, float]:
+    """Uses the draws of the sampled test, so the two agree on whether zero is rejected."""
+    n = len(d)
+    blocks = []
+    for flips in sampled_flips(n, RESAMPLES, seed=0):
+        chosen = np.unpackbits(flips, axis=1, count=n, bitorder="little")
+        sums, sizes = chosen @ d, chosen.sum(axis=1)
+        blocks.append(np.stack([sums / sizes, (d.sum() - sums) / (n - sizes)]))
+    means = np.concatenate(blocks, axis=1)
+    rank = math.ceil(ALPHA * (RESAMPLES + 1)) - 1
+    return float(np.sort(means.min(axis=0))[rank - 1]), float(np.sort(means.max(axis=0))[-rank])
+
+
+def _search_lower_end(d: np.ndarray) -> float:
+    """False position (the Illinois form) on log p, which is close to a line in the shift."""
+
+    def excess(shift: float) -> float:
+        return math.log(permutation_test(d - shift, "greater").p_value / (ALPHA / 2))
+
+    low, high = float(d.min()), float(d.mean())
+    at_low, at_high = excess(low), excess(high)
+    if at_low >= 0:
+        return low
+    tolerance = max(_SEARCH_TOLERANCE * float(np.ptp(d)), 8 * math.ulp(max(abs(low), abs(high))))
+    last_side = 0
+    while high - low > tolerance:
+        shift = low + (high - low) * at_low / (at_low - at_high)
+        shift = min(max(shift, low + tolerance / 2), high - tolerance / 2)
+        value = excess(shift)
+        if value < 0:
+            low, at_low, at_high = shift, value, at_high / 2 if last_side < 0 else at_high
+        else:
+            high, at_high, at_low = shift, value, at_low / 2 if last_side > 0 else at_low
+        last_side = -1 if value < 0 else 1
+    # Tied differences often put the end on zero itself, which the test then does not reject.
+    return 0.0 if low - tolerance <= 0 <= high + tolerance else high

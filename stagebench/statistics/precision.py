@@ -1,0 +1,35 @@
+"""How finely the seeds resolve an effect, and how many it would take."""
+
+import math
+from collections.abc import Sequence
+from statistics import NormalDist, stdev
+
+ALPHA = 0.05
+POWER = 0.8
+FEWEST_PAIRS = 6  # the smallest two-sided p is 2 / 2^n
+
+
+def half_width(diffs: Sequence[float], alpha: float = ALPHA) -> float:
+    """Of the Student interval for the mean. The report format rounds t to three decimals."""
+    from scipy.special import stdtrit
+
+    n = len(diffs)
+    return round(float(stdtrit(n - 1, 1 - alpha / 2)), 3) * (stdev(diffs) / math.sqrt(n))
+
+
+def seeds_needed(diffs: Sequence[float], effect: float) -> int | None:
+    """Pairs for 80% power at the 5% level against a true difference of `effect`, given this spread.
+
+    This is the paired t-test's sample size in Guenther's form, which the permutation test follows closely
+    from 7 pairs on. With 6 it needs every pair to agree. None where no number of seeds would do.
+    """
+    if effect == 0:
+        return None
+    normal = NormalDist()
+    noise = stdev(diffs) / effect
+    if noise == 0 or normal.cdf(1 / noise) ** FEWEST_PAIRS >= POWER:
+        return FEWEST_PAIRS
+    z = normal.inv_cdf(1 - ALPHA / 2)
+    root = (z + normal.inv_cdf(POWER)) * noise
+    needed = root * root + z * z / 2
+    return max(FEWEST_PAIRS + 1, math.ceil(needed)) if needed < 2**53 else None

@@ -1,0 +1,35 @@
+"""Figures of one arm. A diverged run is None, and makes whatever depends on it None."""
+
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+
+Values = Sequence[float | None]
+
+
+def finite_or_none(value: float | None) -> float | None:
+    return float(value) if value is not None and math.isfinite(value) else None
+
+
+def complete(values: Iterable[float | None]) -> list[float] | None:
+    """The values as floats, or None if any run diverged or there is none."""
+    kept = [finite_or_none(value) for value in values]
+    return None if not kept or None in kept else [value for value in kept if value is not None]
+
+
+def mean_of(values: Values) -> float | None:
+    finite = complete(values)
+    return None if finite is None else statistics.mean(finite)
+
+
+def std_of(values: Values) -> float | None:
+    """Divides by n, as the report format does."""
+    finite = complete(values)
+    return None if finite is None else statistics.pstdev(finite)
+
+
+def best_index(means: Values, higher_is_better: bool) -> int:
+    """The first of the best. A diverged config ranks last."""
+    sign = -1 if higher_is_better else 1
+    losses = [math.inf if mean is None else sign * mean for mean in map(finite_or_none, means)]
+    return losses.index(min(losses))
