@@ -8,6 +8,9 @@ __version__ = "0.1.0"
 # The public interface: name -> the module that defines it. Loaded on first use, since most need torch.
 _EXPORTS = {
     "Arm": "stagebench.study",
+    "Cyclic": "stagebench.gain",
+    "Dihedral": "stagebench.gain",
+    "GainGraph": "stagebench.gain",
     "InputError": "stagebench_kernels.errors",
     "Signature": "stagebench.study",
     "Splits": "stagebench.tracks.track",
