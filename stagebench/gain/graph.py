@@ -62,7 +62,7 @@ class GainGraph:
         return None
 
     def is_sparse(self) -> bool:
-        """Whether each connected F has at most 2|V(F)| edges: one less if cyclic, three less if balanced."""
+        """Whether each connected F has 2|V(F)| edges at most: one less if cyclic, three if balanced."""
         return self.violation() is None
 
     def is_tight(self) -> bool:
@@ -70,7 +70,7 @@ class GainGraph:
         return len(self.edges) == _tight_size(self.n, self.group) and self.is_sparse()
 
     def lift(self) -> GainGraph:
-        """The covering graph, over the trivial group: edge (u, v, gain) joins (u, g) to (v, g·gain) for all g.
+        """The covering graph, over the trivial group: an edge (u, v, gain) joins each (u, g) to (v, g·gain).
 
         Vertex (v, g) is numbered `group.index(g) * n + v`.
         """
@@ -110,13 +110,14 @@ class GainGraph:
 
     @classmethod
     def random(cls, n: int, group: Group, edges: int = 51, seed: int = 0) -> GainGraph:
-        """A connected, simple, sparse graph: the path 0, 1, ..., n - 1, then the candidates that keep it sparse."""
+        """A connected, simple, sparse graph: the path 0, 1, 2, ..., then candidates that keep it sparse."""
         n = cls(n, (), group).n
         edges = whole_number(edges, "the number of edges")
         most = max(0, min(_tight_size(n, group), n * (n - 1) // 2))
         if edges > most:
             raise InputError(
-                f"a simple sparse graph on {n} vertices over {group} has {most} edges at most, not {edges}"
+                f"{edges} edges are too many for a simple sparse graph on {n} vertices over {group}: "
+                f"{most} at most"
             )
         if edges < n - 1:
             raise InputError(f"a connected graph on {n} vertices has {n - 1} edges at least, not {edges}")
@@ -139,7 +140,7 @@ def _tight_size(n: int, group: Group) -> int:
 
 
 def _candidates(oracle: Oracle, n: int, rng: Random) -> Iterator[Edge]:
-    """The path, then in random order each edge between two vertices that the oracle's graph has not joined."""
+    """The path, then in random order each edge between two vertices that are not yet joined."""
     group = oracle.group
     for vertex in range(n - 1):
         yield vertex, vertex + 1, group.element(rng.randrange(group.order))

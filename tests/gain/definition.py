@@ -1,4 +1,4 @@
-"""Gain sparsity as defined, over all subsets, with the groups as 2x2 matrices. Shares no code with the oracle."""
+"""Gain sparsity as defined, over all subsets, with the groups as 2x2 matrices."""
 
 from itertools import combinations
 

@@ -53,9 +53,9 @@ def test_smallest_graphs():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: GainGraph.random(32, Cyclic(4), edges=64), "63 edges at most"),
-        (lambda: GainGraph.random(32, Dihedral(3), edges=65), "64 edges at most"),
-        (lambda: GainGraph.random(4, Cyclic(4), edges=7), "6 edges at most"),
+        (lambda: GainGraph.random(32, Cyclic(4), edges=64), "63 at most"),
+        (lambda: GainGraph.random(32, Dihedral(3), edges=65), "64 at most"),
+        (lambda: GainGraph.random(4, Cyclic(4), edges=7), "6 at most"),
         (lambda: GainGraph.random(32, Cyclic(4), edges=30), "31 edges at least"),
         (lambda: GainGraph.random(32, 4), r"Cyclic\(k\) or Dihedral\(k\)"),
         (lambda: GainGraph(0, [], Cyclic(2)), "vertices must be at least 1"),
