@@ -34,7 +34,7 @@ setup(
         "stagebench_kernels",
         *(f"stagebench_kernels.{name}" for name in find_packages("kernels")),
     ],
-    package_data={"": ["py.typed", "*.pyi", "*.json", "*.html", "*.css", "*.j2"]},
+    package_data={"": ["py.typed", "*.pyi", "*.json", "templates/*"]},
     ext_modules=[Extension("stagebench_kernels._native", sources=[])],
     cmdclass={"build_ext": CMakeBuild},
 )

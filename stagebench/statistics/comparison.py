@@ -13,6 +13,8 @@ from .precision import ALPHA, half_width, seeds_needed
 from .summary import Values, complete, finite_or_none, mean_of
 from .verdicts import BETTER, Verdict, verdict_of
 
+MOST_PAIRS = 100_000
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -50,6 +52,8 @@ def compare_pair(baseline: Values, idea: Values, rule: Rule) -> Comparison:
     """Values are paired by position. None, NaN or infinity is a diverged run, which loses its pair."""
     if len(baseline) != len(idea) or len(idea) == 0:
         raise InputError(f"the arms need one value per seed each, but have {len(baseline)} and {len(idea)}")
+    if len(idea) > MOST_PAIRS:
+        raise InputError(f"{len(idea):,} pairs are too many: the limit is {MOST_PAIRS:,}")
     pairs = list(zip(map(finite_or_none, baseline), map(finite_or_none, idea), strict=True))
     per_seed_diffs = [None if b is None or i is None else finite_or_none(i - b) for b, i in pairs]
     wins, losses = wins_and_losses(baseline, idea, rule.higher_is_better)
@@ -135,7 +139,9 @@ def wins_and_losses(baseline: Values, idea: Values, higher_is_better: bool) -> t
 def sign_test(wins: int, losses: int) -> float:
     """Two-sided and exact."""
     n = wins + losses
-    tail = sum(math.comb(n, k) for k in range(min(wins, losses) + 1))
+    tail, ways = 0, 1
+    for k in range(min(wins, losses) + 1):
+        tail, ways = tail + ways, ways * (n - k) // (k + 1)
     return min(1.0, 2 * tail / 2**n)
 
 

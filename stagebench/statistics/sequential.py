@@ -5,7 +5,7 @@ wherever the run stops and whatever the distribution.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from stagebench_kernels.permutation import permutation_test
 
@@ -16,21 +16,38 @@ from .summary import Values
 LOOKS = {8: 0.01, 16: 0.01, 32: 0.01, 64: 0.02}
 
 
+@dataclass(frozen=True)
+class Look:
+    """A Holm-corrected p per idea. Clear: at this level, each idea is significant or inside the margin."""
+
+    n_pairs: int
+    alpha: float
+    p_values: list[float]
+    clear: bool
+
+
 def rule_at_look(rule: Rule, n_pairs: int) -> Rule:
     return replace(rule, alpha=LOOKS[n_pairs])
 
 
-def is_clear(baseline: Values, ideas: Sequence[Values], rule: Rule) -> bool:
-    """Whether to stop at this look: each idea is significant, or inside the margin, at the look's level.
-
-    Every arm has the same seeds, as many as one of LOOKS. The last look ends the run whatever this says.
-    """
+def look_at(baseline: Values, ideas: Sequence[Values], rule: Rule) -> Look:
+    """Every arm has the same seeds, as many as one of LOOKS."""
     alpha = LOOKS[len(baseline)]
     corrected = holm([_p_value(baseline, idea, rule) for idea in ideas])
-    return all(
+    clear = all(
         p < alpha or is_within_margin(baseline, idea, rule.margin, alpha)
         for idea, p in zip(ideas, corrected, strict=True)
     )
+    return Look(len(baseline), alpha, corrected, clear)
+
+
+def is_clear(baseline: Values, ideas: Sequence[Values], rule: Rule) -> bool:
+    """Whether to stop at this look. The last look ends the run whatever this says."""
+    return look_at(baseline, ideas, rule).clear
+
+
+def looks_taken(baseline: Values, ideas: Sequence[Values], rule: Rule) -> list[Look]:
+    return [look_at(baseline[:n], [idea[:n] for idea in ideas], rule) for n in LOOKS if n <= len(baseline)]
 
 
 def _p_value(baseline: Values, idea: Values, rule: Rule) -> float:

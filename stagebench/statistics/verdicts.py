@@ -10,6 +10,7 @@ WORSE: Verdict = "idea worse (significant)"
 NO_EFFECT: Verdict = "no measurable effect"
 UNCLEAR: Verdict = "no significant win"
 PRACTICAL = {BETTER: "helps", WORSE: "harms", NO_EFFECT: "no_effect", UNCLEAR: "inconclusive"}
+DIRECTIONS = {False: "lower is better", True: "higher is better"}
 
 
 def verdict_of(significant: bool, advantage: float, within_margin: bool) -> Verdict:

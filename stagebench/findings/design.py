@@ -1,0 +1,149 @@
+"""Checks whether the comparison was a fair one, whatever its arithmetic."""
+
+import math
+from typing import Any
+
+from stagebench.statistics import best_index, mean_of
+from stagebench.statistics.summary import Values, complete
+from stagebench.statistics.wording import config_text, figure, too_few_pairs
+
+from .fields import RELATIVE_TOLERANCE
+from .reading import ArmReading, ReportReading
+
+FLAT_SWEEP = 0.05
+EXTRA_COST = 0.10
+
+
+def check_design(report: ReportReading) -> None:
+    for arm in report.arms:
+        _check_selection(arm, report.higher_is_better)
+        _check_diverged(arm)
+        _check_against_constant(report, arm)
+    for arm in (report.baseline, *report.ideas):
+        _check_grid_edge(arm)
+    for idea in report.ideas:
+        _check_identical(report.baseline, idea)
+        _check_trials(report.baseline, idea)
+        _check_cost(report, idea)
+        if report.higher_is_better is False:
+            _check_stuck(idea, report.baseline)
+            _check_stuck(report.baseline, idea)
+    values = report.baseline.values
+    for family in filter(None, (report.ideas, report.controls)):
+        if values and (reason := too_few_pairs(len(values), len(family))):
+            report.bench.get("n_seeds").note("underpowered", reason)
+
+
+def _check_selection(arm: ArmReading, higher_is_better: bool | None) -> None:
+    choice, means = arm.choice, [entry.mean for entry in arm.sweep]
+    if choice is None or not arm.sweep or higher_is_better is None:
+        return
+    best = arm.sweep[best_index(means, higher_is_better)]
+    # Some reports give a fixed setting in only one of the two places.
+    chosen = [e for e in arm.sweep if all(e.cfg[key] == choice[key] for key in e.cfg.keys() & choice.keys())]
+    if not any(entry.mean == best.mean for entry in chosen):
+        score = f"mean {figure(chosen[0].mean, 'diverged')}" if chosen else "not in the sweep"
+        arm.choice_field.note(
+            "selection",
+            f"{arm.label} ran at {config_text(choice)} ({score}), but its sweep's best is "
+            f"{config_text(best.cfg)} (mean {figure(best.mean, 'diverged')})",
+        )
+
+
+def _check_grid_edge(arm: ArmReading) -> None:
+    for key, best in (arm.choice or {}).items():
+        tried = sorted({entry.cfg[key] for entry in arm.sweep if _is_number(entry.cfg.get(key))})
+        if len(tried) >= 3 and _is_number(best) and best in (tried[0], tried[-1]):
+            end = "smallest" if best == tried[0] else "largest"
+            arm.choice_field.note(
+                "grid_edge",
+                f"{arm.label} is best at {config_text({key: best})}, the {end} of the {len(tried)} values "
+                f"tried, so a better one may lie beyond",
+            )
+
+
+def _check_diverged(arm: ArmReading) -> None:
+    if arm.values and None in arm.values:
+        arm.results.get("per_seed").note(
+            "diverged",
+            f"{arm.label} diverged in {arm.values.count(None)} of {len(arm.values)} compared runs; such a run "
+            f"loses its pair, and p is the sign test's",
+        )
+
+
+def _check_against_constant(report: ReportReading, arm: ArmReading) -> None:
+    constant, mean = report.bench.get("constant_prediction").number(), mean_of(arm.values or [])
+    if constant is None or mean is None or report.higher_is_better is None:
+        return
+    if best_index([constant, mean], report.higher_is_better) == 0:
+        arm.results.get("mean").note(
+            "collapsed",
+            f"{arm.label} scores {figure(mean)}, no better than a constant prediction's {figure(constant)}",
+        )
+
+
+def _check_stuck(arm: ArmReading, other: ArmReading) -> None:
+    loss, other_loss = mean_of(arm.values or []), mean_of(other.values or [])
+    means = complete(entry.mean for entry in arm.sweep)
+    if loss is None or other_loss is None or means is None or len(means) < 2 or min(means) <= 0:
+        return
+    movement = max(means) / min(means) - 1
+    if other_loss >= 0 and loss > 2 * other_loss and movement < FLAT_SWEEP:
+        arm.results.get("mean").note(
+            "collapsed",
+            f"{arm.label} has a loss of {figure(loss)}, over twice the {figure(other_loss)} of {other.label}, "
+            f"and moves only {movement:.1%} across its sweep: it may have learned nothing",
+        )
+
+
+def _check_identical(baseline: ArmReading, idea: ArmReading) -> None:
+    sweeps = [[entry.mean for entry in arm.sweep] for arm in (baseline, idea)]
+    for what, field, first, second in (
+        ("per-seed values", idea.results.get("per_seed"), baseline.values or [], idea.values or []),
+        ("sweeps", idea.sweep_field, *sweeps),
+    ):
+        if _agree(first, second):
+            field.note(
+                "identical_arms",
+                f"the {what} of the baseline and {idea.label} agree to a relative {RELATIVE_TOLERANCE:g}: the "
+                f"idea did nothing, or one arm's numbers were copied",
+            )
+            return
+
+
+def _agree(first: Values, second: Values) -> bool:
+    if len(first) != len(second) or all(value is None for value in first):
+        return False
+    return all(
+        a is b if a is None or b is None else math.isclose(a, b, rel_tol=RELATIVE_TOLERANCE)
+        for a, b in zip(first, second, strict=True)
+    )
+
+
+def _check_trials(baseline: ArmReading, idea: ArmReading) -> None:
+    if baseline.trials and idea.trials and baseline.trials != idea.trials:
+        (idea if idea.sweep_field.present else baseline).sweep_field.note(
+            "unequal_grids", f"the baseline had {baseline.trials} trials and {idea.label} had {idea.trials}"
+        )
+
+
+def _check_cost(report: ReportReading, idea: ArmReading) -> None:
+    runtime = report.bench.get("runtime")
+    for what, spellings in (
+        ("parameters", ["parameters"]),
+        ("training FLOPs", ["training_flops", "flops_per_step"]),
+    ):
+        per_arm = runtime.get(*spellings).members()
+        if "baseline" not in per_arm or idea.key not in per_arm:
+            continue
+        base, cost = per_arm["baseline"].number(), per_arm[idea.key].number()
+        if base and cost and cost - base > EXTRA_COST * base:
+            per_arm[idea.key].note(
+                "unequal_cost",
+                f"{idea.label} has {cost / base - 1:.0%} more {what} than the baseline ({figure(cost)} against "
+                f"{figure(base)})",
+            )
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

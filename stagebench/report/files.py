@@ -1,0 +1,56 @@
+"""Writes a study's three files, and the index of a results folder."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from .build import FILES, build_report
+from .outcome import StudyOutcome
+from .page import index_page, report_page
+from .schema import Report
+
+
+def write_report(outcome: StudyOutcome, folder: Path) -> Report:
+    """If this fails, as on a full disk, the earlier report is left whole."""
+    report = build_report(outcome)
+    texts = (_json(report.to_dict()), _json(report.bench_report.to_dict()), report_page(report, outcome))
+    _replace_files(folder, dict(zip(FILES, texts, strict=True)))
+    return report
+
+
+def write_index(out_dir: Path) -> Path:
+    """Lists every study whose report lies in `out_dir`, those of earlier runs too."""
+    reports = {}
+    for page in sorted(out_dir.glob("*/report.html")):
+        try:
+            reports[page.parent.name] = Report.model_validate_json(page.with_suffix(".json").read_bytes())
+        except (OSError, ValidationError):
+            continue  # another program's folder
+    _replace_files(out_dir, {"index.html": index_page(reports)})
+    return out_dir / "index.html"
+
+
+def _json(document: dict[str, Any]) -> str:
+    return json.dumps(document, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
+
+
+def _replace_files(folder: Path, texts: Mapping[str, str]) -> None:
+    """No file is replaced until all are on the disk, and each is replaced in one step."""
+    folder.mkdir(parents=True, exist_ok=True)
+    drafts = {name: folder / f".{name}.{os.getpid()}.tmp" for name in texts}
+    try:
+        for name, draft in drafts.items():
+            with draft.open("wb") as file:
+                file.write(texts[name].encode(errors="backslashreplace"))
+                file.flush()
+                os.fsync(file.fileno())
+        # The first file goes last: whoever sees it new can rely on the others.
+        for name, draft in reversed(drafts.items()):
+            os.replace(draft, folder / name)
+    finally:
+        for draft in drafts.values():
+            draft.unlink(missing_ok=True)

@@ -1,0 +1,109 @@
+"""report.html and index.html: single files, with no script and nothing to fetch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+from urllib.parse import quote
+
+import jinja2
+
+from stagebench.statistics import Comparison, mean_of, wording
+from stagebench.statistics.verdicts import PRACTICAL
+
+from . import charts, prose
+from .build import arms_by_key
+from .outcome import StudyOutcome
+from .schema import Report
+
+_MOST_LISTED = 64  # entries of a list; report.json has them all
+
+
+@dataclass(frozen=True)
+class _Contrast:
+    idea: str
+    reference: str
+    comparison: Comparison
+    chart: charts.IntervalChart | None
+
+
+def report_page(report: Report, outcome: StudyOutcome) -> str:
+    bench, arms = report.bench_report, [outcome.baseline, *outcome.ideas]
+    ideas = [(bench.idea.name, bench.comparison), *((o.name, o.comparison) for o in bench.other_ideas)]
+    signatures = [(bench.idea.name, bench.mechanism_signature)]
+    signatures += [(other.name, other.mechanism_signature) for other in bench.other_ideas]
+    return _render(
+        "report.html",
+        report=report,
+        bench=bench,
+        description=outcome.description,
+        headline=prose.headline(bench),
+        arms=arms,
+        all_arms=arms_by_key(outcome),
+        contrasts=[_contrast(name, bench.baseline.name, bench.baseline.full.mean, c) for name, c in ideas],
+        controls=[_contrast(bench.idea.name, c.name, c.mean, c.comparison) for c in bench.controls],
+        signatures=[(name, signature) for name, signature in signatures if signature is not None],
+        paired=charts.paired_chart(arms, bench.protocol.seeds),
+        sweeps=charts.sweep_chart(arms),
+        training=charts.curve_chart([arm.curves.train_loss for arm in arms]),
+        validation=charts.curve_chart([arm.curves.validation for arm in arms]),
+    )
+
+
+def index_page(reports: Mapping[str, Report]) -> str:
+    """`reports` has each under the name of its folder."""
+    links = {f"{quote(folder, errors='surrogateescape')}/report.html": r for folder, r in reports.items()}
+    return _render("index.html", reports=links, headline=prose.headline)
+
+
+def _contrast(idea: str, reference: str, mean: float | None, comparison: Comparison) -> _Contrast:
+    return _Contrast(idea, reference, comparison, charts.interval_chart(comparison, mean))
+
+
+def _value_text(value: Any) -> str:
+    """Any figure of a signature or a math check."""
+    if isinstance(value, list):
+        more = ["…"] if len(value) > _MOST_LISTED else []
+        return f"[{', '.join([*map(_value_text, value[:_MOST_LISTED]), *more])}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{key}: {_value_text(item)}' for key, item in value.items())}}}"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return wording.figure(value) if value is None or isinstance(value, float) else str(value)
+
+
+def _scaled(value: float | None, unit: str = "") -> str:
+    """With an SI prefix, as in 12.4 GFLOP."""
+    if value is None:
+        return "none"
+    power = max((k for k in range(6) if value >= 1000**k), default=0)
+    return f"{value / 1000**power:.4g} {' kMGTP'[power].strip()}{unit}"
+
+
+def _render(template: str, **context: Any) -> str:
+    return _environment().get_template(template).render(context)
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("stagebench.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        figure=wording.figure,
+        signed=wording.signed,
+        config=wording.config_text,
+        interval=wording.interval_text,
+        evidence=wording.evidence,
+        next_step=wording.next_step,
+        practical=PRACTICAL.__getitem__,
+        mean=mean_of,
+        value=_value_text,
+        scaled=_scaled,
+    )
+    environment.globals.update(charts=charts)
+    return environment

@@ -1,0 +1,163 @@
+"""The format of report.json. `python -m stagebench.report.schema` prints it as the JSON Schema that ships."""
+
+import json
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from stagebench.statistics import Comparison
+from stagebench.statistics.sequential import Look
+
+Config = dict[str, Any]
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
+
+    def to_dict(self) -> dict[str, Any]:
+        """As in the file: an optional part that the study lacks is left out."""
+        return self.model_dump(mode="json", exclude_unset=True)
+
+
+class SweepEntry(_Part):
+    """One config, on the tuning seeds. Null marks a diverged run and what depends on it."""
+
+    cfg: Config
+    mean: float | None
+    per_seed: list[float | None]
+
+
+class Results(_Part):
+    """The test metric on the compared seeds. The standard deviation divides by n."""
+
+    mean: float | None
+    std: float | None
+    per_seed: list[float | None]
+    n: int = Field(ge=1)
+    best_epochs: list[int | None] = []
+
+
+class Baseline(_Part):
+    name: str
+    best_cfg: Config
+    sweep: list[SweepEntry]
+    full: Results
+
+
+class Idea(Results):
+    name: str
+    best_cfg: Config
+
+
+class MechanismSignature(_Part):
+    prediction: str
+    observed: dict[str, Any]
+    confirmed: bool
+
+
+class OtherIdea(Idea):
+    """A further idea, compared with the same baseline."""
+
+    sweep: list[SweepEntry]
+    comparison: Comparison
+    mechanism_signature: MechanismSignature | None
+
+
+class Control(Idea):
+    """In `comparison` the control takes the baseline's place: differences are idea - control."""
+
+    sweep: list[SweepEntry]
+    comparison: Comparison
+
+
+class Protocol(_Part):
+    """`stopping_rule` and `looks` are there when seeds were added in stages."""
+
+    name: Literal["stage2", "strict"]
+    seeds: list[int]
+    tuning_seeds: list[int]
+    epochs: int
+    batch_size: int
+    grids: dict[str, dict[str, list[Any]]]
+    settings: dict[str, Any]
+    stopping_rule: str = ""
+    looks: list[Look] = []
+
+
+class ReportWarning(_Part):
+    code: str
+    message: str
+
+
+class Runtime(_Part):
+    """Whatever can vary between two runs of one command. Arms are baseline, idea, idea:NAME, control:NAME."""
+
+    model_config = ConfigDict(extra="allow")
+
+    engine: dict[str, str]
+    engine_notes: dict[str, str]
+    isa: str | None
+    device: str
+    threads: int
+    wall_s: float
+    versions: dict[str, str]
+    parameters: dict[str, int | float | None]
+    flops_per_step: dict[str, int | float | None]
+    training_flops: dict[str, int | float | None]
+    activation_bytes: dict[str, int | float | None]
+    arm_wall_s: dict[str, int | float | None]
+
+
+class BenchReport(_Part):
+    """Also the whole of bench_report.json."""
+
+    bench_version: Literal[1]
+    study: str
+    track: str
+    model: str
+    metric: str
+    metric_direction: Literal["lower is better", "higher is better"]
+    n_seeds: int = Field(ge=1)
+    baseline: Baseline
+    idea: Idea
+    idea_sweep: list[SweepEntry]
+    comparison: Comparison
+    mechanism_signature: MechanismSignature | None
+    math_check: dict[str, Any] = {}
+    constant_prediction: float | None
+    protocol: Protocol
+    other_ideas: list[OtherIdea] = []
+    controls: list[Control] = []
+    warnings: list[ReportWarning]
+    runtime: Runtime
+
+
+class Metrics(_Part):
+    baseline: str
+    idea: str
+    comparison: str
+
+
+class Report(_Part):
+    """A stage-2 report: does the idea beat a tuned baseline?"""
+
+    worked: bool
+    confidence: int = Field(ge=1, le=10)
+    verdict: str
+    metrics: Metrics
+    how_to_run: str
+    files: list[str]
+    limitations: str
+    system_verdict: Literal["worked", "partial", "failed"]
+    practical_verdict: Literal["helps", "harms", "no_effect", "inconclusive"]
+    mechanism_ok: Literal[0, 1]
+    system_judged: bool
+    bench_report: BenchReport
+
+
+def json_schema() -> dict[str, Any]:
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **Report.model_json_schema()}
+
+
+if __name__ == "__main__":
+    print(json.dumps(json_schema(), indent=2))
