@@ -16,6 +16,13 @@ _EXPORTS = {
     "Splits": "stagebench.tracks.track",
     "Study": "stagebench.study",
     "Track": "stagebench.tracks.track",
+    "diabetes_track": "stagebench.tracks.real",
+    "digits_track": "stagebench.tracks.real",
+    "permutation_test": "stagebench_kernels.permutation",
+    "text_track": "stagebench.tracks.text",
+    "track_from_arrays": "stagebench.tracks.own",
+    "track_from_file": "stagebench.tracks.own",
+    "track_from_function": "stagebench.tracks.own",
 }
 
 __all__ = sorted(_EXPORTS)

@@ -153,9 +153,14 @@ def _check_figure(field: Field, right: Any, inputs: _Inputs) -> None:
         if _check_length(field, len(right)):
             for item, value in zip(field.items(), right, strict=True):
                 _check_figure(item, value, inputs)
-    elif field.value is None or (right is None and isinstance(field.value, list)) or ((stated := field.number()) is not None and (
-        right is None or abs(stated - right) > _tolerance(field, stated, inputs)
-    )):
+    elif (
+        field.value is None
+        or (right is None and isinstance(field.value, list))
+        or (
+            (stated := field.number()) is not None
+            and (right is None or abs(stated - right) > _tolerance(field, stated, inputs))
+        )
+    ):
         _note_wrong(field, right)
 
 

@@ -1,0 +1,71 @@
+"""Tables in JSON: records, JSON Lines, columns as lists or keyed by seed, or rows below a header."""
+
+import json
+import re
+from typing import Any
+
+from stagebench_kernels.errors import InputError
+
+from .source import json_values
+from .table import Table, clean
+
+_OPENS_A_LINE = re.compile(r'^[ \t]*(?:\{\s*"|\[\s*[\[{])', re.MULTILINE)
+
+
+def looks_like_json(text: str, source: str) -> bool:
+    return source.lower().endswith((".json", ".jsonl", ".ndjson")) or bool(_OPENS_A_LINE.search(text[:4000]))
+
+
+def read_records(text: str, source: str) -> Table:
+    values = json_values(text, source)
+    columns = _columns(values[0] if len(values) == 1 else values, source)
+    length = max(map(len, columns.values()), default=0)
+    if length == 0:
+        raise InputError(
+            f'{source} holds no table: write {{"baseline": [...], "idea": [...]}} or a list of records'
+        )
+    cells = {
+        clean(name): [*map(_cell, column), *[""] * (length - len(column))] for name, column in columns.items()
+    }
+    if len(cells) < len(columns):
+        raise InputError(f"{source} has columns whose names differ only in their spaces")
+    return Table(source, cells, list(range(1, length + 1)))
+
+
+def _columns(value: Any, source: str) -> dict[str, list[Any]]:
+    if isinstance(value, list):
+        return _from_rows(value, source)
+    if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
+        return _from_rows([value["columns"], *value["data"]], source)
+    parts = {name: part for name, part in value.items() if isinstance(part, dict | list)}
+    records = [
+        part for part in parts.values() if isinstance(part, list) and part and isinstance(part[0], dict)
+    ]
+    if len(parts) == 1 or len(records) == 1:  # a wrapper, as in {"results": [...]}
+        return _columns((records or list(parts.values()))[0], source)
+    if not all(isinstance(part, dict) for part in parts.values()):
+        return {name: part for name, part in parts.items() if isinstance(part, list)}
+    if all(name.isdigit() for name in parts):  # {seed: {arm: value}}
+        return _from_rows([{"seed": name, **part} for name, part in parts.items()], source)
+    keys = list(dict.fromkeys(key for part in parts.values() for key in part))  # {arm: {seed: value}}
+    return {"seed": keys, **{name: [part.get(key) for key in keys] for name, part in parts.items()}}
+
+
+def _from_rows(rows: list[Any], source: str) -> dict[str, list[Any]]:
+    if rows and isinstance(rows[0], list) and all(isinstance(name, str) for name in rows[0]):
+        header, *rows = rows
+        if len(set(header)) < len(header):
+            raise InputError(f"{source}: the header names a column twice")
+        fits = [isinstance(row, list) and len(row) == len(header) for row in rows]
+        rows = [
+            dict(zip(header, row, strict=True)) if ok else None for row, ok in zip(rows, fits, strict=True)
+        ]
+    for number, row in enumerate(rows, start=1):
+        if not isinstance(row, dict):
+            raise InputError(f"{source}, row {number}: expected a record with a value for each column")
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: [row.get(name) for row in rows] for name in names}
+
+
+def _cell(value: Any) -> str:
+    return "" if value is None else clean(value) if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,147 @@
+"""Cuts inputs and targets into the three splits, and scales them by the training split alone."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stagebench_kernels.errors import InputError
+
+from .track import Splits
+
+_FEW_LABELS = 20
+
+
+@dataclass(frozen=True)
+class Cut:
+    """`test` and `validation` are shares of the rows. `ordered` keeps time's order: the test rows are last."""
+
+    test: float = 0.2
+    validation: float = 0.2
+    ordered: bool = False
+    standardize: bool = True
+
+    def __post_init__(self) -> None:
+        shares = (self.test, self.validation)
+        if not all(isinstance(share, float) and share > 0 for share in shares) or sum(shares) >= 1:
+            raise InputError(
+                f"test and validation are shares of the rows above 0 that sum to less than 1, not "
+                f"{self.test!r} and {self.validation!r}"
+            )
+
+    def rows(self, n: int, labels: np.ndarray | None = None) -> list[np.ndarray]:
+        """Those of the training, validation and test split. They depend on no seed of a study."""
+        test, validation = round(self.test * n), round(self.validation * n)
+        if min(test, validation, n - test - validation) < 1:
+            raise InputError(f"{n} rows are too few for a training, a validation and a test split")
+        # RandomState's stream is frozen, so a new NumPy cannot move the test split.
+        order = np.arange(n) if self.ordered else np.random.RandomState(0).permutation(n)
+        if labels is not None and not self.ordered:
+            order = order[np.argsort(_place_in_class(labels[order]), kind="stable")]
+        return np.split(order, [n - test - validation, n - test])
+
+
+def as_array(name: str, values: Any) -> np.ndarray:
+    """From a tensor, an array, a data frame or nested lists."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        values = values.double() if values.is_floating_point() else values
+    if np.ma.is_masked(values):
+        raise InputError(f"{name} has masked entries: fill them in, or drop their rows")
+    try:
+        array = np.asarray(values)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} is not an array with rows of one shape: {error}") from None
+    if array.dtype.kind == "O" and array.ndim:
+        array = _from_objects(name, array)
+    if array.ndim == 0 or array.size == 0 or array.dtype.kind not in "biufUS":
+        raise InputError(f"{name} must hold one row of numbers or labels per sample")
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        where = np.argwhere(~np.isfinite(array))[0].tolist()
+        raise InputError(f"{name}{where} is {array[tuple(where)]}: every value must be finite")
+    return array.astype(str) if array.dtype.kind == "S" else array
+
+
+def guess_task(x: np.ndarray, y: np.ndarray) -> str:
+    """Labels are text, or one column of whole numbers that are few or run from 0 or 1 without a gap."""
+    if y.dtype.kind == "U" or (y.shape == x.shape and y.ndim > 1 and {x.dtype.kind, y.dtype.kind} <= {"i"}):
+        return "classification"
+    if y.size > len(y) or (y != np.round(y.astype(np.float64))).any():
+        return "regression"
+    values = np.unique(y).astype(np.float64)
+    numbered = values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1
+    is_label = (len(values) <= _FEW_LABELS or numbered) and len(values) <= len(y) / 2
+    return "classification" if is_label else "regression"
+
+
+def split(
+    x: np.ndarray, y: np.ndarray, task: str, cut: Cut, unscaled: np.ndarray | None = None, **info: Any
+) -> Splits:
+    """Signed integers in x are token ids, and stay so. `unscaled` marks the one-hot columns of a table."""
+    if len(x) != len(y):
+        raise InputError(f"x has {len(x)} rows, but y has {len(y)}")
+    if x.dtype.kind == "U":
+        raise InputError("x holds text: encode it, or read a table with categories through track_from_file")
+    classes = None
+    if task == "classification":
+        labels, y = _labels(y)
+        classes, info["labels"] = len(labels), labels
+    elif y.dtype.kind == "U":
+        raise InputError(f"regression needs numbers as targets, not text such as {str(y.flat[0])!r}")
+    else:
+        y = y.astype(np.float64).reshape(len(y), -1) if y.ndim == 1 else y.astype(np.float64)
+    rows = cut.rows(len(x), y if classes and y.ndim == 1 else None)
+    if x.dtype.kind != "i":
+        x = x.astype(np.float64).reshape(len(x), -1) if x.ndim == 1 else x.astype(np.float64)
+        if cut.standardize:
+            x, info["x_mean"], info["x_std"] = _standardized(x, rows[0], unscaled)
+    if classes is None and cut.standardize:
+        y, info["y_mean"], info["y_std"] = _standardized(y, rows[0], None)
+    train, validation, test = ((x[part], y[part]) for part in rows)
+    return Splits(train, validation, test, classes=classes, info=info)  # type: ignore[arg-type]
+
+
+def _from_objects(name: str, array: np.ndarray) -> np.ndarray:
+    """Data frames hand over text, and numbers of mixed types, as objects."""
+    kinds = (
+        str if isinstance(array.flat[0] if array.size else None, str) else (int, float, np.number, np.bool_)
+    )
+    for where, value in np.ndenumerate(array):
+        if not isinstance(value, kinds):
+            raise InputError(f"{name}{list(where)} is {value!r}: the values must be all numbers or all text")
+    return array.astype(str if kinds is str else np.float64)
+
+
+def _labels(y: np.ndarray) -> tuple[list[Any], np.ndarray]:
+    """The distinct labels in order, and each row's number among them."""
+    y = y[:, 0] if y.shape[1:] == (1,) else y
+    if y.dtype.kind == "f" and (y != np.round(y)).any():
+        raise InputError(f"classification needs labels as targets, not {y[y != np.round(y)][0]}")
+    labels, numbers = np.unique(y, return_inverse=True)
+    if len(labels) < 2:
+        raise InputError(f"every row has the label {labels.tolist()[0]!r}, so there is nothing to learn")
+    return labels.tolist(), numbers.reshape(y.shape)
+
+
+def _place_in_class(labels: np.ndarray) -> np.ndarray:
+    """From 0 to 1 within each class. Any stretch of the rows sorted by it has the classes' own shares."""
+    counts = np.bincount(labels)
+    ranks = np.empty(len(labels))
+    ranks[np.argsort(labels, kind="stable")] = np.arange(len(labels)) - np.repeat(
+        counts.cumsum() - counts, counts
+    )
+    return (ranks + 0.5) / counts[labels]
+
+
+def _standardized(
+    values: np.ndarray, train: np.ndarray, unscaled: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Per feature: the last axis, or the channels of [n, channels, height, width]."""
+    features = 1 if values.ndim > 3 else values.ndim - 1
+    axes = tuple(axis for axis in range(values.ndim) if axis != features)
+    seen = values[train]
+    mean, std = seen.mean(axes, keepdims=True)[0], seen.std(axes, keepdims=True)[0]
+    std[np.ptp(seen, axes, keepdims=True)[0] == 0] = 1
+    if unscaled is not None:
+        mean[unscaled], std[unscaled] = 0, 1
+    return (values - mean) / std, mean, std

@@ -1,0 +1,75 @@
+"""Character-level language modelling on a text file."""
+
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from stagebench.tables.source import read_text
+from stagebench_kernels.errors import InputError
+
+from .supervised import constant_cross_entropy, cross_entropy
+from .track import Splits, Track
+
+_HELD_OUT = 10  # validation and test each take a tenth
+_MOST_PROBES = 16
+
+
+def text_track(path: str | PathLike[str], context: int = 64, characters: int | None = None) -> Track:
+    """Predict each next character. x and y are [n, context]; a model gives [n, context, data.outputs].
+
+    The first 80% of the text is for training, the next 10% for validation and the end for the test, each cut
+    into windows that do not overlap. `characters` keeps only that many from the start of the file.
+    The metric is cross-entropy in nats per character. It refuses a model that looks ahead.
+    """
+    for name, count in (("context", context), ("characters", 1 if characters is None else characters)):
+        if not isinstance(count, int) or count < 1:
+            raise InputError(f"{name} must be a whole number from 1 up, not {count!r}")
+    text = read_text(path)[:characters]
+    held_out = len(text) // _HELD_OUT
+    if held_out <= context:
+        raise InputError(
+            f"{path} gives {len(text):,} characters, but a context of {context} needs at least "
+            f"{_HELD_OUT * (context + 1):,}"
+        )
+    alphabet, ids = np.unique(np.frombuffer(text.encode("utf-32-le"), dtype="<u4"), return_inverse=True)
+    parts = np.split(ids, [len(ids) - 2 * held_out, len(ids) - held_out])
+    train, validation, test = (_windows(torch.from_numpy(part), context) for part in parts)
+    data = Splits(
+        train, validation, test, classes=len(alphabet), info={"alphabet": "".join(map(chr, alphabet))}
+    )
+    return Track(
+        Path(path).stem,
+        data,
+        cross_entropy,
+        metric=causal_cross_entropy,
+        metric_name="cross-entropy",
+        constant=constant_cross_entropy,
+    )
+
+
+def causal_cross_entropy(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    """A model that attends ahead reads its targets from its input, and would win every study."""
+    loss = cross_entropy(model, x, y)
+    length = x.shape[1]
+    positions = torch.arange(length, device=x.device)
+    cuts = positions[1 :: max(1, length // _MOST_PROBES) | 1]
+    # Probe k has other characters from position cuts[k] on. The unchanged pair measures the model's own noise.
+    ahead = positions >= cuts[:, None]
+    others = torch.where(x[0] == x.max(), x.min(), x.max())
+    scores = model(torch.cat([x[:1], x[:1], torch.where(ahead, others, x[0])])).detach()
+    change = (scores[1:] - scores[0]).abs().amax(-1)
+    tolerance = 10 * change[0].max() + 1e-4 * scores[0].abs().max()
+    if (leaks := ((change[1:] > tolerance) & ~ahead).nonzero()).numel():
+        raise InputError(
+            f"the model looks ahead: its prediction at position {int(leaks[0, 1])} changes with later "
+            f"characters; give its attention a causal mask, or a causal pattern"
+        )
+    return loss
+
+
+def _windows(ids: Tensor, context: int) -> tuple[Tensor, Tensor]:
+    windows = ids.unfold(0, context + 1, context)
+    return windows[:, :-1].contiguous(), windows[:, 1:].contiguous()
