@@ -23,6 +23,7 @@ _EXPORTS = {
     "track_from_arrays": "stagebench.tracks.own",
     "track_from_file": "stagebench.tracks.own",
     "track_from_function": "stagebench.tracks.own",
+    "train": "stagebench_kernels.training.api",
 }
 
 __all__ = sorted(_EXPORTS)

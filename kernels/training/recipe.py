@@ -59,9 +59,13 @@ class Recipe:
         check_count("batch_size", self.batch_size)
         if not callable(self.optimizer) and self.optimizer not in tuple(OPTIMIZER_KEYS):
             choices = ", ".join(OPTIMIZER_KEYS)
-            raise InputError(f"unknown optimizer {self.optimizer!r}: use {choices} or a function of the model")
+            raise InputError(
+                f"unknown optimizer {self.optimizer!r}: use {choices} or a function of the model"
+            )
         if self.groups is not None and callable(self.optimizer):
-            raise InputError("groups is for the built-in optimisers; give your own optimiser its groups itself")
+            raise InputError(
+                "groups is for the built-in optimisers; give your own optimiser its groups itself"
+            )
         for name in ("make_model", "loss", "groups", "schedule", "after_step", "procedure"):
             value = getattr(self, name)
             if not callable(value) and (value is not None or name in ("make_model", "loss")):

@@ -1,0 +1,162 @@
+"""Picks the fastest engine that is right for a run's step, and says why a faster one is not."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from . import streams
+from .fingerprint import outline
+from .guard import Snapshot, Trial, undone
+from .inspection import StepProfile, inspect_forward
+from .source import definition_line, failing_line
+from .state import RunState, Unsupported
+
+FASTEST_FIRST = ("native", "vmap", "eager")
+_TRIAL_SEED = 0x5EED_7A1A
+_MOST_REMEMBERED = 256
+
+
+@dataclass(frozen=True)
+class Admitted:
+    engine: str
+    snapshot: Snapshot | None = None  # the Python state that the engine's step stands for
+    profile: StepProfile | None = None  # the eager engine finds its own, in its first step
+
+
+class Admission:
+    def __init__(self, engine: str, device: torch.device, announce: Callable[[str], None]) -> None:
+        self.engine = engine
+        self._device = device
+        self.announce = announce
+        self._profiles: dict[Hashable, StepProfile] = {}
+        self._stackable: dict[Hashable, Unsupported | None] = {}
+
+    def candidates(self, stepwise: bool) -> tuple[str, ...]:
+        if self.engine != "compiled":
+            return (self.engine,)
+        # With Python between the steps, building a stack for each costs more than it saves.
+        ruled_out = {"native": self._device.type != "cpu", "vmap": stepwise}
+        return tuple(engine for engine in FASTEST_FIRST if not ruled_out.get(engine))
+
+    def admit(self, state: RunState, stepwise: bool, check: Callable[[StepProfile], None]) -> Admitted:
+        """`check` sees the step's profile before a fast engine spends any work on it."""
+        candidates = self.candidates(stepwise)
+        if candidates == ("eager",):
+            if self.engine == "compiled":
+                self.announce("training on eager: an after_step or an optimiser of your own is not stacked")
+            return Admitted("eager")
+        snapshot = Snapshot(state)
+        if snapshot.reach.opaque:
+            reason = f"the step can reach {snapshot.reach.opaque}, whose state cannot be checked"
+            return self.refuse(Unsupported(reason, definition_line(state.loss.function)))
+        if hook := _hook(snapshot):
+            return self.refuse(hook)
+        shape = outline(state, snapshot)
+        profile = self._profile(state, snapshot, shape)
+        check(profile)
+        if profile.obstacle is not None:
+            return self.refuse(profile.obstacle)
+        refusals: dict[str, Unsupported] = {}
+        for engine in candidates:
+            try:
+                if engine == "native":
+                    self._admit_native(state, snapshot)
+                elif engine == "vmap":
+                    engine_module("vmap").admit(state, snapshot, shape, self._stackable)
+            except Unsupported as refusal:
+                refusals[engine] = refusal
+                continue
+            if refusals:
+                self.announce(
+                    f"training on {engine}: " + "; ".join(f"not {e}: {r}" for e, r in refusals.items())
+                )
+            return Admitted("eager") if engine == "eager" else Admitted(engine, snapshot, profile)
+        return self.refuse(refusals[self.engine])
+
+    def refuse(self, refusal: Unsupported) -> Admitted:
+        """For a step that neither fast engine can take."""
+        if self.engine != "compiled":
+            message = f"the {self.engine} engine cannot run this: {refusal}; 'compiled' picks one that can"
+            raise InputError(message) from refusal
+        self.announce(f"training on eager: not native or vmap: {refusal}")
+        return Admitted("eager")
+
+    def _admit_native(self, state: RunState, snapshot: Snapshot) -> None:
+        trial = Trial(snapshot, self._device)
+        try:
+            engine_module("native").admit(state)
+        except Unsupported:
+            trial.undo()
+            raise
+        if effect := trial.effect():
+            trial.undo()
+            raise Unsupported(effect, definition_line(state.loss.function))
+
+    def _profile(self, state: RunState, snapshot: Snapshot, shape: Hashable) -> StepProfile:
+        key = (shape, len(state.order.indices(state.step)))
+        profile = self._profiles.get(key)
+        if profile is None:
+            if len(self._profiles) >= _MOST_REMEMBERED:
+                self._profiles.clear()
+            profile = self._profiles[key] = _dry_step(state, snapshot, self._device)
+        return profile
+
+
+def engine_module(name: str) -> Any:
+    """Each engine is imported when it is first needed."""
+    return import_module(f".{name}", __package__)
+
+
+def _dry_step(state: RunState, snapshot: Snapshot, device: torch.device) -> StepProfile:
+    """A real step without its update. It reports the user's mistakes, and finds what only eager gets right."""
+    trained = [parameter for parameter in snapshot.parameters.values() if parameter.requires_grad]
+    where = definition_line(state.loss.function)
+
+    def reseed() -> None:
+        for generator in streams.torch_generators(device):
+            generator.manual_seed(_TRIAL_SEED)
+
+    def backward(loss: Tensor) -> None:
+        torch.autograd.grad(loss, trained, allow_unused=True)
+
+    def find_obstacle(loss: Tensor, trial: Trial) -> Unsupported | None:
+        try:
+            backward(loss)
+        except Exception as error:  # the eager engine will cope with it, or report it
+            return Unsupported(
+                f"a trial of its backward pass raised {type(error).__name__}", failing_line(error) or where
+            )
+        if effect := trial.effect():
+            return Unsupported(
+                effect, trial.locate(lambda: backward(state.compute_loss(state.batch()))) or where
+            )
+        trial.undo()
+        reseed()
+        again = state.compute_loss(state.batch())
+        if not torch.allclose(again, loss, rtol=1e-6 if loss.is_cpu else 1e-4, atol=0, equal_nan=True):
+            return Unsupported("the loss differs between two calls on the same batch and seed", where)
+        return None
+
+    gradients = [parameter.grad for parameter in trained]
+    with undone(snapshot, device) as trial:
+        reseed()
+        loss, profile = inspect_forward(state, state.batch())
+        obstacle = profile.obstacle or find_obstacle(loss, trial)
+    for parameter, gradient in zip(trained, gradients, strict=True):
+        parameter.grad = gradient
+    return replace(profile, obstacle=obstacle)
+
+
+def _hook(snapshot: Snapshot) -> Unsupported | None:
+    tables: list[Any] = [
+        table for each in snapshot.modules for table in (each._backward_hooks, each._backward_pre_hooks)
+    ]
+    for tensor in snapshot.parameters.values():
+        tables += (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
+    hook = next((hook for table in tables if table for hook in table.values()), None)
+    return None if hook is None else Unsupported("the model has a backward hook", definition_line(hook))

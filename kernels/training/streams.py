@@ -1,0 +1,84 @@
+"""Gives each run its own state of the global generators of PyTorch, NumPy and `random`."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+
+class GlobalState(NamedTuple):
+    python: Any
+    numpy: Any
+    tensors: tuple[tuple[torch.Generator, torch.Tensor], ...]
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        for generator, state in self.tensors:
+            generator.set_state(state)
+
+
+def torch_generators(device: torch.device) -> tuple[torch.Generator, ...]:
+    if device.type == "cuda":
+        return torch.default_generator, torch.cuda.default_generators[device.index]
+    return (torch.default_generator,)
+
+
+def capture(device: torch.device) -> GlobalState:
+    tensors = tuple((generator, generator.get_state()) for generator in torch_generators(device))
+    return GlobalState(random.getstate(), numpy_state(), tensors)
+
+
+def numpy_state() -> dict[str, Any]:
+    state: Any = np.random.get_state(legacy=False)
+    if "key" in state["state"]:  # NumPy reads a list back twenty times as fast as an array
+        state["state"]["key"] = state["state"]["key"].tolist()
+    return state
+
+
+def seed_all(seed: int, device: torch.device) -> None:
+    """torch.manual_seed, which is slow because it visits every kind of device, and its two counterparts."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    for generator in torch_generators(device):
+        generator.manual_seed(seed)
+
+
+@dataclass(eq=False)
+class Stream:
+    """One run's share of the global generators."""
+
+    parked: GlobalState | None = None  # up to date only while another stream is in use
+
+
+class Streams:
+    """Swaps streams in and out of the global generators, only when their user changes."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.current: Stream | None = None
+
+    def use(self, stream: Stream | None) -> None:
+        if stream is self.current:
+            return
+        if self.current is not None:
+            self.current.parked = capture(self.device)
+        if stream is not None and stream.parked is not None:
+            stream.parked.restore()
+        self.current = stream
+
+    def copy(self, stream: Stream) -> Stream:
+        return Stream(capture(self.device) if stream is self.current else stream.parked)
+
+    @contextmanager
+    def using(self, stream: Stream) -> Iterator[None]:
+        previous = self.current
+        self.use(stream)
+        try:
+            yield
+        finally:
+            self.use(previous)
