@@ -5,6 +5,10 @@
 namespace nb = nanobind;
 using namespace stagebench;
 
+namespace stagebench {
+void bind_attention(nb::module_& module);
+}  // namespace stagebench
+
 NB_MODULE(_native, module) {
   module.def("active_isa", [] { return isa_name(active_isa()); });
   module.def("supported_isas", [] {
@@ -14,4 +18,5 @@ NB_MODULE(_native, module) {
     }
     return names;
   });
+  bind_attention(module);
 }

@@ -1,4 +1,4 @@
-// Attention over a fixed set of (query, key) pairs, in fp32:
+// Attention over a fixed set of (query, key) pairs:
 //   out[i] = sum over the keys j of query i of softmax_j(scale * q[i] . k[j] + bias[i, j]) * v[j].
 // Only plain structs live here, so code that is compiled per instruction set may include it.
 #pragma once
@@ -40,26 +40,33 @@ struct PairsView {
   int64_t batch_stride, head_stride;
 };
 
-struct SparseAttention {
+template <class T>
+struct SparseOperands {
   SparsePattern pattern;
-  int64_t batch, heads, key_dim, value_dim;
-  float scale;
-  HeadsView<const float> q, k, v;
-  float* weights;  // [batch, heads, pairs], contiguous: written by forward, read by backward
+  int64_t batch, heads, key_dim, value_dim;  // both dims are at least 1
+  T scale;
+  HeadsView<const T> q, k, v;
+  T* weights;  // [batch, heads, pairs], contiguous: written by forward, read by backward
 };
 
-struct SparseAttentionForward {
-  PairsView<const float> bias;  // null data: none
-  HeadsView<float> out;
+template <class T>
+struct SparseForward {
+  PairsView<const T> bias;  // null data: none
+  HeadsView<T> out;
 };
 
-struct SparseAttentionBackward {
-  HeadsView<const float> grad_out;
-  HeadsView<float> grad_q, grad_k, grad_v;  // overwritten
-  PairsView<float> grad_bias;               // added to; null data: not wanted
+template <class T>
+struct SparseBackward {
+  HeadsView<const T> grad_out;
+  HeadsView<T> grad_q, grad_k, grad_v;  // overwritten
+  PairsView<T> grad_bias;               // added to; null data: not wanted
 };
 
-// One head's scratch space holds this many floats for each pair.
+using SparseAttention = SparseOperands<float>;
+using SparseAttentionForward = SparseForward<float>;
+using SparseAttentionBackward = SparseBackward<float>;
+
+// One head's scratch space holds this many values for each pair.
 constexpr int64_t kSparseScratchPerPair = 2;
 
 // Queries are processed in blocks of this many, which fixes the order of every sum.
@@ -84,9 +91,19 @@ struct HeadPart {
 STAGEBENCH_EACH_ISA(STAGEBENCH_DECLARE_SPARSE_ATTENTION)
 #undef STAGEBENCH_DECLARE_SPARSE_ATTENTION
 
-// A whole pass on the active instruction set, with the same bits on any number of threads.
-void threaded_sparse_forward(const SparseAttention&, const SparseAttentionForward&, int threads);
+// The same parts in fp64, as plain loops.
+namespace fp64 {
+void sparse_forward_queries(const SparseOperands<double>&, const SparseForward<double>&, HeadPart, double*);
+void sparse_backward_queries(const SparseOperands<double>&, const SparseBackward<double>&, HeadPart, double*);
+void sparse_backward_keys(const SparseOperands<double>&, const SparseBackward<double>&, HeadPart, double*);
+}  // namespace fp64
+
+// A whole pass in float or double, with the same bits on any number of threads.
+template <class T>
+void threaded_sparse_forward(const SparseOperands<T>&, const SparseForward<T>&, int threads);
+
 // Each head of each sample needs a `grad_bias` of its own.
-void threaded_sparse_backward(const SparseAttention&, const SparseAttentionBackward&, int threads);
+template <class T>
+void threaded_sparse_backward(const SparseOperands<T>&, const SparseBackward<T>&, int threads);
 
 }  // namespace stagebench

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..errors import InputError
-from .table import LARGEST_COUNT, Sections, build_table, split_table
+from .table import LARGEST_COUNT, build_table, split_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -56,6 +56,7 @@ class Pattern:
         """Each of n positions attends to those at most `radius` away, itself included."""
         n = _count(n, "the length")
         radius = min(_count(radius, "the radius"), n)
+        _count(n * (2 * radius + 1) - radius * (radius + 1), "the number of pairs")
         queries = np.arange(n)[:, None]
         keys = queries + np.arange(-radius, radius + 1)
         inside = (keys >= 0) & (keys < n)
@@ -64,7 +65,9 @@ class Pattern:
     @classmethod
     def causal(cls, n: int) -> "Pattern":
         """Each of n positions attends to itself and to all before it."""
-        return cls(np.stack(np.tril_indices(_count(n, "the length"))), (n, n))
+        n = _count(n, "the length")
+        _count(n * (n + 1) // 2, "the number of pairs")
+        return cls(np.stack(np.tril_indices(n)), (n, n))
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -132,7 +135,7 @@ class Pattern:
         return Pattern, (self._pair_array(), self._shape)
 
     def _pair_array(self) -> np.ndarray:
-        parts = sections(self)
+        parts = split_table(self._array, self._shape, self._pair_count)
         return np.stack([parts.pair_queries, parts.pair_keys], dtype=np.int64)
 
 
@@ -144,10 +147,6 @@ def table(pattern: Pattern) -> np.ndarray:
 def table_tensor(pattern: Pattern) -> torch.Tensor:
     """The same memory as `table`, as a tensor."""
     return pattern._tensor
-
-
-def sections(pattern: Pattern) -> Sections:
-    return split_table(pattern._array, pattern.shape, pattern.pair_count)
 
 
 def _count(value: Any, name: str) -> int:
@@ -181,19 +180,27 @@ def _check_range(indices: np.ndarray, count: int, name: str) -> None:
 
 
 def _attending_entries(mask: Any) -> np.ndarray:
-    """[2, pairs] of a mask. A sparse matrix may hold weights: every entry that is not zero attends."""
+    """[2, pairs] of a mask. A sparse matrix may hold weights: every positive entry attends."""
     if hasattr(mask, "tocoo"):
         entries = mask.tocoo()
-        return np.stack([entries.row, entries.col])[:, entries.data != 0]
+        _check_entries(entries.data, entries.data >= 0)
+        return np.stack([entries.row, entries.col])[:, entries.data > 0]
     if isinstance(mask, torch.Tensor):
         mask = mask.detach().cpu()
         if mask.layout != torch.strided:
             entries = mask.to_sparse_coo().coalesce()
-            return entries.indices()[:, entries.values() != 0].numpy()
-        mask = (mask.double() if mask.is_floating_point() else mask).numpy()
-    if mask.dtype != bool and (others := mask[(mask != 0) & (mask != 1)]).size:
+            _check_entries(entries.values(), entries.values() >= 0)
+            return entries.indices()[:, entries.values() > 0].numpy()
+        mask = (mask.float() if mask.dtype == torch.bfloat16 else mask).numpy()
+    if mask.dtype != bool:
+        _check_entries(mask, (mask == 0) | (mask == 1))
+    return np.stack(mask.nonzero())
+
+
+def _check_entries(values: Any, allowed: Any) -> None:
+    """An additive mask attends where it is zero, so reading one as a boolean mask would invert it."""
+    if not allowed.all():
         raise InputError(
-            f"a dense mask must hold only True and False, or 1 and 0, but holds {others[0]}; "
+            f"a mask holds True and False, or 1 and 0, but this one holds {values[~allowed][0]}; "
             "for an additive mask pass `mask == 0`, and for weights `mask != 0`"
         )
-    return np.stack(mask.nonzero())

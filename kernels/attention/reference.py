@@ -3,18 +3,23 @@
 import torch
 from torch import Tensor
 
+from .layout import working_dtype
+
 
 def reference_attention(
     q: Tensor, k: Tensor, v: Tensor, pairs: Tensor, bias: Tensor | None, scale: float
 ) -> Tensor:
     """q [..., queries, d], k [..., keys, d], v [..., keys, dv], pairs [2, pairs], bias [..., pairs]."""
+    dtype = q.dtype
+    q, k, v = (x.to(working_dtype(dtype)) for x in (q, k, v))
     pair_queries, pair_keys = pairs.to(q.device)
     scores = (q.index_select(-2, pair_queries) * k.index_select(-2, pair_keys)).sum(-1) * scale
     if bias is not None:
         scores = scores + bias
     weights = _softmax_by_query(scores, pair_queries, q.shape[-2])
     terms = weights.unsqueeze(-1) * v.index_select(-2, pair_keys)
-    return terms.new_zeros(*terms.shape[:-2], q.shape[-2], v.shape[-1]).index_add(-2, pair_queries, terms)
+    zeros = terms.new_zeros(*terms.shape[:-2], q.shape[-2], v.shape[-1])
+    return zeros.index_add(-2, pair_queries, terms).to(dtype)
 
 
 def _softmax_by_query(scores: Tensor, pair_queries: Tensor, queries: int) -> Tensor:

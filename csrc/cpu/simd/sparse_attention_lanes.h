@@ -1,0 +1,116 @@
+// Sums and maxima across lanes, for data that has one (query, key) pair in each lane.
+#pragma once
+
+#include "cpu/simd/vec.h"
+
+namespace stagebench::STAGEBENCH_ISA::sparse {
+
+// Lane i of the result is lane Source(i) of a and b laid end to end.
+template <auto Source, class V, int... Lane>
+STAGEBENCH_INLINE V shuffle(V a, V b) {
+  if constexpr (sizeof...(Lane) == kLanes) {
+    return __builtin_shufflevector(a, b, Source(Lane)...);
+  } else {
+    return shuffle<Source, V, Lane..., sizeof...(Lane)>(a, b);
+  }
+}
+
+template <int Bit, int Flip>
+constexpr int choose_by_bit(int lane) {
+  return (lane ^ Flip) + (lane & Bit ? kLanes : 0);
+}
+
+// Lane i of the result is the sum over the lanes of term(i): about two shuffles a term, not log2(kLanes).
+template <int Count = kLanes, class Term>
+STAGEBENCH_INLINE Vec sum_each(Term term, int first = 0) {
+  if constexpr (Count == 1) {
+    return term(first);
+  } else {
+    constexpr int kHalf = Count / 2;
+    const Vec low = sum_each<kHalf>(term, first), high = sum_each<kHalf>(term, first + kHalf);
+    return shuffle<choose_by_bit<kHalf, 0>>(low, high) + shuffle<choose_by_bit<kHalf, kHalf>>(low, high);
+  }
+}
+
+// Lanes beyond the vector's ends come from the second operand.
+template <int Offset>
+constexpr int offset_lane(int lane) {
+  return Offset < 0 ? (lane + Offset + 2 * kLanes) % (2 * kLanes) : lane + Offset;
+}
+
+template <int Lane>
+constexpr int fixed_lane(int) {
+  return Lane;
+}
+
+template <int Lane, class V>
+STAGEBENCH_INLINE V repeat_lane(V x) {
+  return shuffle<fixed_lane<Lane>>(x, x);
+}
+
+constexpr IntVec kNoQuery = IntVec{} - 1;
+
+// Each lane combined with all earlier lanes of the same query. A query's lanes are adjacent.
+template <int Step = 1, class Combine>
+STAGEBENCH_INLINE Vec scan_by_query(Vec x, IntVec query, Combine combine) {
+  if constexpr (Step == kLanes) {
+    return x;
+  } else {
+    const IntVec same = query == shuffle<offset_lane<-Step>>(query, kNoQuery);
+    return scan_by_query<2 * Step>(same ? combine(x, shuffle<offset_lane<-Step>>(x, x)) : x, query, combine);
+  }
+}
+
+// Each lane replaced by the last lane of the same query.
+template <int Step = 1>
+STAGEBENCH_INLINE Vec spread_last(Vec x, IntVec query) {
+  if constexpr (Step == kLanes) {
+    return x;
+  } else {
+    const IntVec same = query == shuffle<offset_lane<Step>>(query, kNoQuery);
+    return spread_last<2 * Step>(same ? shuffle<offset_lane<Step>>(x, x) : x, query);
+  }
+}
+
+// Lanes from `count` on get a query that no pair has.
+STAGEBENCH_INLINE IntVec load_queries(const int32_t* from, int count) {
+  IntVec queries = kNoQuery;
+  if (count == kLanes) {
+    __builtin_memcpy(&queries, from, sizeof(queries));
+    return queries;
+  }
+  return lane_numbers() < count ? (IntVec)load(reinterpret_cast<const float*>(from), count) : kNoQuery;
+}
+
+// Combines value(pair, lanes) over each query's pairs, then calls use(pair, lanes, total) with every lane
+// holding its own query's total. Full vectors throughout, however few keys a query has, and no branch on
+// their number. Selects rather than products keep a NaN inside its query.
+template <class Value, class Combine, class Use>
+STAGEBENCH_INLINE void reduce_by_query(const int32_t* queries, int64_t pairs, float* scratch, Value value,
+                                       Combine combine, Use use) {
+  Vec carry{};
+  IntVec carry_query = kNoQuery;
+  for_each_vector(pairs, [&](int64_t pair, int lanes) __attribute__((always_inline)) {
+    const IntVec query = load_queries(queries + pair, lanes);
+    Vec running = scan_by_query(value(pair, lanes), query, combine);
+    running = query == carry_query ? combine(running, carry) : running;
+    store(scratch + pair, spread_last(running, query), lanes);
+    carry = repeat_lane<kLanes - 1>(running);
+    carry_query = repeat_lane<kLanes - 1>(query);
+  });
+
+  // A query that runs on into the next vector has its total there.
+  carry_query = kNoQuery;
+  const auto finish = [&](int64_t pair, int lanes) __attribute__((always_inline)) {
+    const IntVec query = load_queries(queries + pair, lanes);
+    const Vec total = query == carry_query ? carry : load(scratch + pair, lanes);
+    use(pair, lanes, total);
+    carry = repeat_lane<0>(total);
+    carry_query = repeat_lane<0>(query);
+  };
+  int64_t pair = pairs / kLanes * kLanes;
+  if (pair < pairs) finish(pair, static_cast<int>(pairs - pair));
+  while (pair > 0) finish(pair -= kLanes, kLanes);
+}
+
+}  // namespace stagebench::STAGEBENCH_ISA::sparse

@@ -1,0 +1,80 @@
+"""The backends as custom operators, for torch.compile alone: their first call imports dynamo (2 s)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from . import backends, dense
+from .call import Call
+from .layout import working_dtype
+from .pattern import Pattern
+from .table import split_table
+
+# An operator takes tensors only, so a pattern arrives as its table.
+_patterns = WeakTensorKeyDictionary()
+
+
+@torch.library.custom_op("stagebench::sparse_attention", mutates_args=())
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, table: Tensor, pairs: int, scale: float
+) -> tuple[Tensor, Tensor]:
+    call = Call(q, k, v, bias, _pattern_of(table), scale)
+    out, saved = backends.choose_backend(q, v, bias, pairs).forward(call)
+    return out.contiguous(), saved.contiguous()
+
+
+@torch.library.custom_op("stagebench::sparse_attention_backward", mutates_args=())
+def backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    table: Tensor,
+    out: Tensor,
+    saved: Tensor,
+    grad_out: Tensor,
+    scale: float,
+) -> list[Tensor]:
+    call = Call(q, k, v, bias, _pattern_of(table), scale)
+    backend = backends.choose_backend(q, v, bias, call.pattern.pair_count)
+    grads = backend.backward(call, out, saved, grad_out, bias is not None)
+    return [grad.contiguous() for grad in grads if grad is not None]
+
+
+@forward.register_fake
+def _forward_shapes(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, table: Tensor, pairs: int, scale: float
+) -> tuple[Tensor, Tensor]:
+    saved = q.shape[2] if backends.choose_backend(q, v, bias, pairs) is dense else pairs
+    return q.new_empty((*q.shape[:3], v.shape[3])), q.new_empty(
+        (*q.shape[:2], saved), dtype=working_dtype(q.dtype)
+    )
+
+
+@backward.register_fake
+def _backward_shapes(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, *others: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in (q, k, v, bias) if x is not None]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:5], *output)
+    ctx.mark_non_differentiable(output[1])
+    ctx.scale = inputs[-1]
+
+
+def _differentiate(ctx: Any, grad_out: Tensor, grad_saved: Tensor) -> Any:
+    grads = backward(*ctx.saved_tensors, grad_out, ctx.scale)
+    return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
+
+
+forward.register_autograd(_differentiate, setup_context=_save)
+
+
+def _pattern_of(table: Tensor) -> Pattern:
+    if table not in _patterns:
+        queries, keys, pairs = table[:3].tolist()
+        sections = split_table(table, (queries, keys), pairs)
+        _patterns[table] = Pattern(torch.stack([sections.pair_queries, sections.pair_keys]), (queries, keys))
+    return _patterns[table]

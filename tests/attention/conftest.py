@@ -1,0 +1,52 @@
+import os
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from stagebench_kernels import _native
+from stagebench_kernels.attention import backends, cpu, dense
+
+if not torch.cuda.is_available():
+    # Triton reads this when it is imported. test_triton.py compiles in a process without it.
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(params=[*_native.supported_isas(), "dense", "triton"])
+def device(request, monkeypatch):
+    """Sends sparse_attention to each kernel in turn, and names the device that its tensors must be on."""
+    if request.param == "triton":
+        return request.getfixturevalue("triton_device")
+    if request.param == "dense":
+        monkeypatch.setattr(
+            backends, "choose_backend", lambda q, v, bias, pairs: dense if dense.accepts(q, v, bias) else cpu
+        )
+    else:
+        monkeypatch.setenv("STAGEBENCH_ISA", request.param)
+        monkeypatch.setattr(backends, "choose_backend", lambda *operands: cpu)
+    return "cpu"
+
+
+@pytest.fixture
+def triton_device(monkeypatch):
+    """A real GPU if there is one, or else Triton's interpreter on CPU tensors."""
+    if find_spec("triton") is None:
+        pytest.skip("Triton is not installed")
+    if torch.cuda.is_available():
+        return "cuda"
+    from stagebench_kernels.attention import gpu
+
+    monkeypatch.setattr(backends, "choose_backend", lambda *operands: gpu)
+    return "cpu"
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

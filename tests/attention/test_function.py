@@ -1,0 +1,170 @@
+"""Shapes, bad input, threads and the choice of kernel."""
+
+import multiprocessing
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from torch.testing import assert_close
+
+from stagebench_kernels import _native
+from stagebench_kernels.attention import Pattern, backends, cpu, dense, sparse_attention
+from stagebench_kernels.attention.pattern import table
+from tests.attention.checks import (
+    assert_matches_reference,
+    on_kernel,
+    random_operands,
+    random_pattern,
+    with_gradients,
+)
+
+BAND = Pattern.band(5, 1)
+X = torch.ones(2, 3, 5, 4)
+
+
+@pytest.mark.parametrize(
+    ("of_q", "of_keys"),
+    [((), ()), ((3,), (3,)), ((2, 3, 2), (2, 3, 2)), ((2, 3), (1,)), ((1, 3), (2, 1)), ((0, 3), (0, 3))],
+)
+def test_leading_dimensions_work_as_in_dense_attention(of_q, of_keys):
+    q, k, v = torch.randn(*of_q, 5, 4), torch.randn(*of_keys, 5, 4), torch.randn(*of_keys, 5, 6)
+    assert_close(sparse_attention(q, k, v, BAND), scaled_dot_product_attention(q, k, v, BAND.to_mask()))
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (3, 0)])
+def test_no_queries_or_no_keys_at_all(shape):
+    pattern = Pattern([[], []], shape)
+    assert_close(sparse_attention(*random_operands(pattern), pattern), torch.zeros(1, 2, shape[0], 8))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"pattern": Pattern.band(6, 1)}, "for 6 queries and 6 keys, but q has length 5"),
+        ({"pattern": BAND.to_mask()}, "Pattern.from_mask"),
+        ({"k": X[..., :3]}, "same head size"),
+        ({"v": X[:, :, :4]}, "same length"),
+        ({"k": X[:, :2]}, "do not broadcast"),
+        ({"q": X[0, 0, 0]}, r"q is \[4\]"),
+        ({"v": X.double()}, "torch.float64"),
+        ({"q": X.long(), "k": X.long(), "v": X.long()}, "floating-point"),
+        ({"k": X.numpy()}, "k must be a tensor"),
+        ({"v": X.to("meta")}, "v is on meta"),
+        ({"bias": torch.ones(5, 5)}, "13 pairs"),
+        ({"bias": torch.ones(2, 13)}, r"broadcast to \[2, 3, 13\]"),
+        ({"bias": torch.ones(13, dtype=torch.bool)}, "floating-point"),
+        ({"scale": torch.ones(())}, "multiply q"),
+    ],
+)
+def test_bad_operands_are_named(device, change, message):
+    with pytest.raises(ValueError, match=message):
+        sparse_attention(**{"q": X, "k": X, "v": X, "pattern": BAND, **change})
+
+
+def native_forward(**change):
+    x = X.numpy()
+    arrays = {
+        "q": x,
+        "k": x,
+        "v": x,
+        "out": x.copy(),
+        "weights": np.empty((2, 3, 13), np.float32),
+        "bias": None,
+    }
+    _native.sparse_attention_forward(**{"table": table(BAND), "scale": 1.0, "threads": 1, **arrays, **change})
+
+
+@pytest.mark.parametrize("value", [-1, 14, 2**31 - 1])
+def test_the_extension_refuses_any_index_out_of_range(value):
+    native_forward()
+    for position in range(len(table(BAND))):
+        spoiled = table(BAND).copy()
+        spoiled[position] = value
+        with pytest.raises(ValueError, match="not a valid attention pattern"):
+            native_forward(table=spoiled)
+
+
+@pytest.mark.parametrize(
+    ("name", "array"),
+    [
+        ("k", np.ones((2, 3, 4, 4), np.float32)),
+        ("v", np.ones((2, 3, 5, 4), np.float16)),
+        ("out", np.ones((2, 3, 5, 8), np.float32)[..., ::2]),
+        ("weights", np.ones((2, 3, 14), np.float32)[..., :13]),
+        ("bias", np.ones((3, 13), np.float32)),
+    ],
+)
+def test_the_extension_refuses_arrays_that_do_not_fit(name, array):
+    with pytest.raises(ValueError, match=f": {name} "):
+        native_forward(**{name: array})
+
+
+def threaded_problem(leading=(1, 1), dtype=torch.float32):
+    pattern = random_pattern(700, 450, keys_per_query=6)
+    bias = torch.randn(*leading, pattern.pair_count, dtype=dtype)
+    operands = [*random_operands(pattern, leading, 64, dtype=dtype), bias]
+    return pattern, operands, torch.randn_like(operands[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("leading", [(1, 1), (1, 3), (3, 2)])
+def test_any_number_of_threads_gives_the_same_bits(isa, set_threads, leading, dtype):
+    pattern, operands, grad_out = threaded_problem(leading, dtype)
+    set_threads(1)
+    alone = assert_matches_reference(pattern, operands, grad_out)
+    for threads in (2, 3, 5):
+        set_threads(threads)
+        assert_close(with_gradients(on_kernel(pattern), operands, grad_out), alone, rtol=0, atol=0)
+
+
+def test_a_large_score_changes_no_bit_of_other_queries(isa):
+    pattern = Pattern.band(40, 2)
+    q, k, v = random_operands(pattern)
+    before = sparse_attention(q, k, v, pattern)
+    q[:, :, 0] *= 1000
+    assert torch.equal(sparse_attention(q, k, v, pattern)[:, :, 1:], before[:, :, 1:])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_calls_from_several_threads_and_after_a_fork(set_threads):
+    pattern, (q, k, v, _), _ = threaded_problem((1, 2))
+    set_threads(2)
+    wanted = sparse_attention(q, k, v, pattern).numpy()
+
+    def agrees(_=None):
+        return np.array_equal(sparse_attention(q, k, v, pattern).numpy(), wanted)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(agrees, range(100)))
+    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(not agrees()), daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def test_only_dense_patterns_without_a_bias_are_handed_over():
+    x, every = torch.empty(1, 1, 1024, 64), 1024**2
+    assert backends.choose_backend(x, x, None, every) is dense
+    assert backends.choose_backend(x, x, None, every // 50) is cpu
+    assert backends.choose_backend(x, x, torch.empty(1, 1, every), every) is cpu
+
+
+def test_finite_inputs_stay_on_the_dense_kernel(monkeypatch):
+    pattern = Pattern.causal(256)
+    monkeypatch.delattr(cpu, "forward")
+    assert_matches_reference(pattern, random_operands(pattern, d=128))
+
+
+def test_eager_use_imports_no_compiler():
+    script = """
+import sys, torch
+from stagebench import Pattern, sparse_attention
+x = torch.ones(2, 1, 9, 4, requires_grad=True)
+sparse_attention(x, x[:1], x, Pattern.band(9, 1), torch.zeros(25)).sum().backward()
+print({"torch._dynamo", "triton", "sympy", "matplotlib"} & set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"

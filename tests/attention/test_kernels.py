@@ -1,0 +1,182 @@
+"""Every kernel against the reference: each instruction set, the dense handover and Triton."""
+
+import math
+import mmap
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn.functional import scaled_dot_product_attention
+
+from stagebench_kernels.attention import Pattern, sparse_attention
+from tests.attention.checks import (
+    assert_matches_reference,
+    on_kernel,
+    on_reference,
+    random_operands,
+    random_pattern,
+    with_gradients,
+)
+
+
+def test_the_reference_is_masked_attention():
+    pattern = random_pattern(13, 9, keys_per_query=2)
+    assert not pattern.to_mask().any(1).all()
+    operands = [*random_operands(pattern, (2, 3), 5, 7), torch.randn(3, pattern.pair_count)]
+    operands, grad_out = [x.double() for x in operands], torch.randn(2, 3, 13, 7).double()
+
+    def masked(q, k, v, bias):
+        mask = bias.new_full((3, 13, 9), -math.inf)
+        mask[:, pattern.to_mask()] = bias
+        return scaled_dot_product_attention(q, k, v, mask, scale=0.7)
+
+    torch.testing.assert_close(
+        with_gradients(on_reference(pattern, 0.7), operands, grad_out),
+        with_gradients(masked, operands, grad_out),
+    )
+
+
+@st.composite
+def problems(draw, longest, dtypes):
+    torch.manual_seed(draw(st.integers(0, 1000)))
+    queries, keys = draw(st.integers(1, longest)), draw(st.integers(1, longest))
+    # Each query has a density of its own, so empty, short and full rows mix.
+    densities = torch.rand(queries, 1) ** draw(st.sampled_from([0.2, 2, 8]))
+    pattern = Pattern.from_mask(torch.rand(queries, keys) < densities)
+    leading = draw(st.integers(1, 2)), draw(st.integers(1, 2))
+    d, dv = draw(st.integers(1, 140)), draw(st.none() | st.integers(1, 140))
+    dtype = draw(st.sampled_from(dtypes))
+    operands = random_operands(pattern, leading, d, dv, dtype=dtype)
+    if draw(st.booleans()):
+        operands = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in operands]
+    if draw(st.booleans()):
+        operands.append(torch.randn(leading[1], pattern.pair_count, dtype=dtype))
+    return pattern, operands
+
+
+@settings(max_examples=60)
+@given(problem=problems(80, [torch.float32, torch.float32, torch.float64]))
+def test_random_problems_on_the_cpu(isa, problem):
+    assert_matches_reference(*problem, slack=3)
+
+
+@settings(max_examples=12)
+@given(problem=problems(12, [torch.float32, torch.float16, torch.bfloat16]))
+def test_random_problems_on_triton(triton_device, problem):
+    pattern, operands = problem
+    assert_matches_reference(pattern, [x.to(triton_device) for x in operands], slack=2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision(device, dtype):
+    pattern = random_pattern(19, 17)
+    assert_matches_reference(pattern, random_operands(pattern, d=24, dtype=dtype, device=device))
+
+
+@pytest.mark.parametrize(
+    "shape", [lambda pairs: (pairs,), lambda pairs: (3, pairs), lambda pairs: (2, 1, pairs)]
+)
+def test_a_bias_and_a_scale(device, shape):
+    pattern = random_pattern(9, 11, keys_per_query=2)
+    bias = torch.randn(shape(pattern.pair_count), device=device)
+    assert_matches_reference(pattern, [*random_operands(pattern, (2, 3), device=device), bias], scale=-0.6)
+
+
+def test_a_bias_of_minus_infinity_removes_pairs_and_whole_queries(device):
+    pattern = Pattern.band(9, 1)
+    queries, keys = pattern.pairs
+    kept = (queries != 4) & (keys != 0)
+    operands = random_operands(pattern, device=device)
+    out = assert_matches_reference(pattern, [*operands, kept.float().log().to(device)])[0]
+    torch.testing.assert_close(out, sparse_attention(*operands, Pattern(pattern.pairs[:, kept], (9, 9))))
+
+
+@pytest.mark.parametrize("pairs", [[[0, 0, 3], [1, 2, 2]], [[], []]])
+def test_a_query_with_no_keys_gets_a_zero_row_and_finite_gradients(device, pairs):
+    pattern = Pattern(pairs, (5, 3))
+    out, *grads = assert_matches_reference(pattern, random_operands(pattern, device=device))
+    assert not out[:, :, [1, 2, 4]].any()
+    assert all(grad.isfinite().all() for grad in grads)
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf, 3e38])
+@pytest.mark.parametrize("spoiled", [1, 2], ids=["key", "value"])
+def test_a_key_that_nobody_attends_to_has_no_effect(device, spoiled, poison):
+    mask = torch.ones(6, 6, dtype=torch.bool)
+    mask[:, 0] = False
+    pattern = Pattern.from_mask(mask)
+    operands, grad_out = random_operands(pattern, device=device), torch.randn(1, 2, 6, 8, device=device)
+    clean = with_gradients(on_kernel(pattern), operands, grad_out)
+    operands[spoiled][:, :, 0] = poison
+    torch.testing.assert_close(with_gradients(on_kernel(pattern), operands, grad_out), clean)
+    assert not clean[1 + spoiled][:, :, 0].any()
+
+
+@pytest.mark.parametrize("spoiled", range(4), ids=["query", "key", "value", "grad_out"])
+def test_nan_reaches_exactly_what_depends_on_it(device, spoiled):
+    pattern = Pattern.band(20, 1)
+    *operands, grad_out = tensors = [torch.randn(1, 1, 20, 8, device=device) for _ in range(4)]
+    tensors[spoiled][0, 0, 5, 3] = math.nan
+    got = with_gradients(on_kernel(pattern), operands, grad_out)
+    torch.testing.assert_close(got, with_gradients(on_reference(pattern), operands, grad_out), equal_nan=True)
+    assert got[1].isnan().any()
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "d"), [(1, 1, 1), (127, 127, 6), (129, 129, 24), (129, 5, 1), (1, 127, 24)]
+)
+def test_odd_lengths_and_head_sizes(device, queries, keys, d):
+    pattern = random_pattern(queries, keys, keys_per_query=1.5)
+    assert_matches_reference(pattern, random_operands(pattern, (1, 1), d, device=device))
+
+
+def test_a_transposed_v_and_the_stride_0_gradient_of_a_sum(device):
+    pattern = random_pattern(11, 11)
+    q, k, v = random_operands(pattern, device=device)
+    grad_out = torch.ones((), device=device).expand(q.shape)
+    assert_matches_reference(pattern, [q, k, v.mT.contiguous().mT], grad_out)
+
+
+def test_views_of_one_projection_and_a_key_shared_by_all_heads(device):
+    pattern = random_pattern(7, 7)
+    q, k, v = torch.randn(2, 7, 3, 2, 6, device=device).permute(2, 0, 3, 1, 4)
+    out = assert_matches_reference(pattern, [q, k[:, :1], v])[0]
+    assert out.transpose(1, 2).is_contiguous()
+
+
+def test_an_edge_listed_twice_counts_once(device):
+    pattern = Pattern.from_edge_index([[0, 1, 1], [0, 0, 0]], 2)
+    v = torch.tensor([[0.0], [1.0]], device=device)
+    assert sparse_attention(v * 0, v * 0, v, pattern).tolist() == [[0.5], [0.0]]
+
+
+@pytest.mark.parametrize("offset", [-100, -0.4, 0.4, 100])
+def test_scores_near_1e4_and_near_the_end_of_the_unshifted_range(device, offset):
+    # Eighths keep the scores exact, so that the softmax alone is tested.
+    pattern = random_pattern(21, 21)
+    q, k, v = ((8 * x).round() / 8 for x in random_operands(pattern, d=4, device=device))
+    q[..., 0], k[..., 0] = 100, round(8 * offset) / 8
+    q[:, :, ::3, 0] = 0
+    assert_matches_reference(pattern, [q, k, v], scale=1.0, slack=100 if abs(offset) > 1 else 10)
+
+
+def test_scores_of_both_signs_near_1e4_pick_one_key(device):
+    k = torch.tensor([[-100.0], [100.0], [99.0]], device=device)
+    q, v = k[:2], torch.randn(3, 1, device=device)
+    out = assert_matches_reference(Pattern.from_mask(torch.ones(2, 3)), [q, k, v])[0]
+    assert torch.equal(out, v[:2])
+
+
+@pytest.mark.parametrize("far", range(3), ids=["batch", "head", "position"])
+def test_offsets_beyond_2_to_the_31(device, far):
+    size = 2**31 + 2**12
+    if device == "cuda":
+        memory = torch.empty(size, device=device)
+    else:  # Only the pages that are touched exist.
+        flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0)
+        memory = torch.frombuffer(mmap.mmap(-1, 4 * size, flags=flags), dtype=torch.float32)
+    shape, strides = [1, 1, 3, 4], [12, 12, 4, 1]
+    shape[far], strides[far] = 3, 2**30
+    *operands, grad_out = (memory.as_strided(shape, strides, 64 * i).normal_() for i in range(4))
+    assert_matches_reference(Pattern.band(3, 1), operands, grad_out)
