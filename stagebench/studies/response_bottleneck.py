@@ -13,7 +13,6 @@ from stagebench.models import RnnSmall, TransformerTiny
 from stagebench.tracks.synthetic import sequence
 
 BACKBONES = ("transformer_tiny", "rnn_small")
-NUDGE = 0.5  # added to one input, in standard deviations
 PROBE_ROWS = 32
 
 
@@ -56,7 +55,8 @@ def measure(run: Run, data: Splits) -> dict[str, Any]:
     x, y = (column[:PROBE_ROWS] for column in data.test)
     position = x.shape[1] // 2
     nudged = x.clone()
-    nudged[:, position] += NUDGE
+    # The amounts differ, or a linear response would be the same in all rows and correlate with nothing.
+    nudged[:, position] += torch.linspace(-0.5, 0.5, len(x), device=x.device).unsqueeze(1)
     forecast, response = run.model.forecast_and_response(x)
     nudged_forecast, nudged_response = run.model.forecast_and_response(nudged)
     changes = torch.stack([nudged_forecast - forecast, (nudged_response - response).mean(1)]).flatten(1)

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from stagebench.tracks.supervised import supervised_track
 from stagebench.tracks.track import Splits, Track
 from stagebench_kernels.errors import InputError
 
@@ -141,14 +142,6 @@ def _split(columns: tuple[np.ndarray, ...], n_train: int, n_validation: int, **k
     return Splits(*parts, **known)
 
 
-def _mse(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    return F.mse_loss(model(x), y)
-
-
-def _mse_of_the_mean(data: Splits) -> float:
-    return float((data.test[1] - data.train[1].mean(0)).square().mean())
-
-
 def _labelled_nll(model: nn.Module, x: Tensor, y: Tensor, missing: Tensor) -> Tensor:
     # A mean over the labelled rows would be NaN for a batch without any.
     return F.cross_entropy(model(x), y, reduction="sum") / (1 - missing).sum().clamp(min=1)
@@ -164,11 +157,11 @@ def _nll_of_the_class_shares(data: Splits) -> float:
     return float(-(counts / counts.sum()).log()[data.test[1]].mean())
 
 
-sequence = Track("sequence", _signal, _mse, metric_name="MSE", constant=_mse_of_the_mean)
-correlated_multitask_regression = Track(
-    "correlated_multitask_regression", _tasks, _mse, metric_name="MSE", constant=_mse_of_the_mean
+sequence = supervised_track("sequence", _signal, "regression", "loss")
+correlated_multitask_regression = supervised_track(
+    "correlated_multitask_regression", _tasks, "regression", "loss"
 )
-dynamics = Track("dynamics", _pendulum, _mse, metric_name="MSE", constant=_mse_of_the_mean)
+dynamics = supervised_track("dynamics", _pendulum, "regression", "loss")
 uncertainty_missingness_classification = Track(
     "uncertainty_missingness_classification",
     _partly_labelled,

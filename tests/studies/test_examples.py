@@ -1,0 +1,72 @@
+"""The examples and the code in the tutorial run as a user would run them, at a small size."""
+
+import json
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+from stagebench import train
+from stagebench.models import MlpTiny
+from stagebench.run import main
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
+SMALL = ["--protocol", "stage2", "--seeds", "2", "--set", "epochs=2", "--set", "lr=0.01", "--threads", "1"]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.M | re.S)
+
+
+def reports_in(folder):
+    return [json.loads(path.read_text())["bench_report"] for path in folder.rglob("report.json")]
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+def test_an_example_learns_on_the_native_engine_and_its_idea_changes_the_result(example, tmp_path):
+    assert main([str(example), "--compiled", "--out", str(tmp_path), *SMALL]) == 0
+    reports = reports_in(tmp_path)
+    assert reports
+    for report in reports:
+        assert set(report["runtime"]["engine"].values()) == {"native"}
+        assert not {"identical_arms", "collapsed", "diverged"} & {
+            found["code"] for found in report["warnings"]
+        }
+
+
+def test_sam_steps_along_the_gradient_at_the_climbed_point():
+    sam = runpy.run_path(str(ROOT / "examples" / "sam.py"))["Sam"]
+    weight = torch.nn.Parameter(torch.tensor([3.0, 4.0]))
+    optimizer = sam([weight], lr=0.1, rho=5.0)
+
+    def closure():
+        optimizer.zero_grad()
+        (weight.square().sum() / 2).backward()
+
+    optimizer.step(closure)
+    assert weight.grad.tolist() == pytest.approx([6, 8])
+    assert weight.tolist() == pytest.approx([2.9, 3.9])
+
+
+def test_the_evaluated_weights_are_the_moving_average():
+    update_average = runpy.run_path(str(ROOT / "examples" / "ema_and_schedule.py"))["update_average"]
+    (run,) = train(
+        lambda: MlpTiny(1, 1),
+        (torch.zeros(1, 1),),
+        loss=lambda model, x: -model.head.bias.sum(),  # each step adds 1 to this bias
+        seeds=[0],
+        grid={"lr": [1.0], "decay": [0.75]},
+        epochs=3,
+        optimizer="sgd",
+        after_step=update_average,
+    )
+    assert (run.model.head.bias - run.evaluated.head.bias).item() == pytest.approx(0.75 * (1 + 0.75))
+
+
+def test_the_gain_graph_page():
+    (code,) = blocks("gain-graphs.md", "python")
+    assert "assert" in code
+    exec(code, {})
