@@ -1,16 +1,20 @@
 """A study: which arms are compared, on which track, at what budget."""
 
+import math
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from stagebench.runner.options import check_protocol
 from stagebench.tracks.track import Track
 from stagebench_kernels.errors import InputError
 
-PROTOCOLS = ("stage2", "strict")
+if TYPE_CHECKING:
+    from stagebench.runner.result import StudyResult
 
 Grid = Mapping[str, Sequence[Any]]
 
@@ -19,8 +23,8 @@ Grid = Mapping[str, Sequence[Any]]
 class Arm:
     """One way to train. What an arm leaves out it takes from the baseline, and the loss from the track.
 
-    model, loss, optimizer, schedule, after_step, procedure: as in `stagebench.train`. Besides the grid's
-        keys, these functions may name `seed`, `data` (the seed's `Splits`) and `source`.
+    model, loss, optimizer, groups, schedule, after_step, procedure: as in `stagebench.train`. Besides the
+        grid's keys, these functions may name `seed`, `data` (the seed's `Splits`) and `source`.
     grid: values to tune; each key adds to the study's grid or replaces its values there.
     source: an arm to train first on the same seed, at its best config, such as a teacher or a model to
         prune. A function that names `source` gets that finished run. Its training counts as this arm's cost.
@@ -33,6 +37,7 @@ class Arm:
     _: KW_ONLY
     loss: Callable[..., torch.Tensor] | None = None
     optimizer: str | Callable[..., Any] | None = None
+    groups: Callable[..., Any] | None = None
     schedule: Callable[..., float] | None = None
     after_step: Callable[..., Any] | None = None
     procedure: Callable[..., Any] | None = None
@@ -48,7 +53,7 @@ class Arm:
                 f"arm {self.name!r} needs a function that builds a new model for each run, not a model: "
                 f"write `lambda: {type(self.model).__name__}(...)`"
             )
-        for role in ("model", "loss", "schedule", "after_step", "procedure"):
+        for role in ("model", "loss", "groups", "schedule", "after_step", "procedure"):
             if getattr(self, role) is not None and not callable(getattr(self, role)):
                 raise InputError(f"the {role} of arm {self.name!r} must be a function")
         if self.source is not None and not isinstance(self.source, Arm):
@@ -117,10 +122,9 @@ class Study:
         for count in ("epochs", "batch_size"):
             if type(getattr(self, count)) is not int or getattr(self, count) < 1:
                 raise InputError(f"{count} must be a whole number from 1 up, not {getattr(self, count)!r}")
-        if not isinstance(self.margin, int | float) or not 0 < self.margin < float("inf"):
+        if not isinstance(self.margin, int | float) or not 0 < self.margin < math.inf:
             raise InputError(f"margin must be a positive share, such as 0.05, not {self.margin!r}")
-        if self.protocol not in PROTOCOLS:
-            raise InputError(f"unknown protocol {self.protocol!r}; choose from {', '.join(PROTOCOLS)}")
+        check_protocol(self.protocol)
         if self.metric is not None and self.higher_is_better is None:
             raise InputError("a study with its own metric must say higher_is_better=True or False")
         object.__setattr__(self, "grid", _checked_grid(self.grid, "the study"))
@@ -130,22 +134,54 @@ class Study:
     def ideas(self) -> tuple[Arm, ...]:
         return tuple(self.idea) if isinstance(self.idea, list | tuple) else (self.idea,)  # type: ignore[return-value]
 
+    @property
+    def prefers_higher(self) -> bool:
+        return bool(self.track.higher_is_better if self.higher_is_better is None else self.higher_is_better)
+
+    @property
+    def arms(self) -> tuple[Arm, ...]:
+        """The baseline, the ideas, the controls, and then whatever else is a source."""
+        arms = [self.baseline, *self.ideas, *self.controls]
+        for arm in arms:  # the list grows by the sources, and by theirs
+            if arm.source is not None and arm.source not in arms:
+                arms.append(arm.source)
+        return tuple(arms)
+
+    def run(
+        self,
+        *,
+        engine: str = "compiled",
+        out: str | os.PathLike[str] | None = "results",
+        seeds: int | str = 8,
+        protocol: str | None = None,
+        controls: bool = False,
+        threads: int | None = None,
+        device: str = "cpu",
+        resume: bool = False,
+        ray: str | None = None,
+        quiet: bool = False,
+    ) -> "StudyResult":
+        """Runs the study as `python -m stagebench.run` does, whose flags these arguments are.
+
+        With `out=None` nothing is saved. `quiet` hides the progress, but not the news of a slower engine.
+        """
+        from stagebench.runner.options import Options
+        from stagebench.runner.session import run_from_python
+
+        options = Options(engine, out, seeds, protocol, controls, threads, device, resume, ray)
+        return run_from_python(self, options, quiet)
+
     def _check_arms(self) -> None:
         if not self.ideas:
             raise InputError("a study needs at least one idea")
         if not isinstance(self.controls, list | tuple):
             raise InputError("a study's controls are a list of arms")
-        compared = [self.baseline, *self.ideas, *self.controls]
-        for arm in compared:
+        for arm in (self.baseline, *self.ideas, *self.controls):
             if not isinstance(arm, Arm):
                 raise InputError(f"the baseline, ideas and controls must each be an Arm, not {arm!r}")
         if self.baseline.model is None:
             raise InputError(f"the baseline {self.baseline.name!r} needs a model")
-        arms = list(compared)
-        for arm in arms:  # grows by the sources, and by theirs
-            if arm.source is not None and arm.source not in arms:
-                arms.append(arm.source)
-        names = [arm.name for arm in arms]
+        names = [arm.name for arm in self.arms]
         for name in names:
             if names.count(name) > 1:
                 raise InputError(f"two arms are named {name!r}; each needs its own name")
@@ -162,12 +198,19 @@ def _checked_grid(grid: Any, owner: str) -> dict[str, tuple[Any, ...]]:
         if not values:
             raise InputError(f"the grid of {owner} has no values for {key!r}")
         for value in values:
-            if not isinstance(value, int | float | str | None) or value in (float("inf"), -float("inf")):
+            if not _fits_a_report(value):
                 raise InputError(
                     f"the grid of {owner} has {value!r} for {key!r}; a report can hold only finite numbers, "
-                    f"strings, booleans and None, so give a name and look the object up in your function"
+                    f"strings, booleans, None and tuples of these, so give a name and look the object up in "
+                    f"your function"
                 )
-            if value != value or values.count(value) > 1:
-                raise InputError(f"the grid of {owner} has a repeated or undefined {key!r}: {value!r}")
+            if values.count(value) > 1:
+                raise InputError(f"the grid of {owner} has {value!r} twice for {key!r}")
         checked[key] = values
     return checked
+
+
+def _fits_a_report(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_fits_a_report, value))
+    return math.isfinite(value) if isinstance(value, float) else isinstance(value, int | str | None)

@@ -1,0 +1,87 @@
+"""Trains a study's arms for many seeds and configs, compares them, and writes the report."""
+
+import argparse
+import sys
+
+from stagebench.command import Parser, command
+from stagebench.runner.options import Options
+from stagebench.studies import NAMES
+from stagebench_kernels.errors import InputError
+
+
+def _parser() -> Parser:
+    parser = Parser("stagebench run", __doc__)
+    add = parser.add_argument
+    add(
+        "studies",
+        nargs="*",
+        metavar="STUDY",
+        help=f"a .py file, or one of {', '.join(NAMES)} (default: these)",
+    )
+    add("--compiled", action="store_true", help="give each arm the fastest engine that is right for it")
+    add("--engine", metavar="eager|vmap|native", help="use this engine or fail (default: eager)")
+    add("--out", default="results", metavar="DIR", help="each study writes to DIR/<name> (default: results)")
+    add(
+        "--seeds",
+        default="8",
+        metavar="N|auto",
+        help="auto adds seeds until the verdict is clear (default: 8)",
+    )
+    add("--protocol", metavar="stage2|strict", help="default: stage2 for a built-in study, strict for yours")
+    add(
+        "--set",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="KEY=VALUE",
+        help="as in epochs=5 lr=0.001,0.01",
+    )
+    add("--controls", action="store_true", help="also compare the study's control arms with the idea")
+    add(
+        "--dry-run",
+        action="store_true",
+        help="check the study, and show its engines, runs and estimated time",
+    )
+    add("--threads", type=int, metavar="N", help="default: all cores that this process may use")
+    add("--device", default="cpu", metavar="cpu|cuda", help="cuda trains on the vmap engine (default: cpu)")
+    add("--resume", action="store_true", help="reuse the runs saved in DIR, and train only what is missing")
+    add("--ray", metavar="ADDRESS", help="spread the runs over a Ray cluster; local starts one here")
+    return parser
+
+
+def _options(flags: argparse.Namespace) -> Options:
+    if flags.compiled and flags.engine is not None:
+        raise InputError("give either --compiled or --engine, not both")
+    # Ray and a GPU are only asked for to be fast, so with them the plain loop is not the default.
+    fast = flags.compiled or flags.ray is not None or flags.device == "cuda"
+    return Options(
+        engine=flags.engine if flags.engine is not None else "compiled" if fast else "eager",
+        out=flags.out,
+        seeds=int(flags.seeds) if flags.seeds.isdecimal() else flags.seeds,
+        protocol=flags.protocol,
+        controls=flags.controls,
+        threads=flags.threads,
+        device=flags.device,
+        resume=flags.resume,
+        ray=flags.ray,
+    )
+
+
+@command
+def main(argv: list[str]) -> int:
+    flags = _parser().parse_intermixed_args(argv)
+    options = _options(flags)
+    # `--set` takes several words, and so may have swallowed a study that was named after it.
+    late = [word for word in flags.set if "=" not in word and (word in NAMES or word.endswith(".py"))]
+    assignments = [word for word in flags.set if word not in late]
+
+    from stagebench.runner.batch import prepare, run_all  # only now, since it imports torch
+
+    prepared = prepare([*flags.studies, *late] or NAMES, assignments, options)
+    if flags.engine is None and options.engine == "eager":
+        print("Training in a plain PyTorch loop. Add --compiled to run on the fast kernels.", file=sys.stderr)
+    return run_all(prepared, options, flags.dry_run)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

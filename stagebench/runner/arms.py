@@ -1,0 +1,56 @@
+"""What an arm takes from the baseline: the parts that it leaves out, and its initial parameters."""
+
+import dataclasses
+
+import torch
+from torch import nn
+
+from stagebench.study import Arm, Study
+
+_INHERITED = ("model", "loss", "optimizer", "groups", "schedule", "after_step", "procedure", "source")
+
+
+def completed(study: Study, arm: Arm) -> Arm:
+    """The arm with nothing left out that the baseline or the track can supply."""
+    inherited = {part: getattr(study.baseline, part) for part in _INHERITED if getattr(arm, part) is None}
+    if _precedes_baseline(
+        study, arm
+    ):  # the baseline's training leans on this arm, so it cannot be the pattern
+        inherited = {"model": arm.model or study.baseline.model}
+    if callable(arm.optimizer):  # groups are for the built-in optimisers
+        inherited.pop("groups", None)
+    arm = dataclasses.replace(arm, **inherited)
+    return dataclasses.replace(arm, loss=arm.loss or study.track.loss, optimizer=arm.optimizer or "adam")
+
+
+def source_of(study: Study, arm: Arm) -> Arm | None:
+    return arm.source or (None if _precedes_baseline(study, arm) else study.baseline.source)
+
+
+def _precedes_baseline(study: Study, arm: Arm) -> bool:
+    source = study.baseline.source
+    while source is not None and source is not arm:
+        source = source.source
+    return source is arm
+
+
+@torch.no_grad()
+def copy_initial_values(baseline: nn.Module, model: nn.Module, trained: nn.Module | None = None) -> None:
+    """Copies the parameters whose name and shape match. Buffers stay: a mask may be the whole idea.
+
+    So do parameters that the model took from `trained`, its source's model.
+    """
+    originals = dict(baseline.named_parameters(remove_duplicate=False))
+    taken = dict(trained.named_parameters(remove_duplicate=False)) if trained is not None else {}
+    for name, parameter in model.named_parameters():
+        original = originals.get(name)
+        if original is None or original.shape != parameter.shape or _other_layer(baseline, model, name):
+            continue
+        if name not in taken or not torch.equal(taken[name].to(parameter), parameter):
+            parameter.copy_(original)
+
+
+def _other_layer(baseline: nn.Module, model: nn.Module, name: str) -> bool:
+    """A layer inserted into a Sequential can give a LayerNorm's bias the name that a Linear's had."""
+    first, second = (type(m.get_submodule(name.rpartition(".")[0])) for m in (baseline, model))
+    return first is not second and all(kind.__module__.startswith("torch.nn.") for kind in (first, second))

@@ -1,0 +1,117 @@
+"""The studies of one command: all load before any trains, and one that fails does not stop the others."""
+
+import contextlib
+import difflib
+import shlex
+import sys
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from stagebench.command import BAD_INPUT, INTERRUPTED, print_error
+from stagebench.runner import tables
+from stagebench.runner.dry_run import plan_study
+from stagebench.runner.loading import Origin, locate
+from stagebench.runner.mistakes import blame
+from stagebench.runner.options import Options
+from stagebench.runner.reporting import Provenance
+from stagebench.runner.result import closing_table
+from stagebench.runner.session import run_study
+from stagebench.runner.settings import Configured, configure, parse_assignments
+from stagebench_kernels.errors import InputError
+
+
+@dataclass(frozen=True)
+class Prepared:
+    studies: list[tuple[Origin, Configured, Provenance]]
+    failed: list[str]
+
+
+def prepare(arguments: Sequence[str], assignments: Sequence[str], options: Options) -> Prepared:
+    """A setting goes to those of the studies that have it, and must fit at least one."""
+    texts = parse_assignments(assignments)
+    origins = [locate(argument) for argument in dict.fromkeys(arguments)]
+    prepared = Prepared([], [])
+    problems = {}
+    for origin in origins:
+        try:
+            with origin.importable():
+                definition = origin.load()
+                with blame(origin.argument, definition):
+                    configured = configure(definition, texts)
+        except InputError as error:
+            problems[str(error).removeprefix(f"{origin.argument}: ")] = (
+                error  # a bad setting fails them all alike
+            )
+            prepared.failed.append(origin.argument)
+        else:
+            prepared.studies.append((origin, configured, _provenance(origin, configured, texts, options)))
+    for problem in problems.values():
+        print_error(problem)
+    if not prepared.failed:
+        _check_keys(texts, sorted({key for _, configured, _ in prepared.studies for key in configured.keys}))
+    folders = [configured.study.name.casefold() for _, configured, _ in prepared.studies]
+    for name in folders:
+        if folders.count(name) > 1:
+            raise InputError(f"two studies are named {name!r}, and would write to the same folder")
+    return prepared
+
+
+def run_all(prepared: Prepared, options: Options, dry_run: bool) -> int:
+    failed = list(prepared.failed)
+    plans, results = [], []
+    status = 0
+    try:
+        for origin, configured, provenance in prepared.studies:
+            with origin.importable(), _surviving(configured.study.name, failed):
+                if dry_run:
+                    plans.append(plan_study(configured.study, options))
+                else:
+                    results.append(run_study(configured.study, options, provenance))
+    except KeyboardInterrupt:
+        advice = "" if dry_run else ": the finished runs are saved, and --resume goes on from them"
+        print(f"interrupted{advice}", file=sys.stderr)
+        status = INTERRUPTED
+    if plans:
+        tables.show(tables.plan_table(plans))
+    if results:
+        tables.show(closing_table(results))
+    if failed and len(prepared.studies) + len(prepared.failed) > 1:
+        print(f"not done: {shlex.join(failed)}", file=sys.stderr)
+    return status or (BAD_INPUT if failed else 0)
+
+
+@contextlib.contextmanager
+def _surviving(name: str, failed: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        print_error(f"{name}: {error}")
+        failed.append(name)
+    except Exception:  # a fault of ours, not of the input, so the traceback is the message
+        traceback.print_exc()
+        failed.append(name)
+
+
+def _check_keys(texts: Mapping[str, str], keys: list[str]) -> None:
+    for key in texts:
+        if key not in keys:
+            hint = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(key, keys, n=1))
+            raise InputError(f"unknown setting {key!r}; choose from {', '.join(keys)}.{hint}")
+
+
+def _provenance(
+    origin: Origin, configured: Configured, texts: Mapping[str, str], options: Options
+) -> Provenance:
+    """The command leaves out what cannot change the result: the folder, the threads, Ray and resuming."""
+    argument = f"./{origin.argument}" if origin.argument.startswith("-") else origin.argument
+    words = ["python", "-m", "stagebench.run", argument]
+    words += ["--compiled"] if options.engine == "compiled" else ["--engine", options.engine]
+    for flag in ("seeds", "protocol", "device"):
+        if getattr(options, flag) != getattr(Options, flag):
+            words += [f"--{flag}", str(getattr(options, flag))]
+    words += ["--controls"] * options.controls
+    for key, text in texts.items():
+        words += ["--set", f"{key}={text}"] * (key in configured.keys)
+    file = origin.argument if origin.path else f"stagebench/studies/{origin.argument}.py"
+    return Provenance(shlex.join(words), [file], configured.settings)

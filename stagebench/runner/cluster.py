@@ -1,0 +1,176 @@
+"""`--ray`: the same trainer, one run per task, on the workers of a Ray cluster.
+
+The study and its data travel by value, so a worker needs stagebench but none of the user's files.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import os
+import socket
+import uuid
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
+from unittest import mock
+from urllib.parse import urlsplit
+
+from stagebench import __version__
+from stagebench.runner.jobs import Job, Result
+from stagebench.runner.ledger import Execute
+from stagebench.runner.loading import user_modules
+from stagebench.runner.mistakes import blame
+from stagebench.runner.trainer import Advance, Trainer
+from stagebench.tracks.track import Splits
+from stagebench_kernels.errors import InputError
+from stagebench_kernels.resources import usable_cores
+
+try:
+    import ray
+    from ray import cloudpickle
+except ImportError:
+    raise InputError("--ray needs Ray: pip install 'stagebench[ray]'") from None
+
+RETRIES = 10  # of a run whose worker died
+# Without TPUs, since Ray would ask a metadata address what kind they are.
+PLAIN_NODE: dict[str, Any] = {"include_dashboard": False, "resources": {"TPU": 0}}
+_POLL_S = 0.2  # so that Ctrl-C gets through
+_PATIENCE_S = 5
+
+
+@contextlib.contextmanager
+def on_cluster(trainer: Trainer) -> Iterator[Execute]:
+    with blame("cannot send the study to Ray's workers"):
+        packed = _packed(trainer)
+    with _connected(str(trainer.options.ray), trainer.options.threads):
+        yield _Dispatcher(trainer, ray.put(packed)).execute
+
+
+@contextlib.contextmanager
+def loopback_only() -> Iterator[None]:
+    """A Ray node that is started inside the block listens on 127.0.0.1 and contacts nothing else.
+
+    Left alone, Ray finds its own address by aiming a socket at a public name server. And even with the
+    dashboard and usage statistics off it starts the dashboard's server, which asks cloud metadata addresses
+    where it is. No setting prevents that, so the server is not started; tasks do not need it.
+    """
+    from ray._private import node, ray_constants
+
+    environment = {"RAY_USAGE_STATS_ENABLED": "0", ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
+    with (
+        mock.patch.dict(os.environ, environment),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        mock.patch.object(node.Node, "start_api_server", lambda self, **options: None),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _connected(address: str, threads: int | None) -> Iterator[None]:
+    if ray.is_initialized():  # the caller's own session, as in a notebook, which is theirs to end
+        yield
+        return
+    with contextlib.ExitStack() as stack:
+        try:
+            if address == "local":
+                stack.enter_context(loopback_only())
+                cpus = threads or usable_cores()
+                ray.init(address, num_cpus=cpus, logging_level=logging.ERROR, **PLAIN_NODE)
+            else:
+                _check_reachable(address)
+                ray.init(address, logging_level=logging.ERROR)
+        except Exception as error:
+            raise InputError(f"cannot use the Ray cluster at {address}: {error}") from error
+        stack.callback(ray.shutdown)
+        yield
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself would keep trying for minutes."""
+    if address != "auto":
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        if parts.hostname is None or parts.port is None:
+            raise ValueError("an address is local, auto or HOST:PORT")
+        socket.create_connection((parts.hostname, parts.port), timeout=_PATIENCE_S).close()
+
+
+def _packed(trainer: Trainer) -> bytes:
+    study = trainer.study
+    # The data goes separately, seed by seed. The judge and the math check run here.
+    study = dataclasses.replace(
+        study,
+        track=dataclasses.replace(study.track, data=_not_sent, constant=None),
+        signature=study.signature and dataclasses.replace(study.signature, judge=_not_sent),
+        math_check=None,
+    )
+    options = dataclasses.replace(trainer.options, threads=1, out=None, resume=False, ray=None)
+    registered = cloudpickle.list_registry_pickle_by_value()
+    modules = {module for module in user_modules().values() if module.__name__ not in registered}
+    with contextlib.ExitStack() as stack:
+        for module in modules:
+            with contextlib.suppress(ValueError):  # known under another name than its own
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        return cloudpickle.dumps((study, options))
+
+
+def _not_sent(*arguments: Any) -> Any:
+    raise RuntimeError("this part of the study stays on the driver")
+
+
+class _Dispatcher:
+    def __init__(self, trainer: Trainer, packed: Any) -> None:
+        self._task = ray.remote(num_cpus=1, max_retries=RETRIES)(_train_on_worker)
+        self._shipment = _Shipment(uuid.uuid4().hex, __version__, packed)
+        self._trainer = trainer
+        self._sent: dict[int | None, Any] = {}
+
+    def execute(self, jobs: Sequence[Job], advance: Advance) -> Generator[tuple[Job, Result], None, None]:
+        pending = {self._task.remote(self._shipment, job, self._data(job.seed)): job for job in jobs}
+        try:
+            while pending:
+                for finished in ray.wait(list(pending), timeout=_POLL_S)[0]:
+                    advance(1)
+                    yield pending.pop(finished), _received(finished)
+        finally:
+            for unfinished in pending:
+                ray.cancel(unfinished, force=True)
+
+    def _data(self, seed: int) -> Any:
+        key = seed if callable(self._trainer.study.track.data) else None
+        if key not in self._sent:
+            self._sent[key] = ray.put(self._trainer.data(seed))
+        return self._sent[key]
+
+
+def _received(finished: Any) -> Result:
+    try:
+        return ray.get(finished)
+    except ray.exceptions.RayTaskError as error:
+        cause = error.cause
+        text = str(cause) if isinstance(cause, InputError) else f"{type(cause).__name__}: {cause}"
+        raise InputError(f"on a Ray worker: {text}") from None
+    except ray.exceptions.RayError as error:
+        raise InputError(f"Ray gave up on a run; the finished ones are saved for --resume. {error}") from None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Shipment:
+    name: str
+    version: str
+    packed: Any = dataclasses.field(compare=False)  # a reference into Ray's object store
+
+
+def _train_on_worker(shipment: _Shipment, job: Job, splits: Splits) -> Result:
+    trainer = _unpacked(shipment)
+    trainer.data = {job.seed: splits}.__getitem__
+    [(_, result)] = trainer.execute([job], lambda share: None)
+    return result
+
+
+@functools.lru_cache(1)
+def _unpacked(shipment: _Shipment) -> Trainer:
+    if shipment.version != __version__:
+        raise InputError(f"it has stagebench {__version__}, and the driver has {shipment.version}")
+    study, options = cloudpickle.loads(ray.get(shipment.packed))
+    return Trainer(study, options, _not_sent)

@@ -1,0 +1,148 @@
+"""Scores a run: at its end, or under the strict protocol at the epoch that was best on validation."""
+
+import contextlib
+import copy
+import dataclasses
+import math
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from stagebench.runner.data import DataOf
+from stagebench.runner.jobs import FIRST_TUNING_SEED, plain
+from stagebench.runner.mistakes import blame
+from stagebench.runner.randomness import seeded
+from stagebench.study import Arm, Study
+from stagebench_kernels.errors import InputError
+from stagebench_kernels.training.handle import Handle, Run
+
+# stage2 has no use for validation data, and scoring it costs a third as much as native training. So one seed
+# alone, the first that does not tune, draws the report's validation curve.
+CURVE_SEED = 4
+
+
+@dataclass
+class Epoch:
+    """The state after an epoch. Only the best so far has `test` and `models`, where they are needed."""
+
+    number: int
+    validation: float
+    of_model: weakref.ref[nn.Module]
+    best: bool = False
+    test: float | None = None
+    models: tuple[nn.Module, nn.Module] | None = None  # copies of the trained and the evaluated model
+
+
+@dataclass(frozen=True)
+class Scored:
+    run: Run  # with the model that was tested, if the evaluator keeps models
+    value: float | None
+    validation_curve: list[float]
+    best_epoch: int | None
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    study: Study
+    arm: Arm
+    data: DataOf
+    device: str
+    is_source: bool = False
+
+    def watches(self, seed: int) -> bool:
+        return self.study.protocol == "strict" or (seed == CURVE_SEED and not self.is_source)
+
+    def measures(self, seed: int) -> bool:
+        compared = self.arm.name in [arm.name for arm in (self.study.baseline, *self.study.ideas)]
+        return self.study.signature is not None and compared and seed < FIRST_TUNING_SEED
+
+    def observe(self, run: Handle) -> Epoch | None:
+        """The engines call this after each epoch."""
+        if not self.watches(run.seed):
+            return None
+        validation = self.metric(run.evaluated, run.seed, "validation")
+        epoch = Epoch(len(run.observations) + 1, validation, weakref.ref(run.model))
+        if self.study.protocol != "strict":
+            return epoch
+        best = _best_of(run.observations)
+        if best is not None:
+            # Epochs before a procedure replaced the model do not show the idea, so they do not count.
+            if best.of_model() is run.model and not self._beats(validation, best.validation):
+                return epoch
+            best.best, best.models = False, None
+        epoch.best = True
+        if run.seed < FIRST_TUNING_SEED and not self.is_source:
+            epoch.test = self.metric(run.evaluated, run.seed, "test")
+        if self.is_source or self.measures(run.seed):
+            epoch.models = copy.deepcopy((run.model, run.evaluated))
+        return epoch
+
+    def score(self, run: Run) -> Scored:
+        curve = [epoch.validation for epoch in run.observations if epoch is not None]
+        if run.diverged:
+            return Scored(run, None, curve, None)
+        split = "validation" if run.seed >= FIRST_TUNING_SEED or self.is_source else "test"
+        best = _best_of(run.observations)
+        if best is None or self._changed_since(run, curve[-1]):
+            return Scored(run, _finite(self.metric(run.evaluated, run.seed, split)), curve, None)
+        if best.models is not None:
+            run = dataclasses.replace(run, model=best.models[0].eval(), evaluated=best.models[1].eval())
+        return Scored(
+            run, _finite(best.validation if split == "validation" else best.test), curve, best.number
+        )
+
+    def metric(self, model: nn.Module, seed: int, split: str) -> float:
+        metric = self.study.metric or self.study.track.metric or self.study.track.loss
+        columns = [column.to(self.device, copy=True) for column in getattr(self.data(seed), split)]
+        with self._calling("the metric", metric, seed), torch.no_grad():
+            value: Any = metric(model, *columns)
+            shape = tuple(getattr(value, "shape", ()))
+            if math.prod(shape) != 1 or not hasattr(value, "__float__"):
+                found = f"has the shape {list(shape)}" if shape else f"is a {type(value).__name__}"
+                raise InputError(f"a metric is one number, but this {found}")
+            return float(value.item() if hasattr(value, "item") else value)
+
+    def measure(self, run: Run) -> dict[str, Any]:
+        assert self.study.signature is not None
+        measure = self.study.signature.measure
+        splits = self.data(run.seed)
+        moved = {
+            split: tuple(column.to(self.device, copy=True) for column in getattr(splits, split))
+            for split in ("train", "validation", "test")
+        }
+        with self._calling("the signature", measure, run.seed):
+            figures = measure(run, dataclasses.replace(splits, **moved))  # type: ignore[arg-type]
+            return plain(figures, "what `measure` returns")
+
+    @contextlib.contextmanager
+    def _calling(self, what: str, function: Any, seed: int) -> Iterator[None]:
+        """Every model of a seed meets the same random draws."""
+        with (
+            blame(f"{what} of arm {self.arm.name!r}", function, self.arm.model),
+            seeded(seed, "evaluation", self.device),
+        ):
+            yield
+
+    def _beats(self, value: float, best: float) -> bool:
+        if not math.isfinite(value) or not math.isfinite(best):
+            return math.isfinite(value)
+        return value > best if self.study.prefers_higher else value < best
+
+    def _changed_since(self, run: Run, last_validation: float) -> bool:
+        """Whether a procedure did something after its last step, such as pruning, that must be tested."""
+        if self.arm.procedure is None:
+            return False
+        now = self.metric(run.evaluated, run.seed, "validation")
+        return math.isfinite(now) and not math.isclose(now, last_validation, rel_tol=1e-5)
+
+
+def _best_of(observations: list[Epoch | None]) -> Epoch | None:
+    return next((epoch for epoch in observations if epoch is not None and epoch.best), None)
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None

@@ -1,0 +1,75 @@
+"""One run to train, and the plain data that is left of it."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from stagebench_kernels.errors import InputError
+
+# The strict protocol tunes on seeds from here on, which no comparison reaches.
+FIRST_TUNING_SEED = 1_000_000
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """An arm at one config, with its source at the source's own."""
+
+    arm: str
+    config: Mapping[str, Any]
+    source: "Candidate | None" = None
+
+    def identity(self) -> list[Any]:
+        return [self.arm, sorted(self.config.items()), self.source and self.source.identity()]
+
+
+@dataclass(frozen=True)
+class Job:
+    candidate: Candidate
+    seed: int
+
+    @property
+    def key(self) -> str:
+        return json.dumps([self.seed, *self.candidate.identity()])
+
+    @property
+    def tunes_only(self) -> bool:
+        """Whether the run must not see the test split."""
+        return self.seed >= FIRST_TUNING_SEED
+
+
+@dataclass(frozen=True)
+class Result:
+    """All that a report needs from a finished run. It holds only JSON values."""
+
+    value: float | None  # on validation for a run that only tunes, else on test; None if the run diverged
+    engine: str
+    isa: str
+    costs: dict[str, float | None] = field(default_factory=dict)
+    train_curve: list[float] = field(default_factory=list)
+    validation_curve: list[float] = field(default_factory=list)
+    best_epoch: int | None = None
+    measured: dict[str, Any] | None = None
+    engine_note: str | None = None
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    @staticmethod
+    def from_json(text: str) -> "Result":
+        return Result(**json.loads(text))
+
+
+def plain(figures: Any, what: str) -> dict[str, Any]:
+    """A user's dict as it would come back from JSON, so that fresh and saved runs look alike."""
+    if not isinstance(figures, Mapping):
+        raise InputError(f"{what} must be a dict, not a {type(figures).__name__}")
+
+    def convert(value: Any) -> Any:
+        if not hasattr(value, "tolist"):
+            kind = type(value).__name__
+            raise InputError(f"{what} may hold numbers, strings, lists, arrays and tensors, not a {kind}")
+        return value.tolist()
+
+    return json.loads(json.dumps(dict(figures), default=convert))

@@ -1,0 +1,95 @@
+"""Finds the study behind a STUDY argument: a built-in name, or a user's .py file."""
+
+import contextlib
+import contextvars
+import importlib
+import linecache
+import sys
+import types
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from stagebench.runner.mistakes import blame, is_user_file
+from stagebench.runner.settings import Definition
+from stagebench.studies import NAMES
+from stagebench.study import Study
+from stagebench_kernels.errors import InputError
+
+# Set while a study file's top level runs, where `study.run()` would train everything once too often.
+LOADING = contextvars.ContextVar("loading", default=False)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a study comes from. Each file has its own neighbours, even if two are both `helpers.py`."""
+
+    argument: str
+    path: Path | None
+    modules: dict[str, types.ModuleType] = field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def importable(self) -> Iterator[None]:
+        """Inside the block, the file and the modules beside it can be imported, as in a script."""
+        if self.path is None:
+            yield
+            return
+        known = set(sys.modules)
+        sys.modules.update(self.modules)
+        sys.path.insert(0, str(self.path.parent))
+        try:
+            yield
+        finally:
+            sys.path.remove(str(self.path.parent))
+            for name in user_modules().keys() - known:
+                self.modules[name] = sys.modules.pop(name)
+
+    def load(self) -> Definition:
+        """Runs the file. Call it inside `importable`."""
+        if self.path is None:
+            return importlib.import_module(f"stagebench.studies.{self.argument}").study
+        module = types.ModuleType(f"study_file_{self.path.stem}".replace(".", "_"))
+        module.__file__ = str(self.path)
+        sys.modules[module.__name__] = module
+        linecache.checkcache(str(self.path))
+        token = LOADING.set(True)
+        try:
+            with blame(f"cannot load {self.argument}"):
+                # From the source, since cached bytecode can miss an edit made within the same second.
+                exec(compile(self.path.read_bytes(), self.path, "exec", dont_inherit=True), vars(module))
+        finally:
+            LOADING.reset(token)
+        return self._definition(module)
+
+    def _definition(self, module: types.ModuleType) -> Definition:
+        named = getattr(module, "study", None)
+        if isinstance(named, Study) or callable(named):
+            return named
+        studies = {value for value in vars(module).values() if isinstance(value, Study)}
+        if len(studies) != 1:
+            raise InputError(f"{self.argument} must define `study`: a Study, or a function that returns one")
+        return studies.pop()
+
+
+def locate(argument: str) -> Origin:
+    if argument in NAMES:
+        return Origin(argument, None)
+    if not argument.endswith(".py"):
+        raise InputError(f"unknown study {argument!r}; choose from {', '.join(NAMES)}, or name a .py file")
+    path = Path(argument).absolute()
+    if not path.is_file():
+        raise InputError(f"there is no file {argument}")
+    return Origin(argument, path)
+
+
+def user_modules() -> dict[str, types.ModuleType]:
+    """The imported modules that are neither installed packages nor ours."""
+    # Through the dict: some packages answer any attribute lookup, or import something to answer it.
+    files = {
+        name: getattr(module, "__dict__", {}).get("__file__") for name, module in sys.modules.copy().items()
+    }
+    return {
+        name: sys.modules[name]
+        for name, file in files.items()
+        if isinstance(file, str) and file.endswith(".py") and Path(file).is_absolute() and is_user_file(file)
+    }

@@ -1,0 +1,55 @@
+"""Turns an exception in a study's own code into one message that names the part and the user's line."""
+
+import contextlib
+import re
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from stagebench_kernels.errors import InputError
+from stagebench_kernels.training import source
+from stagebench_kernels.training.mistakes import describe_error, located
+
+
+class StudyError(InputError):
+    """A mistake in a study, already located."""
+
+
+def is_user_file(path: str) -> bool:
+    return source.origin(path) == source.USER
+
+
+@contextlib.contextmanager
+def blame(what: str, *suspects: Any, catching: Any = (Exception, SystemExit)) -> Iterator[None]:
+    """Reports a failure in the block as a StudyError in `what`.
+
+    The line shown is the innermost of the user's that was running. If none was, as when a stock loss meets a
+    stock model of the wrong width, it is where the user defined the first of the `suspects` that is theirs.
+    """
+    try:
+        yield
+    except StudyError:
+        raise
+    except catching as error:
+        message = describe_error(error)
+        found = re.match(r"([^:]+):\d+: ", message)
+        if found is None or not is_user_file(found[1]):
+            where = _running_line(error) or next(filter(None, map(_users_definition, suspects)), "")
+            message = located(where, message[found.end() :] if found and where else message)
+        raise StudyError(f"{what}: {message}") from error
+
+
+def _running_line(error: BaseException) -> str:
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        return source.describe_line(error.filename, error.lineno)
+    lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    # "<string>" is where a dataclass's generated methods come from.
+    own = [(file, line) for file, line in lines if is_user_file(file) and file != "<string>"]
+    if own:
+        return source.describe_line(*own[-1])
+    return _running_line(error.__cause__) if error.__cause__ else ""
+
+
+def _users_definition(function: Any) -> str:
+    where = source.definition_line(function.__init__ if isinstance(function, type) else function)
+    return where if where and is_user_file(where.rpartition(":")[0]) else ""

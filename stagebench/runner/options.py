@@ -1,0 +1,47 @@
+"""How a study is run: the flags of `python -m stagebench.run`, checked."""
+
+import os
+from dataclasses import dataclass
+
+from stagebench_kernels.errors import InputError
+from stagebench_kernels.training.recipe import ENGINES, check_count
+
+PROTOCOLS = ("stage2", "strict")
+DEVICES = ("cpu", "cuda")
+MOST_SEEDS = 10_000
+
+
+@dataclass(frozen=True)
+class Options:
+    engine: str = "compiled"
+    out: str | os.PathLike[str] | None = None
+    seeds: int | str = 8
+    protocol: str | None = None  # None leaves it to the study
+    controls: bool = False
+    threads: int | None = None
+    device: str = "cpu"
+    resume: bool = False
+    ray: str | None = None
+
+    def __post_init__(self) -> None:
+        _check_choice("engine", self.engine, ENGINES)
+        _check_choice("device", self.device, DEVICES)
+        if self.protocol is not None:
+            check_protocol(self.protocol)
+        if self.seeds != "auto" and (type(self.seeds) is not int or not 1 <= self.seeds <= MOST_SEEDS):
+            raise InputError(f"seeds takes a whole number from 1 to {MOST_SEEDS} or auto, not {self.seeds!r}")
+        if self.threads is not None:
+            check_count("threads", self.threads)
+        if self.resume and self.out is None:
+            raise InputError("there is nothing to resume from without an output folder")
+        if self.ray is not None and self.device != "cpu":
+            raise InputError("Ray workers train on their CPUs: leave out either the device or Ray")
+
+
+def check_protocol(protocol: str) -> None:
+    _check_choice("protocol", protocol, PROTOCOLS)
+
+
+def _check_choice(what: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise InputError(f"unknown {what} {value!r}; choose from {', '.join(choices)}")

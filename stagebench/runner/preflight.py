@@ -1,0 +1,95 @@
+"""Calls every function of a study once, so that a mistake shows before the long work starts."""
+
+import dataclasses
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from stagebench.runner.arms import source_of
+from stagebench.runner.data import make_data
+from stagebench.runner.fingerprint import data_digest
+from stagebench.runner.grids import grid_of
+from stagebench.runner.mistakes import StudyError
+from stagebench.runner.reporting import judged
+from stagebench.runner.trainer import Trainer
+from stagebench.study import Arm
+from stagebench_kernels.training.handle import Run
+from stagebench_kernels.training.jobs import run_jobs
+from stagebench_kernels.training.recipe import Job, expand_grid
+
+SEED = 0
+# A judge may well fail on the made-up seeds that it gets here, but not in these ways.
+_SLIPS = (NameError, KeyError, AttributeError, TypeError, ImportError)
+
+
+def check_study(trainer: Trainer, arms: Sequence[Arm]) -> dict[str, Run]:
+    """Returns the trial run of each arm and of its sources."""
+    study = trainer.study
+    if data_digest(make_data(study.track, SEED)) != data_digest(trainer.data(SEED)):
+        raise StudyError(
+            f"track {study.track.name!r} gave other data when asked again for seed {SEED}, so the arms would "
+            f"not be paired: draw from the seed, as in np.random.default_rng(seed)"
+        )
+    runs: dict[str, Run] = {}
+    for arm in arms:
+        _try_arm(trainer, arm, runs)
+    if study.signature is not None:
+        _try_signature(trainer, runs)
+    return runs
+
+
+def _try_arm(trainer: Trainer, arm: Arm, runs: dict[str, Run]) -> Run:
+    if arm.name not in runs:
+        source = source_of(trainer.study, arm)
+        if source is not None:
+            _try_arm(trainer, source, runs)
+        try:
+            run = _trial(trainer, arm, runs, whole=False)
+        except StudyError:
+            if source is None:
+                raise
+            runs[source.name] = _trial(trainer, source, runs, whole=True)  # the arm may need a real one
+            run = _trial(trainer, arm, runs, whole=False)
+        if not run.diverged:
+            for split in ("validation", "test"):
+                trainer.evaluator(arm).metric(run.evaluated, SEED, split)
+        runs[arm.name] = run
+    return runs[arm.name]
+
+
+def _trial(trainer: Trainer, arm: Arm, runs: dict[str, Run], whole: bool) -> Run:
+    """One step, unless the whole run is wanted or the arm has a procedure, which cannot be cut short."""
+    source = source_of(trainer.study, arm)
+    if source is not None and runs[source.name].diverged:
+        return runs[source.name]
+    configs = expand_grid(grid_of(trainer.study, arm))
+    with trainer.blame(arm):
+        recipe = trainer.recipe(arm, {SEED: runs[source.name]} if source else None)
+        recipe.check(configs)
+        if recipe.procedure is None and not whole:
+            recipe = dataclasses.replace(recipe, procedure=operator.methodcaller("train", 1))
+        [(_, run)] = run_jobs(recipe, [Job(configs[0], SEED)], **trainer.engine_options(arm))
+    return run
+
+
+def _try_signature(trainer: Trainer, runs: dict[str, Run]) -> None:
+    study = trainer.study
+    assert study.signature is not None
+
+    def measured(arm: Arm) -> list[dict[str, Any]]:
+        """Two equal seeds, or none if the trial diverged."""
+        measure, run = trainer.evaluator(arm).measure, runs[arm.name]
+        try:
+            return [] if run.diverged else [measure(run)] * 2
+        except StudyError:  # perhaps only because one step is not a trained model
+            run = _trial(trainer, arm, runs, whole=True)
+            return [] if run.diverged else [measure(run)] * 2
+
+    baseline = measured(study.baseline)
+    for idea in map(measured, study.ideas):
+        try:
+            if baseline and idea:
+                judged(study.signature, baseline, idea)
+        except StudyError as error:
+            if isinstance(error.__cause__, _SLIPS):
+                raise

@@ -1,0 +1,170 @@
+"""Hands a study's evidence to the report: per-seed values, sweeps, curves, costs and the signature."""
+
+import platform
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+
+from stagebench import __version__
+from stagebench.report import outcome
+from stagebench.runner.data import DataOf
+from stagebench.runner.jobs import Job, Result, plain
+from stagebench.runner.mistakes import blame
+from stagebench.runner.protocol import Evidence, Protocol, values_of
+from stagebench.runner.randomness import seeded
+from stagebench.study import Arm, Signature, Study
+from stagebench_kernels.resources import usable_cores
+
+_SLOWEST_FIRST = ("eager", "vmap", "native")
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """How a study was asked for."""
+
+    how_to_run: str
+    files: Sequence[str] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Effort:
+    """What it took, which varies between two runs of one command."""
+
+    results: Sequence[tuple[Job, Result]]
+    reused: int
+    wall_s: float
+
+
+def study_outcome(
+    protocol: Protocol,
+    evidence: Evidence,
+    data: DataOf,
+    provenance: Provenance,
+    effort: Effort,
+    math_check: Mapping[str, Any] | None,
+) -> outcome.StudyOutcome:
+    study, options = protocol.study, protocol.options
+    seeds = range(len(evidence.compared[study.baseline.name]))
+
+    def of_arm(arm: Arm) -> outcome.ArmOutcome:
+        return _arm_outcome(
+            study, arm, evidence, [r for job, r in effort.results if job.candidate.arm == arm.name]
+        )
+
+    return outcome.StudyOutcome(
+        name=study.name,
+        track=study.track.name,
+        model=study.model_name or study.baseline.name,
+        metric=study.metric_name or (_name_of(study.metric) if study.metric else study.track.metric_name),
+        rule=protocol.rule,
+        protocol=outcome.ProtocolOutcome(
+            name=study.protocol,
+            seeds=list(seeds),
+            tuning_seeds=list(protocol.tuning_seeds),
+            epochs=study.epochs,
+            batch_size=study.batch_size,
+            auto_seeds=options.seeds == "auto",
+            fixed_data=all(map(torch.equal, data(0).test, data(1).test)),
+            settings=provenance.settings,
+        ),
+        baseline=of_arm(study.baseline),
+        ideas=[of_arm(arm) for arm in study.ideas],
+        controls=[of_arm(arm) for arm in protocol.controls],
+        runtime=outcome.RuntimeOutcome(
+            isa=", ".join(sorted({result.isa for _, result in effort.results})),
+            threads=options.threads or usable_cores(),
+            wall_s=effort.wall_s,
+            versions={
+                "stagebench": __version__,
+                "torch": str(torch.__version__),
+                "numpy": np.__version__,
+                "python": platform.python_version(),
+            },
+            device=options.device,
+            details={
+                "runs": len(effort.results),
+                "runs_reused": effort.reused,
+                "ray": options.ray is not None,
+            },
+        ),
+        how_to_run=provenance.how_to_run,
+        math_check=math_check,
+        constant_prediction=constant_prediction(study, data, seeds),
+        limitations=study.limitations,
+        source_files=provenance.files,
+    )
+
+
+def checked_math(study: Study) -> dict[str, Any] | None:
+    if study.math_check is None:
+        return None
+    with blame("the math check", study.math_check), seeded(0, "math check"):
+        return plain(study.math_check(), "what it returns")
+
+
+def constant_prediction(study: Study, data: DataOf, seeds: Iterable[int]) -> float | None:
+    constant = study.track.constant
+    if constant is None or study.metric is not None:  # the track's figure is in the track's metric
+        return None
+    with blame(f"the constant prediction of track {study.track.name!r}", constant):
+        return fmean(float(constant(data(seed))) for seed in seeds)
+
+
+def judged(signature: Signature, baseline: list[Any], idea: list[Any]) -> outcome.MeasuredSignature:
+    if not idea:
+        return outcome.MeasuredSignature(signature.prediction, {}, confirmed=False)
+    with blame("the signature's judge", signature.judge), seeded(0, "judge"):
+        answer = signature.judge(baseline, idea)
+        if not isinstance(answer, tuple) or len(answer) != 2:
+            raise TypeError(
+                "it must return a pair: a dict of figures, and whether they confirm the prediction"
+            )
+        return outcome.MeasuredSignature(
+            signature.prediction, plain(answer[0], "its figures"), bool(answer[1])
+        )
+
+
+def _arm_outcome(study: Study, arm: Arm, evidence: Evidence, all_runs: list[Result]) -> outcome.ArmOutcome:
+    sweep, compared = evidence.sweeps[arm.name], evidence.compared[arm.name]
+    slowest = min(compared, key=lambda result: _SLOWEST_FIRST.index(result.engine))
+    signature = None
+    if study.signature is not None and arm in study.ideas:
+        pairs = zip(evidence.compared[study.baseline.name], compared, strict=True)
+        whole = [
+            (a.measured, b.measured) for a, b in pairs if a.measured is not None and b.measured is not None
+        ]
+        signature = judged(study.signature, [a for a, _ in whole], [b for _, b in whole])
+    return outcome.ArmOutcome(
+        name=arm.name,
+        best_cfg=sweep.best.config,
+        sweep=[outcome.Trial(candidate.config, values_of(results)) for candidate, results in sweep.trials],
+        per_seed=values_of(compared),
+        engine=slowest.engine,
+        engine_note=slowest.engine_note,
+        costs=_costs(compared, all_runs),
+        curves=outcome.Curves([r.train_curve for r in compared], [r.validation_curve for r in compared]),
+        signature=signature,
+        best_epochs=[result.best_epoch for result in compared] if study.protocol == "strict" else None,
+    )
+
+
+def _costs(compared: list[Result], all_runs: list[Result]) -> outcome.Costs:
+    # A run that diverged stopped early, and would make its arm look cheap.
+    finished = [result for result in compared if result.value is not None] or compared
+
+    def mean(figure: str) -> float | None:
+        counted = [value for result in finished if (value := result.costs.get(figure)) is not None]
+        return fmean(counted) if counted else None
+
+    figures = map(mean, ("parameters", "flops_per_step", "training_flops", "activation_bytes"))
+    return outcome.Costs(*figures, wall_s=sum(result.costs.get("wall_s") or 0.0 for result in all_runs))
+
+
+def _name_of(metric: Any) -> str:
+    name = getattr(metric, "__name__", "")
+    return name.replace("_", " ") if name.isidentifier() else "metric"

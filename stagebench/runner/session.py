@@ -1,0 +1,110 @@
+"""Runs one study from its checks to its report."""
+
+import contextlib
+import functools
+import shlex
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from stagebench.report.build import build_report
+from stagebench.report.files import write_index, write_report
+from stagebench.runner.data import data_of
+from stagebench.runner.fingerprint import code_digests
+from stagebench.runner.grids import grid_of
+from stagebench.runner.ledger import Execute, Ledger
+from stagebench.runner.loading import LOADING
+from stagebench.runner.options import Options
+from stagebench.runner.preflight import check_study
+from stagebench.runner.protocol import Protocol
+from stagebench.runner.reporting import Effort, Provenance, checked_math, constant_prediction, study_outcome
+from stagebench.runner.result import StudyResult
+from stagebench.runner.store import Store
+from stagebench.runner.terminal import Display
+from stagebench.runner.trainer import Trainer
+from stagebench.study import Study
+from stagebench_kernels.errors import InputError
+
+
+def run_study(study: Study, options: Options, provenance: Provenance, quiet: bool = False) -> StudyResult:
+    started = time.perf_counter()
+    protocol = Protocol.of(study, options)
+    study = protocol.study
+    folder = None if options.out is None else Path(options.out, study.name)
+    display = Display(study.name, quiet)
+    trainer = Trainer(study, options, data_of(study.track), display.say)
+    with contextlib.ExitStack() as stack:
+        store = stack.enter_context(_opened(folder)) if folder else None
+        ledger = Ledger(store, trainer.data, display)
+        # Before any of the study's functions has run, and has had the chance to change what they refer to.
+        facts = {**code_digests(study), "settings": _settings(protocol, provenance)} if store else {}
+        resumed = options.resume and ledger.resume(facts)
+        if not resumed or options.controls:
+            check_study(trainer, [*protocol.main_arms, *protocol.controls])
+        math_check = checked_math(study)
+        constant_prediction(study, trainer.data, [0])
+        execute = stack.enter_context(_executor(trainer))
+        if not resumed:
+            ledger.start(facts)
+
+        with display.showing(sum(protocol.planned_runs().values())):
+            evidence = protocol.carry_out(functools.partial(ledger.obtain, execute=execute))
+
+        effort = Effort(list(ledger.results.values()), ledger.reused, time.perf_counter() - started)
+        outcome = study_outcome(protocol, evidence, trainer.data, provenance, effort, math_check)
+        if folder is None:
+            return StudyResult(outcome, build_report(outcome), None)
+        with _writing(folder):
+            report = write_report(outcome, folder)
+            write_index(folder.parent)
+        return StudyResult(outcome, report, folder)
+
+
+def run_from_python(study: Study, options: Options, quiet: bool) -> StudyResult:
+    if LOADING.get():
+        raise InputError(
+            'the command runs the study itself: put this call under `if __name__ == "__main__":`'
+        )
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    if script is not None and sys.modules["__main__"].__spec__ is None:
+        return run_study(study, options, Provenance(shlex.join(["python", *sys.argv]), [sys.argv[0]]), quiet)
+    chosen = ("engine", "seeds", "protocol", "controls", "device")
+    arguments = [
+        f"{key}={value!r}" for key in chosen if (value := getattr(options, key)) != getattr(Options, key)
+    ]
+    return run_study(study, options, Provenance(f"study.run({', '.join(arguments)})"), quiet)
+
+
+def _settings(protocol: Protocol, provenance: Provenance) -> dict[str, Any]:
+    """What a saved run depends on, besides code and data. More seeds or controls only add runs."""
+    study = protocol.study
+    grids = {
+        f"{key} of {arm.name!r}": values for arm in study.arms for key, values in grid_of(study, arm).items()
+    }
+    own = {key: getattr(study, key) for key in ("epochs", "batch_size", "margin", "protocol")}
+    machine = {"engine": protocol.options.engine, "device": protocol.options.device}
+    return {**provenance.settings, **grids, **own, **machine, "higher_is_better": study.prefers_higher}
+
+
+def _executor(trainer: Trainer) -> contextlib.AbstractContextManager[Execute]:
+    if trainer.options.ray is None:
+        return contextlib.nullcontext(trainer.execute)
+    from stagebench.runner.cluster import on_cluster
+
+    return on_cluster(trainer)
+
+
+def _opened(folder: Path) -> contextlib.closing[Store]:
+    with _writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    return contextlib.closing(Store(folder))
+
+
+@contextlib.contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror or error}") from None

@@ -1,0 +1,185 @@
+"""Trains a study's jobs in this process, and reduces each finished run to plain data."""
+
+import contextlib
+import copy
+import dataclasses
+import json
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from stagebench.runner.arms import completed, copy_initial_values
+from stagebench.runner.data import DataOf
+from stagebench.runner.evaluation import Evaluator, Scored
+from stagebench.runner.grids import grid_of
+from stagebench.runner.jobs import Candidate, Job, Result
+from stagebench.runner.mistakes import blame
+from stagebench.runner.options import Options
+from stagebench.study import Arm, Study
+from stagebench_kernels import _native
+from stagebench_kernels.errors import InputError
+from stagebench_kernels.training import recipe as recipes
+from stagebench_kernels.training.handle import Run
+from stagebench_kernels.training.jobs import run_jobs
+from stagebench_kernels.training.streams import seed_all
+
+Advance = Callable[[float], None]
+Sources = Mapping[int, Run]  # by seed
+
+
+@dataclass
+class Trainer:
+    study: Study
+    options: Options
+    data: DataOf
+    announce: Callable[[str], None] = lambda line: None
+    # Sources are trained again rather than loaded: a saved run holds no model.
+    _sources: dict[str, Scored] = field(default_factory=dict)
+    _notes: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.arms = {arm.name: completed(self.study, arm) for arm in self.study.arms}
+
+    def execute(self, jobs: Sequence[Job], advance: Advance) -> Generator[tuple[Job, Result], None, None]:
+        with contextlib.closing(self._train(jobs, advance, as_sources=False)) as finished:
+            for job, scored in finished:
+                yield job, self._result(job, scored)
+
+    def recipe(self, arm: Arm, sources: Sources | None = None) -> recipes.Recipe:
+        arm = self.arms[arm.name]
+        assert arm.model is not None and arm.loss is not None and arm.optimizer is not None
+        sources = sources or {}
+
+        def extras(seed: int) -> dict[str, Any]:
+            # A copy of the source, so that what one run does to it cannot reach the next.
+            return {"data": self.data(seed)} | ({"source": copy.deepcopy(sources[seed])} if sources else {})
+
+        def initialise(model: nn.Module, job: recipes.Job) -> None:
+            baseline = self._initial_baseline(arm, job, extras)
+            if baseline is not None:
+                copy_initial_values(baseline, model, sources[job.seed].model if sources else None)
+
+        return recipes.Recipe(
+            arm.model,
+            lambda seed: self.data(seed).train,
+            arm.loss,
+            epochs=self.study.epochs,
+            batch_size=self.study.batch_size,
+            optimizer=arm.optimizer,
+            groups=arm.groups,
+            schedule=arm.schedule,
+            after_step=arm.after_step,
+            procedure=arm.procedure,
+            extras=extras,
+            initialise=initialise if arm.copy_init else None,
+        )
+
+    def evaluator(self, arm: Arm, is_source: bool = False) -> Evaluator:
+        return Evaluator(self.study, self.arms[arm.name], self.data, self.options.device, is_source)
+
+    def engine_options(self, arm: Arm) -> dict[str, Any]:
+        def announce(line: str) -> None:
+            self._notes[arm.name] = f"arm {arm.name!r}: {line}"
+            self.announce(self._notes[arm.name])
+
+        options = self.options
+        return {
+            "engine": options.engine,
+            "device": options.device,
+            "threads": options.threads,
+            "announce": announce,
+        }
+
+    def blame(self, arm: Arm) -> contextlib.AbstractContextManager[None]:
+        """The engines report the user's mistakes as InputErrors. Any other error is ours."""
+        return blame(f"arm {arm.name!r}", self.arms[arm.name].model, catching=InputError)
+
+    def _initial_baseline(
+        self, arm: Arm, job: recipes.Job, extras: Callable[[int], Mapping[str, Any]]
+    ) -> nn.Module | None:
+        """The baseline's model as it starts on this seed, or None if the arm's is that already."""
+        baseline = self.arms[self.study.baseline.name]
+        assert baseline.model is not None
+        config = {
+            key: job.config[key] if job.config.get(key, ...) in values else values[0]
+            for key, values in grid_of(self.study, baseline).items()
+        }
+        named = recipes.keywords_of(baseline.model, 0)
+        if arm.model is baseline.model and all(config.get(key) == job.config.get(key) for key in named):
+            return None
+        if "source" in named and arm.source is not baseline.source:
+            return None
+        offered = {**config, "seed": job.seed, **extras(job.seed)}
+        seed_all(job.seed, torch.device("cpu"))
+        return recipes.call_with(baseline.model, offered)
+
+    def _train(
+        self, jobs: Sequence[Job], advance: Advance | None, as_sources: bool
+    ) -> Generator[tuple[Job, Scored], None, None]:
+        for group in grouped(jobs):
+            arm = self.arms[group[0].candidate.arm]
+            sources = self._trained_sources(group[0].candidate.source, {job.seed for job in group})
+            for job in group:
+                if sources and sources[job.seed].value is None:  # what builds on a diverged run has diverged
+                    yield job, Scored(sources[job.seed].run, None, [], None)
+            group = [job for job in group if not sources or sources[job.seed].value is not None]
+            if not group:
+                continue
+            evaluator = self.evaluator(arm, as_sources)
+            with self.blame(arm):
+                recipe = self.recipe(arm, {seed: source.run for seed, source in sources.items()})
+                if any(evaluator.watches(job.seed) for job in group):
+                    recipe = dataclasses.replace(recipe, observe=evaluator.observe)
+                pairs = [recipes.Job(job.candidate.config, job.seed) for job in group]
+                runs = run_jobs(recipe, pairs, progress=advance, **self.engine_options(arm))
+                with contextlib.closing(runs):
+                    for index, run in runs:
+                        yield group[index], evaluator.score(run)
+
+    def _trained_sources(self, source: Candidate | None, seeds: set[int]) -> dict[int, Scored]:
+        if source is None:
+            return {}
+        jobs = [Job(source, seed) for seed in sorted(seeds)]
+        missing = [job for job in jobs if job.key not in self._sources]
+        for job, scored in self._train(missing, None, as_sources=True):
+            self._sources[job.key] = dataclasses.replace(
+                scored, run=dataclasses.replace(scored.run, observations=[])
+            )
+        return {job.seed: self._sources[job.key] for job in jobs}
+
+    def _result(self, job: Job, scored: Scored) -> Result:
+        run, arm = scored.run, self.arms[job.candidate.arm]
+        costs: dict[str, float | None] = dataclasses.asdict(run.cost)
+        source = job.candidate.source
+        if source is not None and run is self._sources[Job(source, job.seed).key].run:
+            return Result(None, run.engine, _native.active_isa())
+        while source is not None and costs["training_flops"] is not None:
+            costs["training_flops"] += self._sources[Job(source, job.seed).key].run.cost.training_flops or 0
+            source = source.source
+        evaluator = self.evaluator(arm)
+        measures = scored.value is not None and evaluator.measures(job.seed)
+        steps = -(-len(self.data(job.seed).train[0]) // self.study.batch_size)
+        epochs = [run.losses[start : start + steps] for start in range(0, len(run.losses), steps)]
+        return Result(
+            value=scored.value,
+            engine=run.engine,
+            isa=_native.active_isa(),
+            costs=costs,
+            train_curve=[sum(epoch) / len(epoch) for epoch in epochs],
+            validation_curve=scored.validation_curve,
+            best_epoch=scored.best_epoch,
+            measured=evaluator.measure(run) if measures else None,
+            engine_note=self._notes.get(arm.name),
+        )
+
+
+def grouped(jobs: Sequence[Job]) -> list[list[Job]]:
+    """Jobs that one recipe serves: those of one arm and one source."""
+    groups: dict[str, list[Job]] = {}
+    for job in jobs:
+        source = job.candidate.source
+        groups.setdefault(json.dumps([job.candidate.arm, source and source.identity()]), []).append(job)
+    return list(groups.values())

@@ -1,0 +1,227 @@
+"""Studies from Python, really trained."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from stagebench import Arm, InputError, Signature, Splits, Study, Track, train
+from stagebench.runner.arms import copy_initial_values
+from stagebench.runner.data import make_data
+from tests.runner.tiny import bench_of, mlp, mse, tiny_study
+
+
+def score(model, split):
+    with torch.no_grad():
+        return float(mse(model, *split))
+
+
+def collecting(measure):
+    """A signature whose figures are the two arms' measurements."""
+    return Signature("", measure, lambda baseline, idea: ({"baseline": baseline, "idea": idea}, True))
+
+
+def test_stage2_reports_the_test_metric_of_the_last_model():
+    study = tiny_study(protocol="stage2")
+    runs = train(
+        mlp,
+        lambda seed: make_data(study.track, seed).train,
+        mse,
+        seeds=range(5),
+        grid={"lr": [0.01]},
+        epochs=2,
+        batch_size=16,
+        engine="eager",
+    )
+    expected = [score(run.model, make_data(study.track, run.seed).test) for run in runs]
+    baseline = bench_of(study, seeds=5)["baseline"]
+    assert baseline["full"]["per_seed"] == pytest.approx(expected, rel=1e-5)
+    assert baseline["sweep"][0]["mean"] == pytest.approx(np.mean(expected[:4]), rel=1e-5)
+
+
+def drifting_study(**changes):
+    """One number that SGD raises by 1 an epoch. Validation wants 2, the test split 5, training infinity."""
+    ones = torch.ones(4, 1)
+    track = Track(
+        "drift",
+        Splits((ones, ones), (ones, 2 * ones), (ones, 5 * ones)),
+        loss=lambda model, x, y: -model(x).mean(),
+        metric=mse,
+    )
+
+    def zero():
+        model = nn.Linear(1, 1, bias=False)
+        nn.init.zeros_(model.weight)
+        return model
+
+    parts = {"idea": Arm("same"), "grid": {"lr": [1.0]}, "epochs": 4} | changes
+    return Study("drift", track, Arm("sgd", zero, optimizer="sgd"), **parts)
+
+
+def test_strict_tunes_on_validation_and_tests_the_best_epoch():
+    signature = collecting(lambda run, data: {"weight": run.model.weight.sum()})
+    bench = bench_of(drifting_study(signature=signature))
+    assert bench["baseline"]["sweep"][0]["mean"] == 0
+    assert bench["baseline"]["full"]["per_seed"] == [9, 9]
+    assert bench["baseline"]["full"]["best_epochs"] == [2, 2]
+    assert bench["mechanism_signature"]["observed"]["idea"] == [{"weight": 2}] * 2
+    assert bench["comparison"]["p_method"] == "exact"
+    assert bench_of(drifting_study(), protocol="stage2")["idea"]["per_seed"] == [1, 1]
+
+
+def test_the_best_epoch_follows_the_metrics_direction():
+    bench = bench_of(drifting_study(metric=lambda model, x, y: -mse(model, x, y), higher_is_better=True))
+    assert bench["idea"]["per_seed"] == [-9, -9]
+    assert bench["metric_direction"] == "higher is better"
+
+
+def test_strict_tests_what_a_procedure_made_and_not_an_epoch_before_it():
+    def halve_at_the_end(run):
+        run.train()
+        run.model.weight.data /= 8
+
+    def replace_late(run):
+        run.train(epochs=2)
+        model = nn.Linear(1, 1, bias=False)
+        model.load_state_dict(run.model.state_dict())
+        run.replace(model)
+        run.train()
+
+    ideas = [Arm("shrunk", procedure=halve_at_the_end), Arm("replaced", procedure=replace_late)]
+    bench = bench_of(drifting_study(idea=ideas))
+    assert bench["idea"]["per_seed"] == [4.5**2] * 2
+    assert bench["other_ideas"][0]["per_seed"] == [2**2] * 2
+
+
+def deeper():
+    """The baseline's layers under their names, built after one more has drawn from the stream."""
+    extra, model = nn.Linear(1, 1), mlp()
+    model[1].extra = extra
+    return model
+
+
+@pytest.mark.parametrize("copy_init", [True, False])
+def test_an_added_layer_keeps_the_pairing_unless_the_arm_opts_out(copy_init):
+    bench = bench_of(tiny_study(idea=Arm("deeper", deeper, copy_init=copy_init), protocol="stage2"))
+    assert (bench["idea"]["per_seed"] == bench["baseline"]["full"]["per_seed"]) == copy_init
+
+
+def test_initial_values_skip_buffers_other_kinds_of_layer_and_a_sources_weights():
+    baseline, model, trained = (
+        nn.Sequential(nn.Linear(2, 2), last, nn.Linear(2, 2))
+        for last in (nn.Linear(2, 2), nn.LayerNorm(2), nn.Identity())
+    )
+    baseline.register_buffer("mask", torch.ones(2))
+    model.register_buffer("mask", torch.zeros(2))
+    model[2].load_state_dict(trained[2].state_dict())
+    copy_initial_values(baseline, model, trained)
+    assert torch.equal(model[0].weight, baseline[0].weight)
+    assert not model[1].bias.any() and not model.mask.any()
+    assert torch.equal(model[2].weight, trained[2].weight)
+
+
+def test_several_ideas_share_one_baseline_and_are_holm_corrected():
+    study = tiny_study(protocol="stage2")
+    bench = bench_of(dataclasses.replace(study, idea=[study.idea, Arm("frozen", grid={"lr": [0]})]), seeds=6)
+    assert bench["runtime"]["runs"] == 3 * 6
+    first, second = bench["comparison"], bench["other_ideas"][0]["comparison"]
+    assert min(first["p_holm"], second["p_holm"]) == 2 * min(first["p_value"], second["p_value"])
+
+
+@pytest.mark.parametrize("protocol", ["stage2", "strict"])
+def test_a_source_is_that_arms_run_on_the_same_seed_and_its_cost_counts(protocol):
+    baseline = Arm("relu", mlp)
+    heir = Arm("heir", lambda source: source.model, grid={"lr": [0]}, source=baseline)
+    bench = bench_of(tiny_study(baseline=baseline, idea=heir, protocol=protocol))
+    assert bench["idea"]["per_seed"] == pytest.approx(bench["baseline"]["full"]["per_seed"], rel=1e-6)
+    flops = bench["runtime"]["training_flops"]
+    assert flops["idea"] == 2 * flops["baseline"] > 0
+    assert "unequal_cost" in [warning["code"] for warning in bench["warnings"]]
+
+
+def test_a_teacher_of_the_baseline_serves_the_idea_too():
+    def distil(model, x, y, source, weight=0.5):
+        return mse(model, x, y) + weight * mse(model, x, source.model(x).detach())
+
+    baseline = Arm("half", mlp, loss=distil, source=Arm("teacher"))
+    bench = bench_of(
+        tiny_study(baseline=baseline, idea=Arm("full", grid={"weight": [1.0]}), protocol="stage2")
+    )
+    assert bench["idea"]["per_seed"] != bench["baseline"]["full"]["per_seed"]
+    assert bench["runtime"]["training_flops"]["idea"] == bench["runtime"]["training_flops"]["baseline"]
+
+
+def test_a_diverged_run_stays_in_the_report_and_takes_its_heirs_with_it():
+    wild = Arm("wild", optimizer="sgd", grid={"lr": [1e30]})
+    study = tiny_study(
+        idea=wild,
+        controls=[Arm("heir", source=wild)],
+        signature=collecting(lambda run, data: {"seed": run.seed}),
+        protocol="stage2",
+    )
+    bench = bench_of(study, controls=True)
+    assert bench["idea"]["per_seed"] == bench["controls"][0]["per_seed"] == [None, None]
+    assert not bench["mechanism_signature"]["confirmed"]
+    assert "diverged" in [warning["code"] for warning in bench["warnings"]]
+
+
+def test_the_signature_sees_every_compared_seed_at_the_best_config():
+    signature = collecting(
+        lambda run, data: {"seed": run.seed, "lr": run.config["lr"], "rows": len(data.test[0])}
+    )
+    bench = bench_of(tiny_study(signature=signature, grid={"lr": [0, 0.03]}, protocol="stage2"), seeds=5)
+    assert bench["mechanism_signature"]["observed"]["idea"] == [
+        {"seed": s, "lr": 0.03, "rows": 16} for s in range(5)
+    ]
+
+
+def test_costs_are_counted_for_each_arm():
+    wide = Arm("wide", lambda: nn.Sequential(nn.Linear(3, 16), nn.ReLU(), nn.Linear(16, 1)))
+    runtime = bench_of(tiny_study(idea=wide, protocol="stage2"))["runtime"]
+    assert runtime["parameters"] == {"baseline": 41, "idea": 81}
+    assert runtime["flops_per_step"]["idea"] == 2 * runtime["flops_per_step"]["baseline"] > 0
+    assert runtime["activation_bytes"]["idea"] > runtime["activation_bytes"]["baseline"] > 0
+    assert min(runtime["arm_wall_s"].values()) > 0
+
+
+def test_a_study_repeats_and_leaves_the_callers_random_state_alone():
+    study = tiny_study(
+        metric=lambda model, x, y: mse(model, x + torch.randn_like(x), y), higher_is_better=False
+    )
+    torch.manual_seed(1)
+    first = bench_of(study)
+    assert torch.equal(torch.get_rng_state(), torch.manual_seed(1).get_state())
+    torch.manual_seed(2)
+    assert bench_of(study) | {"runtime": None} == first | {"runtime": None}
+
+
+def test_the_result_shows_itself_in_a_terminal_and_in_a_notebook(tmp_path):
+    name = "[bold]<b>\x1b[31m"
+    result = tiny_study(idea=Arm(name), protocol="stage2").run(engine="eager", out=tmp_path, seeds=2)
+    assert (result.folder / "report.html").is_file()
+    assert result.verdict == result.report["practical_verdict"] == "no_effect"
+    assert "[bold]<b>\\x1b[31m" in str(result)
+    assert "<b>" not in result._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: Arm(mlp), "starts with its name"),
+        (lambda: Arm("a", mlp()), "builds a new model"),
+        (lambda: Arm("a", grid={"act": [nn.ReLU]}), "give a name"),
+        (lambda: Arm("a", grid={"lr": [0.1, 0.1]}), "twice"),
+        (lambda: tiny_study(name="../up"), "becomes a folder"),
+        (lambda: tiny_study(idea=Arm("relu")), "two arms are named"),
+        (lambda: tiny_study(idea=[]), "at least one idea"),
+        (lambda: tiny_study(baseline=Arm("empty")), "needs a model"),
+        (lambda: tiny_study(metric=mse), "higher_is_better"),
+        (lambda: Splits(*[(torch.ones(3), torch.ones(4))] * 3), r"rows: \[3, 4\]"),
+        (lambda: Splits(*[(np.array([[1, 2], [3, np.nan]]),)] * 3), r"nan at index \[1, 1\]"),
+    ],
+)
+def test_a_malformed_part_is_refused_where_it_is_built(build, message):
+    with pytest.raises(InputError, match=message):
+        build()
