@@ -1,6 +1,7 @@
 // Checks every type, shape and index of a sparse attention call, then runs it without the GIL.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <sys/mman.h>
 
 #include <array>
 #include <stdexcept>
@@ -33,6 +34,16 @@ T* checked_data(const Array& array, const char* name, std::array<int64_t, Dims> 
   require(shape.back() <= 1 || array.stride(Dims - 1) == 1, name,
           "is not contiguous along its last dimension");
   return static_cast<T*>(array.data());
+}
+
+// A large result is fresh memory, and faulting it in 4 KiB at a time takes longer than computing it.
+void prefer_huge_pages([[maybe_unused]] const Array& result) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kPage = 4096, kHugePage = 2 << 20;
+  if (result.nbytes() < 2 * kHugePage) return;
+  const uintptr_t begin = (reinterpret_cast<uintptr_t>(result.data()) + kPage - 1) / kPage * kPage;
+  madvise(reinterpret_cast<void*>(begin), result.nbytes() - kPage, MADV_HUGEPAGE);  // only a hint
+#endif
 }
 
 template <class T>
@@ -119,6 +130,7 @@ void forward(const Table& table, const Array& q, const Array& k, const Array& v,
     const SparseForward<T> pass{
         bias.is_valid() ? call.template pairs<const T>(bias, "bias") : PairsView<const T>{},
         call.template like_out<T>(out, "out")};
+    for (const Array* result : {&out, &weights}) prefer_huge_pages(*result);
     threaded_sparse_forward(call.operands, pass, threads);
   });
 }
@@ -131,6 +143,7 @@ void backward(const Table& table, const Array& q, const Array& k, const Array& v
         call.template like_out<const T>(grad_out, "grad_out"), call.template like_q<T>(grad_q, "grad_q"),
         call.template like_k<T>(grad_k, "grad_k"), call.template like_v<T>(grad_v, "grad_v"),
         grad_bias.is_valid() ? call.contiguous_pairs(grad_bias, "grad_bias") : PairsView<T>{}};
+    for (const Array* result : {&grad_q, &grad_k, &grad_v}) prefer_huge_pages(*result);
     threaded_sparse_backward(call.operands, pass, threads);
   });
 }

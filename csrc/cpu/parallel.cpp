@@ -9,6 +9,7 @@
 #include <mutex>
 #include <system_error>
 #include <thread>
+#include <vector>
 
 namespace stagebench {
 namespace {
@@ -16,15 +17,25 @@ namespace {
 // Waking a sleeping thread costs as much as a small call, so helpers stay up for the next one this long.
 constexpr std::chrono::microseconds kStayAwake{200};
 
+// Each thread starts on a share of its own, so that a backward pass finds the forward pass's data in that
+// core's cache. It then helps with what is left of the other shares.
 struct Job {
+  struct alignas(64) Share {
+    std::atomic<int64_t> taken{0};
+  };
+
   const std::function<void(int64_t, int)>& task;
   int64_t count;
   int threads;
-  std::atomic<int64_t> next{0};
+  std::vector<Share> shares = std::vector<Share>(threads);
   std::atomic<int> helping{0};
 
   void work(int worker) {
-    for (int64_t index; (index = next++) < count;) task(index, worker);
+    for (int turn = 0; turn < threads; ++turn) {
+      const int owner = (worker + turn) % threads;
+      const int64_t begin = count * owner / threads, end = count * (owner + 1) / threads;
+      for (int64_t index; (index = begin + shares[owner].taken++) < end;) task(index, worker);
+    }
   }
 };
 

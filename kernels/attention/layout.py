@@ -6,7 +6,9 @@ from torch import Tensor
 
 def unit_stride(x: Tensor) -> Tensor:
     """x, copied only if it is not contiguous along its last dimension."""
-    return x.resolve_neg() if x.stride(-1) == 1 else x.contiguous().resolve_neg()
+    if x.stride(-1) == 1 and not x.is_neg():
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def empty_heads(like: Tensor, dim: int) -> Tensor:
