@@ -1,4 +1,12 @@
+from typing import Any
+
 import numpy as np
+
+operators: dict[str, tuple[str, str]]
+elementwise_functions: list[str]
+
+class Plan:
+    def __init__(self, *fields: Any) -> None: ...
 
 def active_isa() -> str: ...
 def supported_isas() -> list[str]: ...
@@ -27,3 +35,22 @@ def sparse_attention_backward(
     grad_v: object,
     grad_bias: object,
 ) -> None: ...
+
+HAS_CUDA: bool
+
+class StackedStep:
+    def __init__(
+        self,
+        rule: str,
+        beta1: float,
+        beta2: float,
+        eps: float,
+        runs: int,
+        steps: int,
+        bounds: list[int],
+        tensors: dict[str, object],
+    ) -> None: ...
+    def step(self, index: int, stream: int = 0, lanes: int = 1) -> None: ...
+def train(plans: Any, steps: Any, optimizer: Any, losses: np.ndarray, seconds: np.ndarray) -> int: ...
+def differentiate(plan: Any, step: Any, gradients: list[np.ndarray]) -> float: ...
+def saturate_fma(rounds: int) -> float: ...

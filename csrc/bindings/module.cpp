@@ -7,6 +7,8 @@ using namespace stagebench;
 
 namespace stagebench {
 void bind_attention(nb::module_& module);
+void bind_training(nb::module_& module);
+void bind_stacked_step(nb::module_& module);
 }  // namespace stagebench
 
 NB_MODULE(_native, module) {
@@ -19,4 +21,6 @@ NB_MODULE(_native, module) {
     return names;
   });
   bind_attention(module);
+  bind_training(module);
+  bind_stacked_step(module);
 }

@@ -39,4 +39,107 @@ STAGEBENCH_INLINE Vec exp_no_overflow(Vec x) {
 
 STAGEBENCH_INLINE Vec exp(Vec x) { return exp_no_overflow(at_most(splat(89.0f), x)); }
 
+STAGEBENCH_INLINE Vec expm1(Vec x) {
+  const SplitExp split = split_exp(at_least(splat(-20.0f), at_most(splat(20.0f), x)));
+  const Vec scale = scale_by_power_of_two(splat(1.0f), split.power);
+  return x > 20.0f ? exp(x) : split.excess * scale + (scale - 1.0f);
+}
+
+STAGEBENCH_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(-x)); }
+
+// e / (e + 2) with e = exp(2x) - 1, which keeps its relative accuracy near zero.
+STAGEBENCH_INLINE Vec tanh(Vec x) {
+  const SplitExp split = split_exp(at_least(splat(-20.0f), at_most(splat(20.0f), x + x)));
+  const Vec scale = scale_by_power_of_two(splat(1.0f), split.power);
+  const Vec excess = split.excess * scale + (scale - 1.0f);
+  return excess / (excess + 2.0f);
+}
+
+// x = 2^power * m with m in [sqrt(1/2), sqrt(2)), and log m = 2 atanh((m - 1) / (m + 1)).
+STAGEBENCH_INLINE Vec log(Vec x) {
+  const IntVec power = (IntVec)((BitVec)x - 0x3f3504f3u) >> 23;
+  const Vec m = (Vec)((BitVec)x - ((BitVec)power << 23));
+  const Vec s = (m - 1.0f) / (m + 1.0f);
+  const Vec z = s * s;
+  const Vec series = ((z * (2.0f / 9) + 2.0f / 7) * z + 2.0f / 5) * z + 2.0f / 3;
+  const Vec finite = __builtin_convertvector(power, Vec) * 0.693147181f + (s * z * series + (s + s));
+  const Vec special = x == 0.0f ? splat(-kInfinity) : (x > 0.0f ? x : splat(__builtin_nanf("")));
+  return (x > 0.0f) & (x < kInfinity) ? finite : special;
+}
+
+// The second term puts back what rounding 1 + x lost.
+STAGEBENCH_INLINE Vec log1p(Vec x) {
+  const Vec sum = x + 1.0f;
+  return log(sum) + ((sum > 0.0f) & (sum < kInfinity) ? (x - (sum - 1.0f)) / sum : Vec{});
+}
+
+STAGEBENCH_INLINE Vec with_sign_of(Vec sign, Vec magnitude) {
+  return (Vec)((BitVec)magnitude | ((BitVec)sign & 0x80000000u));
+}
+
+// 1 - erf(|x|) and exp(-x^2), by Abramowitz and Stegun 7.1.26: absolute error 1.5e-7.
+struct GaussianTail {
+  Vec tail;
+  Vec bell;
+};
+
+STAGEBENCH_INLINE GaussianTail gaussian_tail(Vec x) {
+  const Vec t = 1.0f / (abs(x) * 0.3275911f + 1.0f);
+  const Vec series =
+      (((t * 1.061405429f - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f) * t + 0.254829592f;
+  const Vec bell = exp_no_overflow(-x * x);
+  return {series * t * bell, bell};
+}
+
+STAGEBENCH_INLINE Vec erf(Vec x) {
+  const Vec z = x * x;
+  const Vec taylor = (((z * (1.0f / 216) - 1.0f / 42) * z + 0.1f) * z - 1.0f / 3) * z + 1.0f;
+  return z < 0.1f ? x * 1.128379167f * taylor : with_sign_of(x, 1.0f - gaussian_tail(x).tail);
+}
+
+STAGEBENCH_INLINE Vec gelu(Vec x) {
+  const Vec half_tail = 0.5f * gaussian_tail(x * 0.707106781f).tail;
+  return x * (x > 0.0f ? 1.0f - half_tail : half_tail);
+}
+
+STAGEBENCH_INLINE Vec gelu_slope(Vec x) {
+  const GaussianTail gaussian = gaussian_tail(x * 0.707106781f);
+  const Vec half_tail = 0.5f * gaussian.tail;
+  return (x > 0.0f ? 1.0f - half_tail : half_tail) + x * 0.398942280f * gaussian.bell;
+}
+
+// To the nearest integer, ties to even.
+STAGEBENCH_INLINE Vec round(Vec x) {
+  constexpr float kFirstWithoutFraction = 8388608.0f;
+  const Vec rounded = (abs(x) + kFirstWithoutFraction) - kFirstWithoutFraction;
+  return abs(x) < kFirstWithoutFraction ? with_sign_of(x, rounded) : x;
+}
+
+STAGEBENCH_INLINE Vec floor(Vec x) {
+  const Vec nearest = round(x);
+  return nearest > x ? nearest - 1.0f : nearest;
+}
+
+// sin(x + quarter_turns * pi / 2). Beyond |x| = 8,192 the three-part pi is too short, and libm takes over.
+STAGEBENCH_INLINE Vec shifted_sin(Vec x, int quarter_turns) {
+  constexpr float kReach = 8192.0f;
+  const Vec turns = round(abs(x) < kReach ? x * 0.636619772f : Vec{});
+  const Vec r = ((x - turns * 1.5703125f) - turns * 4.837512969970703125e-4f) - turns * 7.54978995e-8f;
+  const Vec z = r * r;
+  const Vec sine = (((z * (1.0f / 362880) - 1.0f / 5040) * z + 1.0f / 120) * z - 1.0f / 6) * z * r + r;
+  const Vec cosine = (((z * (1.0f / 40320) - 1.0f / 720) * z + 1.0f / 24) * z - 0.5f) * z + 1.0f;
+  const IntVec quadrant = __builtin_convertvector(turns, IntVec) + quarter_turns;
+  const Vec magnitude = (quadrant & 1) != 0 ? cosine : sine;
+  Vec result = (quadrant & 2) != 0 ? -magnitude : magnitude;
+  if (sum_lanes(abs(x) < kReach ? Vec{} : splat(1.0f))[0] > 0) {
+    for (int i = 0; i < kLanes; ++i) {
+      if (!(abs(x)[i] < kReach)) result[i] = quarter_turns ? __builtin_cosf(x[i]) : __builtin_sinf(x[i]);
+    }
+  }
+  return result;
+}
+
+STAGEBENCH_INLINE Vec sin(Vec x) { return shifted_sin(x, 0); }
+STAGEBENCH_INLINE Vec cos(Vec x) { return shifted_sin(x, 1); }
+
 }  // namespace stagebench::STAGEBENCH_ISA

@@ -1,1 +1,44 @@
-#include "cpu/simd/math.h"
+// Everything that this instruction set offers the executor.
+#include "cpu/kernel_table.h"
+#include "cpu/simd/vec.h"
+
+namespace stagebench::STAGEBENCH_ISA {
+
+#define EACH_OPERATOR(X)      \
+  X(kArgmax)                  \
+  X(kAttention)               \
+  X(kAttentionBackward)       \
+  X(kDropoutMask)             \
+  X(kElementwise)             \
+  X(kGemm)                    \
+  X(kLookup)                  \
+  X(kLookupBackward)          \
+  X(kNormal)                  \
+  X(kNormalize)               \
+  X(kNormalizeBackward)       \
+  X(kPermutation)             \
+  X(kRecurrent)               \
+  X(kRecurrentBackward)       \
+  X(kSoftmax)                 \
+  X(kSoftmaxBackward)         \
+  X(kSparseAttention)         \
+  X(kSparseAttentionBackward) \
+  X(kSumColumns)              \
+  X(kSumRows)                 \
+  X(kTranspose)               \
+  X(kUniform)
+
+#define DECLARE(name) extern const Operator name;
+EACH_OPERATOR(DECLARE)
+
+#define ADDRESS(name) &name,
+constexpr const Operator* kOperators[] = {EACH_OPERATOR(ADDRESS) nullptr};
+
+extern const char* const kElementwiseNames[];
+void update(const Update&);
+double sum_of_squares(const float* values, int64_t count);
+double saturate_fma(int64_t rounds);
+
+constinit const KernelTable kTable{kOperators, kElementwiseNames, update, sum_of_squares, saturate_fma};
+
+}  // namespace stagebench::STAGEBENCH_ISA

@@ -1,0 +1,63 @@
+// Runs plans on a run's tensors: batch gather, forward, backward and update, on the calling thread.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "cpu/plan.h"
+
+namespace stagebench {
+
+// A plan with one run's values for it.
+struct BoundPlan {
+  const Plan* plan;
+  std::vector<std::span<float>> residents;
+  std::vector<std::span<const int32_t>> patterns;
+};
+
+// One tensor of the data set, [rows, width].
+struct Column {
+  const float* data;
+  int64_t rows, width;
+};
+
+// Consecutive steps. Each takes the next `batch_sizes[step]` rows of `order`.
+struct Steps {
+  std::vector<Column> columns;
+  std::span<const int64_t> order;
+  std::span<const int64_t> batch_sizes;
+  std::span<const float> progress;
+  uint64_t random_key;
+  int64_t first;
+};
+
+// The optimiser's state for the resident of the same number.
+struct Slot {
+  double lr, weight_decay;
+  std::span<float> first, second;
+};
+
+struct Optimizer {
+  UpdateRule rule;
+  bool decoupled_decay;
+  double beta1, beta2, epsilon;  // beta1 is SGD's momentum
+  std::optional<double> clip;
+  std::vector<Slot> slots;
+  std::span<int64_t> counts;
+  std::span<const double> lr_factors;  // per step
+};
+
+// Both functions throw std::invalid_argument if their arguments do not fit the plans, and
+// std::out_of_range if the data holds an index or an integer that the step cannot take.
+
+// There is a plan for each batch size. Fills `losses`, and returns how many: it stops at one that is not
+// finite, before the update. If `seconds` is not empty, it gains the time of each instruction of the
+// first plan, then of the gather, then of the update.
+int64_t train(const std::vector<BoundPlan>& plans, const Steps& steps, const Optimizer& optimizer,
+              std::span<float> losses, std::span<double> seconds);
+
+// One step without an update. Overwrites the gradients of the first residents and returns the loss.
+float differentiate(const BoundPlan& plan, const Steps& step, const std::vector<std::span<float>>& gradients);
+
+}  // namespace stagebench

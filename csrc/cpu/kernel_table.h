@@ -1,0 +1,98 @@
+// What the executor and the kernels of one instruction set tell each other. Plain data only: see vec.h.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/isa.h"
+
+namespace stagebench {
+
+struct SparsePattern;
+
+constexpr int kMaxRank = 6;
+
+// Kernels may read, and discard, this many floats past the end of any operand or of their scratch.
+constexpr int64_t kSlack = 16;
+
+// A strided view into the arena, in floats. An absent optional operand has a rank of -1.
+struct Operand {
+  int64_t offset;
+  int64_t advance;   // added to the offset for each slice of the batch
+  bool sums_slices;  // an output that every slice after the first adds to
+  int rank;
+  int64_t shape[kMaxRank];
+  int64_t stride[kMaxRank];
+};
+
+struct Instruction {
+  const Operand* operands;
+  const int64_t* ints;
+  const float* reals;
+  int operand_count, int_count, real_count;
+};
+
+// What only the data can reveal. A kernel reports it and carries on within bounds.
+enum class Fault { kNone, kIndexOutOfRange, kIntegerTooLarge, kWrongPattern };
+
+struct Frame {
+  float* arena;
+  float* scratch;
+  int64_t slice;
+  uint64_t random_key;
+  const SparsePattern* patterns;
+  int64_t pattern_count;
+  Fault* fault;
+};
+
+constexpr int64_t kInvalid = -1;
+
+struct Operator {
+  const char* name;
+  // "inputs->outputs", a letter per axis. Equal letters have equal lengths, a capital has stride 1 and
+  // '?' marks an optional operand. "*" stands for any number of operands of one shape.
+  const char* signature;
+  // The axes along which the work splits. An output without that axis is the sum over the parts.
+  const char* separable;
+  int int_count, real_count;  // -1: any number
+  // Checks what the signature cannot say. Returns the floats of scratch needed, or kInvalid.
+  int64_t (*prepare)(const Instruction&);
+  void (*run)(const Instruction&, const Frame&);
+};
+
+enum class UpdateRule { kAdam, kSgd };
+
+// One optimiser step on one parameter.
+struct Update {
+  UpdateRule rule;
+  float* weights;
+  const float* gradient;
+  float* first;  // Adam's first moment, or SGD's momentum (null without)
+  float* second;
+  int64_t size;
+  float gradient_scale;  // from clipping
+  float penalty;         // weight decay added to the gradient
+  float shrink;          // decoupled weight decay, as a factor
+  float step_size;
+  float beta1, beta2, one_minus_beta1, one_minus_beta2;
+  float second_correction, epsilon;
+};
+
+struct KernelTable {
+  const Operator* const* operators;      // ends with a null
+  const char* const* elementwise_names;  // ends with a null
+  void (*update)(const Update&);
+  double (*sum_of_squares)(const float* values, int64_t count);
+  // Runs a register-only loop and returns its floating-point operations.
+  double (*saturate_fma)(int64_t rounds);
+};
+
+#define STAGEBENCH_DECLARE_TABLE(isa) \
+  namespace isa {                     \
+  extern const KernelTable kTable;    \
+  }
+STAGEBENCH_EACH_ISA(STAGEBENCH_DECLARE_TABLE)
+#undef STAGEBENCH_DECLARE_TABLE
+
+const KernelTable& kernel_table(int isa);
+
+}  // namespace stagebench

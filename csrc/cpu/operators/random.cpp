@@ -1,0 +1,81 @@
+// Counter-based random numbers: a draw depends on the step's key, the call (ints[0]) and its own position,
+// never on the thread, the slicing of the batch or the vector width.
+#include "cpu/simd/math.h"
+#include "cpu/simd/tensor.h"
+
+namespace stagebench::STAGEBENCH_ISA {
+namespace {
+
+// The finaliser of SplitMix64.
+uint64_t stream_key(const Instruction& instruction, const Frame& frame, uint64_t stream = 0) {
+  uint64_t key =
+      frame.random_key + (2 * static_cast<uint64_t>(instruction.ints[0]) + stream + 1) * 0x9e3779b97f4a7c15u;
+  key = (key ^ (key >> 30)) * 0xbf58476d1ce4e5b9u;
+  key = (key ^ (key >> 27)) * 0x94d049bb133111ebu;
+  return key ^ (key >> 31);
+}
+
+// Three multiply-xorshift rounds, with half of the key going in before and half after the first.
+STAGEBENCH_INLINE BitVec random_bits(uint64_t key, int64_t position) {
+  BitVec x = ((BitVec)lane_numbers() + static_cast<uint32_t>(position)) ^ static_cast<uint32_t>(key);
+  x *= 0x9e3779b1u;
+  x = (x ^ (x >> 16)) + static_cast<uint32_t>(key >> 32);
+  x *= 0x85ebca6bu;
+  x = (x ^ (x >> 13)) * 0xc2b2ae35u;
+  return x ^ (x >> 16);
+}
+
+// In [0, 1), on the same grid of 2^24 values as torch.rand.
+STAGEBENCH_INLINE Vec random_uniform(uint64_t key, int64_t position) {
+  return __builtin_convertvector((IntVec)(random_bits(key, position) >> 8), Vec) * 0x1p-24f;
+}
+
+template <class Draw>
+STAGEBENCH_INLINE void fill_with(const Instruction& instruction, const Frame& frame, Draw draw) {
+  const Tensor out = tensor_of(instruction.operands[0], frame);
+  const int64_t start = frame.slice * out.shape[0];
+  for_each_vector(out.shape[0], [&](int64_t i, int lanes) { store(out.data + i, draw(start + i), lanes); });
+}
+
+void uniform(const Instruction& instruction, const Frame& frame) {
+  const uint64_t key = stream_key(instruction, frame);
+  fill_with(instruction, frame, [=](int64_t position) { return random_uniform(key, position); });
+}
+
+// Box-Muller.
+void normal(const Instruction& instruction, const Frame& frame) {
+  const uint64_t radius_key = stream_key(instruction, frame), angle_key = stream_key(instruction, frame, 1);
+  fill_with(instruction, frame, [=](int64_t position) {
+    const Vec radius = sqrt(-2.0f * log(1.0f - random_uniform(radius_key, position)));
+    return radius * cos(6.283185307f * random_uniform(angle_key, position));
+  });
+}
+
+// 0 with probability reals[0], and otherwise the factor that keeps the mean at 1.
+void dropout_mask(const Instruction& instruction, const Frame& frame) {
+  const uint64_t key = stream_key(instruction, frame);
+  const float drop = instruction.reals[0];
+  const Vec kept = splat(1.0f / (1.0f - drop));
+  fill_with(instruction, frame,
+            [=](int64_t position) { return random_uniform(key, position) < drop ? Vec{} : kept; });
+}
+
+// Fisher-Yates, from the inside out.
+void permutation(const Instruction& instruction, const Frame& frame) {
+  const Tensor out = tensor_of(instruction.operands[0], frame);
+  const uint64_t key = stream_key(instruction, frame);
+  for (int64_t i = 0; i < out.shape[0]; ++i) {
+    const int64_t other = (random_bits(key, i)[0] * static_cast<uint64_t>(i + 1)) >> 32;
+    out.data[i] = out.data[other];
+    out.data[other] = i;
+  }
+}
+
+}  // namespace
+
+extern const Operator kUniform{"uniform", "->N", "n", 1, 0, no_scratch, uniform};
+extern const Operator kNormal{"normal", "->N", "n", 1, 0, no_scratch, normal};
+extern const Operator kDropoutMask{"dropout_mask", "->N", "n", 1, 1, no_scratch, dropout_mask};
+extern const Operator kPermutation{"permutation", "->N", "", 1, 0, no_scratch, permutation};
+
+}  // namespace stagebench::STAGEBENCH_ISA

@@ -1,0 +1,142 @@
+#include "cpu/plan.h"
+
+#include <algorithm>
+#include <cctype>
+#include <map>
+#include <stdexcept>
+#include <string_view>
+
+namespace stagebench {
+namespace {
+
+// Far more than any memory, and small enough that sums of such numbers cannot overflow.
+constexpr int64_t kLimit = int64_t{1} << 40;
+
+void require(bool condition, std::string_view subject, std::string_view problem) {
+  if (!condition)
+    throw std::invalid_argument("invalid plan: " + std::string(subject) + " " + std::string(problem));
+}
+
+// count * stride, or kLimit if either is negative or the product is that large.
+int64_t bounded_product(int64_t count, int64_t stride) {
+  int64_t product;
+  return count < 0 || stride < 0 || __builtin_mul_overflow(count, stride, &product)
+             ? kLimit
+             : std::min(product, kLimit);
+}
+
+void check_bounds(const Operand& operand, int64_t slices, int64_t arena_size, std::string_view name) {
+  require(operand.rank >= 1 && operand.rank <= kMaxRank, name, "has an operand of an unsupported rank");
+  int64_t last = bounded_product(1, operand.offset) + bounded_product(slices - 1, operand.advance);
+  int64_t elements = 1;
+  for (int axis = 0; axis < operand.rank; ++axis) {
+    require(operand.shape[axis] >= 1, name, "has an empty operand");
+    last += bounded_product(operand.shape[axis] - 1, operand.stride[axis]);
+    elements = bounded_product(elements, operand.shape[axis]);
+  }
+  require(last < arena_size && elements < kLimit, name, "reaches outside the arena");
+}
+
+std::vector<std::string_view> operand_terms(std::string_view signature) {
+  std::vector<std::string_view> terms;
+  for (size_t start = 0; start < signature.size();) {
+    const size_t end = std::min(signature.find_first_of(",->", start), signature.size());
+    if (end > start) terms.push_back(signature.substr(start, end - start));
+    start = end + 1;
+  }
+  return terms;
+}
+
+void check_one_shape(const InstructionSpec& instruction) {
+  require(!instruction.operands.empty(), instruction.name, "has no operands");
+  const Operand& first = instruction.operands[0];
+  for (const Operand& operand : instruction.operands) {
+    require(operand.rank > 0 && operand.rank == first.rank &&
+                std::equal(first.shape, first.shape + first.rank, operand.shape),
+            instruction.name, "has operands of different shapes");
+  }
+}
+
+void check_signature(const InstructionSpec& instruction, std::string_view signature) {
+  if (signature == "*") return check_one_shape(instruction);
+  const std::string& name = instruction.name;
+  const std::vector<std::string_view> terms = operand_terms(signature);
+  require(terms.size() == instruction.operands.size(), name, "has the wrong number of operands");
+  std::map<int, int64_t> lengths;
+  for (size_t i = 0; i < terms.size(); ++i) {
+    const Operand& operand = instruction.operands[i];
+    const bool optional = terms[i].ends_with('?');
+    if (optional && operand.rank < 0) continue;
+    require(operand.rank == static_cast<int>(terms[i].size()) - optional, name,
+            "has an operand of the wrong rank");
+    for (int axis = 0; axis < operand.rank; ++axis) {
+      const char letter = terms[i][axis];
+      const int64_t length = lengths.emplace(std::tolower(letter), operand.shape[axis]).first->second;
+      require(length == operand.shape[axis], name, "has operands whose shapes disagree");
+      require(std::islower(letter) || length == 1 || operand.stride[axis] == 1, name,
+              "needs adjacent elements");
+    }
+  }
+}
+
+const Operator& find_operator(const KernelTable& kernels, const std::string& name) {
+  const Operator* const* entry = kernels.operators;
+  while (*entry && name != (*entry)->name) ++entry;
+  require(*entry, name, "is no operator");
+  return **entry;
+}
+
+void check_regions(const PlanSpec& spec) {
+  const auto check = [&](int64_t offset, int64_t size) {
+    require(bounded_product(1, offset) + bounded_product(1, size) <= spec.arena_size, "a region",
+            "lies outside the arena");
+  };
+  require(spec.arena_size > 0 && spec.arena_size < kLimit, "the arena", "has an impossible size");
+  require(spec.batch_size > 0, "the batch", "is empty");
+  check(spec.progress, 1);
+  check(spec.loss, 1);
+  for (const Region& column : spec.columns) check(column.offset, column.size);
+  for (const auto& [home, gradient, next] : spec.residents) {
+    for (const int64_t offset : {home.offset, gradient.value_or(0), next.value_or(0)})
+      check(offset, home.size);
+  }
+}
+
+}  // namespace
+
+const KernelTable& kernel_table(int isa) {
+#define STAGEBENCH_TABLE(isa) &isa::kTable,
+  static constexpr const KernelTable* kTables[] = {STAGEBENCH_EACH_ISA(STAGEBENCH_TABLE)};
+  return *kTables[isa];
+}
+
+Plan::Plan(PlanSpec spec, int isa) : spec_(std::move(spec)), kernels_(kernel_table(isa)) {
+  check_regions(spec_);
+  scratch_offset_ = (spec_.arena_size + 2 * kSlack - 1) / kSlack * kSlack;
+  for (const StageSpec& stage : spec_.stages) {
+    require(stage.slices >= 1 && stage.slices <= spec_.batch_size, "a stage",
+            "has an impossible number of slices");
+    for (const InstructionSpec& each : stage.instructions) {
+      const Operator& op = find_operator(kernels_, each.name);
+      for (const Operand& operand : each.operands) {
+        if (operand.rank != -1) check_bounds(operand, stage.slices, spec_.arena_size, each.name);
+      }
+      check_signature(each, op.signature);
+      const Instruction instruction{each.operands.data(),
+                                    each.ints.data(),
+                                    each.reals.data(),
+                                    static_cast<int>(each.operands.size()),
+                                    static_cast<int>(each.ints.size()),
+                                    static_cast<int>(each.reals.size())};
+      require((op.int_count < 0 || op.int_count == instruction.int_count) &&
+                  (op.real_count < 0 || op.real_count == instruction.real_count),
+              each.name, "has the wrong number of settings");
+      const int64_t scratch = op.prepare(instruction);
+      require(scratch != kInvalid, each.name, "has settings that do not fit its operands");
+      scratch_size_ = std::max(scratch_size_, scratch);
+      calls_.push_back({op.run, instruction});
+    }
+  }
+}
+
+}  // namespace stagebench

@@ -1,0 +1,37 @@
+// The one matrix product under every layer.
+#pragma once
+
+#include "cpu/simd/vec.h"
+
+namespace stagebench::STAGEBENCH_ISA {
+
+// Rows of adjacent floats.
+struct Rows {
+  float* data = nullptr;
+  int64_t stride = 0;
+};
+
+// The left operand is read one float at a time, so it may be transposed at no cost.
+struct Strided {
+  const float* data;
+  int64_t row_stride;
+  int64_t column_stride;
+};
+
+// c = gate(relu(a b + bias + addend)); with `accumulate`, the old c stands in for the bias. Null parts are
+// left out.
+struct Gemm {
+  int64_t m, n, k;
+  Strided a;
+  Rows b;
+  Rows c;
+  bool accumulate = false;
+  const float* bias = nullptr;
+  Rows addend = {};
+  bool relu = false;
+  Rows gate = {};  // zeroes the result where it is not positive: the gradient of a ReLU
+};
+
+void gemm(const Gemm& product);
+
+}  // namespace stagebench::STAGEBENCH_ISA

@@ -1,0 +1,64 @@
+// An instruction's operands, as the operators see them.
+#pragma once
+
+#include "cpu/kernel_table.h"
+#include "cpu/simd/vec.h"
+
+namespace stagebench::STAGEBENCH_ISA {
+
+struct Tensor {
+  float* data;  // null when absent
+  const int64_t* shape;
+  const int64_t* stride;
+  bool accumulate;  // add to what an earlier slice wrote
+
+  explicit operator bool() const { return data != nullptr; }
+
+  // The address at the given leading indices; null when absent.
+  template <class... Index>
+  STAGEBENCH_INLINE float* at(Index... index) const {
+    int axis = 0;
+    int64_t offset = 0;
+    ((offset += index * stride[axis++]), ...);
+    return data ? data + offset : nullptr;
+  }
+};
+
+STAGEBENCH_INLINE Tensor tensor_of(const Operand& operand, const Frame& frame) {
+  float* data = operand.rank < 0 ? nullptr : frame.arena + operand.offset + frame.slice * operand.advance;
+  return {data, operand.shape, operand.stride, operand.sums_slices && frame.slice > 0};
+}
+
+template <int Count>
+struct Tensors {
+  Tensor each[Count];
+};
+
+// For structured bindings: `const auto [x, y] = tensors<2>(instruction, frame).each`.
+template <int Count>
+STAGEBENCH_INLINE Tensors<Count> tensors(const Instruction& instruction, const Frame& frame) {
+  Tensors<Count> result;
+  for (int i = 0; i < Count; ++i) result.each[i] = tensor_of(instruction.operands[i], frame);
+  return result;
+}
+
+inline int64_t no_scratch(const Instruction&) { return 0; }
+
+STAGEBENCH_INLINE void fill(float* to, int64_t count, float value) {
+  for_each_vector(count, [&](int64_t i, int lanes) { store(to + i, splat(value), lanes); });
+}
+
+STAGEBENCH_INLINE void copy(float* to, const float* from, int64_t count) {
+  for_each_vector(count, [&](int64_t i, int lanes) { store(to + i, load(from + i), lanes); });
+}
+
+STAGEBENCH_INLINE void add_to(float* to, const float* from, int64_t count) {
+  for_each_vector(count, [&](int64_t i, int lanes) { store(to + i, load(to + i) + load(from + i), lanes); });
+}
+
+// x in its first `lanes` lanes, and `other` in the rest.
+STAGEBENCH_INLINE Vec first_lanes(Vec x, int lanes, float other = 0.0f) {
+  return lanes == kLanes ? x : (lane_numbers() < lanes ? x : splat(other));
+}
+
+}  // namespace stagebench::STAGEBENCH_ISA

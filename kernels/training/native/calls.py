@@ -1,0 +1,84 @@
+"""Kinds of PyTorch call that the recorder handles without a lowering rule."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def _functions(names: str) -> frozenset[Any]:
+    found = [getattr(owner, name, None) for name in names.split() for owner in (torch, Tensor)]
+    return frozenset(function for function in found if callable(function) and not isinstance(function, type))
+
+
+def _getters(names: str) -> frozenset[Any]:
+    return frozenset(getattr(Tensor, name).__get__ for name in names.split())
+
+
+# They look at a tensor's shape and type, never at its values.
+METADATA = _getters(
+    "shape dtype device ndim requires_grad is_cuda is_cpu is_nested is_sparse layout"
+) | _functions(
+    "size dim ndimension numel nelement __len__ is_floating_point is_complex is_contiguous element_size "
+    "zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_full new_tensor result_type"
+)
+DETACHES = _functions("detach") | _getters("data")
+# Their result shares the first argument's memory, or for the reshapes may be a copy in the same order.
+VIEWS = (
+    DETACHES
+    | _getters("T mT")
+    | _functions(
+        "view view_as reshape reshape_as flatten unflatten ravel contiguous t transpose swapaxes swapdims permute "
+        "movedim moveaxis squeeze unsqueeze expand expand_as broadcast_to narrow select chunk split "
+        "split_with_sizes tensor_split unbind diagonal"
+    )
+)
+# Our layouts need not be PyTorch's, so a `view` that it allows may need a copy here.
+FORGIVING: dict[Any, Callable[..., Tensor]] = {Tensor.view: Tensor.reshape, Tensor.view_as: Tensor.reshape_as}
+READS_VALUES = _functions(
+    "item tolist numpy __bool__ __float__ __int__ __index__ __array__ __format__ __repr__"
+)
+CASTS = _functions("to type type_as") | {Tensor.float, Tensor.long, Tensor.int, Tensor.bool}
+
+_AUGMENTED = frozenset(
+    f"__i{name}__" for name in ("add", "sub", "mul", "div", "pow", "and", "or", "xor", "mod")
+)
+
+
+def name_of(function: Any) -> str:
+    name = getattr(function, "__name__", repr(function))
+    return function.__self__.__name__ if name in ("__get__", "__set__") else name
+
+
+def writes_first_argument(function: Any) -> bool:
+    name = getattr(function, "__name__", "")
+    return (
+        name in ("__setitem__", "__set__")
+        or name in _AUGMENTED
+        or (name.endswith("_") and not name.endswith("__"))
+    )
+
+
+def is_plain_index(index: Any) -> bool:
+    """Whether x[index] is a view."""
+    if isinstance(index, tuple):
+        return all(map(is_plain_index, index))
+    if isinstance(index, slice):
+        return not any(isinstance(bound, Tensor) for bound in (index.start, index.stop, index.step))
+    return (
+        index is None
+        or index is Ellipsis
+        or (isinstance(index, int | np.integer) and not isinstance(index, bool))
+    )
+
+
+def tensors_in(item: Any) -> Iterator[Tensor]:
+    if isinstance(item, Tensor):
+        yield item
+    elif isinstance(item, list | tuple):
+        for each in item:
+            yield from tensors_in(each)
+    elif isinstance(item, slice):
+        yield from tensors_in((item.start, item.stop, item.step))

@@ -1,0 +1,76 @@
+"""Random draws and dropout."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..graph import Graph
+from ..operators import draws
+from ..value import FLOAT, Operand, Value
+from .table import lowers, require, require_float32
+
+
+def _fresh(
+    graph: Graph, distribution: str, *lengths: Any, size: Any = None, dtype: Any = None, device: Any = None
+) -> Value:
+    require_float32(dtype)
+    shape = size if size is not None else lengths if isinstance(lengths[0], int) else lengths[0]
+    return draws.draw(graph, distribution, tuple(shape))
+
+
+def _like(distribution: str, x: Value, dtype: Any = None) -> Value:
+    require_float32(dtype or x.dtype)
+    return draws.draw_like(x, distribution)
+
+
+_draws = {"varies": True, "takes_graph": True}
+lowers(torch.rand, **_draws)(lambda graph, *args, **kwargs: _fresh(graph, "uniform", *args, **kwargs))
+lowers(torch.randn, **_draws)(lambda graph, *args, **kwargs: _fresh(graph, "normal", *args, **kwargs))
+lowers(torch.randperm, **_draws)(lambda graph, n, *, device=None: draws.draw(graph, "permutation", (n,)))
+lowers(torch.rand_like, varies=True)(lambda x, *, dtype=None: _like("uniform", x, dtype))
+lowers(torch.randn_like, varies=True)(lambda x, *, dtype=None: _like("normal", x, dtype))
+lowers(Tensor.uniform_, varies=True)(lambda x, low=0.0, to=1.0: _like("uniform", x) * (to - low) + low)
+lowers(Tensor.normal_, varies=True)(lambda x, mean=0.0, std=1.0: _like("normal", x) * std + mean)
+
+
+@lowers(torch.randint, varies=True, takes_graph=True)
+def randint(graph: Graph, *bounds: Any, size: Any = None, device: Any = None) -> Value:
+    if size is None:
+        bounds, size = bounds[:-1], bounds[-1]
+    low, high = (0, *bounds)[-2:]
+    require(high - low <= 2**16, "random integers from more than 65,536 values")
+    steps = (draws.draw(graph, "uniform", tuple(size)) * float(high - low)).apply("floor")
+    return steps.retyped(torch.int64) + low
+
+
+@lowers(torch.normal, varies=True, takes_graph=True)
+def normal(graph: Graph, mean: Operand, std: Operand = 1.0, size: Any = None, *, device: Any = None) -> Value:
+    if size is None:
+        sizes = [x.shape for x in (mean, std) if isinstance(x, Value)]
+        size = max(sizes, key=len)
+        require(all(shape == size for shape in sizes), "a mean and a std of different shapes")
+    require(not any(isinstance(x, Value) and x.tracked for x in (mean, std)), "a learned mean or std")
+    return draws.draw(graph, "normal", tuple(size)) * std + mean
+
+
+lowers(Tensor.bernoulli_, varies=True)(lambda x, p=0.5: bernoulli(x, p))
+
+
+@lowers(torch.bernoulli, Tensor.bernoulli, varies=True)
+def bernoulli(x: Value, p: Operand | None = None) -> Value:
+    return (draws.draw_like(x, "uniform") < (x if p is None else p)).retyped(x.dtype)
+
+
+@lowers(F.dropout, varies=True)
+def dropout(x: Value, p: float = 0.5, training: bool = True) -> Value:
+    return draws.dropout(x, p if training else 0.0)
+
+
+@lowers(F.dropout1d, F.dropout2d, varies=True)
+def channel_dropout(x: Value, p: float = 0.5, training: bool = True) -> Value:
+    require(x.rank >= 3 and x.dtype == FLOAT, "channel dropout without a batch")
+    if not training or p == 0:
+        return x
+    return x * draws.draw(x.graph, "dropout_mask", (*x.shape[:2], *[1] * (x.rank - 2)), float(p))

@@ -1,0 +1,98 @@
+"""Calls that rearrange elements into a new tensor. Views need no rule: the recorder reads their strides."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..operators.movement import concatenate, take
+from ..value import Value, constant, full
+from .arithmetic import cast
+from .table import lowers, require
+
+
+def _integers(arguments: Sequence[Any]) -> tuple[int, ...]:
+    return tuple(arguments[0] if isinstance(arguments[0], Sequence) else arguments)
+
+
+@lowers(torch.cat, torch.concat, torch.concatenate)
+def cat(tensors: Sequence[Value], dim: int = 0, *, axis: int | None = None) -> Value:
+    return concatenate(tensors, dim if axis is None else axis)
+
+
+@lowers(torch.stack)
+def stack(tensors: Sequence[Value], dim: int = 0) -> Value:
+    return concatenate([x.unsqueeze(dim) for x in tensors], dim)
+
+
+lowers(torch.hstack)(lambda tensors: concatenate(tensors, 1 if tensors[0].rank > 1 else 0))
+
+
+@lowers(Tensor.repeat)
+def repeat(x: Value, *repeats: Any) -> Value:
+    counts = _integers(repeats)
+    x = x.reshape(*[1] * (len(counts) - x.rank), *x.shape)
+    for axis, count in enumerate(counts):
+        if count > 1:
+            spread = x.unsqueeze(axis).expand((*x.shape[:axis], count, *x.shape[axis:]))
+            x = spread.reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])
+    return x.clone()
+
+
+@lowers("repeat_interleave")
+def repeat_interleave(x: Value, repeats: int, dim: int | None = None) -> Value:
+    require(isinstance(repeats, int), "a tensor of repeats")
+    if dim is None:
+        x, dim = x.reshape(-1), 0
+    return _reorder(x, dim, torch.arange(x.shape[dim]).repeat_interleave(repeats))
+
+
+def _reorder(x: Value, axis: int, positions: Tensor) -> Value:
+    return take(x, axis, constant(x.graph, positions))
+
+
+@lowers("flip")
+def flip(x: Value, *axes: Any, dims: Any = None) -> Value:
+    for axis in _integers(axes or (dims,)):
+        x = _reorder(x, axis, torch.arange(x.shape[axis]).flip(0))
+    return x
+
+
+@lowers("roll")
+def roll(x: Value, shifts: Any, dims: Any = None) -> Value:
+    if dims is None:
+        return roll(x.reshape(-1), shifts, 0).reshape(*x.shape)
+    for shift, axis in zip(_integers((shifts,)), _integers((dims,)), strict=True):
+        x = _reorder(x, axis, torch.arange(x.shape[axis]).roll(shift))
+    return x
+
+
+@lowers(F.pad)
+def pad(x: Value, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Value:
+    require(mode == "constant", f"{mode} padding")
+    for axis, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True), start=1):
+        kept = x.narrow(-axis, max(-before, 0), x.shape[-axis] + min(before, 0) + min(after, 0))
+
+        def border(length: int, like: Value = kept, axis: int = -axis) -> list[Value]:
+            shape = like.narrow(axis, 0, length).shape
+            return [cast(full(like.graph, shape, value or 0), like.dtype)] if length > 0 else []
+
+        x = concatenate([*border(before), kept, *border(after)], -axis)
+    return x
+
+
+def _keep(x: Value, where: Tensor) -> Value:
+    return constant(x.graph, where).where(x, False).retyped(x.dtype)
+
+
+lowers("tril")(lambda x, diagonal=0: _keep(x, torch.ones(x.shape[-2:], dtype=torch.bool).tril(diagonal)))
+lowers("triu")(lambda x, diagonal=0: _keep(x, torch.ones(x.shape[-2:], dtype=torch.bool).triu(diagonal)))
+
+
+@lowers("diag")
+def diag(x: Value) -> Value:
+    if x.rank == 1:
+        return _keep(x.expand(x.shape * 2), torch.eye(x.size, dtype=torch.bool))
+    return x.restrided((min(x.shape),), (sum(x.view.strides),))

@@ -1,0 +1,1 @@
+"""Each C++ operator as a function of values, next to its gradient."""

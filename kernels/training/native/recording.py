@@ -1,0 +1,120 @@
+"""One run's step, recorded for one batch size."""
+
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..state import BuiltinOptimizer, RunState, Unsupported
+from .graph import Graph
+from .recorder import Recorder
+from .stand_ins import StandIns, address
+from .value import FLOAT, Value, empty
+
+
+@dataclass(frozen=True)
+class Recording:
+    graph: Graph
+    batch_size: int
+    columns: list[Value]
+    progress: Value
+    parameters: list[Value]  # the first residents
+    updates: dict[int, Value]  # new contents of the residents that the step writes to, by buffer
+    foreign: list[Value]
+    loss: Value
+    sources: list[tuple[Tensor, Tensor]]  # tensors that constants came from, and what they held
+
+    def fingerprint(self) -> Hashable:
+        updates = tuple([(buffer, value.view) for buffer, value in self.updates.items()])
+        ends = self.batch_size, len(self.parameters), updates, self.loss.view, self.loss.tracked
+        return self.graph.fingerprint(), ends, tuple([value.view for value in self.foreign])
+
+
+def trained_parameters(run: RunState) -> list[Tensor]:
+    """Those of a built-in optimiser come first, in its order."""
+    if isinstance(run.optimizer, BuiltinOptimizer):
+        stepped: list[Tensor] = [slot.parameter for slot in run.optimizer.slots.values()]
+    else:
+        stepped = [
+            p for optimizer in run.optimizer for group in optimizer.param_groups for p in group["params"]
+        ]
+    wanting = [parameter for parameter in run.model.parameters() if parameter.requires_grad]
+    return list({id(parameter): parameter for parameter in stepped + wanting}.values())
+
+
+def changed(sources: Sequence[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+    def same(now: Tensor, then: Tensor) -> bool:
+        return now.shape == then.shape and bool(((now == then) | (now != now) & (then != then)).all())
+
+    return [(now, then) for now, then in sources if not (torch.equal(now, then) or same(now, then))]
+
+
+def record(
+    run: RunState,
+    parameters: list[Tensor],
+    batch_size: int,
+    inside: AbstractContextManager[Any] | None = None,
+) -> Recording:
+    """Raises Unsupported. `inside` is entered within the recorder, so it sees each call first."""
+    if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in parameters):
+        raise Unsupported("a parameter has a gradient hook")
+    recording, written = _record(run, parameters, [], batch_size, inside)
+    if written:
+        # They were taken for constants until the write, so the step is recorded again.
+        buffers = [buffer for buffer in run.model.buffers() if address(buffer) in written]
+        recording, written = _record(run, parameters, buffers, batch_size, inside)
+    if written:
+        raise Unsupported("the step writes to a tensor that is no buffer of the model")
+    return recording
+
+
+def _record(
+    run: RunState,
+    parameters: list[Tensor],
+    buffers: list[Tensor],
+    batch_size: int,
+    inside: AbstractContextManager[Any] | None,
+) -> tuple[Recording, dict[int, Tensor]]:
+    graph = Graph()
+    stand_ins = StandIns(graph)
+    recorder = Recorder(stand_ins)
+    try:
+        trained = [stand_ins.keep(parameter, trained=True) for parameter in parameters]
+        homes = [stand_ins.keep(buffer, trained=False) for buffer in buffers]
+        columns = [empty(graph, (batch_size, *column.shape[1:]), column.dtype) for column in run.data]
+        progress = empty(graph, ())
+        batch, clock = tuple(map(stand_ins.stand_in, columns)), stand_ins.stand_in(progress)
+        with torch.enable_grad(), recorder, inside or nullcontext():
+            result = run.loss(run.model, batch, clock)
+        loss = stand_ins.value_of(result).reshape()
+    except Exception as error:
+        raise recorder.refusal or Unsupported(str(error) or type(error).__name__) from error
+    finally:
+        drew = not torch.equal(torch.get_rng_state(), recorder.random_state)
+        if drew:
+            torch.set_rng_state(recorder.random_state)
+        overwritten = changed(list(recorder.sources.values()))
+        for tensor, before in overwritten:
+            tensor.data.copy_(before)
+
+    if recorder.refusal:
+        raise recorder.refusal
+    if drew or overwritten:
+        raise Unsupported("the step changes the random generator or a tensor behind the recorder's back")
+    if loss.dtype != FLOAT or not loss.tracked:
+        raise Unsupported("the loss is no float32 function of the parameters")
+    updates = {
+        home.view.buffer: stand_ins.value_of(buffer) for home, buffer in zip(homes, buffers, strict=True)
+    }
+    if any(value.tracked for value in updates.values()):
+        raise Unsupported("a buffer keeps a step's autograd graph")
+    for tensor in graph.consulted:
+        recorder.remember_source(tensor)
+    sources = list(recorder.sources.values())
+    recording = Recording(
+        graph, batch_size, columns, progress, trained, updates, stand_ins.foreign, loss, sources
+    )
+    return recording, stand_ins.written
