@@ -34,7 +34,7 @@ class Admission:
         self._device = device
         self.announce = announce
         self._profiles: dict[Hashable, StepProfile] = {}
-        self._stackable: dict[Hashable, Unsupported | None] = {}
+        self._stackable: dict[Hashable, Any] = {}
 
     def candidates(self, stepwise: bool) -> tuple[str, ...]:
         if self.engine != "compiled":

@@ -1,0 +1,52 @@
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <cub/block/block_reduce.cuh>
+#include <stdexcept>
+#include <string>
+
+#include "cuda/stacked_step.h"
+
+namespace stagebench::stacked {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int64_t kElementsPerThread = 8;
+// Every block of a clipped run sums that run's whole norm, which spares a second launch.
+constexpr int64_t kMostBlocksPerRun = 16;
+
+// blockIdx.x is the run. Its blocks all take the same branches, so the barriers are safe.
+__global__ void __launch_bounds__(kThreads) stacked_step_kernel(const Step step) {
+  using Reduce = cub::BlockReduce<float, kThreads>;
+  __shared__ typename Reduce::TempStorage storage;
+  __shared__ float scale;
+
+  const int64_t run = blockIdx.x;
+  // The flag is written only where the loss is not finite, and read only where it is.
+  if (!is_finite(step.loss[run])) {
+    if (blockIdx.y == 0 && threadIdx.x == 0) step.diverged[run] = true;
+    return;
+  }
+  if (step.diverged[run]) return;
+
+  const bool clipped = is_finite(step.clip[run]);
+  const float share = clipped ? squared_norm_share(step, run, threadIdx.x, kThreads) : 0.0f;
+  const float squared_norm = Reduce(storage).Sum(share);
+  if (threadIdx.x == 0) scale = clipped ? clip_scale(step.clip[run], squared_norm) : 1.0f;
+  __syncthreads();
+  update_run(step, run, scale, int64_t{blockIdx.y} * kThreads + threadIdx.x, int64_t{gridDim.y} * kThreads);
+}
+
+}  // namespace
+
+void step_on_device(const Step& step, void* stream) {
+  const int64_t blocks =
+      std::clamp<int64_t>(step.width / (kThreads * kElementsPerThread), 1, kMostBlocksPerRun);
+  const dim3 grid(static_cast<unsigned>(step.runs), static_cast<unsigned>(blocks));
+  stacked_step_kernel<<<grid, kThreads, 0, static_cast<cudaStream_t>(stream)>>>(step);
+  if (const cudaError_t error = cudaGetLastError(); error != cudaSuccess) {
+    throw std::runtime_error(std::string("the stacked optimiser step failed: ") + cudaGetErrorString(error));
+  }
+}
+
+}  // namespace stagebench::stacked
