@@ -89,9 +89,8 @@ def study(edges: int = 51, group_order: int = 4, label_bias: bool = False) -> St
         return GainGraph.random(positions(data), group, edges, seed)
 
     def tight_graph(data: Splits, seed: int) -> GainGraph:
-        return GainGraph.random(
-            positions(data), group, 2 * positions(data) - (1 if group.order > 1 else 3), seed
-        )
+        most = 2 * positions(data) - (1 if group.order > 1 else 3)
+        return GainGraph.random(positions(data), group, most, seed)
 
     def pruned(data: Splits, source: Run) -> TransformerTiny:
         return transformer(data, heaviest(mean_attention(source.model, data.train[0][:256]), edges))

@@ -13,8 +13,6 @@ from stagebench import Arm, Handle, InputError, Run, Signature, Splits, Study
 from stagebench.models import MlpTiny
 from stagebench.tracks.synthetic import correlated_multitask_regression
 
-SMALLEST_GAP = 0.1  # a smaller jump among the tree's edge lengths leaves the tasks in one cluster
-
 
 class Partitioned(nn.Module):
     """A copy of the shared trunk for each cluster, with that cluster's rows of the head."""
@@ -48,19 +46,23 @@ def task_cosines(model: nn.Module, x: Tensor, y: Tensor) -> np.ndarray:
     return (directions @ directions.T).double().numpy(force=True)
 
 
-def cut_spanning_tree(distances: np.ndarray) -> np.ndarray:
-    """Cuts the mutual-reachability minimum spanning tree at the largest gap between its edge lengths."""
+def cut_spanning_tree(distances: np.ndarray, smallest_gap: float) -> np.ndarray:
+    """Cuts the mutual-reachability minimum spanning tree at the largest gap between its edge lengths.
+
+    If no gap exceeds `smallest_gap`, the tasks stay in one cluster.
+    """
     core = np.sort(distances, axis=1)[:, 1]  # to the nearest neighbour
     reachability = np.maximum(distances, np.maximum.outer(core, core))
     tree = minimum_spanning_tree(1 + reachability).toarray()  # SciPy takes a length of 0 for no edge
     lengths = np.sort(tree[tree > 0])
     gaps = np.diff(lengths)
-    if gaps.max(initial=0) > SMALLEST_GAP:
+    if gaps.max(initial=0) > smallest_gap:
         tree[tree > lengths[gaps.argmax()]] = 0
     return connected_components(tree, directed=False)[1]
 
 
 def hdbscan(distances: np.ndarray) -> np.ndarray:
+    """A task that HDBSCAN calls noise joins its nearest cluster."""
     from sklearn.cluster import HDBSCAN
 
     found = HDBSCAN(min_cluster_size=2, min_samples=2, metric="precomputed", copy=True).fit_predict(distances)
@@ -68,9 +70,6 @@ def hdbscan(distances: np.ndarray) -> np.ndarray:
     if not len(members):
         return np.zeros_like(found)
     return np.where(found >= 0, found, found[members[distances[:, members].argmin(1)]])
-
-
-CLUSTERINGS = {"mst": cut_spanning_tree, "hdbscan": hdbscan}
 
 
 def probe(run: Handle, steps: int) -> np.ndarray:
@@ -130,17 +129,18 @@ def judge(baseline: list[dict[str, Any]], idea: list[dict[str, Any]]) -> tuple[d
     return observed, after < before and match >= 0.7
 
 
-def study(probe_epochs: int = 4, clustering: str = "mst") -> Study:
+def study(probe_epochs: int = 4, clustering: str = "mst", smallest_gap: float = 0.1) -> Study:
     """A run that is no longer than `probe_epochs` probes for half of its steps."""
-    if clustering not in CLUSTERINGS:
-        raise InputError(f"unknown clustering {clustering!r}; choose from {', '.join(CLUSTERINGS)}")
+    clusterings = {"mst": lambda distances: cut_spanning_tree(distances, smallest_gap), "hdbscan": hdbscan}
+    if clustering not in clusterings:
+        raise InputError(f"unknown clustering {clustering!r}; choose from {', '.join(clusterings)}")
     if probe_epochs < 1:
         raise InputError(f"probe_epochs must be at least 1, not {probe_epochs}")
 
     def probe_then_partition(run: Handle) -> None:
         steps = probe_epochs * run.steps_per_epoch
         distances = probe(run, steps if steps < run.steps else (run.steps + 1) // 2)
-        split_and_finish(run, CLUSTERINGS[clustering](distances))
+        split_and_finish(run, clusterings[clustering](distances))
 
     def partition_at_random(run: Handle, source: Run) -> None:
         run.train(source.notes["probe_steps"])

@@ -22,9 +22,8 @@ class Bottleneck(nn.Module):
     def __init__(self, backbone: TransformerTiny | RnnSmall, length: int, size: int) -> None:
         super().__init__()
         self.backbone = backbone
-        self.read = (
-            length if isinstance(backbone, TransformerTiny) else 1
-        )  # the last states that its head reads
+        # How many of the last states the backbone's head reads.
+        self.read = length if isinstance(backbone, TransformerTiny) else 1
         self.squeeze = nn.Linear(backbone.head.in_features // self.read, size)
         self.head = nn.Linear(self.read * size, backbone.head.out_features)
         self.q_hidden = nn.Linear(size, 16)

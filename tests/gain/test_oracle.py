@@ -16,9 +16,8 @@ GROUPS = [*CYCLIC, *ODD_DIHEDRAL, Dihedral(2), Dihedral(4)]
 
 def draw_edge(rng, n, group, identity_share):
     ends = rng.sample(range(n), 2) if n > 1 and rng.random() < 0.9 else [rng.randrange(n)] * 2
-    return *ends, group.identity if rng.random() < identity_share else group.element(
-        rng.randrange(group.order)
-    )
+    gain = group.identity if rng.random() < identity_share else group.element(rng.randrange(group.order))
+    return *ends, gain
 
 
 def switch(graph, rng):

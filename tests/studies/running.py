@@ -13,9 +13,8 @@ def configured(name, **settings):
 
 
 def bench_report(study, *, seeds=2, engine="compiled", **options):
-    return study.run(engine=engine, out=None, seeds=seeds, threads=1, quiet=True, **options).report[
-        "bench_report"
-    ]
+    result = study.run(engine=engine, out=None, seeds=seeds, threads=1, quiet=True, **options)
+    return result.report["bench_report"]
 
 
 def signature_of(study, seeds=2):

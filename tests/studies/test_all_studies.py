@@ -93,7 +93,8 @@ def test_a_study_imports_the_public_interface_alone(name):
         ("response_bottleneck", {"bottleneck": 0}, "at least 1"),
         ("partitioned_trunk", {"clustering": "kmeans"}, "choose from mst, hdbscan"),
         ("partitioned_trunk", {"probe_epochs": 0}, "at least 1"),
-        ("lyapunov_guard", {"iterations": 0}, "at least 1"),
+        ("lyapunov_guard", {"iterations": 0}, "above 0"),
+        ("lyapunov_guard", {"cycle": "1,fast"}, "factors of 0 or more"),
         ("gain_sparse", {"edges": 64}, "63 at most"),
     ],
 )

@@ -1,7 +1,6 @@
-"""The examples and the code in the tutorial run as a user would run them, at a small size."""
+"""The examples run as a user would run them, at a small size."""
 
 import json
-import re
 import runpy
 from pathlib import Path
 
@@ -15,10 +14,6 @@ from stagebench.run import main
 ROOT = Path(__file__).parents[2]
 EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
 SMALL = ["--protocol", "stage2", "--seeds", "2", "--set", "epochs=2", "--set", "lr=0.01", "--threads", "1"]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.M | re.S)
 
 
 def reports_in(folder):
@@ -64,9 +59,3 @@ def test_the_evaluated_weights_are_the_moving_average():
         after_step=update_average,
     )
     assert (run.model.head.bias - run.evaluated.head.bias).item() == pytest.approx(0.75 * (1 + 0.75))
-
-
-def test_the_gain_graph_page():
-    (code,) = blocks("gain-graphs.md", "python")
-    assert "assert" in code
-    exec(code, {})

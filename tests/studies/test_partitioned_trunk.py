@@ -11,9 +11,10 @@ from stagebench import train
 from stagebench.models import MlpTiny
 from stagebench.studies import partitioned_trunk
 from stagebench.studies.partitioned_trunk import (
-    CLUSTERINGS,
     Partitioned,
     adjusted_rand_index,
+    cut_spanning_tree,
+    hdbscan,
     split_and_finish,
 )
 from stagebench.tracks.synthetic import correlated_multitask_regression as track
@@ -66,7 +67,8 @@ def test_a_wrong_partition_is_not_confirmed_though_it_lowers_the_conflicts():
     ],
 )
 def test_clusterings_on_a_line(clustering, points, expected):
-    found = CLUSTERINGS[clustering](np.abs(np.subtract.outer(points, points)).astype(float))
+    distances = np.abs(np.subtract.outer(points, points)).astype(float)
+    found = cut_spanning_tree(distances, 0.1) if clustering == "mst" else hdbscan(distances)
     assert np.array_equal(np.equal.outer(found, found), np.equal.outer(expected, expected))
 
 
@@ -79,18 +81,12 @@ def test_adjusted_rand_index_agrees_with_scikit_learn(found, true):
 def test_task_cosines_are_those_of_each_tasks_own_backward_pass():
     torch.manual_seed(0)
     model, (x, y) = MlpTiny(), DATA.test
-    first, last = (
-        torch.cat(
-            [
-                g.flatten()
-                for g in torch.autograd.grad(
-                    (model(x) - y)[:, t].square().mean(), [*model.features.parameters()]
-                )
-            ]
-        )
-        for t in (0, 5)
-    )
-    expected = float(torch.cosine_similarity(first, last, dim=0))
+
+    def gradient(task):
+        loss = (model(x) - y)[:, task].square().mean()
+        return torch.cat([g.flatten() for g in torch.autograd.grad(loss, [*model.features.parameters()])])
+
+    expected = float(torch.cosine_similarity(gradient(0), gradient(5), dim=0))
     assert partitioned_trunk.task_cosines(model, x, y)[0, 5] == pytest.approx(expected, abs=1e-5)
 
 
