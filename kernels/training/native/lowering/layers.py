@@ -44,11 +44,9 @@ def einsum(equation: str, *operands: Value) -> Value:
     inputs, arrow, output = equation.replace(" ", "").partition("->")
     terms = inputs.split(",")
     if "..." in inputs:
-        hidden = "0123456789"[: max(x.rank - len(term) + 3 for x, term in zip(operands, terms, strict=True))]
-        terms = [
-            term.replace("...", hidden[len(hidden) + len(term) - 3 - x.rank :])
-            for x, term in zip(operands, terms, strict=True)
-        ]
+        ranks = [x.rank - len(term.replace("...", "")) for x, term in zip(operands, terms, strict=True)]
+        hidden = "0123456789"[: max(ranks)]
+        terms = [term.replace("...", hidden[max(ranks) - n :]) for term, n in zip(terms, ranks, strict=True)]
         output = output.replace("...", hidden)
     require(
         arrow and all(len(set(term)) == len(term) for term in terms), "an einsum that is implicit or diagonal"

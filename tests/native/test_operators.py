@@ -1,0 +1,111 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from stagebench_kernels import _native
+from tests.native.harness import assert_function_matches, assert_matches_autograd, bound, weighed
+from tests.native.operator_table import TABLE
+
+
+@pytest.mark.parametrize("name", TABLE)
+def test_a_call_matches_autograd_whole_and_in_slices(name, isa):
+    for slices in (1, 2):
+        assert_function_matches(*TABLE[name], slices=slices)
+
+
+def test_the_table_reaches_every_operator_that_other_tests_do_not():
+    reached = set()
+    for function, shapes in TABLE.values():
+        model = nn.ParameterList(torch.ones(shape) for shape in shapes)
+        loss = lambda model, x: weighed(function(x + model[0], *list(model)[1:]))  # noqa: B023, E731
+        reached |= {each.op for each in bound(model, loss, (torch.ones(shapes[0]),)).plan.instructions}
+    draws = {"uniform", "normal", "dropout_mask", "permutation"}
+    assert set(_native.operators) - reached == draws | {"recurrent", "recurrent_backward"}
+
+
+lengths = st.integers(1, 70)
+
+
+@settings(max_examples=60)
+@given(m=lengths, k=st.one_of(lengths, st.integers(250, 420)), n=st.integers(1, 140), relu=st.booleans())
+def test_linear_layers_of_any_size(isa, m, k, n, relu):
+    def layer(x, weight, bias):
+        result = nn.functional.linear(x, weight / k**0.5, bias)
+        return result.relu() if relu else result
+
+    assert_function_matches(layer, [(m, k), (n, k), (n,)])
+
+
+@settings(max_examples=25)
+@given(queries=st.integers(1, 90), keys=lengths, width=st.integers(1, 40), causal=st.booleans())
+def test_attention_of_any_size(isa, queries, keys, width, causal):
+    def attend(q, k, v):
+        return nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
+
+    assert_function_matches(attend, [(2, 2, queries, width), (2, 2, keys, width), (2, 2, keys, width + 1)])
+
+
+@settings(max_examples=25)
+@given(rows=lengths, width=st.integers(3, 150))
+def test_row_operators_of_any_size(isa, rows, width):
+    def along_rows(x, weight, bias):
+        normalised = nn.functional.layer_norm(x, (width,), weight, bias)
+        return normalised, x.softmax(1), x.log_softmax(1), x.sum(0), x.sum(1), x.t().contiguous()
+
+    assert_function_matches(along_rows, [(rows, width), (width,), (width,)])
+
+
+@settings(max_examples=40)
+@given(
+    kind=st.sampled_from(["GRU", "LSTM", "tanh", "relu"]),
+    sizes=st.tuples(st.integers(1, 9), st.integers(1, 7), st.integers(1, 9), st.integers(1, 40)),
+    layers=st.integers(1, 2),
+    options=st.fixed_dictionaries(dict.fromkeys(["bias", "bidirectional", "batch_first"], st.booleans())),
+    slices=st.sampled_from([1, 2]),
+)
+def test_recurrent_layers_of_any_size(isa, kind, sizes, layers, options, slices):
+    half_batch, length, inputs, width = sizes
+    torch.manual_seed(0)
+    if kind in ("tanh", "relu"):
+        model = nn.RNN(inputs, width, layers, nonlinearity=kind, **options)
+    else:
+        model = getattr(nn, kind)(inputs, width, layers, **options)
+
+    def loss(model, x):
+        states, last = model(x if options["batch_first"] else x.transpose(0, 1))
+        return weighed(states) + weighed(last)
+
+    assert_matches_autograd(model, loss, (torch.randn(2 * half_batch, length, inputs),), slices)
+
+
+@pytest.mark.parametrize("cell", [nn.GRUCell, nn.LSTMCell, nn.RNNCell])
+def test_cells_in_a_python_loop(cell, isa):
+    def loss(model, x):
+        state = None
+        for step in x.unbind(1):
+            state = model(step, state)
+        return weighed(state)
+
+    torch.manual_seed(0)
+    assert_matches_autograd(cell(3, 11), loss, (torch.randn(6, 4, 3),), slices=2)
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+@pytest.mark.parametrize("masks", ["none", "causal", "padding", "per head"])
+def test_multihead_attention(masks, need_weights, isa):
+    torch.manual_seed(0)
+    per_head = torch.randn(4 * 3, 7, 7)
+
+    def loss(model, x):
+        options = {
+            "none": {},
+            "causal": {"attn_mask": torch.ones(7, 7, dtype=torch.bool).triu(1)},
+            "padding": {"key_padding_mask": x[..., 0] > 1},
+            "per head": {"attn_mask": per_head},
+        }[masks]
+        output, weights = model(x, x * 2 if need_weights else x, x, need_weights=need_weights, **options)
+        return weighed((output, weights) if need_weights else output)
+
+    assert_matches_autograd(nn.MultiheadAttention(12, 3, batch_first=True), loss, (torch.randn(4, 7, 12),), 2)
