@@ -5,7 +5,7 @@ import sys
 from dataclasses import asdict
 
 from stagebench.command import BAD_INPUT, Parser, command, print_error, printable
-from stagebench.findings import Finding, audit_report, is_report
+from stagebench.findings import BENCH_VERSION, Finding, audit_report, is_report
 from stagebench.findings.fields import PrintedFloat
 from stagebench.tables.source import json_values, read_text
 from stagebench_kernels.errors import InputError
@@ -43,6 +43,10 @@ def _audit_file(file: str) -> list[Finding]:
         raise InputError(f"{file} is not a stage-2 report: it has no bench_report, and no baseline and idea")
     if len(reports) > 1:
         raise InputError(f"{file} holds {len(reports)} reports: give each its own file")
+    bench = reports[0].get("bench_report", reports[0])
+    version = bench.get("bench_version") if isinstance(bench, dict) else None
+    if isinstance(version, int | float) and version > BENCH_VERSION:
+        raise InputError(f"{file} has bench_version {version}, but this stagebench reads {BENCH_VERSION}")
     return audit_report(reports[0])
 
 

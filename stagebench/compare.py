@@ -49,6 +49,8 @@ def main(argv: list[str]) -> int:
     arms = paired_arms(table, options.baseline, options.idea, options.value)
     rule = Rule(options.higher_is_better, options.margin)
     family = compare_family([(arms.baseline, idea) for idea in arms.ideas.values()], rule)
+    if any(comparison.delta_mean is None for comparison in family):
+        raise InputError(f"the values in {options.file} are too large to subtract")
     comparisons = dict(zip(arms.ideas, family, strict=True))
     for note in (*table.notes, *arms.notes):
         print(f"note: {printable(note)}", file=sys.stderr)

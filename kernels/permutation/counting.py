@@ -7,6 +7,19 @@ import numba
 import numpy as np
 
 
+def count_all(d: np.ndarray, below: np.ndarray, above: np.ndarray) -> np.ndarray:
+    tests, n = d.shape
+    counts = np.empty(tests, dtype=np.int64)
+    _count_all(d, below, above, np.empty((4, 1 << (n - n // 2))), counts)
+    return counts
+
+
+def count_sampled(d: np.ndarray, below: np.ndarray, above: np.ndarray, flips: np.ndarray) -> np.ndarray:
+    counts = np.empty(len(d), dtype=np.int64)
+    _count_sampled(d, below, above, flips, np.empty((flips.shape[1], 256)), counts)
+    return counts
+
+
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     try:
         return numba.njit(nogil=True, cache=True)(function)
@@ -49,7 +62,7 @@ def _pairs_at_most(left: np.ndarray, right: np.ndarray, bound: float) -> int:
 
 
 @_compiled
-def count_all(
+def _count_all(
     d: np.ndarray, below: np.ndarray, above: np.ndarray, buffers: np.ndarray, counts: np.ndarray
 ) -> None:
     """Meet in the middle over all 2^n flips. buffers is [4, 2^ceil(n/2)]."""
@@ -66,10 +79,10 @@ def count_all(
 
 
 @_compiled
-def count_sampled(
+def _count_sampled(
     d: np.ndarray, below: np.ndarray, above: np.ndarray, flips: np.ndarray, t: np.ndarray, counts: np.ndarray
 ) -> None:
-    """Adds the count over flips [draws, bytes]. t [bytes, 256] gets the sums that each byte stands for."""
+    """Counts over flips [draws, bytes]. t [bytes, 256] gets the sums that each byte stands for."""
     for row in range(len(d)):
         for byte in range(len(t)):
             t[byte, 0] = 0.0
@@ -89,4 +102,4 @@ def count_sampled(
                     part += t[byte, flips[draw, byte]]
                 total += part
             count += (total <= low) | (total >= high)
-        counts[row] += count
+        counts[row] = count

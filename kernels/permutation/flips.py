@@ -1,7 +1,6 @@
 """The sign flips that each method tries."""
 
 from collections.abc import Iterator
-from functools import lru_cache
 
 import numpy as np
 
@@ -26,9 +25,3 @@ def stage2_signs(n: int) -> Iterator[np.ndarray]:
     block = max(1, _BLOCK_SIGNS // n)
     for start in range(0, RESAMPLES, block):
         yield generator.choice([-1.0, 1.0], size=(min(block, RESAMPLES - start), n))
-
-
-@lru_cache(maxsize=4)
-def all_signs(n: int) -> np.ndarray:
-    """[2^n, n]: every choice of signs."""
-    return 1.0 - 2.0 * ((np.arange(1 << n)[:, None] >> np.arange(n)) & 1)

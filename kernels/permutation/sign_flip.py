@@ -1,17 +1,18 @@
 """Checks the input, chooses a method and turns counts into p-values."""
 
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from ..errors import InputError
-from .flips import EXACT_LIMIT, RESAMPLES, all_signs, sampled_flips, stage2_signs
+from . import plain
+from .flips import EXACT_LIMIT, RESAMPLES, sampled_flips, stage2_signs
 
 ALTERNATIVES = ("two-sided", "greater", "less")
 METHODS = ("auto", "exact", "monte-carlo", "stage2")
 TIE_TOLERANCE = 1e-10  # of the sum of |d|
-_PLAIN_SUMS = 1 << 12  # so few sums take microseconds, and loading numba takes half a second
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,17 @@ def permutation_test(
     for name, value, least in (("resamples", resamples, 1), ("seed", seed, 0)):
         if not isinstance(value, int | np.integer) or value < least:
             raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
-    given = _as_differences(diffs)
+    return _test(_as_differences(diffs), alternative, method, resamples, seed, compiled=True)
+
+
+def plain_test(diffs: Any, alternative: str = "two-sided", method: str = "auto") -> PermutationResult:
+    """The same result without numba, which takes longer to load than a report's few tests take in NumPy."""
+    return _test(_as_differences(diffs), alternative, method, RESAMPLES, seed=0, compiled=False)
+
+
+def _test(
+    given: np.ndarray, alternative: str, method: str, resamples: int, seed: int, compiled: bool
+) -> PermutationResult:
     n = given.shape[-1]
     if method == "auto":
         method = "exact" if n <= EXACT_LIMIT else "monte-carlo"
@@ -58,26 +69,18 @@ def permutation_test(
     below, above = _extreme_region(observed, TIE_TOLERANCE * np.abs(d).sum(axis=1), alternative)
     if method == "exact":
         # Where the two tails overlap they hold every sum, and may have counted some twice.
-        p = np.minimum(_count_all(d, below, above) / 2.0**n, 1.0)
+        p = np.minimum(_counters(compiled).count_all(d, below, above) / 2.0**n, 1.0)
     elif method == "monte-carlo":
-        p = (_count_sampled(d, below, above, resamples, seed) + 1) / (resamples + 1)
+        count = _counters(compiled).count_sampled
+        counts = sum(count(d, below, above, flips) for flips in sampled_flips(n, resamples, seed))
+        p = (counts + 1) / (resamples + 1)
     else:
-        counts = sum(count_plainly(d, below, above, signs) for signs in stage2_signs(n))
+        counts = sum(plain.count_signs(d, below, above, signs) for signs in stage2_signs(n))
         p = np.where(counts == 0, 1 / (RESAMPLES + 1), counts / RESAMPLES)
     mean = np.ldexp(observed / n, exponent)
     if given.ndim == 1:
         return PermutationResult(float(p[0]), float(mean[0]), method)
     return PermutationResult(p, mean, method)
-
-
-def count_plainly(d: np.ndarray, below: np.ndarray, above: np.ndarray, signs: np.ndarray) -> np.ndarray:
-    """The kernels' reference: per row of d, the rows of signs whose sum is <= below or >= above."""
-    counts = np.empty(len(d), dtype=np.int64)
-    for start in range(0, len(d), 64):
-        block = slice(start, start + 64)
-        sums = d[block] @ signs.T
-        counts[block] = ((sums <= below[block, None]) | (sums >= above[block, None])).sum(axis=1)
-    return counts
 
 
 def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
@@ -117,21 +120,9 @@ def _extreme_region(observed: np.ndarray, tie: np.ndarray, alternative: str) -> 
     return (-never, observed - tie) if alternative == "greater" else (observed + tie, never)
 
 
-def _count_all(d: np.ndarray, below: np.ndarray, above: np.ndarray) -> np.ndarray:
-    tests, n = d.shape
-    if tests << n <= _PLAIN_SUMS:
-        return count_plainly(d, below, above, all_signs(n))
-    from .counting import count_all
+def _counters(compiled: bool) -> ModuleType:
+    if not compiled:
+        return plain
+    from . import counting
 
-    counts = np.empty(tests, dtype=np.int64)
-    count_all(d, below, above, np.empty((4, 1 << (n - n // 2))), counts)
-    return counts
-
-
-def _count_sampled(d: np.ndarray, below: np.ndarray, above: np.ndarray, draws: int, seed: int) -> np.ndarray:
-    from .counting import count_sampled
-
-    counts = np.zeros(len(d), dtype=np.int64)
-    for flips in sampled_flips(d.shape[1], draws, seed):
-        count_sampled(d, below, above, flips, np.empty((flips.shape[1], 256)), counts)
-    return counts
+    return counting

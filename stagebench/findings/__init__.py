@@ -5,9 +5,9 @@ from typing import Any
 from .design import check_design
 from .fields import Field, Finding, Findings
 from .figures import check_figures
-from .reading import is_report, read_report
+from .reading import BENCH_VERSION, is_report, read_report
 
-__all__ = ["Finding", "audit_report", "is_report"]
+__all__ = ["BENCH_VERSION", "Finding", "audit_report", "is_report"]
 
 
 def audit_report(document: dict[str, Any]) -> list[Finding]:

@@ -66,8 +66,8 @@ def _check_diverged(arm: ArmReading) -> None:
     if arm.values and None in arm.values:
         arm.results.get("per_seed").note(
             "diverged",
-            f"{arm.label} diverged in {arm.values.count(None)} of {len(arm.values)} compared runs; such a run "
-            f"loses its pair, and p is the sign test's",
+            f"{arm.label} diverged in {arm.values.count(None)} of {len(arm.values)} compared runs; such a "
+            f"run loses its pair, and p is the sign test's",
         )
 
 
@@ -91,8 +91,8 @@ def _check_stuck(arm: ArmReading, other: ArmReading) -> None:
     if other_loss >= 0 and loss > 2 * other_loss and movement < FLAT_SWEEP:
         arm.results.get("mean").note(
             "collapsed",
-            f"{arm.label} has a loss of {figure(loss)}, over twice the {figure(other_loss)} of {other.label}, "
-            f"and moves only {movement:.1%} across its sweep: it may have learned nothing",
+            f"{arm.label} has a loss of {figure(loss)}, over twice the {figure(other_loss)} of "
+            f"{other.label}, and moves only {movement:.1%} across its sweep: it may have learned nothing",
         )
 
 
@@ -105,8 +105,8 @@ def _check_identical(baseline: ArmReading, idea: ArmReading) -> None:
         if _agree(first, second):
             field.note(
                 "identical_arms",
-                f"the {what} of the baseline and {idea.label} agree to a relative {RELATIVE_TOLERANCE:g}: the "
-                f"idea did nothing, or one arm's numbers were copied",
+                f"the {what} of the baseline and {idea.label} agree to a relative {RELATIVE_TOLERANCE:g}: "
+                f"the idea did nothing, or one arm's numbers were copied",
             )
             return
 
@@ -140,8 +140,8 @@ def _check_cost(report: ReportReading, idea: ArmReading) -> None:
         if base and cost and cost - base > EXTRA_COST * base:
             per_arm[idea.key].note(
                 "unequal_cost",
-                f"{idea.label} has {cost / base - 1:.0%} more {what} than the baseline ({figure(cost)} against "
-                f"{figure(base)})",
+                f"{idea.label} has {cost / base - 1:.0%} more {what} than the baseline ({cost:,.0f} "
+                f"against {base:,.0f})",
             )
 
 

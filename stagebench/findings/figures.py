@@ -11,7 +11,7 @@ from stagebench.statistics.sequential import looks_taken
 from stagebench.statistics.summary import std_of
 from stagebench.statistics.verdicts import NO_EFFECT, headline_fields
 from stagebench.statistics.wording import figure
-from stagebench_kernels.permutation import permutation_test
+from stagebench_kernels.permutation import plain_test
 
 from .fields import RELATIVE_TOLERANCE, Field, shown
 from .reading import ArmReading, ReportReading, read_values
@@ -89,7 +89,7 @@ def _rule(report: ReportReading, stated: Field, reference: list[Any], idea: list
     if "stage2" in named or "strict" in named or "exact" in named or diffs is None or p is None:
         legacy = "stage2" in named
     else:
-        errors = [abs(permutation_test(diffs, method=method).p_value - p) for method in ("stage2", "auto")]
+        errors = [abs(plain_test(diffs, method=method).p_value - p) for method in ("stage2", "auto")]
         legacy = errors[0] <= errors[1] or errors[1] > _tolerance(stated.get("p_value"), p, _Inputs())
     margin, alpha = stated.get("margin").number(), stated.get("alpha").number()
     return Rule(

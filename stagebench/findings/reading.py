@@ -9,6 +9,8 @@ from stagebench.statistics.verdicts import DIRECTIONS
 
 from .fields import Field, shown
 
+BENCH_VERSION = 1
+
 
 @dataclass(frozen=True)
 class SweepEntry:

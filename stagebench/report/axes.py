@@ -26,7 +26,8 @@ class Axis:
         if self.log:
             decades = range(math.floor(self.low), math.ceil(self.high))
             stride = math.ceil(len(decades) / (most + 1))
-            factors = (1, 3) if self.high - self.low < 3 else (1,)
+            span = self.high - self.low
+            factors = (1, 2, 5) if span < 1.7 else (1, 3) if span < 3 else (1,)
             values = [factor * 10.0**decade for decade in decades[::stride] for factor in factors]
             values = [value for value in values if self.low <= math.log10(value) <= self.high]
         else:
@@ -48,9 +49,10 @@ def axis_over(values: Iterable[float], start: float, end: float, log_from: float
     low, high = _scaled(min(shown), log), _scaled(max(shown), log)
     room = max(0.07 * (high - low), 1e-5 * abs(high))
     room = room if room > 1 / _LARGEST else 1.0
-    return Axis(low - room, min(high + room, 301) if log else high + room, start, end, log)
+    low, high = low - room, high + room
+    return Axis(max(low, -301), min(high, 301), start, end, log) if log else Axis(low, high, start, end, log)
 
 
 def _scaled(value: float, log: bool) -> float:
-    bounded = min(max(value, -_LARGEST), _LARGEST)
+    bounded = min(max(value, 1 / _LARGEST if log else -_LARGEST), _LARGEST)
     return math.log10(bounded) if log else bounded

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from stagebench.findings import audit_report
+from stagebench.findings import BENCH_VERSION, audit_report
 from stagebench.statistics import compare_family, mean_of, rule_at_look
 from stagebench.statistics.sequential import looks_taken
 from stagebench.statistics.summary import finite_or_none, std_of
@@ -67,7 +67,7 @@ def _bench_report(outcome: StudyOutcome) -> dict[str, Any]:
         ],
     }
     return {
-        "bench_version": 1,
+        "bench_version": BENCH_VERSION,
         "study": outcome.name,
         "track": outcome.track,
         "model": outcome.model,

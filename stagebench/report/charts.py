@@ -1,4 +1,4 @@
-"""The geometry of the report's charts. The templates draw it as inline SVG, which needs no plotting library."""
+"""The geometry of the report's charts. The templates draw it as inline SVG, with no plotting library."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from .outcome import ArmOutcome, Trial
 
 WIDTH, HEIGHT = 380, 230
 LEFT, RIGHT, TOP, BOTTOM = 56, 370, 10, 192
-_LOG_FROM = 10  # values that span this factor get a logarithmic axis
+_LOG_FROM = 6  # values that span this factor get a logarithmic axis
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 import jinja2
 
+from stagebench.findings import BENCH_VERSION
 from stagebench.statistics import Comparison, mean_of, wording
 from stagebench.statistics.verdicts import PRACTICAL
 
@@ -105,5 +106,5 @@ def _environment() -> jinja2.Environment:
         value=_value_text,
         scaled=_scaled,
     )
-    environment.globals.update(charts=charts)
+    environment.globals.update(charts=charts, bench_version=BENCH_VERSION)
     return environment

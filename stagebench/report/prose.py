@@ -12,8 +12,8 @@ STOPPING_RULE = (
     "look's level, or has its interval at that level inside the margin."
 )
 _PROTOCOL_LIMITS = {
-    "stage2": "The stage2 protocol tunes on the test metric and the seeds that it reports, which flatters both "
-    "arms; a claim should rest on the strict protocol.",
+    "stage2": "The stage2 protocol tunes on the test metric and the seeds that it reports, which flatters "
+    "both arms; a claim should rest on the strict protocol.",
     "strict": "The verdict covers the grids that were tried, tuned on validation data with separate seeds.",
 }
 
@@ -55,8 +55,8 @@ def metrics(bench: BenchReport) -> Metrics:
 def limitations(bench: BenchReport, fixed_data: bool, own: str) -> str:
     protocol = bench.protocol
     sentences = [
-        f"One track ({bench.track}) and one model ({bench.model}) were tested, for {protocol.epochs} epochs at "
-        f"batch size {protocol.batch_size}, on {bench.n_seeds} seeds.",
+        f"One track ({bench.track}) and one model ({bench.model}) were tested, for {protocol.epochs} epochs "
+        f"at batch size {protocol.batch_size}, on {bench.n_seeds} seeds.",
         _PROTOCOL_LIMITS[protocol.name],
     ]
     if fixed_data:
@@ -70,4 +70,5 @@ def _arm(name: str, cfg: Config, results: Results, metric: str) -> str:
     start = f"{name} at {config_text(cfg)}"
     if results.mean is None:
         return f"{start}: {results.per_seed.count(None)} of {results.n} runs diverged, so there is no mean."
-    return f"{start}: mean test {metric} {figure(results.mean)}, std {figure(results.std)}, on {results.n} seeds."
+    scores = f"mean test {metric} {figure(results.mean)}, std {figure(results.std)}"
+    return f"{start}: {scores}, on {results.n} seeds."

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from stagebench_kernels.errors import InputError
-from stagebench_kernels.permutation import permutation_test
+from stagebench_kernels.permutation import plain_test
 
 from .interval import interval
 from .precision import ALPHA, half_width, seeds_needed
@@ -62,8 +62,8 @@ def compare_pair(baseline: Values, idea: Values, rule: Rule) -> Comparison:
     if diffs is None:
         p_value, p_method = sign_test(wins, losses), "sign"
     else:
-        exact = permutation_test(diffs)
-        chosen = permutation_test(diffs, method="stage2") if rule.p_method == "stage2" else exact
+        exact = plain_test(diffs)
+        chosen = plain_test(diffs, method="stage2") if rule.p_method == "stage2" else exact
         p_exact, p_value, p_method = exact.p_value, chosen.p_value, chosen.method
         if len(diffs) > 1:
             mde, needed = finite_or_none(half_width(diffs)), seeds_needed(diffs, rule.margin * scale)

@@ -6,15 +6,17 @@ between the mean of S and the mean of the rest. So the ends are order statistics
 
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from stagebench_kernels.permutation import EXACT_LIMIT, RESAMPLES, permutation_test, sampled_flips
+from stagebench_kernels.permutation import EXACT_LIMIT, RESAMPLES, plain_test, sampled_flips
 
 from .precision import ALPHA, FEWEST_PAIRS
 
 _LISTED_LIMIT = 20  # pairs whose subset means all fit in memory
-_SEARCH_TOLERANCE = 1e-9  # of the differences' range
+_FINE_LIMIT = 32  # pairs; beyond, each step of the search is slow
+_FINE, _COARSE = 1e-8, 2e-5  # the search's tolerance, as a share of the differences' range
 
 
 def interval(diffs: Sequence[float]) -> tuple[float, float] | None:
@@ -26,7 +28,9 @@ def interval(diffs: Sequence[float]) -> tuple[float, float] | None:
     if len(d) <= _LISTED_LIMIT:
         low, high = _from_all_subsets(d)
     elif len(d) <= EXACT_LIMIT:
-        low, high = _search_lower_end(d), -_search_lower_end(-d)
+        with ThreadPoolExecutor(2) as pool:
+            low, negated = pool.map(_search_lower_end, (d, -d))
+        high = -negated
     else:
         low, high = _from_sampled_subsets(d)
     return scale * low + 0.0, scale * high + 0.0  # + 0.0 turns -0.0 into 0.0
@@ -55,25 +59,33 @@ def _from_sampled_subsets(d: np.ndarray) -> tuple[float, float]:
 
 
 def _search_lower_end(d: np.ndarray) -> float:
-    """False position (the Illinois form) on log p, which is close to a line in the shift."""
+    """False position (Anderson and Björck's form) on log p, which is close to a line in the shift."""
 
-    def excess(shift: float) -> float:
-        return math.log(permutation_test(d - shift, "greater").p_value / (ALPHA / 2))
+    def excess(p: float) -> float:
+        return math.log(p / (ALPHA / 2))
 
     low, high = float(d.min()), float(d.mean())
-    at_low, at_high = excess(low), excess(high)
+    at_low, at_high = excess(0.5 ** int(np.sum(d > low))), excess(0.5)
     if at_low >= 0:
         return low
-    tolerance = max(_SEARCH_TOLERANCE * float(np.ptp(d)), 8 * math.ulp(max(abs(low), abs(high))))
+    share = _FINE if len(d) <= _FINE_LIMIT else _COARSE
+    tolerance = max(share * float(np.ptp(d)), 8 * math.ulp(max(abs(low), abs(high))))
+    # The sums are nearly normal, so the end is usually between the shifts that give these z-scores.
+    guesses = [high - float(d.std()) * z / math.sqrt(len(d) - z * z) for z in (1.92, 1.97)]
     last_side = 0
     while high - low > tolerance:
-        shift = low + (high - low) * at_low / (at_low - at_high)
+        shift = guesses.pop() if guesses else low + (high - low) * at_low / (at_low - at_high)
         shift = min(max(shift, low + tolerance / 2), high - tolerance / 2)
-        value = excess(shift)
+        value = excess(plain_test(d - shift, "greater").p_value)
+        side = -1 if value < 0 else 1
+        # An end that stays put twice loses weight. On a flat step of p, it loses half.
+        progress = 1 - value / (at_low if value < 0 else at_high)
+        weight = 1 if side != last_side else progress if progress > 0.5 else 0.5
         if value < 0:
-            low, at_low, at_high = shift, value, at_high / 2 if last_side < 0 else at_high
+            low, at_low, at_high = shift, value, weight * at_high
         else:
-            high, at_high, at_low = shift, value, at_low / 2 if last_side > 0 else at_low
-        last_side = -1 if value < 0 else 1
-    # Tied differences often put the end on zero itself, which the test then does not reject.
-    return 0.0 if low - tolerance <= 0 <= high + tolerance else high
+            high, at_high, at_low = shift, value, weight * at_low
+        last_side = side
+    # Tied differences often put the end on zero itself. The interval must agree with the test there.
+    holds_zero = low - tolerance <= 0 <= high + tolerance and excess(plain_test(d, "greater").p_value) >= 0
+    return 0.0 if holds_zero else high

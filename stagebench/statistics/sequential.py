@@ -7,7 +7,7 @@ wherever the run stops and whatever the distribution.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from stagebench_kernels.permutation import permutation_test
+from stagebench_kernels.permutation import plain_test
 
 from .comparison import Rule, differences, holm, is_within_margin, sign_test, wins_and_losses
 from .summary import Values
@@ -54,4 +54,4 @@ def _p_value(baseline: Values, idea: Values, rule: Rule) -> float:
     diffs = differences(baseline, idea)
     if diffs is None:
         return sign_test(*wins_and_losses(baseline, idea, rule.higher_is_better))
-    return permutation_test(diffs, method="stage2" if rule.p_method == "stage2" else "auto").p_value
+    return plain_test(diffs, method="stage2" if rule.p_method == "stage2" else "auto").p_value

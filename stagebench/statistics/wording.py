@@ -14,7 +14,7 @@ def figure(value: float | None, missing: str = "none", sign: str = "") -> str:
     """Four significant digits, or all the whole ones of a count."""
     if value is None:
         return missing
-    return f"{value:{sign},.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:{sign}.4g}"
+    return f"{value:{sign},.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:{sign}.4g}"
 
 
 def signed(value: float | None) -> str:

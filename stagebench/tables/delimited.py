@@ -40,6 +40,8 @@ def read_delimited(text: str, source: str, expected: Sequence[str], decimal: str
     if declared := _SEPARATOR_LINE.match(text):
         text = "\n" * declared[0].count("\n") + text[declared.end() :]
     rows = list(_rows(text, declared[1] if declared else _separator(text), source))
+    if not rows:
+        raise InputError(f"{source} has no rows with a value in them")
     start = _header_position(rows, expected, source)
     header = rows[start]
     body, notes = _data_rows(header, rows[start + 1 :], source)
@@ -86,7 +88,7 @@ def _header_position(rows: list[_Row], expected: Sequence[str], source: str) -> 
     sample = rows[:_SAMPLED_ROWS]
     lower = sample[len(sample) // 2 :]
     width = max((len(row.cells) for row in lower), default=0)
-    used = [i for i in range(width) if 2 * sum(bool(row.cell(i)) for row in lower) >= len(lower)]
+    used = [i for i in range(width) if 2 * sum(bool(row.cell(i)) for row in lower) > len(lower)]
     numeric = [i for i in used if 2 * sum(is_number(row.cell(i)) for row in lower) >= len(lower)]
 
     def is_data(row: _Row) -> bool:
@@ -96,8 +98,7 @@ def _header_position(rows: list[_Row], expected: Sequence[str], source: str) -> 
         names = [row.cell(i) for i in used if i > 0 or row.cell(0)]
         return all(names) and len(set(names)) == len(names) and (len(names) > 1 or len(used) == 1)
 
-    wanted = {folded(name) for name in expected}
-    named = [i for i, row in enumerate(sample) if wanted and wanted <= set(map(folded, _names(row)))]
+    named = [i for i in _rows_with_names(sample, expected) if i == 0 or not is_data(sample[i])]
     above = sample[: next((i for i, row in enumerate(sample) if is_data(row)), len(sample))]
     candidates = [i for i in named if is_full(sample[i])][:1]
     candidates = candidates or [i for i, row in enumerate(above) if is_full(row)]
@@ -107,6 +108,13 @@ def _header_position(rows: list[_Row], expected: Sequence[str], source: str) -> 
         gaps = [i for i in candidates if i > 0 and rows[i].line > rows[i - 1].line + 1]
         candidates = [i for i in gaps if not any(map(is_number, rows[i].cells))][-1:] or candidates
     return candidates[0] if candidates else named[0] if named else len(above) - 1 if numeric else 0
+
+
+def _rows_with_names(rows: list[_Row], names: Sequence[str]) -> list[int]:
+    """Their positions. None at all if different rows have them: they are then values, as arms can be."""
+    wanted = set(map(folded, names))
+    found = [i for i, row in enumerate(rows) if wanted and wanted <= set(map(folded, _names(row)))]
+    return found if len({tuple(rows[i].cells) for i in found}) == 1 else []
 
 
 def _names(header: _Row) -> list[str]:

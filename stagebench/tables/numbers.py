@@ -17,6 +17,8 @@ _TO_PYTHON = {".": str.maketrans("", "", ", '’"), ",": str.maketrans(",", ".",
 def parse_number(cell: str, decimal: str) -> float | None:
     """None for anything but a finite number."""
     if not cell.isascii():
+        if any(unicodedata.category(character) == "No" for character in cell):  # NFKC would read 2² as 22
+            return None
         cell = unicodedata.normalize("NFKC", cell).replace("−", "-")
     percent = cell.endswith("%")
     cell = cell.removesuffix("%").rstrip()

@@ -53,11 +53,13 @@ class Table:
         for index, cell in enumerate(self.labels(column)):
             number = parse_number(cell, self.decimal or ".")
             if number is None or (self.decimal is None and "," in cell):
-                raise InputError(f"{self.where(index, column)}: {cell[:60]!r} {self._fault(cell)}")
+                raise InputError(f"{self.where(index, column)}: {cell[:60]!r} {self._fault(cell, index)}")
             numbers.append(number)
         return numbers
 
-    def _fault(self, cell: str) -> str:
+    def _fault(self, cell: str, index: int) -> str:
+        if index == 0 and not any(is_number(cells[0]) for cells in self.columns.values()):
+            return "is not a finite number; if this row holds units or more names, delete it"
         if not is_number(cell):
             return "is not a finite number"
         if self.decimal is None:

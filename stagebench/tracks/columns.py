@@ -94,6 +94,16 @@ def encode_npz(path: str | PathLike[str], given: Selection) -> Encoded:
     return _join(arrays, targets)
 
 
+def row_counter_notes(encoded: Encoded) -> list[str]:
+    """In a file sorted by its target, a column that numbers the rows gives the target away."""
+    counts_rows = (np.diff(encoded.x, axis=0) == 1).all(axis=0)
+    return [
+        f"the feature {name!r} only numbers the rows; leave it out with ignore=[{name!r}]"
+        for name, counts in zip(encoded.names, counts_rows, strict=True)
+        if counts
+    ]
+
+
 def _categories(table: Table, name: str, certain: bool) -> np.ndarray:
     """Refuses text that is unlikely to be a category, since one-hot columns of it would train silently."""
     cells = table.labels(name)
@@ -113,8 +123,8 @@ def _categories(table: Table, name: str, certain: bool) -> np.ndarray:
             raise InputError(f"{table.where(index, name)}: {cells[index]!r} is not a plain number; {advice}")
         if len(first_rows) > min(_MOST_CATEGORIES, max(_FEW_CATEGORIES, len(cells) // 2)):
             raise InputError(
-                f"{table.source}, column {name!r}: {len(first_rows)} different texts in {len(cells)} rows, such "
-                f"as {cells[0][:60]!r}, look like names; {advice}"
+                f"{table.source}, column {name!r}: {len(first_rows)} different texts in {len(cells)} rows, "
+                f"such as {cells[0][:60]!r}, look like names; {advice}"
             )
     return np.array(cells)
 

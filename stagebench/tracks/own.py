@@ -11,7 +11,7 @@ from stagebench.command import printable
 from stagebench.tables import read_table
 from stagebench_kernels.errors import InputError
 
-from .columns import Selection, encode_npz, encode_table
+from .columns import Selection, encode_npz, encode_table, row_counter_notes
 from .splitting import Cut, as_array, guess_task, split
 from .supervised import check_task, supervised_track
 from .track import Splits, Track
@@ -110,9 +110,9 @@ def track_from_file(
         encoded = encode_npz(path, chosen)
     else:
         table = read_table(path, chosen.targets, decimal)
-        for note in table.notes:
-            print(f"note: {printable(note)}", file=sys.stderr)
         encoded = encode_table(table, chosen, task)
+        for note in (*table.notes, *(() if features else row_counter_notes(encoded))):
+            print(f"note: {printable(note)}", file=sys.stderr)
     task = task or guess_task(encoded.x, encoded.y)
     check_task(task)
     if task == "classification" and len(chosen.targets) > 1:

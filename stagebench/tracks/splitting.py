@@ -14,7 +14,7 @@ _FEW_LABELS = 20
 
 @dataclass(frozen=True)
 class Cut:
-    """`test` and `validation` are shares of the rows. `ordered` keeps time's order: the test rows are last."""
+    """`test` and `validation` are shares of the rows. `ordered` keeps their order, the test rows last."""
 
     test: float = 0.2
     validation: float = 0.2

@@ -35,6 +35,8 @@ def text_track(path: str | PathLike[str], context: int = 64, characters: int | N
             f"{_HELD_OUT * (context + 1):,}"
         )
     alphabet, ids = np.unique(np.frombuffer(text.encode("utf-32-le"), dtype="<u4"), return_inverse=True)
+    if len(alphabet) < 2:
+        raise InputError(f"{path} repeats one character, so there is nothing to learn")
     parts = np.split(ids, [len(ids) - 2 * held_out, len(ids) - held_out])
     train, validation, test = (_windows(torch.from_numpy(part), context) for part in parts)
     data = Splits(
@@ -56,9 +58,9 @@ def causal_cross_entropy(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
     length = x.shape[1]
     positions = torch.arange(length, device=x.device)
     cuts = positions[1 :: max(1, length // _MOST_PROBES) | 1]
-    # Probe k has other characters from position cuts[k] on. The unchanged pair measures the model's own noise.
+    # Probe k has other characters from position cuts[k] on. The unchanged pair measures the model's noise.
     ahead = positions >= cuts[:, None]
-    others = torch.where(x[0] == x.max(), x.min(), x.max())
+    others = (x[0] == 0).to(x.dtype)  # every alphabet has the ids 0 and 1
     scores = model(torch.cat([x[:1], x[:1], torch.where(ahead, others, x[0])])).detach()
     change = (scores[1:] - scores[0]).abs().amax(-1)
     tolerance = 10 * change[0].max() + 1e-4 * scores[0].abs().max()

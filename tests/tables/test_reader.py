@@ -1,0 +1,130 @@
+import csv
+import io
+import unicodedata
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stagebench.tables import read_table
+from stagebench.tables.numbers import parse_number
+from stagebench_kernels.errors import InputError
+
+CLEAN = "city,area,rooms\nSão Paulo,1250.5,3\nNew York,-84.25,2\nOslo,0.125,4\n"
+EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+HEADER, BODY = CLEAN.split("\n", 1)
+VARIANTS = {
+    "clean": CLEAN,
+    "windows line ends": CLEAN.replace("\n", "\r\n"),
+    "old mac line ends": CLEAN.replace("\n", "\r"),
+    "no final newline": CLEAN.strip(),
+    "blank lines": "\n" + CLEAN.replace("\n", "\n  \n,,\n"),
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
+    "windows-1252": CLEAN.encode("cp1252"),
+    "decomposed accents": unicodedata.normalize("NFD", CLEAN),
+    "no-break spaces": CLEAN.replace(" ", "\xa0"),
+    "semicolons": CLEAN.replace(",", ";"),
+    "decimal commas": EUROPEAN,
+    "thousands points": EUROPEAN.replace("1250", "1.250"),
+    "thousands spaces": EUROPEAN.replace("1250", "1\u202f250"),
+    "thousands commas": CLEAN.replace("1250.5", '"1,250.5"'),
+    "quoted decimal commas": '"' + EUROPEAN.strip().replace(";", '","').replace("\n", '"\n"') + '"',
+    "minus sign and exponent": CLEAN.replace("-84.25", "−8.425E+01"),
+    "spaces around cells": CLEAN.replace(",", " , "),
+    "aligned with spaces": 'city   area  rooms\n"São Paulo" 1250.5 3\n"New York"  -84.25 2\nOslo 0.125   4\n',
+    "separator line": "sep=;\n" + EUROPEAN,
+    "trailing separators": CLEAN.replace("\n", ",\n"),
+    "title": "Flats, for sale\n\n" + EUROPEAN,
+    "padded title": "Flats,,\nExported,2024-01-31,\n" + CLEAN,
+    "full title row": "Flats,March,final\n\n" + CLEAN,
+    "group names": ",size,size\n" + CLEAN,
+    "units": f"{HEADER}\n,(m²),\n{BODY}",
+    "comments": f"# made by hand\n# {HEADER}\n# first batch\n{BODY}",
+    "total": CLEAN + "Total,1166.375,9\n",
+    "repeated header": CLEAN.replace("Oslo", HEADER + "\nOslo"),
+    "row index": "," + CLEAN.strip().replace("\n", "\n7,"),
+    "code fence": f"Here it is:\n```csv\n{CLEAN}```\nAnything else?",
+    "markdown": "|" + f"{HEADER}\n---,---:,:-:\n{BODY}".replace(",", " | ").replace("\n", "|\n|"),
+}
+
+
+def table_of(tmp_path, content, **options):
+    path = tmp_path / "table.csv"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_table(path, **options)
+
+
+@pytest.mark.parametrize("expected", [(), ["Area"]])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_files_as_people_save_them_give_the_clean_table(tmp_path, variant, expected):
+    table = table_of(tmp_path, VARIANTS[variant], expected=expected)
+    assert list(table.columns) == ["city", "area", "rooms"]
+    assert table.labels("city") == ["São Paulo", "New York", "Oslo"]
+    assert (table.numbers("area"), table.numbers("rooms")) == ([1250.5, -84.25, 0.125], [3, 2, 4])
+    assert bool(table.notes) == (variant in ("units", "total"))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("Title\n\n" + CLEAN.replace("-84.25", ""), "row 5, column 'area': the value is missing"),
+        (CLEAN.replace(",-84.25,2", ""), "row 3, column 'area': the value is missing"),
+        (CLEAN.replace("1250.5", "n/a"), "row 2, column 'area': 'n/a' is not a finite number"),
+        (CLEAN.replace("1250.5,3", "n/a,n/a"), "row 2, column 'area'"),
+        (CLEAN.replace("0.125", "1e999"), "row 4, column 'area'"),
+        (CLEAN.replace("0.125", '"0,125"'), "row 4, column 'area'.* decimal mark"),
+        ("area;rooms\n1,250;3\n84;2\n", "row 2, column 'area'.*decimal comma or a thousands comma"),
+        (CLEAN.replace("New York", "New York, NY"), "row 3: 4 cells"),
+        (CLEAN.replace("New York", '"New York'), "row 3: a quotation mark is never closed"),
+        (CLEAN.replace("rooms", "area"), "two columns are named 'area'"),
+        (CLEAN.replace("rooms", ""), "column 3 has values but no name"),
+        (BODY, "needs a header"),
+        (HEADER, "no rows"),
+        (",,\n", "no rows"),
+        (" \n", "empty"),
+        (b"PK\x03\x04", "Excel"),
+        (bytes(range(256)), "not text"),
+    ],
+)
+def test_what_is_wrong_or_ambiguous_is_named(tmp_path, content, message):
+    with pytest.raises(InputError, match=message):
+        table_of(tmp_path, content).numbers("area")
+
+
+def test_the_decimal_option_settles_an_ambiguous_file(tmp_path):
+    content = "area;rooms\n1,250;3\n84;2\n"
+    assert table_of(tmp_path, content, decimal=",").numbers("area") == [1.25, 84]
+    assert table_of(tmp_path, content, decimal=".").numbers("area") == [1250, 84]
+
+
+@pytest.mark.parametrize(
+    "cell", ["", ".", "-", "e5", "1_000", "1,23,4", "0x10", "1 2", "inf", "2²", "1½", "12 kg"]
+)
+def test_what_only_looks_like_a_number_is_none(cell):
+    assert parse_number(cell, ".") is None
+
+
+NUMBERS = st.floats(allow_nan=False, allow_infinity=False)
+
+
+@given(
+    st.lists(st.tuples(NUMBERS, st.sampled_from(["a;b", "c,d", 'e"f', "g|h", "i j"]), NUMBERS), min_size=1),
+    st.sampled_from(",;\t|"),
+)
+def test_whatever_the_csv_module_writes_is_read_back(tmp_path, rows, separator):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator).writerows([("x", "label", "y"), *rows])
+    table = table_of(tmp_path, text.getvalue())
+    assert list(zip(table.numbers("x"), table.labels("label"), table.numbers("y"), strict=True)) == rows
+
+
+@given(st.text(alphabet='ab1,;. "\n\t#[]{}:`-', max_size=40))
+def test_any_text_gives_a_table_or_a_message(tmp_path, text):
+    try:
+        table = table_of(tmp_path, text, expected=["a"])
+    except InputError as error:
+        assert "table.csv" in str(error)
+    else:
+        assert {len(cells) for cells in table.columns.values()} <= {len(table.rows)}
