@@ -6,6 +6,7 @@ The study and its data travel by value, so a worker needs stagebench but none of
 import contextlib
 import dataclasses
 import functools
+import ipaddress
 import logging
 import os
 import socket
@@ -32,6 +33,7 @@ except ImportError:
     raise InputError("--ray needs Ray: pip install 'stagebench[ray]'") from None
 
 RETRIES = 10  # of a run whose worker died
+LOOPBACK = "127.0.0.1"
 # Without TPUs, since Ray would ask a metadata address what kind they are.
 PLAIN_NODE: dict[str, Any] = {"include_dashboard": False, "resources": {"TPU": 0}}
 _POLL_S = 0.2  # so that Ctrl-C gets through
@@ -72,26 +74,25 @@ def _connected(address: str, threads: int | None) -> Iterator[None]:
         return
     with contextlib.ExitStack() as stack:
         try:
+            node: dict[str, Any] = {}
             if address == "local":
+                node = {**PLAIN_NODE, "num_cpus": threads or usable_cores(), "_node_ip_address": LOOPBACK}
+            if address == "local" or (address != "auto" and _reach(address).is_loopback):
                 stack.enter_context(loopback_only())
-                cpus = threads or usable_cores()
-                ray.init(address, num_cpus=cpus, logging_level=logging.ERROR, **PLAIN_NODE)
-            else:
-                _check_reachable(address)
-                ray.init(address, logging_level=logging.ERROR)
+            ray.init(address, logging_level=logging.ERROR, **node)
         except Exception as error:
             raise InputError(f"cannot use the Ray cluster at {address}: {error}") from error
         stack.callback(ray.shutdown)
         yield
 
 
-def _check_reachable(address: str) -> None:
-    """Ray itself would keep trying for minutes."""
-    if address != "auto":
-        parts = urlsplit(address if "://" in address else f"//{address}")
-        if parts.hostname is None or parts.port is None:
-            raise ValueError("an address is local, auto or HOST:PORT")
-        socket.create_connection((parts.hostname, parts.port), timeout=_PATIENCE_S).close()
+def _reach(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    """The IP that answers at `address`. Where none does, Ray itself would keep trying for minutes."""
+    parts = urlsplit(address if "://" in address else f"//{address}")
+    if parts.hostname is None or parts.port is None:
+        raise ValueError("an address is local, auto or HOST:PORT")
+    with socket.create_connection((parts.hostname, parts.port), timeout=_PATIENCE_S) as connection:
+        return ipaddress.ip_address(connection.getpeername()[0])
 
 
 def _packed(trainer: Trainer) -> bytes:

@@ -1,6 +1,5 @@
 """A track's data, seed by seed."""
 
-import functools
 from collections.abc import Callable
 
 from stagebench.runner.mistakes import blame
@@ -10,11 +9,25 @@ from stagebench_kernels.errors import InputError
 
 DataOf = Callable[[int], Splits]
 
-_SEEDS_KEPT = 16  # enough for all arms to share the default seeds and the tuning seeds
+_SEEDS_KEPT = 16  # at any size: enough for all arms to share the default seeds and the tuning seeds
+_BYTES_KEPT = 1 << 27
 
 
 def data_of(track: Track) -> DataOf:
-    return functools.lru_cache(_SEEDS_KEPT)(functools.partial(make_data, track))
+    """Keeps the data of the seeds that were last asked for."""
+    kept: dict[int, Splits] = {}
+
+    def data(seed: int) -> Splits:
+        splits = kept[seed] = kept.pop(seed, None) or make_data(track, seed)
+        if len(kept) > _SEEDS_KEPT and len(kept) * _bytes(splits) > _BYTES_KEPT:
+            del kept[next(iter(kept))]
+        return splits
+
+    return data
+
+
+def _bytes(splits: Splits) -> int:
+    return sum(column.nbytes for column in (*splits.train, *splits.validation, *splits.test))
 
 
 def make_data(track: Track, seed: int) -> Splits:

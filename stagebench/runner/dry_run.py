@@ -40,7 +40,7 @@ def plan_study(study: Study, options: Options) -> Plan:
     planned = protocol.planned_runs()
     trials = check_study(trainer, list(planned))
     sources = {source_of(study, arm) for arm in planned}
-    seeds = len({*protocol.tuning_seeds, *range(protocol.looks[0])})
+    seeds = len({*protocol.first_tuning_seeds, *range(protocol.looks[0])})
     arms = []
     for arm in (arm for arm in study.arms if arm in planned):
         runs = planned[arm] + (seeds if arm in sources else 0)

@@ -1,6 +1,6 @@
 """One run to train, and the plain data that is left of it."""
 
-import dataclasses
+import functools
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -29,7 +29,7 @@ class Job:
     candidate: Candidate
     seed: int
 
-    @property
+    @functools.cached_property
     def key(self) -> str:
         return json.dumps([self.seed, *self.candidate.identity()])
 
@@ -54,7 +54,7 @@ class Result:
     engine_note: str | None = None
 
     def to_json(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
+        return json.dumps(vars(self))
 
     @staticmethod
     def from_json(text: str) -> "Result":

@@ -32,7 +32,7 @@ class Ledger:
         """Takes up the saved runs, if any. Refuses if they are of another study than `facts` describes."""
         saved = self._store.results() if self._store else {}
         if not saved:
-            self._display.say("no saved runs to resume, starting afresh")
+            self._display.mention("no saved runs to resume, starting afresh")
             return False
         if changes := self._changes(facts):
             raise InputError(
@@ -40,7 +40,7 @@ class Ledger:
                 f"Undo that, or leave out --resume to start afresh"
             )
         self._saved = saved
-        self._display.say(f"resuming with {len(saved)} saved runs")
+        self._display.mention(f"resuming with {len(saved)} saved runs")
         return True
 
     def start(self, facts: Mapping[str, Any]) -> None:

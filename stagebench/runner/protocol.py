@@ -6,16 +6,21 @@ and does no job twice. So asking again is free, and a resumed study takes the de
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any
 
 from stagebench.runner import grids
 from stagebench.runner.arms import source_of
 from stagebench.runner.jobs import FIRST_TUNING_SEED, Candidate, Job, Result
 from stagebench.runner.options import Options
 from stagebench.statistics import LOOKS, Rule, best_index, is_clear, mean_of
+from stagebench.statistics.comparison import differences
+from stagebench.statistics.precision import half_width
 from stagebench.study import Arm, Grid, Study
 from stagebench_kernels.training.recipe import expand_grid
 
 TUNING_SEEDS = 4
+MOST_TUNING_SEEDS = 32  # with `--seeds auto`
 MOST_EXTENSIONS = 2
 
 Obtain = Callable[[Sequence[Job]], list[Result]]
@@ -28,11 +33,24 @@ class Sweep:
     trials: list[tuple[Candidate, list[Result]]]
     best: Candidate
 
+    def could_prefer(self, rival: Mapping[str, Any]) -> bool:
+        """Whether another arm's config differs from the best, yet is within the tuning seeds' noise of it."""
+
+        def agrees(candidate: Candidate) -> bool:
+            return all(rival.get(key, value) == value for key, value in candidate.config.items())
+
+        best = next(values_of(results) for candidate, results in self.trials if candidate is self.best)
+        gaps = [
+            differences(best, values_of(results)) for candidate, results in self.trials if agrees(candidate)
+        ]
+        return not agrees(self.best) and any(gap and abs(fmean(gap)) < half_width(gap) for gap in gaps)
+
 
 @dataclass(frozen=True)
 class Evidence:
     """By arm name. `compared` has the best config's results, one per seed, of all arms but mere sources."""
 
+    tuning_seeds: range
     sweeps: dict[str, Sweep]
     compared: dict[str, list[Result]]
 
@@ -60,7 +78,7 @@ class Protocol:
         return list(LOOKS) if self.options.seeds == "auto" else [int(self.options.seeds)]
 
     @property
-    def tuning_seeds(self) -> range:
+    def first_tuning_seeds(self) -> range:
         if self.strict:
             return range(FIRST_TUNING_SEED, FIRST_TUNING_SEED + TUNING_SEEDS)
         return range(min(TUNING_SEEDS, self.looks[0]))
@@ -75,13 +93,17 @@ class Protocol:
         return list(self.study.controls) if self.options.controls else []
 
     def carry_out(self, obtain: Obtain) -> Evidence:
-        tuned = self._opening_grids()
-        sweeps = self._sweep(self.main_arms, tuned, obtain)
+        tuned, tuning = self._opening_grids(), self.first_tuning_seeds
         extensions: list[set[int]] = []
-        while self.strict and len(extensions) < MOST_EXTENSIONS and (edges := _edges(tuned, sweeps)):
-            extensions.append(edges)
-            tuned = grids.equalised({name: grids.extended(grid, edges) for name, grid in tuned.items()})
-            sweeps = self._sweep(self.main_arms, tuned, obtain)
+        while True:
+            sweeps = self._sweep(self.main_arms, tuned, tuning, obtain)
+            if self.strict and len(extensions) < MOST_EXTENSIONS and (edges := _edges(tuned, sweeps)):
+                extensions.append(edges)
+                tuned = grids.equalised({name: grids.extended(grid, edges) for name, grid in tuned.items()})
+            elif len(tuning) < MOST_TUNING_SEEDS and self._needs_finer_tuning(sweeps):
+                tuning = range(tuning.start, tuning.start + 2 * len(tuning))
+            else:
+                break
 
         for seeds in self.looks:
             compared = _compare(self.main_arms, sweeps, seeds, obtain)
@@ -89,15 +111,15 @@ class Protocol:
                 break
 
         # The controls follow, so that asking for them changes nothing about the verdict.
-        more = self._sweep(self.controls, tuned | self._control_grids(tuned, extensions), obtain)
+        more = self._sweep(self.controls, tuned | self._control_grids(tuned, extensions), tuning, obtain)
         sweeps |= {arm.name: more[arm.name] for arm in self.controls}
-        return Evidence(sweeps, compared | _compare(self.controls, sweeps, seeds, obtain))
+        return Evidence(tuning, sweeps, compared | _compare(self.controls, sweeps, seeds, obtain))
 
     def planned_runs(self) -> dict[Arm, int]:
         """The runs of each arm if no grid is extended and the first look is the last."""
         planned = self._opening_grids()
         planned |= self._control_grids(planned, [])
-        tuning, compared = len(self.tuning_seeds), self.looks[0]
+        tuning, compared = len(self.first_tuning_seeds), self.looks[0]
         runs = {}
         for arm in [*self.main_arms, *self.controls]:
             runs[arm] = (
@@ -130,7 +152,9 @@ class Protocol:
                 arms.append(source)
         return arms
 
-    def _sweep(self, arms: Sequence[Arm], tuned: Mapping[str, Grid], obtain: Obtain) -> dict[str, Sweep]:
+    def _sweep(
+        self, arms: Sequence[Arm], tuned: Mapping[str, Grid], seeds: range, obtain: Obtain
+    ) -> dict[str, Sweep]:
         """Tunes the arms, each after its source. Arms that are ready together share one request."""
         sweeps: dict[str, Sweep] = {}
         waiting = self._with_sources(arms)
@@ -146,7 +170,7 @@ class Protocol:
                 if arm.name not in tuned and len(candidates) == 1:  # a source with nothing to choose
                     sweeps[arm.name] = Sweep([], candidates[0])
                 else:
-                    jobs[arm.name] = [[Job(c, seed) for seed in self.tuning_seeds] for c in candidates]
+                    jobs[arm.name] = [[Job(c, seed) for seed in seeds] for c in candidates]
             obtain([job for trials in jobs.values() for trial in trials for job in trial])
             for name, trials in jobs.items():
                 scored = [(trial[0].candidate, obtain(trial)) for trial in trials]
@@ -154,6 +178,18 @@ class Protocol:
                 sweeps[name] = Sweep(scored, scored[best_index(means, self.rule.higher_is_better)][0])
             waiting = [arm for arm in waiting if arm not in ready]
         return sweeps
+
+    def _needs_finer_tuning(self, sweeps: Mapping[str, Sweep]) -> bool:
+        """Whether luck may have given the arms different configs, a gap that 64 seeds would take for a win."""
+        baseline = sweeps[self.study.baseline.name]
+        return (
+            self.strict
+            and self.options.seeds == "auto"
+            and any(
+                baseline.could_prefer(idea.best.config) or idea.could_prefer(baseline.best.config)
+                for idea in (sweeps[arm.name] for arm in self.study.ideas)
+            )
+        )
 
     def _is_clear(self, compared: Mapping[str, list[Result]]) -> bool:
         ideas = [values_of(compared[arm.name]) for arm in self.study.ideas]

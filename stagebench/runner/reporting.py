@@ -65,7 +65,7 @@ def study_outcome(
         protocol=outcome.ProtocolOutcome(
             name=study.protocol,
             seeds=list(seeds),
-            tuning_seeds=list(protocol.tuning_seeds),
+            tuning_seeds=list(evidence.tuning_seeds),
             epochs=study.epochs,
             batch_size=study.batch_size,
             auto_seeds=options.seeds == "auto",

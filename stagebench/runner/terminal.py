@@ -43,6 +43,11 @@ class Display:
             self._said.add(line)
             self._console.out(printable(f"{self._study}: {line}"), highlight=False)
 
+    def mention(self, line: str) -> None:
+        """News that a quiet run does without."""
+        if not self._quiet:
+            self.say(line)
+
     def begin(self, new: int, saved: int) -> None:
         self._requested += new + saved
         self._bar.update(self._task, total=max(self._bar.tasks[0].total or 0, self._requested), advance=saved)

@@ -13,7 +13,7 @@ ray = pytest.importorskip("ray")
 
 from ray.cluster_utils import Cluster  # noqa: E402
 
-from stagebench.runner.cluster import PLAIN_NODE, loopback_only  # noqa: E402
+from stagebench.runner.cluster import LOOPBACK, PLAIN_NODE, loopback_only  # noqa: E402
 
 # The metric runs on the workers. It leaves a mark on each node, and hangs on the one that is to be killed.
 HELPER = """
@@ -46,8 +46,8 @@ def test_two_nodes_give_the_local_report_though_one_is_killed_midway(tmp_path, m
         cluster = Cluster()
         try:
             impatient = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
-            head = cluster.add_node(_system_config=impatient, **PLAIN_NODE)
-            doomed = cluster.add_node(**PLAIN_NODE)
+            head = cluster.add_node(_system_config=impatient, node_ip_address=LOOPBACK, **PLAIN_NODE)
+            doomed = cluster.add_node(node_ip_address=LOOPBACK, **PLAIN_NODE)
             assert head.node_ip_address == doomed.node_ip_address == "127.0.0.1"
             assert "dashboard" not in head.all_processes
 

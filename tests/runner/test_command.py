@@ -55,7 +55,7 @@ def test_a_slower_engine_is_announced_once_with_the_users_line(tmp_path, capsys)
     branching = "loss=lambda model, x, y: mse(model, x, y) * (2 if x.sum() > 0 else 1)),"
     file = write_study(tmp_path / "idea.py", ("nn.Tanh, width)),", f"nn.Tanh, width), {branching}"))
     assert main([file, "--compiled", "--seeds", "2"]) == 0
-    assert capsys.readouterr().err.count("idea.py:27") == 1
+    assert sum("idea.py:27" in line for line in capsys.readouterr().err.splitlines()) == 1
     runtime = read_report(tmp_path / "results")["bench_report"]["runtime"]
     assert runtime["engine"] == {"baseline": "native", "idea": "eager"}
     assert list(runtime["engine_notes"]) == ["idea"]

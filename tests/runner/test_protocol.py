@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from stagebench import Arm
 from stagebench.runner import grids
-from stagebench.runner.jobs import Result
+from stagebench.runner.jobs import FIRST_TUNING_SEED, Result
 from stagebench.runner.options import Options
 from stagebench.runner.protocol import Protocol
 from tests.runner.tiny import tiny_study
@@ -126,3 +126,24 @@ def test_an_arm_builds_on_its_source_at_the_sources_best_config():
     sources = [job.candidate.source for job in jobs if job.candidate.arm == "student"]
     assert len(sources) == 16
     assert all(source.arm == "teacher" and source.config == {"lr": 0.2} for source in sources)
+
+
+@pytest.mark.parametrize(
+    ("seeds", "luck", "bias", "tuning_seeds", "idea_rate"),
+    [
+        ("auto", 1, 0, 8, 0.003),  # one lucky tuning seed is outvoted
+        ("auto", 100, 0, 32, 0.01),
+        ("auto", 0, 1, 4, 0.01),  # an idea that really prefers another rate costs nothing more
+        (8, 1, 0, 4, 0.01),
+    ],
+)
+def test_auto_tunes_on_more_seeds_while_luck_may_have_split_the_arms(
+    seeds, luck, bias, tuning_seeds, idea_rate
+):
+    def score(arm, config, seed):
+        gift = (arm == "tanh") * (bias + luck * (seed == FIRST_TUNING_SEED))
+        return {0.003: 1, 0.01: 1.2 - gift}.get(config["lr"], 9)
+
+    evidence, _, _ = carry_out(score, {"seeds": seeds}, grid={"lr": [*RATES, 0.03]})
+    assert len(evidence.tuning_seeds) == len(evidence.sweeps["relu"].trials[0][1]) == tuning_seeds
+    assert evidence.sweeps["tanh"].best.config == {"lr": idea_rate}
