@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .. import _native
+
 
 class Unsupported(Exception):
     """An engine cannot run this step, or cannot be sure to get it right. `where` is "file:line", or empty."""
@@ -35,25 +37,31 @@ class BatchOrder:
         self.rows = rows
         self.batch_size = min(batch_size, rows)
         self.steps_per_epoch = -(-rows // self.batch_size)
-        self._generator = None if key is None else np.random.Generator(np.random.PCG64(key))
-        self._start: Any = self._generator and self._generator.bit_generator.state
+        self._key = key
         self._latest = (-1, np.empty(0, np.int64))
 
+    def epochs(self, first: int, count: int) -> np.ndarray:
+        """For each of these epochs, its permutation of the rows."""
+        if self._key is None:
+            return np.tile(np.arange(self.rows, dtype=np.int64), (count, 1))
+        orders = np.empty((count, self.rows), np.int64)
+        _native.shuffle_rows(orders, self._key, first)
+        return orders
+
     def epoch(self, epoch: int) -> np.ndarray:
-        """The epoch's permutation of the rows, as int64. Do not write to it."""
+        """The same for one epoch, kept for the next call. Do not write to it."""
         if self._latest[0] != epoch:
-            order = np.arange(self.rows, dtype=np.int64)
-            if self._generator is not None:
-                bits: Any = self._generator.bit_generator
-                bits.state = self._start
-                bits.advance(epoch * 0x9E3779B97F4A7C15F39CC0605CEDC835 % 2**128)
-                self._generator.shuffle(order)
-            self._latest = (epoch, order)
+            self._latest = (epoch, self.epochs(epoch, 1)[0])
         return self._latest[1]
 
     def indices(self, step: int) -> np.ndarray:
         epoch, position = divmod(step, self.steps_per_epoch)
         return self.epoch(epoch)[position * self.batch_size : (position + 1) * self.batch_size]
+
+    def one_of_each_size(self, step: int) -> list[int]:
+        """The first step of this step's epoch, and its last if that has a short batch."""
+        first = step - step % self.steps_per_epoch
+        return [first, first + self.steps_per_epoch - 1] if self.rows % self.batch_size else [first]
 
     def rows_before(self, step: int) -> int:
         """How many rows the steps before this one have used."""
