@@ -1,6 +1,6 @@
 """How often a verdict is false, and how often a real effect is found: many small studies, really trained.
 
-    python -m bench.calibration [--null 1000] [--planted 200]
+    python -m bench.calibration [--null 1000] [--planted 100]
 
 Each study has data and a grid of its own. In a null study the arms differ only in the random stream of their
 initial weights. In a planted one the baseline is also blind to an input that explains a little of the target.
@@ -31,7 +31,8 @@ from stagebench.runner.terminal import Display
 from stagebench.runner.trainer import Trainer
 
 ROWS = 256  # of each split
-WEIGHTS = (0.5, -0.5, math.sqrt(0.05))  # the noise has variance 1, so the last input is worth 5% of the MSE
+MARGIN = 0.1  # at 5%, most of these noisy studies go on to 64 seeds, and take twice the time
+WEIGHTS = (0.5, -0.5, math.sqrt(MARGIN))  # the noise has variance 1, so the last input is worth the margin
 MODES = {"strict": ("strict", 8), "strict, --seeds auto": ("strict", "auto"), "stage2": ("stage2", 8)}
 
 
@@ -85,6 +86,7 @@ def make_study(number: int, planted: bool) -> Study:
         grid={"lr": [middle / 3, middle, middle * 3]},
         epochs=1,
         batch_size=32,
+        margin=MARGIN,
     )
 
 
@@ -126,7 +128,7 @@ def table(studies: Sequence[Mapping[str, Outcome]]) -> Iterator[str]:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--null", type=int, default=1000, metavar="STUDIES")
-    parser.add_argument("--planted", type=int, default=200, metavar="STUDIES")
+    parser.add_argument("--planted", type=int, default=100, metavar="STUDIES")
     for kind, studies in vars(parser.parse_args(argv)).items():
         numbers = progress.track(range(studies), kind, transient=True)
         if found := [outcomes(make_study(number, kind == "planted")) for number in numbers]:

@@ -1,6 +1,8 @@
 """Trains a study's arms for many seeds and configs, compares them, and writes the report."""
 
 import argparse
+import gc
+import importlib
 import sys
 
 from stagebench.command import Parser, command
@@ -67,6 +69,15 @@ def _options(flags: argparse.Namespace) -> Options:
     )
 
 
+def _import_runner() -> None:
+    """What torch's import creates lives until the exit, so the garbage collector need never look at it."""
+    if "torch" not in sys.modules:  # else the process is not ours
+        gc.disable()
+        importlib.import_module("stagebench.runner.batch")
+        gc.freeze()
+        gc.enable()
+
+
 @command
 def main(argv: list[str]) -> int:
     flags = _parser().parse_intermixed_args(argv)
@@ -75,7 +86,8 @@ def main(argv: list[str]) -> int:
     late = [word for word in flags.set if "=" not in word and (word in NAMES or word.endswith(".py"))]
     assignments = [word for word in flags.set if word not in late]
 
-    from stagebench.runner.batch import prepare, run_all  # only now, since it imports torch
+    _import_runner()  # only now, so that --help and a wrong flag are answered at once
+    from stagebench.runner.batch import prepare, run_all
 
     prepared = prepare([*flags.studies, *late] or NAMES, assignments, options)
     if flags.engine is None and options.engine == "eager":

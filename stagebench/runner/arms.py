@@ -13,9 +13,7 @@ _INHERITED = ("model", "loss", "optimizer", "groups", "schedule", "after_step", 
 def completed(study: Study, arm: Arm) -> Arm:
     """The arm with nothing left out that the baseline or the track can supply."""
     inherited = {part: getattr(study.baseline, part) for part in _INHERITED if getattr(arm, part) is None}
-    if _precedes_baseline(
-        study, arm
-    ):  # the baseline's training leans on this arm, so it cannot be the pattern
+    if _precedes_baseline(study, arm):  # the baseline's training leans on this arm, so it is no pattern
         inherited = {"model": arm.model or study.baseline.model}
     if callable(arm.optimizer):  # groups are for the built-in optimisers
         inherited.pop("groups", None)

@@ -14,6 +14,7 @@ from stagebench.runner.dry_run import plan_study
 from stagebench.runner.loading import Origin, locate
 from stagebench.runner.mistakes import blame
 from stagebench.runner.options import Options
+from stagebench.runner.preflight import check_device
 from stagebench.runner.reporting import Provenance
 from stagebench.runner.result import closing_table
 from stagebench.runner.session import run_study
@@ -29,10 +30,11 @@ class Prepared:
 
 def prepare(arguments: Sequence[str], assignments: Sequence[str], options: Options) -> Prepared:
     """A setting goes to those of the studies that have it, and must fit at least one."""
+    check_device(options.device, options.engine)
     texts = parse_assignments(assignments)
     origins = [locate(argument) for argument in dict.fromkeys(arguments)]
     prepared = Prepared([], [])
-    problems = {}
+    problems: dict[str, object] = {}
     for origin in origins:
         try:
             with origin.importable():
@@ -40,9 +42,8 @@ def prepare(arguments: Sequence[str], assignments: Sequence[str], options: Optio
                 with blame(origin.argument, definition):
                     configured = configure(definition, texts)
         except InputError as error:
-            problems[str(error).removeprefix(f"{origin.argument}: ")] = (
-                error  # a bad setting fails them all alike
-            )
+            cause = str(error).removeprefix(f"{origin.argument}: ")
+            problems[cause] = cause if cause in problems else error  # a bad setting fails them all alike
             prepared.failed.append(origin.argument)
         else:
             prepared.studies.append((origin, configured, _provenance(origin, configured, texts, options)))

@@ -8,6 +8,7 @@ from typing import Any
 from stagebench.study import Arm, Grid, Study
 from stagebench_kernels.training.recipe import check_rate, expand_grid
 
+COMMON_KEYS = ("lr", "wd", "clip")  # that every arm takes
 EDGE_FACTOR = 3
 DOWN, UP = -1, 1
 
@@ -18,6 +19,13 @@ def grid_of(study: Study, arm: Arm) -> Grid:
 
 def first_config(study: Study, arm: Arm) -> dict[str, Any]:
     return expand_grid(grid_of(study, arm))[0]
+
+
+def probing_configs(grid: Grid) -> list[dict[str, Any]]:
+    """The fewest configs that hand the user's functions every value. lr, wd and clip stay at their first."""
+    varied = {key: values[:1] if key in COMMON_KEYS else values for key, values in grid.items()}
+    count = max(map(len, varied.values()), default=1)
+    return [{key: values[i % len(values)] for key, values in varied.items()} for i in range(count)]
 
 
 def trial_count(grid: Grid) -> int:

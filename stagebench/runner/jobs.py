@@ -33,11 +33,6 @@ class Job:
     def key(self) -> str:
         return json.dumps([self.seed, *self.candidate.identity()])
 
-    @property
-    def tunes_only(self) -> bool:
-        """Whether the run must not see the test split."""
-        return self.seed >= FIRST_TUNING_SEED
-
 
 @dataclass(frozen=True)
 class Result:

@@ -8,18 +8,26 @@ from typing import Any
 from stagebench.runner.arms import source_of
 from stagebench.runner.data import make_data
 from stagebench.runner.fingerprint import data_digest
-from stagebench.runner.grids import grid_of
+from stagebench.runner.grids import grid_of, probing_configs
 from stagebench.runner.mistakes import StudyError
 from stagebench.runner.reporting import judged
 from stagebench.runner.trainer import Trainer
 from stagebench.study import Arm
+from stagebench_kernels.errors import InputError
 from stagebench_kernels.training.handle import Run
 from stagebench_kernels.training.jobs import run_jobs
+from stagebench_kernels.training.process import resolve_device
 from stagebench_kernels.training.recipe import Job, expand_grid
 
 SEED = 0
 # A judge may well fail on the made-up seeds that it gets here, but not in these ways.
 _SLIPS = (NameError, KeyError, AttributeError, TypeError, ImportError)
+
+
+def check_device(device: str, engine: str) -> None:
+    if device == "cuda" and engine == "native":
+        raise InputError("the native engine runs on the CPU; on cuda choose from eager, vmap, compiled")
+    resolve_device(device)
 
 
 def check_study(trainer: Trainer, arms: Sequence[Arm]) -> dict[str, Run]:
@@ -58,18 +66,21 @@ def _try_arm(trainer: Trainer, arm: Arm, runs: dict[str, Run]) -> Run:
 
 
 def _trial(trainer: Trainer, arm: Arm, runs: dict[str, Run], whole: bool) -> Run:
-    """One step, unless the whole run is wanted or the arm has a procedure, which cannot be cut short."""
+    """One step, unless the whole run is wanted or the arm has a procedure, which cannot be cut short.
+
+    It tries each value of the arm's own keywords, and returns the run of the first config.
+    """
     source = source_of(trainer.study, arm)
     if source is not None and runs[source.name].diverged:
         return runs[source.name]
-    configs = expand_grid(grid_of(trainer.study, arm))
+    grid = grid_of(trainer.study, arm)
     with trainer.blame(arm):
         recipe = trainer.recipe(arm, {SEED: runs[source.name]} if source else None)
-        recipe.check(configs)
+        recipe.check(expand_grid(grid))
         if recipe.procedure is None and not whole:
             recipe = dataclasses.replace(recipe, procedure=operator.methodcaller("train", 1))
-        [(_, run)] = run_jobs(recipe, [Job(configs[0], SEED)], **trainer.engine_options(arm))
-    return run
+        jobs = [Job(config, SEED) for config in probing_configs(grid)[: 1 if whole else None]]
+        return dict(run_jobs(recipe, jobs, **trainer.engine_options(arm)))[0]
 
 
 def _try_signature(trainer: Trainer, runs: dict[str, Run]) -> None:

@@ -180,7 +180,7 @@ class Protocol:
         return sweeps
 
     def _needs_finer_tuning(self, sweeps: Mapping[str, Sweep]) -> bool:
-        """Whether luck may have given the arms different configs, a gap that 64 seeds would take for a win."""
+        """Whether luck may have given the arms different configs, which 64 seeds would tell apart."""
         baseline = sweeps[self.study.baseline.name]
         return (
             self.strict

@@ -13,11 +13,10 @@ from stagebench.report.build import build_report
 from stagebench.report.files import write_index, write_report
 from stagebench.runner.data import data_of
 from stagebench.runner.fingerprint import code_digests
-from stagebench.runner.grids import grid_of
 from stagebench.runner.ledger import Execute, Ledger
 from stagebench.runner.loading import LOADING
 from stagebench.runner.options import Options
-from stagebench.runner.preflight import check_study
+from stagebench.runner.preflight import check_device, check_study
 from stagebench.runner.protocol import Protocol
 from stagebench.runner.reporting import Effort, Provenance, checked_math, constant_prediction, study_outcome
 from stagebench.runner.result import StudyResult
@@ -30,6 +29,7 @@ from stagebench_kernels.errors import InputError
 
 def run_study(study: Study, options: Options, provenance: Provenance, quiet: bool = False) -> StudyResult:
     started = time.perf_counter()
+    check_device(options.device, options.engine)
     protocol = Protocol.of(study, options)
     study = protocol.study
     folder = None if options.out is None else Path(options.out, study.name)
@@ -57,6 +57,8 @@ def run_study(study: Study, options: Options, provenance: Provenance, quiet: boo
         if folder is None:
             return StudyResult(outcome, build_report(outcome), None)
         with _writing(folder):
+            for draft in folder.glob(".*report.*.tmp"):  # of a process that was killed while it wrote
+                draft.unlink()
             report = write_report(outcome, folder)
             write_index(folder.parent)
         return StudyResult(outcome, report, folder)
@@ -80,9 +82,8 @@ def run_from_python(study: Study, options: Options, quiet: bool) -> StudyResult:
 def _settings(protocol: Protocol, provenance: Provenance) -> dict[str, Any]:
     """What a saved run depends on, besides code and data. More seeds or controls only add runs."""
     study = protocol.study
-    grids = {
-        f"{key} of {arm.name!r}": values for arm in study.arms for key, values in grid_of(study, arm).items()
-    }
+    of_arms = {f"{key} of {arm.name!r}": values for arm in study.arms for key, values in arm.grid.items()}
+    grids = {**study.grid, **of_arms}
     own = {key: getattr(study, key) for key in ("epochs", "batch_size", "margin", "protocol")}
     machine = {"engine": protocol.options.engine, "device": protocol.options.device}
     return {**provenance.settings, **grids, **own, **machine, "higher_is_better": study.prefers_higher}

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from stagebench.runner.grids import COMMON_KEYS
 from stagebench.study import Arm, Study
 from stagebench_kernels.errors import InputError
 
@@ -49,7 +50,7 @@ def configure(definition: Definition, texts: Mapping[str, str]) -> Configured:
 
     fields = _changed({name: getattr(study, name) for name in _FIELDS}, texts)
 
-    shared_keys = {"lr", "wd", "clip", *study.grid}
+    shared_keys = {*COMMON_KEYS, *study.grid}
     grid_keys = shared_keys.union(*(arm.grid for arm in study.arms))
     grids = {key: _parse_list(key, text) for key, text in texts.items() if key in grid_keys}
     shared = {key: values for key, values in grids.items() if key in shared_keys}

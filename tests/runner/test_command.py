@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from stagebench import __main__ as console
 from stagebench import __version__
@@ -78,6 +79,8 @@ def test_a_dry_run_counts_the_runs_and_writes_nothing(tmp_path, capsys):
         ("idea.py --engine eager --compiled", "not both"),
         ("idea.py --protocol loose", "choose from stage2, strict"),
         ("idea.py --device tpu", "choose from cpu, cuda"),
+        ("--device cuda --engine native", "runs on the CPU"),
+        ("--set epochs=x", "error: --set epochs takes"),
         ("idea.py --seeds 0", "or auto"),
         ("idea.py --seeds many", "or auto"),
         ("idea.py --threads 0", "threads"),
@@ -100,6 +103,25 @@ def test_bad_input_gets_one_message_and_status_2(tmp_path, capsys, arguments, me
     assert not out
 
 
+def test_cuda_without_a_gpu_is_refused_once_and_before_anything_is_written(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert main(["--device", "cuda"]) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert line.startswith("error: the device cuda needs an NVIDIA GPU")
+    assert not any(tmp_path.iterdir())
+
+
+def test_controls_and_auto_seeds_reach_the_report_and_the_closing_table(tmp_path, capsys):
+    controls = 'controls=[Arm("frozen", grid={"lr": [0]}), Arm("plain")], margin=100, epochs=1,'
+    file = write_study(tmp_path / "idea.py", ("epochs=2,", controls))
+    assert main([file, "--compiled", "--controls", "--seeds", "auto"]) == 0
+    out, bench = capsys.readouterr().out, read_report(tmp_path / "results")["bench_report"]
+    frozen, plain = bench["controls"]
+    assert plain["per_seed"] == bench["baseline"]["full"]["per_seed"] != frozen["per_seed"]
+    assert plain["comparison"]["per_seed_diffs"] == bench["comparison"]["per_seed_diffs"]
+    assert "control: frozen" in out and "(Holm)" in out and "significant here means p < 0.01" in out
+
+
 IDEA = 'Arm("tanh", lambda: mlp(nn.Tanh, width)),'
 SIGNATURE = 'protocol="stage2", signature=Signature("", {}, {}),'
 
@@ -116,6 +138,7 @@ SIGNATURE = 'protocol="stage2", signature=Signature("", {}, {}),'
         (IDEA, 'Arm("tanh", loss=lambda model, x, y: model(x.T).sum()),', "shapes"),
         (IDEA, 'Arm("tanh", loss=lambda model, x, y: model(x) - y),', "scalar"),
         (IDEA, 'Arm("tanh", loss=lambda m, x, y: F.cross_entropy(m(x), (y[:, 0] + 5).long())),', "out of"),
+        (IDEA, 'Arm("tanh", lambda k: mlp(nn.Tanh, 8 // k), grid={"k": [1, 2, 0]}),', "ZeroDivisionError"),
         (IDEA, 'Arm("tanh", procedure=lambda run: (run.train(), 1 / 0)),', "ZeroDivisionError"),
         ("epochs=2,", "epochs=2, higher_is_better=True, metric=lambda model, x, y: model(x),", "[16, 1]"),
         ('protocol="stage2",', SIGNATURE.format("lambda run, data: run.modle", "print"), "modle"),

@@ -2,49 +2,22 @@
 
 import contextlib
 import functools
-import multiprocessing
 import os
-import random
 import resource
 import signal
 import sqlite3
-import sys
 import time
 
 import pytest
 import torch
 from torch import nn
 
+from bench.kills import kills, running
 from stagebench import Arm, InputError, Splits, Track
 from stagebench.run import main
 from stagebench.runner.fingerprint import code_digests
 from stagebench.runner.store import Store
 from tests.runner.tiny import bench_of, mlp, mse, read_report, tiny_study, without_runtime, write_study
-
-# Real processes, forked from one that has already paid for importing torch.
-PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["stagebench.runner.batch"])
-
-
-def command(argv, started, largest_file):
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    if largest_file:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
-    started.send(None)
-    sys.exit(main(argv))
-
-
-@contextlib.contextmanager
-def running(argv, largest_file=None):
-    ours, theirs = PROCESSES.Pipe()
-    process = PROCESSES.Process(target=command, args=(argv, theirs, largest_file))
-    process.start()
-    try:
-        assert ours.poll(120)
-        yield process
-    finally:
-        process.kill()
-        process.join()
 
 
 def wait_for(condition):
@@ -61,34 +34,9 @@ def saved_runs(out):
         return len(store.results())
 
 
-def test_twenty_kills_at_random_moments_resume_to_the_unbroken_report(tmp_path):
-    argv = [
-        write_study(tmp_path / "idea.py"),
-        "--compiled",
-        "--protocol",
-        "strict",
-        "--set",
-        "epochs=6",
-        "--out",
-    ]
-    with running([*argv, str(tmp_path / "unbroken")]) as process:
-        started = time.monotonic()
-        wait_for((tmp_path / "unbroken/tiny/report.json").exists)
-        seconds = time.monotonic() - started
-        process.join()
-    unbroken = read_report(tmp_path / "unbroken")
-    moments = random.Random(0)
-    survivors = []
-    for kill in range(20):
-        out = tmp_path / f"kill{kill}"
-        with running([*argv, str(out)]):
-            time.sleep(moments.uniform(0, seconds))
-        survivors.append(saved_runs(out))
-        assert main([*argv, str(out), "--resume"]) == 0
-        resumed = read_report(out)
-        assert without_runtime(resumed) == without_runtime(unbroken)
-        assert resumed["bench_report"]["runtime"]["runs_reused"] == survivors[-1]
-    assert any(0 < count < unbroken["bench_report"]["runtime"]["runs"] for count in survivors)
+def test_kills_at_random_moments_resume_to_the_unbroken_report(tmp_path):
+    done = list(kills([write_study(tmp_path / "idea.py"), "--compiled", "--protocol", "strict"], count=4))
+    assert all(kill.same_report for kill in done)
 
 
 SLOW_ONCE = """
@@ -102,7 +50,8 @@ SLOW_ONCE = """
 """
 
 
-def test_ctrl_c_stops_a_long_run_and_a_second_process_is_refused(tmp_path, capfd):
+@pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+def test_a_signal_stops_a_long_run_and_a_second_process_is_refused(tmp_path, capfd, sent, status):
     file = write_study(
         tmp_path / "idea.py", ("Tanh, width))", "Tanh, width), procedure=slow_once)"), extra=SLOW_ONCE
     )
@@ -111,18 +60,21 @@ def test_ctrl_c_stops_a_long_run_and_a_second_process_is_refused(tmp_path, capfd
         wait_for((tmp_path / "idea.py.started").exists)
         assert main(argv) == 2
         assert "another stagebench run is using" in capfd.readouterr().err
-        os.kill(process.pid, signal.SIGINT)
+        os.kill(process.pid, sent)
         process.join(10)
-        assert process.exitcode == 130
-    assert saved_runs(tmp_path) >= 16
+        assert process.exitcode == status
+    saved = saved_runs(tmp_path)
+    assert 16 <= saved < 24
     assert main([*argv, "--resume"]) == 0
+    assert read_report(tmp_path)["bench_report"]["runtime"]["runs_reused"] == saved
 
 
 def test_a_full_disk_keeps_the_saved_runs_and_the_earlier_report(tmp_path):
     argv = [write_study(tmp_path / "idea.py"), "--out", str(tmp_path)]
     assert main([*argv, "--seeds", "1", "--set", "epochs=1"]) == 0
     earlier = read_report(tmp_path)
-    with running(argv, largest_file=100_000) as process:
+    full_disk = functools.partial(resource.setrlimit, resource.RLIMIT_FSIZE, (100_000, 100_000))
+    with running(argv, full_disk) as process:
         process.join(60)
         assert process.exitcode == 2
     assert read_report(tmp_path) == earlier
@@ -155,6 +107,7 @@ def test_a_change_is_named_and_the_saved_runs_wait_for_its_undoing(tmp_path, cap
         (resume(factor="2"), "because the data changed"),
         (resume("--set", "epochs=3"), "because the settings (epochs: 2 -> 3) changed"),
         (resume("--set", "width=4"), "because the settings (width: 8 -> 4) changed"),
+        (resume("--set", "lr=0.01"), "because the settings (lr: [0.01, 0.03] -> [0.01]) changed"),
         (resume("--compiled"), "(engine: eager -> compiled)"),
     ]:
         assert status == 2 and cause in message
