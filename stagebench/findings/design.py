@@ -97,10 +97,10 @@ def _check_stuck(arm: ArmReading, other: ArmReading) -> None:
 
 
 def _check_identical(baseline: ArmReading, idea: ArmReading) -> None:
-    sweeps = [[entry.mean for entry in arm.sweep] for arm in (baseline, idea)]
+    baseline_means, idea_means = ([entry.mean for entry in arm.sweep] for arm in (baseline, idea))
     for what, field, first, second in (
         ("per-seed values", idea.results.get("per_seed"), baseline.values or [], idea.values or []),
-        ("sweeps", idea.sweep_field, *sweeps),
+        ("sweeps", idea.sweep_field, baseline_means, idea_means),
     ):
         if _agree(first, second):
             field.note(

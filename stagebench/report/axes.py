@@ -21,11 +21,11 @@ class Axis:
         share = (_scaled(value, self.log) - self.low) / (self.high - self.low)
         return round(self.start + share * (self.end - self.start), 1)
 
-    def ticks(self, most: int = 5) -> list[tuple[float, str]]:
+    def ticks(self, most: int = 6) -> list[tuple[float, str]]:
         """(pixel, label) at round values."""
         if self.log:
             decades = range(math.floor(self.low), math.ceil(self.high))
-            stride = math.ceil(len(decades) / (most + 1))
+            stride = math.ceil(len(decades) / most)
             span = self.high - self.low
             factors = (1, 2, 5) if span < 1.7 else (1, 3) if span < 3 else (1,)
             values = [factor * 10.0**decade for decade in decades[::stride] for factor in factors]

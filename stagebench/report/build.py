@@ -122,7 +122,8 @@ def _protocol(outcome: StudyOutcome) -> dict[str, Any]:
     if not protocol.auto_seeds:
         return described
     looks = looks_taken(outcome.baseline.per_seed, [arm.per_seed for arm in outcome.ideas], outcome.rule)
-    return {**described, "stopping_rule": prose.STOPPING_RULE, "looks": [asdict(look) for look in looks]}
+    stopping_rule = prose.stopping_rule(protocol.name)
+    return {**described, "stopping_rule": stopping_rule, "looks": [asdict(look) for look in looks]}
 
 
 def _grid(arm: ArmOutcome) -> dict[str, list[Any]]:

@@ -76,7 +76,7 @@ def interval_chart(comparison: Comparison, reference_mean: float | None) -> Inte
     margin, diffs, ends = comparison.margin * abs(reference_mean), comparison.per_seed_diffs, comparison.ci95
     x = axis_over([-margin, margin, *_finite(diffs)], 10, WIDTH - 10)
     return IntervalChart(
-        ticks=x.ticks(),
+        ticks=x.ticks(most=5),
         zero=x.at(0),
         margin=(x.at(-margin), x.at(margin)),
         mean=x.at(comparison.delta_mean),
@@ -130,7 +130,8 @@ def curve_chart(curves: Sequence[Sequence[Values]]) -> Chart | None:
         return Line(style, [(x.at(i + 1), y.at(value)) for i, value in enumerate(row) if value is not None])
 
     for index, arm in enumerate(rows):
-        chart.lines.extend(line(f"{arm_style(index)} faint", row) for row in arm)
+        style = f"{arm_style(index)} faint" + (" crowded" if len(arm) > 16 else "")
+        chart.lines.extend(line(style, row) for row in arm)
     for index, arm in enumerate(rows):
         chart.lines.append(line(arm_style(index), [mean_of(column) for column in zip_longest(*arm)]))
     return chart

@@ -5,11 +5,15 @@ from stagebench.statistics.wording import config_text, evidence, figure, next_st
 
 from .schema import BenchReport, Config, Metrics, Results
 
-STOPPING_RULE = (
+_STOPPING_RULE = (
     "Seeds were added in stages. The looks at "
     + ", ".join(f"{n} seeds (level {alpha:g})" for n, alpha in LOOKS.items())
     + " share one error rate of 5%. The run stops at the first look where every idea is significant at that "
     "look's level, or has its interval at that level inside the margin."
+)
+_LONGER_TUNING = (
+    "Before the first look, tuning got more seeds while chance alone might have given the arms different "
+    "configs."
 )
 _PROTOCOL_LIMITS = {
     "stage2": "The stage2 protocol tunes on the test metric and the seeds that it reports, which flatters "
@@ -64,6 +68,10 @@ def limitations(bench: BenchReport, fixed_data: bool, own: str) -> str:
     if protocol.looks:
         sentences.append("The 95% interval is that of a fixed number of seeds; it ignores the earlier looks.")
     return " ".join([*sentences, own]).strip()
+
+
+def stopping_rule(protocol: str) -> str:
+    return f"{_STOPPING_RULE} {_LONGER_TUNING}" if protocol == "strict" else _STOPPING_RULE
 
 
 def _arm(name: str, cfg: Config, results: Results, metric: str) -> str:

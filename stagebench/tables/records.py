@@ -37,7 +37,7 @@ def _columns(value: Any, source: str) -> dict[str, list[Any]]:
         return _from_rows(value, source)
     if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
         return _from_rows([value["columns"], *value["data"]], source)
-    parts = {name: part for name, part in value.items() if isinstance(part, dict | list)}
+    parts: dict[str, Any] = {name: part for name, part in value.items() if isinstance(part, dict | list)}
     records = [
         part for part in parts.values() if isinstance(part, list) and part and isinstance(part[0], dict)
     ]

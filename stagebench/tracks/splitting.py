@@ -98,7 +98,7 @@ def split(
     if classes is None and cut.standardize:
         y, info["y_mean"], info["y_std"] = _standardized(y, rows[0], None)
     train, validation, test = ((x[part], y[part]) for part in rows)
-    return Splits(train, validation, test, classes=classes, info=info)  # type: ignore[arg-type]
+    return Splits(train, validation, test, classes=classes, info=info)
 
 
 def _from_objects(name: str, array: np.ndarray) -> np.ndarray:

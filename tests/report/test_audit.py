@@ -132,16 +132,9 @@ def leaves(value, keys=()):
 
 
 # What the per-seed values do not determine.
-FREE = {"cfg", "best_cfg", "runtime", "observed", "math_check", "grids", "seeds", "tuning_seeds", "epochs"}
-FREE |= {
-    "batch_size",
-    "confidence",
-    "bench_version",
-    "constant_prediction",
-    "margin",
-    "system_judged",
-    "confirmed",
-}
+FREE = {"cfg", "best_cfg", "grids", "seeds", "tuning_seeds", "epochs", "batch_size", "margin"}
+FREE |= {"runtime", "observed", "confirmed", "math_check", "constant_prediction"}
+FREE |= {"confidence", "bench_version", "system_judged"}
 OTHER_WORDS = {
     "verdict": "idea worse (significant)",
     "system_verdict": "failed",

@@ -13,6 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from stagebench.findings.fields import ERROR_CODES
 from stagebench.report.build import FILES, build_report
 from stagebench.report.files import write_index, write_report
 from stagebench.report.outcome import Curves, MeasuredSignature, RuntimeOutcome, Trial
@@ -51,12 +52,8 @@ def test_the_files_follow_the_schema(tmp_path, study):
 def test_a_win_is_worded_from_its_figures():
     study = outcome(protocol="stage2")
     report = build_report(study)
-    assert (report.worked, report.system_verdict, report.mechanism_ok, report.confidence) == (
-        True,
-        "worked",
-        1,
-        10,
-    )
+    assert (report.worked, report.system_verdict) == (True, "worked")
+    assert (report.mechanism_ok, report.confidence) == (1, 10)
     assert report.bench_report.idea.std == pytest.approx(np.std(study.ideas[0].per_seed))
     assert report.bench_report.mechanism_signature.observed == {"dead": 0.25, "each": [0, 1, 2]}
     for part in ("beats", f"{np.mean(study.baseline.per_seed):.4g}", "8 of 8", "p = 0.0081", "was confirmed"):
@@ -178,11 +175,6 @@ def test_any_values_give_a_consistent_report_and_charts_inside_their_frames(firs
 
     study = outcome(baseline=made("a", first), ideas=[made("b", second)])
     report = build_report(study)
-    assert not {warning.code for warning in report.bench_report.warnings} & {
-        "type",
-        "arithmetic",
-        "verdict",
-        "selection",
-    }
+    assert not {warning.code for warning in report.bench_report.warnings} & set(ERROR_CODES)
     coordinates = re.findall(r' (?:c[xy]|[xy][12]?)="(.*?)"', report_page(report, study))
     assert all(0 <= float(coordinate) <= 380 for coordinate in coordinates)

@@ -75,16 +75,12 @@ def test_the_sign_test_is_the_permutation_test_on_signs(wins, losses):
 
 
 def test_holm_steps_down_and_can_take_a_win_away():
-    assert holm([0.04, 0.01, 0.03, 0.9]) == pytest.approx([0.09, 0.04, 0.09, 1.0 * 0.9])
+    assert holm([0.04, 0.01, 0.03, 0.9]) == pytest.approx([0.09, 0.04, 0.09, 0.9])
     baseline, better = [1.0] * 6, [0.9] * 6
     assert compare_family([(baseline, better)], Rule())[0].verdict == BETTER
     first, _ = compare_family([(baseline, better), (baseline, baseline)], Rule())
-    assert (first.p_value, first.p_holm, first.verdict, first.system_worked) == (
-        1 / 32,
-        1 / 16,
-        UNCLEAR,
-        False,
-    )
+    assert (first.p_value, first.p_holm) == (1 / 32, 1 / 16)
+    assert (first.verdict, first.system_worked) == (UNCLEAR, False)
 
 
 @settings(max_examples=60)

@@ -78,11 +78,8 @@ def test_the_direction_turns_the_verdict(run):
 def test_several_ideas_are_holm_corrected(run):
     arms = {"baseline": BASELINE, "gelu": IDEA, "shuffled": BASELINE[::-1]}
     printed = json.loads(run(arms, "--json")[1])
-    assert (list(printed), printed["gelu"]["p_value"], printed["gelu"]["p_holm"]) == (
-        ["gelu", "shuffled"],
-        2 / 256,
-        4 / 256,
-    )
+    assert list(printed) == ["gelu", "shuffled"]
+    assert (printed["gelu"]["p_value"], printed["gelu"]["p_holm"]) == (2 / 256, 4 / 256)
     assert json.loads(run(arms, "--json", "--idea", "gelu")[1])["p_holm"] is None
 
 

@@ -109,9 +109,9 @@ def test_the_constant_score_is_that_of_a_model_that_ignores_its_input():
 def test_a_prediction_of_another_shape_is_refused():
     for y, model, message in (
         (X, nn.Linear(3, 1), r"\[20, 1\].*\[20, 3\]"),
-        (Y > 0, lambda x: x[:, 0], "per class"),
+        (np.arange(100) % 2, lambda x: x[:, 0], "per class"),
     ):
-        track = track_from_arrays(X, y if y.ndim > 1 else np.arange(100) % 2)
+        track = track_from_arrays(X, y)
         with pytest.raises(InputError, match=message):
             track.loss(model, *track.data.test)
 

@@ -15,10 +15,8 @@ from stagebench import (
 
 def test_digit_patches_are_squares_of_the_same_images():
     table, tokens = digits_track().data, digits_track(patch=2).data
-    assert (table.outputs, sum(len(part[0]) for part in (table.train, table.validation, table.test))) == (
-        10,
-        1797,
-    )
+    assert table.outputs == 10
+    assert sum(len(part[0]) for part in (table.train, table.validation, table.test)) == 1797
     assert torch.equal(tokens.test[0][:, 6], table.test[0].view(-1, 8, 8)[:, 2:4, 4:6].flatten(1))
     assert torch.equal(tokens.test[1], table.test[1])
     with pytest.raises(InputError, match="1, 2 or 4"):
