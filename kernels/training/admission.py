@@ -1,6 +1,7 @@
 """Picks the fastest engine that is right for a run's step, and says why a faster one is not."""
 
-from collections.abc import Callable, Hashable
+import operator
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
@@ -25,7 +26,19 @@ _MOST_REMEMBERED = 256
 class Admitted:
     engine: str
     snapshot: Snapshot | None = None  # the Python state that the engine's step stands for
-    profile: StepProfile | None = None  # the eager engine finds its own, in its first step
+    parts: tuple[Any, ...] = ()  # the run's model, loss and optimiser at that time
+
+    def stands_for(self, state: RunState) -> bool:
+        """Whether a fast engine's step is still the one that the user's code would take."""
+        if self.snapshot is None or not all(map(operator.is_, self.parts, _parts(state))):
+            return False
+        if self.snapshot.change() or _parameter_hook(self.snapshot):
+            return False
+        return self.engine != "native" or not engine_module("native").is_stale(state)
+
+
+def _parts(state: RunState) -> tuple[Any, ...]:
+    return state.model, state.loss, state.optimizer
 
 
 class Admission:
@@ -54,8 +67,8 @@ class Admission:
         if snapshot.reach.opaque:
             reason = f"the step can reach {snapshot.reach.opaque}, whose state cannot be checked"
             return self.refuse(Unsupported(reason, definition_line(state.loss.function)))
-        if hook := _hook(snapshot):
-            return self.refuse(hook)
+        if hook := _module_hook(snapshot) or _parameter_hook(snapshot):
+            return self.refuse(Unsupported("the model has a backward hook", definition_line(hook)))
         shape = outline(state, snapshot)
         profile = self._profile(state, snapshot, shape)
         check(profile)
@@ -75,7 +88,7 @@ class Admission:
                 self.announce(
                     f"training on {engine}: " + "; ".join(f"not {e}: {r}" for e, r in refusals.items())
                 )
-            return Admitted("eager") if engine == "eager" else Admitted(engine, snapshot, profile)
+            return Admitted("eager") if engine == "eager" else Admitted(engine, snapshot, _parts(state))
         return self.refuse(refusals[self.engine])
 
     def refuse(self, refusal: Unsupported) -> Admitted:
@@ -98,12 +111,16 @@ class Admission:
             raise Unsupported(effect, definition_line(state.loss.function))
 
     def _profile(self, state: RunState, snapshot: Snapshot, shape: Hashable) -> StepProfile:
-        key = (shape, len(state.order.indices(state.step)))
+        key = (shape, state.order.rows, state.order.batch_size)
         profile = self._profiles.get(key)
         if profile is None:
             if len(self._profiles) >= _MOST_REMEMBERED:
                 self._profiles.clear()
-            profile = self._profiles[key] = _dry_step(state, snapshot, self._device)
+            steps = state.order.one_of_each_size(state.step)
+            found = [_dry_step(state, step, snapshot, self._device) for step in steps]
+            profile = self._profiles[key] = replace(
+                found[0], obstacle=found[0].obstacle or found[-1].obstacle
+            )
         return profile
 
 
@@ -112,7 +129,7 @@ def engine_module(name: str) -> Any:
     return import_module(f".{name}", __package__)
 
 
-def _dry_step(state: RunState, snapshot: Snapshot, device: torch.device) -> StepProfile:
+def _dry_step(state: RunState, step: int, snapshot: Snapshot, device: torch.device) -> StepProfile:
     """A real step without its update. It reports the user's mistakes, and finds what only eager gets right."""
     trained = [parameter for parameter in snapshot.parameters.values() if parameter.requires_grad]
     where = definition_line(state.loss.function)
@@ -133,11 +150,11 @@ def _dry_step(state: RunState, snapshot: Snapshot, device: torch.device) -> Step
             )
         if effect := trial.effect():
             return Unsupported(
-                effect, trial.locate(lambda: backward(state.compute_loss(state.batch()))) or where
+                effect, trial.locate(lambda: backward(state.compute_loss(state.batch(step)))) or where
             )
         trial.undo()
         reseed()
-        again = state.compute_loss(state.batch())
+        again = state.compute_loss(state.batch(step))
         if not torch.allclose(again, loss, rtol=1e-6 if loss.is_cpu else 1e-4, atol=0, equal_nan=True):
             return Unsupported("the loss differs between two calls on the same batch and seed", where)
         return None
@@ -145,18 +162,21 @@ def _dry_step(state: RunState, snapshot: Snapshot, device: torch.device) -> Step
     gradients = [parameter.grad for parameter in trained]
     with undone(snapshot, device) as trial:
         reseed()
-        loss, profile = inspect_forward(state, state.batch())
+        loss, profile = inspect_forward(state, state.batch(step))
         obstacle = profile.obstacle or find_obstacle(loss, trial)
     for parameter, gradient in zip(trained, gradients, strict=True):
         parameter.grad = gradient
     return replace(profile, obstacle=obstacle)
 
 
-def _hook(snapshot: Snapshot) -> Unsupported | None:
-    tables: list[Any] = [
-        table for each in snapshot.modules for table in (each._backward_hooks, each._backward_pre_hooks)
-    ]
-    for tensor in snapshot.parameters.values():
-        tables += (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
-    hook = next((hook for table in tables if table for hook in table.values()), None)
-    return None if hook is None else Unsupported("the model has a backward hook", definition_line(hook))
+def _module_hook(snapshot: Snapshot) -> Any:
+    return _first(table for m in snapshot.modules for table in (m._backward_hooks, m._backward_pre_hooks))
+
+
+def _parameter_hook(snapshot: Snapshot) -> Any:
+    parameters = snapshot.parameters.values()
+    return _first(table for p in parameters for table in (p._backward_hooks, p._post_accumulate_grad_hooks))
+
+
+def _first(tables: Iterable[Any]) -> Any:
+    return next((hook for table in tables if table for hook in table.values()), None)

@@ -288,6 +288,7 @@ def carry_out(
     with reported():
         offered = {**(recipe.extras(job.seed) if recipe.extras else {}), **job.config, "seed": job.seed}
         state = starter.start(recipe, job, offered, starter.data(job, offered))
+        trainer.memory.require(state)
         lane = Lane(state, Ledger(trainer.admission.candidates(stepwise=False)[0]))
         run = Handle(trainer, starter, recipe, offered, lane, stream)
         run.config, run._report = dict(job.config), report

@@ -59,9 +59,14 @@ def rehearse(
     device: str | torch.device = "cpu",
     threads: int | None = None,
     announce: Callable[[str], None] | None = None,
+    watch: Callable[[Lane, int], None] | None = None,
 ) -> Rehearsal:
-    """Goes through a run's every stage with a few timed steps of each, and skips the other steps."""
+    """Goes through a run's every stage with a few timed steps of each, and skips the other steps.
+
+    `watch` sees each stretch of steps: the admitted lane, and the number of steps, skipped ones included.
+    """
     trainer = _prepare(_Rehearser, recipe, [job], engine, device, threads, announce, 1)()
+    trainer.watch = watch
     [(_, run)] = _run(lambda: trainer, recipe, [job], lambda _: None)
     return Rehearsal(run.engine, trainer.seconds, trainer.threads if trainer.parallel else 1)
 
@@ -69,6 +74,7 @@ def rehearse(
 class _Rehearser(Trainer):
     seconds = 0.0
     parallel = True
+    watch: Callable[[Lane, int], None] | None = None
     _TIMED_STEPS = 4
 
     def admit(self, lane: Lane) -> None:
@@ -91,6 +97,8 @@ class _Rehearser(Trainer):
         self.seconds += step_seconds * len(factors)
         self.parallel &= self.uses_pool(lane)
         if not state.diverged:
+            if self.watch is not None:
+                self.watch(lane, len(factors))
             state.losses += state.losses[-1:] * (end - state.step)
             state.step = end
 

@@ -25,9 +25,11 @@ class Memory:
         cuda = device.type == "cuda"
         self.available = torch.cuda.mem_get_info(device)[0] if cuda else resources.available_memory()
         self._kept_runs = kept_runs
+        self._sampled: set[tuple[int, int]] = set()
 
-    def require(self, state: RunState, weight_bytes: int, activation_bytes: int) -> int:
+    def require(self, state: RunState, activation_bytes: int = 0) -> int:
         """The bytes that training this run takes, if the job fits."""
+        weight_bytes = _weight_bytes(state)
         weights = _COPIES_OF_A_WEIGHT * weight_bytes
         activations = _COPIES_OF_AN_ACTIVATION * activation_bytes
         results = self._kept_runs * (weight_bytes + _BYTES_PER_LOSS * state.steps)
@@ -40,10 +42,13 @@ class Memory:
             )
         return weights + activations
 
-    def require_before_first_step(self, state: RunState, weight_bytes: int) -> None:
+    def require_before_first_step(self, state: RunState) -> None:
         """Scales up from a few rows, where even one trial of a whole batch might not fit."""
-        self.require(state, weight_bytes, 0)
-        rows = state.order.batch_size
+        rows, weight_bytes = state.order.batch_size, _weight_bytes(state)
+        if (rows, weight_bytes) in self._sampled:
+            return
+        self._sampled.add((rows, weight_bytes))
+        self.require(state)
         elements = rows * sum(column[0].numel() for column in state.data)
         if rows <= _SAMPLE_ROWS or elements * weight_bytes < self.available:
             return
@@ -58,7 +63,7 @@ class Memory:
                     sizes.append(inspect_forward(state, state.rows(np.arange(count)))[1].activation_bytes)
         if len(sizes) == 2:
             per_row = (sizes[1] - sizes[0]) // (_SAMPLE_ROWS // 2)
-            self.require(state, weight_bytes, sizes[1] + per_row * (rows - _SAMPLE_ROWS))
+            self.require(state, sizes[1] + per_row * (rows - _SAMPLE_ROWS))
 
     @contextmanager
     def watching_construction(self) -> Iterator[None]:
@@ -77,6 +82,10 @@ class Memory:
 
         with torch.nn.modules.module.register_module_parameter_registration_hook(count):
             yield
+
+
+def _weight_bytes(state: RunState) -> int:
+    return sum(parameter.nbytes for parameter in state.model.parameters())
 
 
 def _size(count: float) -> str:

@@ -8,6 +8,7 @@ import logging
 import random
 import sys
 import types
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -239,6 +240,8 @@ class Reach:
             self._hold(value, (value.__self__,), FIXED)
         elif isinstance(value, staticmethod | classmethod):
             self._hold(value, (value.__func__,), FIXED)
+        elif isinstance(value, weakref.ref):  # recurrent layers keep some
+            self._hold(value, (value(),), FIXED)
         elif isinstance(value, property):
             self._hold(value, (value.fget, value.fset), FIXED)
         else:

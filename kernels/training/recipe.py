@@ -52,7 +52,6 @@ class Recipe:
     # (handle) after each epoch, and where a run ends within one, with `handle.evaluated` in evaluation mode
     # and no gradients. What it returns is appended to `observations`.
     observe: Callable[[Any], Any] | None = None
-    stream: int = 0  # another value gives a seed another batch order and other draws during training
 
     def __post_init__(self) -> None:
         check_count("epochs", self.epochs)

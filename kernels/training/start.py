@@ -65,15 +65,13 @@ class Starter:
             before = capture(self._device)
             recipe.initialise(model, job)
             before.restore()
-        if recipe.stream:
-            seed_all(derive_key(job.seed, "draws", recipe.stream), self._device)
         if self._device.type != "cpu":
             model.to(self._device)
-        shuffle = derive_key(job.seed, "order", recipe.stream) if recipe.shuffle else None
+        shuffle = derive_key(job.seed, "order") if recipe.shuffle else None
         order = BatchOrder(len(data[0]), int(recipe.batch_size), shuffle)
         return RunState(
             seed=job.seed,
-            key=derive_key(job.seed, "draws", recipe.stream),
+            key=derive_key(job.seed, "draws"),
             model=model,
             data=data,
             loss=bind_loss(recipe.loss, len(data), offered),

@@ -73,19 +73,15 @@ class Trainer:
         # A hook with state of its own may count on seeing one run after another.
         self.scheduler.alone = hook.writable
         self._hook_reads_gradients = any(re.search("(?<!no_)(?<!requires_)grad", n) for n in hook.names)
-        self._sized: set[tuple[int, int]] = set()
 
     def admit(self, lane: Lane) -> None:
         """Needed whenever the user's code may have changed the step."""
-        state = lane.state
-        weight_bytes = _weight_bytes(state)
-        if (size := (weight_bytes, state.order.batch_size)) not in self._sized:
-            self.memory.require_before_first_step(state, weight_bytes)
-            self._sized.add(size)
+        if lane.admitted.stands_for(lane.state):
+            return
+        self.memory.require_before_first_step(lane.state)
         lane.profile = None
         self._enter(
-            lane,
-            self.admission.admit(state, lane.stepwise, lambda found: self._check(lane, found, weight_bytes)),
+            lane, self.admission.admit(lane.state, lane.stepwise, lambda found: self._check(lane, found))
         )
 
     def chunk_size(self, lane: Lane) -> int:
@@ -118,11 +114,11 @@ class Trainer:
         lane.admitted = admitted
         lane.ledger.engine = max(lane.ledger.engine, admitted.engine, key=FASTEST_FIRST.index)
 
-    def _check(self, lane: Lane, profile: StepProfile, weight_bytes: int) -> None:
+    def _check(self, lane: Lane, profile: StepProfile) -> None:
         lane.profile = profile
         lane.ledger.largest_activations = max(lane.ledger.largest_activations, profile.activation_bytes)
         task = self.scheduler.task
-        task.bytes = max(task.bytes, self.memory.require(lane.state, weight_bytes, profile.activation_bytes))
+        task.bytes = max(task.bytes, self.memory.require(lane.state, profile.activation_bytes))
         if lane.state.step == 0:
             check_rows(lane.state, profile)
 
@@ -160,7 +156,7 @@ class Trainer:
         with reported(state.loss.function):
             loss.backward()
         if profile is not None:
-            self._check(lane, profile, _weight_bytes(state))
+            self._check(lane, profile)
         self._bill(lane, 1)
         return loss.detach()
 
@@ -202,11 +198,7 @@ class Trainer:
             return False
         if lane.hook is not None:
             lane.hook()
-        snapshot = lane.admitted.snapshot
-        if snapshot is None:
-            return False
-        native = lane.admitted.engine == "native"
-        return bool(snapshot.change()) or (native and engine_module("native").is_stale(lane.state))
+        return lane.admitted.engine != "eager" and not lane.admitted.stands_for(lane.state)
 
     def _readmit(self, lane: Lane) -> None:
         lane.readmissions += 1
@@ -231,7 +223,3 @@ def _record(state: RunState, losses: Sequence[float]) -> None:
     state.losses += losses
     state.step += len(losses)
     state.diverged = not math.isfinite(losses[-1])
-
-
-def _weight_bytes(state: RunState) -> int:
-    return sum(parameter.nbytes for parameter in state.model.parameters())

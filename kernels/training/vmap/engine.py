@@ -42,13 +42,14 @@ def admit(state: RunState, snapshot: Snapshot, outline: Hashable, kinds: dict[Ha
     if kind is None:
         if len(kinds) >= _MOST_REMEMBERED:
             kinds.clear()
-        kind = kinds[key] = Kind(_try_stacking(state, snapshot))
+        refusals = (_try_stacking(state, step, snapshot) for step in state.order.one_of_each_size(state.step))
+        kind = kinds[key] = Kind(next(filter(None, refusals), None))
     if kind.refusal is not None:
         raise Unsupported(*kind.refusal.args)
     state.compiled = _Compiled(kind, snapshot)
 
 
-def _try_stacking(state: RunState, snapshot: Snapshot) -> Unsupported | None:
+def _try_stacking(state: RunState, step: int, snapshot: Snapshot) -> Unsupported | None:
     where, device = definition_line(state.loss.function), state.data[0].device
     parameters = list(trained_parameters(state).values())
     if {parameter.dtype for parameter in parameters} not in ({torch.float32}, {torch.float64}):
@@ -57,7 +58,7 @@ def _try_stacking(state: RunState, snapshot: Snapshot) -> Unsupported | None:
         stack: Any = None
         try:
             stack = Stack([state], [snapshot], checking=True)
-            losses, stacked = stack.losses_and_gradients(0)
+            losses, stacked = stack.losses_and_gradients(step - state.step)
         except Unsupported as refusal:
             return Unsupported(refusal.reason, refusal.where or where)
         except Exception as error:  # the plain step has worked, so it is vmap that cannot
@@ -67,7 +68,7 @@ def _try_stacking(state: RunState, snapshot: Snapshot) -> Unsupported | None:
     if stack.draws.used:  # other draws give other gradients
         return None
     with undone(snapshot, device):
-        loss = state.compute_loss(state.batch())
+        loss = state.compute_loss(state.batch(step))
         wanted = [parameter for parameter in parameters if parameter.requires_grad]
         plain = torch.autograd.grad(loss, wanted, allow_unused=True)
     found = [gradient for gradient, each in zip(stacked, parameters, strict=True) if each.requires_grad]

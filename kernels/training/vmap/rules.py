@@ -117,7 +117,7 @@ def _like(method: str) -> Callable[..., Tensor]:
 _SAMPLERS = (
     *(torch.rand, torch.randn, torch.randint, torch.randperm, torch.normal, torch.poisson),
     *(torch.bernoulli, Tensor.bernoulli, torch.multinomial, Tensor.multinomial),
-    *(torch._sample_dirichlet, torch._standard_gamma),
+    torch._standard_gamma,
 )
 _FILLS = ("uniform_", "normal_", "bernoulli_", "exponential_", "random_")
 

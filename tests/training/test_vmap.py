@@ -1,0 +1,155 @@
+"""What the vmap engine can stack, and how it forms its stacks. With a GPU, it runs there too."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from stagebench import Pattern
+from stagebench.models import TransformerTiny
+from stagebench_kernels import resources
+from stagebench_kernels.training import vmap
+from tests.training.plain import assert_losses, loop, mlp, mse, short, table
+
+
+class Sequence(nn.Module):
+    """Applies `call(layer, x)` to [batch, 6, 4]."""
+
+    def __init__(self, layer, call=lambda layer, x: layer(x)[0]):
+        super().__init__()
+        self.layer, self.call = layer, call
+        self.head = nn.Linear(call(layer, torch.ones(2, 6, 4))[0].numel(), 2)
+
+    def forward(self, x):
+        return self.head(self.call(self.layer, x).flatten(1))
+
+
+def convolutional():
+    layers = nn.Conv2d(1, 3, 3, padding=1, bias=False), nn.BatchNorm2d(3), nn.ReLU(), nn.MaxPool2d(2)
+    return nn.Sequential(nn.Unflatten(1, (1, 6)), *layers, nn.Flatten(), nn.Linear(18, 2))
+
+
+def tied():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4), nn.Flatten(), nn.Linear(24, 2))
+    model[2].weight = model[0].weight
+    return model
+
+
+def encoder(dropout=0.0, **options):
+    return nn.TransformerEncoderLayer(4, 2, 8, dropout, batch_first=True, **options)
+
+
+def causally(layer, x):
+    return layer(x, nn.Transformer.generate_square_subsequent_mask(6, x.device), is_causal=True)
+
+
+def sparse(pairs=None, labelled=False):
+    """Each seed draws its own pattern."""
+    mask = torch.rand(6, 6) < 0.5 if pairs is None else torch.randperm(36).view(6, 6) < pairs
+    labels = torch.randperm(pairs) % 3 if labelled else None
+    return TransformerTiny(
+        4, 2, 6, 8, feedforward=8, layers=1, pattern=Pattern.from_mask(mask), labels=labels
+    )
+
+
+MODELS = {
+    "deep gru": lambda: Sequence(nn.GRU(4, 3, 2, batch_first=True, bidirectional=True)),
+    "projected lstm": lambda: Sequence(nn.LSTM(4, 5, batch_first=True, proj_size=2, bias=False)),
+    "rnn, time first": lambda: Sequence(nn.RNN(4, 3), lambda rnn, x: rnn(x.transpose(0, 1))[1][0]),
+    "cell": lambda: Sequence(nn.LSTMCell(4, 3), lambda cell, x: cell(x[:, 1], cell(x[:, 0]))[1]),
+    "encoder": lambda: Sequence(encoder(), lambda layer, x: layer(x)),
+    "causal pre-norm encoder": lambda: Sequence(encoder(norm_first=True), causally),
+    "padded attention": lambda: Sequence(
+        nn.MultiheadAttention(4, 2, batch_first=True),
+        lambda layer, x: layer(x, x, x, key_padding_mask=x[..., 0] > 1.2)[0],
+    ),
+    "embedding": lambda: Sequence(nn.Embedding(2, 3), lambda layer, x: layer((x > 0).long())),
+    "convolution": convolutional,
+    "tied weights": tied,
+    "patterns of one size": lambda: sparse(14),
+    "patterns of any size": sparse,
+    "patterns with a bias": lambda: sparse(14, labelled=True),
+}
+
+
+@pytest.fixture
+def stacks(monkeypatch):
+    """The number of runs in each stack that was served."""
+    sizes, serve = [], vmap.serve
+    monkeypatch.setattr(vmap, "serve", lambda requests: sizes.append(len(requests)) or serve(requests))
+    return sizes
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize("name", MODELS)
+def test_one_stack_matches_a_loop_for_each_run(name, device, stacks):
+    data = table(20, 6, 4)
+    for run in short(MODELS[name], data, seeds=range(3), engine="vmap", device=device):
+        model, losses = loop(MODELS[name], data, seed=run.seed)
+        assert_losses(run.losses, losses, 1e-3)
+        torch.testing.assert_close(run.model.cpu()(data[0]), model(data[0]), rtol=1e-3, atol=1e-3)
+    assert stacks == [3] or name == "patterns of any size"
+
+
+def test_double_precision_stays_double(device):
+    data = tuple(column.double() for column in table())
+    [run] = short(lambda: mlp().double(), data, engine="vmap", device=device)
+    assert_losses(run.losses, loop(lambda: mlp().double(), data)[1], 1e-10)
+
+
+DRAWS = {  # a draw, its mean and its standard deviation
+    "rand_like": (torch.rand_like, 0.5, 12**-0.5),
+    "randn": (lambda x: torch.randn(x.shape, device=x.device), 0, 1),
+    "bernoulli": (lambda x: torch.bernoulli(x / 5), 0.2, 0.4),
+    "in place": (lambda x: torch.empty_like(x).exponential_(2), 0.5, 0.5),
+    "dropout": (lambda x: F.dropout(x, 0.2), 1, 0.5),
+    "randperm": (lambda x: x * torch.randperm(3, device=x.device)[0], 1, (2 / 3) ** 0.5),
+    "gamma": (lambda x: torch.distributions.Gamma(4 * x, 2).sample(), 2, 1),
+    "attention": (lambda x: F.scaled_dot_product_attention(x[None], x[None], x[None], dropout_p=0.2), 1, 0.5),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_draws_are_each_runs_own_and_rightly_distributed(name, device):
+    draw, mean, deviation = DRAWS[name]
+
+    def drawn(seeds):
+        options = {"seeds": seeds, "epochs": 20, "engine": "vmap", "device": device}
+        runs = short(mlp, (torch.ones(1, 1),), lambda m, x: draw(x).sum() + 0 * m[0].bias.sum(), **options)
+        return torch.tensor([run.losses for run in runs])
+
+    values = drawn(range(20))
+    assert values.mean().item() == pytest.approx(mean, abs=4 * deviation / 20)
+    for across in (0, 1):
+        assert values.var(across).mean().sqrt().item() == pytest.approx(deviation, rel=0.25)
+    assert torch.equal(drawn([7])[0], values[7])
+
+
+def test_rates_share_a_stack_and_shapes_do_not(stacks):
+    def make_model(width):
+        return nn.Sequential(nn.Linear(4, width), nn.Linear(width, 2))
+
+    grid = {"lr": [0.1, 0.01], "clip": [None, 1], "width": [3, 5]}
+    short(make_model, grid=grid, seeds=[0, 1], engine="vmap")
+    assert stacks == [8, 8]
+
+
+def test_stacks_are_cut_to_the_memory_budget(stacks, monkeypatch):
+    options = {"data": table(1000), "batch_size": 1000, "seeds": range(7), "engine": "vmap"}
+    together = short(**options)
+    one_run = 2 * together[0].cost.activation_bytes
+    monkeypatch.setattr(resources, "available_memory", lambda: 7 * one_run)
+    apart = short(**options)
+    assert stacks == [7, 3, 3, 1]
+    assert_losses([run.losses for run in apart], [run.losses for run in together], 1e-5)
+
+
+def test_a_diverged_run_does_not_end_a_stack_that_checks_its_probabilities(device):
+    def loss(model, x, y):
+        return F.binary_cross_entropy((model(x) * model(x).sum()).sigmoid(), (y > 0).float()) + mse(
+            model, x, y
+        )
+
+    calm, wild = short(loss=loss, grid={"lr": [0.01, 1e38]}, engine="vmap", device=device)
+    assert wild.diverged
+    assert_losses(calm.losses, loop(loss=loss)[1])
