@@ -1,4 +1,5 @@
-// Shares the tasks of one short call between threads. Not OpenMP, which clashes with torch's and with fork.
+// Shares the tasks of one short call between PyTorch's own threads. Those spin for milliseconds after each of
+// its operators, so threads of ours would find the cores taken.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +8,7 @@
 namespace stagebench {
 
 // Calls task(index, worker) for each index in [0, count), where worker < threads names the calling thread.
-// Tasks must not throw. While another caller has the helper threads, this one works alone.
+// Tasks must not throw.
 void parallel_for(int64_t count, int threads, const std::function<void(int64_t, int)>& task);
 
 }  // namespace stagebench

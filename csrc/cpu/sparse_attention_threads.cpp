@@ -13,6 +13,9 @@ namespace {
 constexpr int64_t kTaskWork = 1 << 16;
 constexpr int64_t kTasksPerThread = 8;
 
+// Between two threads' scratch spaces, so that neither one's prefetcher takes the other's cache lines.
+constexpr int64_t kScratchGap = 1024;
+
 template <class T>
 struct Kernels {
   void (*forward_queries)(const SparseOperands<T>&, const SparseForward<T>&, HeadPart, T*);
@@ -44,7 +47,7 @@ class Schedule {
   Schedule(const SparseOperands<T>& call, int threads)
       : heads_per_sample_(call.heads),
         heads_(call.batch * call.heads),
-        scratch_size_(kSparseScratchPerPair * call.pattern.pairs) {
+        scratch_size_(kSparseScratchPerPair * call.pattern.pairs + kScratchGap) {
     const double work =
         static_cast<double>(heads_) * (call.pattern.pairs + call.pattern.queries) * call.key_dim;
     tasks_ = static_cast<int64_t>(std::clamp<double>(work / kTaskWork, 1, kTasksPerThread * threads));

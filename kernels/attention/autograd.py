@@ -4,6 +4,7 @@ Operands come as in `Call`. With a PatternStack in place of the pattern, `run` s
 """
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -21,17 +22,22 @@ def attend(
 ) -> Tensor:
     if run is not None or torch._C._are_functorch_transforms_active():
         return _Transformable.apply(q, k, v, bias, run, pattern, scale)
-    return _Plain.apply(q, k, v, bias, pattern, scale)
+    return attend_on(
+        backends.choose_backend(q, v, bias, pattern.pair_count), Call(q, k, v, bias, pattern, scale)
+    )
+
+
+def attend_on(backend: ModuleType, call: Call) -> Tensor:
+    """Under plain autograd alone."""
+    return _Plain.apply(*call, backend)
 
 
 class _Plain(torch.autograd.Function):
     """The usual case. It has no setup_context, which would add the time of a small kernel to each call."""
 
     @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, pattern: Pattern, scale: float
-    ) -> Tensor:
-        backend = backends.choose_backend(q, v, bias, pattern.pair_count)
+    def forward(ctx: Any, *operands: Any) -> Tensor:
+        q, k, v, bias, pattern, scale, backend = operands
         out, saved = backend.forward(Call(q, k, v, bias, pattern, scale))
         ctx.save_for_backward(q, k, v, bias, out, saved)
         ctx.constants = backend, pattern, scale
@@ -47,7 +53,7 @@ class _Plain(torch.autograd.Function):
             grads = backend.backward(
                 Call(q, k, v, bias, pattern, scale), out, saved, grad_out, ctx.needs_input_grad[3]
             )
-        return *grads, None, None
+        return *grads, None, None, None
 
 
 class _Transformable(torch.autograd.Function):
@@ -113,7 +119,7 @@ def _prepare(
     run: Tensor | None,
     pattern: Pattern | PatternStack,
     scale: float,
-) -> tuple[Any, Call]:
+) -> tuple[ModuleType, Call]:
     if isinstance(pattern, PatternStack):
         assert run is not None
         pattern = pattern.patterns[int(run)]

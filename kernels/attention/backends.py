@@ -21,10 +21,14 @@ def has_kernel(q: Tensor) -> bool:
 
 def choose_backend(q: Tensor, v: Tensor, bias: Tensor | None, pairs: int) -> ModuleType:
     """It depends on shapes alone, so that the backward pass and torch.compile come to the same choice."""
+    if pairs >= HANDOVER_DENSITY * q.shape[2] * v.shape[2] and dense.accepts(q, v, bias):
+        return dense
+    return sparse_backend(q)
+
+
+def sparse_backend(q: Tensor) -> ModuleType:
     if q.is_cuda:
         from . import gpu
 
         return gpu
-    if pairs >= HANDOVER_DENSITY * q.shape[2] * v.shape[2] and dense.accepts(q, v, bias):
-        return dense
     return cpu

@@ -1,7 +1,7 @@
 """The backend for dense patterns on the CPU: the kernel behind masked scaled_dot_product_attention.
 
 That kernel multiplies masked pairs by zero, so a NaN or an overflow in one of them would spread. A pass
-that meets anything not finite is therefore done again by the sparse kernel.
+that meets anything not finite is therefore done again by the sparse kernel. Half types are computed in fp32.
 """
 
 import math
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from . import cpu
 from .call import Call, Gradients
-from .layout import unit_stride, working_dtype
+from .layout import narrowed, widened
 from .pattern import Pattern
 
 # The dense backward pass rebuilds weights from an fp32 log-sum-exp. Beyond this they are off by over 1e-5.
@@ -22,17 +22,17 @@ _masks: WeakKeyDictionary[Pattern, Tensor] = WeakKeyDictionary()
 
 
 def accepts(q: Tensor, v: Tensor, bias: Tensor | None) -> bool:
-    return bias is None and q.shape[3] == v.shape[3]
+    return q.is_cpu and bias is None and q.shape[3] == v.shape[3]
 
 
 def forward(call: Call) -> tuple[Tensor, Tensor]:
     """Saves each query's log-sum-exp, or NaN to say that the sparse kernel took over."""
-    q, k, v = map(unit_stride, call[:3])
+    q, k, v = map(widened, call[:3])
     out, log_totals = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-        q, k, v, attn_mask=_additive_mask(call), scale=call.scale
+        q, k, v, attn_mask=_additive_mask(call.pattern, q.dtype), scale=call.scale
     )
     if _all_finite(q, k, out, log_totals):
-        return out, log_totals
+        return narrowed(out, call.q), log_totals
     return cpu.forward(call)[0], log_totals.fill_(math.nan)
 
 
@@ -41,28 +41,30 @@ def backward(
 ) -> Gradients:
     if log_totals.abs().max() <= LARGEST_LOG_TOTAL:
         grad_q, grad_k, grad_v = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *map(unit_stride, (grad_out, *call[:3], out)),
+            *map(widened, (grad_out, *call[:3], out)),
             log_totals,
             dropout_p=0.0,
             is_causal=False,
-            attn_mask=_additive_mask(call),
+            attn_mask=_additive_mask(call.pattern, log_totals.dtype),
             scale=call.scale,
         )
-        if _all_finite(grad_q, grad_k, grad_v):
-            return grad_q, grad_k, grad_v, None
+        if _all_finite(grad_q):  # q and k are finite, so whatever spoils the others spoils this too
+            return narrowed(grad_q, call.q), narrowed(grad_k, call.q), narrowed(grad_v, call.q), None
     return cpu.backward(call, *cpu.forward(call), grad_out, bias_needs_grad)
 
 
-def _additive_mask(call: Call) -> Tensor | None:
-    if call.pattern.density == 1:
+def _additive_mask(pattern: Pattern, dtype: torch.dtype) -> Tensor | None:
+    if pattern.density == 1:
         return None
-    mask = _masks.get(call.pattern)
-    if mask is None or mask.dtype != call.q.dtype:
-        mask = call.q.new_full(call.pattern.shape, -math.inf).masked_fill_(call.pattern.to_mask(), 0)
-        _masks[call.pattern] = mask
+    mask = _masks.get(pattern)
+    if mask is None or mask.dtype != dtype:
+        mask = torch.full(pattern.shape, -math.inf, dtype=dtype, device="cpu").masked_fill_(
+            pattern.to_mask(), 0
+        )
+        _masks[pattern] = mask
     return mask
 
 
 def _all_finite(*tensors: Tensor) -> bool:
     """A sum is the cheapest test, and one that overflows only costs time."""
-    return all(math.isfinite(x.sum(dtype=working_dtype(x.dtype))) for x in tensors)
+    return all(math.isfinite(x.sum()) for x in tensors)

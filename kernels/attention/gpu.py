@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import triton_kernels
 from .call import Call, Gradients
-from .layout import empty_heads, unit_stride
+from .layout import heads_layout, unit_stride
 from .pattern import Pattern, table_tensor
 from .table import Sections, split_table
 
@@ -23,7 +23,7 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
     q, k, v = map(unit_stride, call[:3])
     bias = None if call.bias is None else unit_stride(call.bias)
     sections = _sections_on(q.device, call.pattern)
-    out = empty_heads(q, v.shape[3])
+    out = q.new_empty_strided(*heads_layout(q, v.shape[3]))
     scores = q.new_empty((*q.shape[:2], call.pattern.pair_count), dtype=torch.float32)
     buffers = scores, sections.query_starts, sections.pair_keys
     _launch(triton_kernels.forward, call, q.shape[2], (q, k, v, bias, out), buffers)
@@ -33,7 +33,7 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
 def backward(call: Call, out: Tensor, scores: Tensor, grad_out: Tensor, bias_needs_grad: bool) -> Gradients:
     q, k, v, grad_out = map(unit_stride, (*call[:3], grad_out))
     sections = _sections_on(q.device, call.pattern)
-    grad_q, grad_k, grad_v = (empty_heads(x, x.shape[3]) for x in (q, k, v))
+    grad_q, grad_k, grad_v = (x.new_empty_strided(*heads_layout(x, x.shape[3])) for x in (q, k, v))
     weights, grad_scores = torch.empty_like(scores), torch.empty_like(scores)
     by_query = scores, weights, grad_scores, sections.query_starts, sections.pair_keys
     _launch(triton_kernels.backward_queries, call, q.shape[2], (k, v, grad_out, grad_q), by_query)

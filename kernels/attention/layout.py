@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+HALF_TYPES = (torch.float16, torch.bfloat16)
+
 
 def unit_stride(x: Tensor) -> Tensor:
     """x, copied only if it is not contiguous along its last dimension."""
@@ -11,13 +13,24 @@ def unit_stride(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def empty_heads(like: Tensor, dim: int) -> Tensor:
-    """[batch, heads, positions, dim]. Heads lie side by side if they do in `like`, so merging them is free."""
+def heads_layout(like: Tensor, dim: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape and strides of a result [batch, heads, positions, dim].
+
+    Its heads lie side by side if they do in `like`, so that merging them is free.
+    """
     batch, heads, positions, _ = like.shape
-    if 0 < like.stride(1) < like.stride(2):
-        strides = (positions * heads * dim, dim, heads * dim, 1)
-        return like.new_empty_strided((batch, heads, positions, dim), strides)
-    return like.new_empty((batch, heads, positions, dim))
+    _, head_stride, position_stride, _ = like.stride()
+    inner = (dim, heads * dim) if 0 < head_stride < position_stride else (positions * dim, dim)
+    return (batch, heads, positions, dim), (heads * positions * dim, *inner, 1)
+
+
+def widened(x: Tensor) -> Tensor:
+    """x in its working type and with a unit stride, as the CPU backends read it."""
+    return unit_stride(x.float() if x.dtype in HALF_TYPES else x)
+
+
+def narrowed(result: Tensor, operand: Tensor) -> Tensor:
+    return result if result.dtype == operand.dtype else result.to(operand.dtype)
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -31,7 +31,7 @@ class SparseSelfAttention(nn.Module):
             nn.init.zeros_(self.out_proj.bias)
 
     def forward(self, x: Tensor, pair_bias: Tensor | None = None) -> Tensor:
-        """x is [..., positions, embed_dim], as is the result. `pair_bias` [heads, pairs] adds to the scores."""
+        """x is [..., positions, embed_dim], as is the result. `pair_bias` is [heads, pairs]."""
         if x.dim() < 2 or x.shape[-1] != self.embed_dim:
             raise InputError(f"x must have the shape [..., positions, {self.embed_dim}], not {list(x.shape)}")
         packed = F.linear(x, self.in_proj_weight, self.in_proj_bias)

@@ -12,6 +12,8 @@ using namespace sparse;
 // finite, and what underflows is below exp(-47) of the largest term.
 constexpr float kSafeScore = 40.0f;
 
+constexpr int64_t kCachedFloats = 1 << 14;
+
 template <class T>
 STAGEBENCH_INLINE Rows<T> rows_of(const HeadsView<T>& view, HeadPart part) {
   return {view.data + part.sample * view.batch_stride + part.head * view.head_stride, view.position_stride};
@@ -27,15 +29,26 @@ STAGEBENCH_INLINE float* weights_of(const SparseAttention& call, HeadPart part) 
   return call.weights + (part.sample * call.heads + part.head) * call.pattern.pairs;
 }
 
-// Calls body(neighbours, pairs, number of the first pair) for each block of the part's queries.
+// Whether rows are picked too far apart, and from too large a head, to be found in the nearest caches.
+STAGEBENCH_INLINE bool is_scattered(const SparseAttention& call) {
+  const int64_t positions = larger(call.pattern.queries, call.pattern.keys);
+  return positions * call.key_dim > kCachedFloats && call.pattern.pairs < positions * positions / 32;
+}
+
+STAGEBENCH_INLINE PairList pairs_between(const SparsePattern& pattern, int64_t begin, int64_t end) {
+  const int64_t first = pattern.query_starts[begin];
+  return {pattern.pair_queries + first, pattern.pair_keys + first, first, pattern.query_starts[end] - first};
+}
+
+STAGEBENCH_INLINE Neighbours keys_of(const SparsePattern& pattern, HeadPart part) {
+  return {pattern.query_starts, pattern.pair_keys, nullptr, part.begin, part.end};
+}
+
+// Calls body(pairs) for each block of the part's queries.
 template <class Body>
 STAGEBENCH_INLINE void for_each_block(const SparsePattern& pattern, HeadPart part, Body body) {
   for (int64_t begin = part.begin; begin < part.end; begin += kSparseQueryBlock) {
-    const int64_t end = smaller(begin + kSparseQueryBlock, part.end);
-    const int64_t first = pattern.query_starts[begin];
-    body(Neighbours{pattern.query_starts, pattern.pair_keys, nullptr, begin, end},
-         PairList{pattern.pair_queries + first, pattern.pair_keys + first, pattern.query_starts[end] - first},
-         first);
+    body(pairs_between(pattern, begin, smaller(begin + kSparseQueryBlock, part.end)));
   }
 }
 
@@ -94,32 +107,34 @@ STAGEBENCH_INLINE void softmax_backward(float* grads, const float* weights, Pair
 
 }  // namespace
 
+// Each product covers the whole part before the next starts, so that one matrix at a time has the cache.
 void sparse_forward_queries(const SparseAttention& call, const SparseAttentionForward& forward, HeadPart part,
                             float* scratch) {
   float* weights = weights_of(call, part);
-  const WeightedSum out{weights, rows_of(call.v, part), rows_of(forward.out, part)};
-  for_each_block(call.pattern, part, [&](Neighbours keys, PairList pairs, int64_t first) {
-    float* scores = weights + first;
-    pair_dots(rows_of(call.q, part), rows_of(call.k, part), call.key_dim, pairs, scores);
-    if (!scale_and_bias(scores, pairs.count, call.scale, pairs_of(forward.bias, part, first))) {
-      shift_scores(scores, pairs, scratch + first);
+  pair_dots(rows_of(call.q, part), rows_of(call.k, part), call.key_dim,
+            pairs_between(call.pattern, part.begin, part.end), is_scattered(call), weights);
+  for_each_block(call.pattern, part, [&](PairList pairs) {
+    float* scores = weights + pairs.first;
+    if (!scale_and_bias(scores, pairs.count, call.scale, pairs_of(forward.bias, part, pairs.first))) {
+      shift_scores(scores, pairs, scratch + pairs.first);
     }
-    softmax(scores, pairs, scratch + first);
-    weighted_sums<false>(keys, call.value_dim, out);
+    softmax(scores, pairs, scratch + pairs.first);
   });
+  weighted_sums<false>(keys_of(call.pattern, part), call.value_dim, is_scattered(call),
+                       WeightedSum{weights, rows_of(call.v, part), rows_of(forward.out, part)});
 }
 
 void sparse_backward_queries(const SparseAttention& call, const SparseAttentionBackward& backward,
                              HeadPart part, float* scratch) {
   float* grad_dots = scratch + call.pattern.pairs;
-  const WeightedSum grad_q{grad_dots, rows_of(call.k, part), rows_of(backward.grad_q, part)};
-  for_each_block(call.pattern, part, [&](Neighbours keys, PairList pairs, int64_t first) {
-    pair_dots(rows_of(backward.grad_out, part), rows_of(call.v, part), call.value_dim, pairs,
-              grad_dots + first);
-    softmax_backward(grad_dots + first, weights_of(call, part) + first, pairs, call.scale,
-                     pairs_of(backward.grad_bias, part, first), scratch + first);
-    weighted_sums<false>(keys, call.key_dim, grad_q);
+  pair_dots(rows_of(backward.grad_out, part), rows_of(call.v, part), call.value_dim,
+            pairs_between(call.pattern, part.begin, part.end), is_scattered(call), grad_dots);
+  for_each_block(call.pattern, part, [&](PairList pairs) {
+    softmax_backward(grad_dots + pairs.first, weights_of(call, part) + pairs.first, pairs, call.scale,
+                     pairs_of(backward.grad_bias, part, pairs.first), scratch + pairs.first);
   });
+  weighted_sums<false>(keys_of(call.pattern, part), call.key_dim, is_scattered(call),
+                       WeightedSum{grad_dots, rows_of(call.k, part), rows_of(backward.grad_q, part)});
 }
 
 // Walks the transposed pattern, so each key's gradients are written once, and by one thread.
@@ -131,11 +146,12 @@ void sparse_backward_keys(const SparseAttention& call, const SparseAttentionBack
   const WeightedSum grad_k{scratch + pattern.pairs, rows_of(call.q, part), rows_of(backward.grad_k, part)};
   const WeightedSum grad_v{weights_of(call, part), rows_of(backward.grad_out, part),
                            rows_of(backward.grad_v, part)};
-  if (call.key_dim == call.value_dim) {
-    weighted_sums<true>(queries, call.key_dim, grad_k, grad_v);
+  const bool prefetch = is_scattered(call);
+  if (call.key_dim == call.value_dim && call.key_dim <= 4 * kLanes) {
+    weighted_sums<true>(queries, call.key_dim, prefetch, grad_k, grad_v);
   } else {
-    weighted_sums<true>(queries, call.key_dim, grad_k);
-    weighted_sums<true>(queries, call.value_dim, grad_v);
+    weighted_sums<true>(queries, call.value_dim, prefetch, grad_v);
+    weighted_sums<true>(queries, call.key_dim, prefetch, grad_k);
   }
 }
 

@@ -5,6 +5,10 @@
 
 namespace stagebench::STAGEBENCH_ISA::sparse {
 
+// Rows that are picked from a matrix too large for the nearest caches are asked for this many pairs early.
+constexpr int64_t kLookahead = 12;
+constexpr int64_t kCacheLine = 16;  // floats
+
 // One head's [position, dim] matrix.
 template <class T>
 struct Rows {
@@ -28,30 +32,39 @@ struct Panel {
 
   STAGEBENCH_INLINE void write(float* row, int vector, Vec x) const {
     float* to = row + vector * kLanes;
-    Ragged&& vector == Vectors - 1 ? store(to, x, last_lanes) : store(to, x);
+    if (Ragged && vector == Vectors - 1) return store(to, x, last_lanes);
+    store(to, x);
+  }
+
+  STAGEBENCH_INLINE void prefetch(const float* row) const {
+#pragma GCC unroll 4
+    for (int column = 0; column < Vectors * kLanes; column += kCacheLine) __builtin_prefetch(row + column);
   }
 };
 
+// Vectors in the widest panel: 64 columns, as far as there are registers for them.
+constexpr int kWidestPanel = kLanes == 16 ? 4 : 8;
+
 // Calls body(panel, first column) until `dim` columns are covered.
-template <int Vectors = 4, class Body>
+template <int Vectors = kWidestPanel, class Body>
 STAGEBENCH_INLINE void for_each_panel(int64_t dim, Body body, int64_t column = 0) {
   constexpr int kWidth = Vectors * kLanes;
   for (; column + kWidth <= dim; column += kWidth) body(Panel<Vectors, false>{kLanes}, column);
   if (dim - column > kWidth - kLanes) {
     body(Panel<Vectors, true>{static_cast<int>(dim % kLanes)}, column);
   } else if constexpr (Vectors > 1) {
-    for_each_panel<Vectors - 1>(dim, body, column);
+    for_each_panel<(Vectors > 4 ? 4 : Vectors - 1)>(dim, body, column);
   }
 }
 
-// Row queries[p] of one matrix meets row keys[p] of another.
+// Consecutive pairs, from number `first` on: row queries[p] of one matrix meets row keys[p] of another.
 struct PairList {
   const int32_t* queries;
   const int32_t* keys;
-  int64_t count;
+  int64_t first, count;
 };
 
-template <class P>
+template <bool Prefetch, class P>
 __attribute__((noinline)) void panel_dots(P panel, Rows<const float> by_query, Rows<const float> by_key,
                                           PairList pairs, bool add, float* dots) {
   for (int64_t pair = 0; pair < pairs.count; pair += kLanes) {
@@ -59,6 +72,7 @@ __attribute__((noinline)) void panel_dots(P panel, Rows<const float> by_query, R
     const auto products = [&](int lane) __attribute__((always_inline)) {
       const float* left = by_query[pairs.queries[pair + lane]];
       const float* right = by_key[pairs.keys[pair + lane]];
+      if (Prefetch) panel.prefetch(by_key[pairs.keys[smaller(pair + lane + kLookahead, pairs.count - 1)]]);
       Vec sum = panel.read(left, 0) * panel.read(right, 0);
       for (int i = 1; i < P::kVectors; ++i) sum += panel.read(left, i) * panel.read(right, i);
       return sum;
@@ -74,11 +88,13 @@ __attribute__((noinline)) void panel_dots(P panel, Rows<const float> by_query, R
   }
 }
 
-// dots[p] = by_query[queries[p]] . by_key[keys[p]], for dim >= 1.
+// dots[first + p] = by_query[queries[p]] . by_key[keys[p]], for dim >= 1.
 STAGEBENCH_INLINE void pair_dots(Rows<const float> by_query, Rows<const float> by_key, int64_t dim,
-                                 PairList pairs, float* dots) {
-  for_each_panel(dim, [&](auto panel, int64_t column) {
-    panel_dots(panel, by_query.from_column(column), by_key.from_column(column), pairs, column > 0, dots);
+                                 PairList pairs, bool prefetch, float* dots) {
+  for_each_panel(dim, [&]<class P>(P panel, int64_t column) {
+    const auto kernel = prefetch ? panel_dots<true, P> : panel_dots<false, P>;
+    kernel(panel, by_query.from_column(column), by_key.from_column(column), pairs, column > 0,
+           dots + pairs.first);
   });
 }
 
@@ -101,35 +117,41 @@ struct WeightedSum {
   }
 };
 
-template <bool Permuted, class P, class... Sums>
+template <bool Permuted, bool Prefetch, class P, class... Sums>
 __attribute__((noinline)) void panel_sums(P panel, Neighbours lists, int64_t column, const Sums&... wanted) {
   constexpr int kSums = sizeof...(Sums);
   const WeightedSum sums[] = {wanted.from_column(column)...};
   int64_t entry = lists.starts[lists.begin];
+  const int64_t last = lists.starts[lists.end] - 1;
   for (int64_t row = lists.begin; row < lists.end; ++row) {
     Vec totals[kSums][P::kVectors] = {};
     for (const int64_t end = lists.starts[row + 1]; entry < end; ++entry) {
       const int64_t source = lists.sources[entry], pair = Permuted ? lists.pairs[entry] : entry;
 #pragma GCC unroll 2
       for (int s = 0; s < kSums; ++s) {
+        if (Prefetch) panel.prefetch(sums[s].from[lists.sources[smaller(entry + kLookahead, last)]]);
         const float weight = sums[s].weights[pair];
-#pragma GCC unroll 4
+#pragma GCC unroll 8
         for (int i = 0; i < P::kVectors; ++i) totals[s][i] += weight * panel.read(sums[s].from[source], i);
       }
     }
 #pragma GCC unroll 2
     for (int s = 0; s < kSums; ++s) {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (int i = 0; i < P::kVectors; ++i) panel.write(sums[s].to[row], i, totals[s][i]);
+      if (Prefetch) panel.prefetch(sums[s].to[smaller(row + kLookahead, lists.end - 1)]);
     }
   }
 }
 
 // Sums over the same lists and of the same width share one walk.
 template <bool Permuted, class... Sums>
-STAGEBENCH_INLINE void weighted_sums(Neighbours lists, int64_t dim, const Sums&... sums) {
-  for_each_panel(dim,
-                 [&](auto panel, int64_t column) { panel_sums<Permuted>(panel, lists, column, sums...); });
+STAGEBENCH_INLINE void weighted_sums(Neighbours lists, int64_t dim, bool prefetch, const Sums&... sums) {
+  for_each_panel<(sizeof...(Sums) == 1 ? kWidestPanel : 4)>(dim, [&]<class P>(P panel, int64_t column) {
+    const auto kernel =
+        prefetch ? panel_sums<Permuted, true, P, Sums...> : panel_sums<Permuted, false, P, Sums...>;
+    kernel(panel, lists, column, sums...);
+  });
 }
 
 }  // namespace stagebench::STAGEBENCH_ISA::sparse
