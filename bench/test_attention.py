@@ -1,0 +1,97 @@
+"""Sparse attention beside its peers: forward plus backward, through the Python call, in fp32."""
+
+import math
+
+import pytest
+import torch
+
+from stagebench.profiling.forms import DENSE, FORMS, MASKED, OURS, Problem, Setup
+from stagebench.profiling.measuring import peak_bytes, prepare_pass, time_passes
+from stagebench.profiling.patterns import random_pattern
+
+# length -> batch, heads, head size
+SHAPES = {32: (64, 2, 32), 256: (16, 2, 32), 1024: (4, 4, 64), 4096: (1, 4, 64)}
+DENSITIES = (0.03, 0.1, 0.2, 0.28, 0.32, 0.5, 0.9, 1.0)  # two of them on either side of the handover
+TURN_SECONDS = 0.06
+
+
+def problem_of(race, length, keys_per_query=5, shape=None, **options):
+    shape = shape or SHAPES[length]
+    if not race.timed:
+        keys_per_query, length, shape = math.ceil(keys_per_query * min(32 / length, 1)), 32, (1, 2, 16)
+    return Problem(random_pattern((length, length), keys_per_query), Setup(*shape, **options))
+
+
+def seconds_per_pass(race, passes, turns):
+    timings = {}
+    length = (turns, TURN_SECONDS) if race.timed else (1, 0)
+    race.repeat(lambda: timings.update(time_passes(passes, *length)), rounds=1)
+    return {name: timing.seconds for name, timing in timings.items()}
+
+
+def passes_of(problem, names):
+    operands = problem.operands()
+    return {name: prepare_pass(FORMS[name].build(problem), operands) for name in names}
+
+
+@pytest.mark.parametrize("length", SHAPES)
+def test_against_the_peers(race, length):
+    seconds = seconds_per_pass(race, passes_of(problem_of(race, length), FORMS), 5 if length == 4096 else 9)
+    for name, each in seconds.items():
+        race.note(f"attention {length}: {name}, ms", 1e3 * each)
+    ours = seconds.pop(OURS)
+    target = 3 if length == 32 else 8
+    race.record(f"attention {length}: against the fastest peer", min(seconds.values()) / ours, target=target)
+    if length == 4096:
+        race.record("attention 4096: against dense SDPA", seconds[DENSE] / ours, target=150)
+
+
+def test_time_and_memory_grow_linearly(race):
+    """Linear growth keeps the cost of a position at 1; quadratic growth would make it 10."""
+    short, long = (6_554, 65_536) if race.timed else (66, 655)
+    problems = {n: Problem(random_pattern((n, n), 5), Setup(*SHAPES[4096])) for n in (short, long)}
+    memory = {n: peak_bytes(FORMS[OURS], problem) for n, problem in problems.items()}
+    seconds = seconds_per_pass(
+        race, {n: passes_of(problem, [OURS])[OURS] for n, problem in problems.items()}, 9
+    )
+    for what, cost, limit in (("time", seconds, 1.5), ("memory", memory, 1.05)):
+        growth = (cost[long] / long) / (cost[short] / short)
+        race.record(f"attention 65,536: {what} per position, against 6,554", growth, at_most=limit)
+
+
+@pytest.mark.parametrize(
+    ("length", "shape"), [(32, None), (256, None), (1024, (1, 4, 64)), (4096, (1, 1, 64))]
+)
+def test_never_far_behind_masked_sdpa(race, length, shape):
+    ratios = []
+    for density in DENSITIES:
+        problem = problem_of(race, length, round(density * length), shape)
+        seconds = seconds_per_pass(race, passes_of(problem, [MASKED, OURS]), turns=3)
+        ratios.append(seconds[OURS] / seconds[MASKED])
+    print(length, [round(r, 2) for r in ratios])
+    race.record(
+        f"attention {length}: time against masked SDPA, at the worst density", max(ratios), at_most=1.3
+    )
+
+
+def flex_form(problem):
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    mask = problem.pattern.to_mask().to("cuda")
+    blocks = create_block_mask(lambda b, h, query, key: mask[query, key], None, None, *mask.shape, "cuda")
+    compiled = torch.compile(flex_attention, dynamic=False)
+    return lambda q, k, v: compiled(q, k, v, block_mask=blocks)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("length", [1024, 4096])
+def test_triton_against_masked_sdpa_and_flex_attention(race, length, dtype):
+    problem = problem_of(race, length, dtype=dtype, device="cuda")
+    passes = passes_of(problem, [MASKED, OURS]) | {
+        "FlexAttention": prepare_pass(flex_form(problem), problem.operands())
+    }
+    seconds = seconds_per_pass(race, passes, turns=9)
+    ours = seconds.pop(OURS)
+    for peer, each in seconds.items():
+        race.record(f"attention {length} on a GPU, {dtype}: against {peer}", each / ours, target=1)

@@ -1,0 +1,1 @@
+"""What `python -m stagebench.profile` measures and shows."""

@@ -1,0 +1,128 @@
+"""Where each arm's training step spends its time, on one core."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from stagebench.profiling.measuring import traced
+from stagebench.runner.arms import source_of
+from stagebench.runner.batch import prepare
+from stagebench.runner.data import data_of
+from stagebench.runner.grids import first_config
+from stagebench.runner.options import Options
+from stagebench.runner.preflight import SEED, check_study
+from stagebench.runner.protocol import Protocol
+from stagebench.runner.terminal import Display
+from stagebench.runner.trainer import Trainer
+from stagebench.study import Study
+from stagebench_kernels.peak import fma_peak
+from stagebench_kernels.training import native
+from stagebench_kernels.training.jobs import rehearse
+from stagebench_kernels.training.recipe import Job
+from stagebench_kernels.training.state import RunState
+from stagebench_kernels.training.trainer import Lane
+
+_TIMED_FLOPS = 2e9  # for each stretch of native steps
+_TIMED_EAGER_STEPS = 3
+_MATRIX_PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm")
+
+
+@dataclass(frozen=True)
+class OperatorProfile:
+    """For the mean step of a run."""
+
+    operator: str
+    seconds: float
+    flops: float  # of matrix products alone
+    share_of_peak: float
+
+
+@dataclass(frozen=True)
+class ArmProfile:
+    arm: str
+    engine: str  # the slowest that any of its stages needs
+    steps: int
+    total: OperatorProfile
+    operators: list[OperatorProfile]  # the slowest first
+
+
+@dataclass(frozen=True)
+class TrainingProfile:
+    study: str
+    peak_flops_per_s: float
+    arms: list[ArmProfile]
+
+
+@dataclass
+class _Tally:
+    """Sums over all the steps of a run, so that each stage weighs as much as it lasts."""
+
+    steps: int = 0
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    flops: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+
+    def add(self, lane: Lane, steps: int) -> None:
+        self.steps += steps
+        for name, seconds, flops in _operator_times(lane):
+            self.seconds[name] += steps * seconds
+            self.flops[name] += steps * flops
+
+    def profile(self, arm: str, engine: str, peak: float) -> ArmProfile:
+        def mean(name: str, seconds: float, flops: float) -> OperatorProfile:
+            steps = max(self.steps, 1)
+            return OperatorProfile(
+                name, seconds / steps, flops / steps, flops / seconds / peak if seconds else 0
+            )
+
+        operators = [mean(name, seconds, self.flops[name]) for name, seconds in self.seconds.items()]
+        total = mean("whole step", sum(self.seconds.values()), sum(self.flops.values()))
+        return ArmProfile(arm, engine, self.steps, total, sorted(operators, key=lambda each: -each.seconds))
+
+
+def profile_study(argument: str, assignments: Sequence[str], controls: bool) -> TrainingProfile | None:
+    """None if the study did not load, which has then been reported."""
+    options = Options(controls=controls, threads=1)
+    for origin, configured, _ in prepare([argument], assignments, options).studies:
+        with origin.importable():
+            return _profile(configured.study, options)
+    return None
+
+
+def _profile(study: Study, options: Options) -> TrainingProfile:
+    trainer = Trainer(study, options, data_of(study.track), Display(study.name).say)
+    planned = Protocol.of(study, options).planned_runs()
+    trials = check_study(trainer, list(planned))
+    peak, arms = fma_peak(threads=1), []
+    for arm in (arm for arm in study.arms if arm in planned):
+        source, tally = source_of(study, arm), _Tally()
+        with trainer.blame(arm):
+            recipe = trainer.recipe(arm, {SEED: trials[source.name]} if source else None)
+            job = Job(first_config(study, arm), SEED)
+            rehearsal = rehearse(recipe, job, watch=tally.add, **trainer.engine_options(arm))
+        arms.append(tally.profile(arm.name, rehearsal.engine, peak))
+    return TrainingProfile(study.name, peak, arms)
+
+
+def _operator_times(lane: Lane) -> list[native.OperatorTime]:
+    if lane.admitted.engine != "native":
+        return _pytorch_times(lane.state)
+    assert lane.profile is not None
+    return native.profile(lane.state, steps=int(min(max(_TIMED_FLOPS / max(lane.profile.flops, 1), 8), 200)))
+
+
+def _pytorch_times(state: RunState) -> list[native.OperatorTime]:
+    """PyTorch's operators in a plain forward and backward pass."""
+    trained = [parameter for parameter in state.model.parameters() if parameter.requires_grad]
+
+    def passes() -> None:
+        for _ in range(_TIMED_EAGER_STEPS):
+            state.compute_loss(state.batch()).backward(inputs=trained)
+
+    return [
+        native.OperatorTime(
+            event.key,
+            1e-6 * event.self_cpu_time_total / _TIMED_EAGER_STEPS,
+            event.flops // _TIMED_EAGER_STEPS if event.key in _MATRIX_PRODUCTS else 0,
+        )
+        for event in traced(passes, with_flops=True).key_averages()
+    ]
