@@ -3,28 +3,81 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 CXX_SOURCES := $(shell find csrc -type f)
 PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/python -m pytest -q
+export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run test lint types
+.PHONY: run test lint types bench bench-once bench-check bench-baseline sanitize test-neon test-sixteen-lanes release-check
 
 run: $(INSTALLED)
 	$(BIN)/python -m stagebench.run --compiled
 
-test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2
+test: .venv/dev
+	OMP_NUM_THREADS=1 $(PYTEST) -n 2 --dist loadfile
 
-lint: $(INSTALLED) types
+lint: types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(filter-out %.txt %.cmake,$(CXX_SOURCES))
+	$(BIN)/clang-format --dry-run --Werror $(filter %.h %.cpp %.cu,$(CXX_SOURCES) $(wildcard tests/emulated/*))
 
 # mypy finds a package by its folder's name, so kernels/ gets a link under its import name.
-types: $(INSTALLED)
+types: .venv/dev
 	mkdir -p build/mypy && ln -sfn ../../kernels build/mypy/stagebench_kernels
 	MYPYPATH=build/mypy $(BIN)/mypy -p stagebench -p stagebench_kernels
+
+bench: .venv/bench
+	$(PYTEST) bench --ratios build/bench.json
+
+bench-once: .venv/bench
+	$(PYTEST) bench --benchmark-disable
+
+bench-check: .venv/dev
+	$(BIN)/python -m bench.check
+
+# Keeps the last `make bench` as this instruction set's baseline, and writes docs/performance.md from it.
+bench-baseline: .venv/dev
+	$(BIN)/python -m bench.document build/bench.json
+
+# A copy of the kernels, built with the sanitizers, comes first on the path. CPython itself leaks at exit.
+SANITIZED := build/sanitize/path/stagebench_kernels
+sanitize: .venv/dev
+	cmake -GNinja -S . -B build/sanitize -DCMAKE_BUILD_TYPE=None -DSTAGEBENCH_CUDA=OFF \
+	  -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" \
+	  -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
+	cmake --build build/sanitize
+	rm -rf $(SANITIZED) && mkdir -p $(SANITIZED) && cp -r kernels/. build/sanitize/_native*.so $(SANITIZED)
+	PYTHONPATH=$(dir $(SANITIZED)) OMP_NUM_THREADS=1 ASAN_OPTIONS=detect_leaks=0 \
+	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  $(PYTEST) --capture=sys tests/native tests/attention/test_kernels.py -k "not triton"
+
+# The plugin decides which kernels run, so one value of the `isa` fixture is enough.
+EMULATED := OMP_NUM_THREADS=1 $(PYTEST) -p tests.emulated.plugin tests/native \
+  --ignore tests/native/test_boundary.py -k "not avx"
+
+test-neon: .venv/dev
+	cmake -GNinja -S tests/emulated -B build/neon -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+	  -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+	cmake --build build/neon
+	$(EMULATED) --server "qemu-aarch64 build/neon/server"
+
+test-sixteen-lanes: .venv/dev
+	cmake -GNinja -S tests/emulated -B build/sixteen-lanes
+	cmake --build build/sixteen-lanes
+	$(EMULATED) --server build/sixteen-lanes/server
+
+release-check: .venv/dev
+	$(BIN)/python scripts/check_release.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 $(INSTALLED): pyproject.toml setup.py constraints.txt CMakeLists.txt $(CXX_SOURCES) | $(BIN)/python
-	$(PIP_INSTALL) --editable '.[dev,ray]'
+	$(PIP_INSTALL) --editable .
 	touch $@
+
+# Installs the dependency group of that name without building the package again.
+.venv/dev .venv/bench: .venv/%: $(INSTALLED)
+	$(BIN)/pip install --quiet "pip>=25.1"
+	$(PIP_INSTALL) --group $*
+	touch $@
+
+.venv/bench: .venv/dev

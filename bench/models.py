@@ -12,6 +12,7 @@ from stagebench.models import MlpTiny, RnnSmall, TransformerTiny
 
 BATCHES_PER_EPOCH = 19
 CHARACTERS = 65
+LEARNING_RATE = 1e-3
 
 
 def mse(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
@@ -37,13 +38,13 @@ class Workload:
         return 3 * 2 * self.multiply_adds * self.batch_size
 
     def data(self, batches: int = BATCHES_PER_EPOCH) -> tuple[Tensor, Tensor]:
-        generator, shape = torch.Generator().manual_seed(0), (batches * self.batch_size, *self.sample)
+        generator = torch.Generator().manual_seed(0)
+        shape, rows = (BATCHES_PER_EPOCH * self.batch_size, *self.sample), batches * self.batch_size
         if self.loss is next_character:
-            text = torch.randint(CHARACTERS, shape, generator=generator)
+            text = torch.randint(CHARACTERS, shape, generator=generator)[:rows]
             return text, text.roll(-1, 1)
-        return torch.randn(shape, generator=generator), torch.randn(
-            shape[0], self.outputs, generator=generator
-        )
+        x = torch.randn(shape, generator=generator)
+        return x[:rows], torch.randn(len(x), self.outputs, generator=generator)[:rows]
 
 
 def normed_mlp(width: int) -> nn.Module:
@@ -164,3 +165,5 @@ OTHERS = {
     ),
     "attention by hand": Workload(HandAttention, (32, 1), 1, 32 * 32 * (1 + 4 * 32 + 2 * 32) + 32),
 }
+
+WIDE_MLP = Workload(partial(MlpTiny, width=1024), (16,), 6, mlp_products(1024), 512)

@@ -63,10 +63,15 @@ float* thread_workspace(int64_t size) {
   };
   thread_local std::vector<Line> lines;
   const size_t needed = (size + 15) / 16;
-  if (lines.size() < needed || lines.size() > 4 * needed + (1 << 16)) {
+#if defined(__SANITIZE_ADDRESS__)
+  const size_t spare = 0;  // room left by a larger plan would hide an overrun
+#else
+  const size_t spare = 3 * needed + (1 << 16);
+#endif
+  if (lines.size() < needed || lines.size() > needed + spare) {
     Line poison;
     std::ranges::fill(poison.values, std::numeric_limits<float>::quiet_NaN());
-    lines = {};
+    lines = std::vector<Line>();  // frees the old one first
     lines = std::vector<Line>(needed, poison);
   }
   return lines.data()->values;

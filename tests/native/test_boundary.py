@@ -37,7 +37,7 @@ def real_step(name):
     else:
         model, data, loss = CORPUS[name].make_model(), CORPUS[name].data, CORPUS[name].loss
     data = tuple(column[:4] for column in data)
-    with mock.patch.object(_native, "Plan", lambda *fields: fields):
+    with mock.patch.object(_native, "Plan", tuple):
         binding = bound(model, loss, data, slices=2)
     residents = [as_floats(tensor) for tensor in binding.residents]
     return as_lists(binding.plan.native), residents, binding.patterns, list(map(as_column, data))
@@ -45,7 +45,7 @@ def real_step(name):
 
 def run(fields, residents, patterns, columns, rows=range(4)):
     step = columns, np.array(rows), np.array([len(rows)]), np.zeros(1, np.float32), 0, 0
-    return _native.differentiate((_native.Plan(*fields), residents, patterns), step, [])
+    return _native.differentiate((_native.Plan(fields), residents, patterns), step, [])
 
 
 def integer_places(item):
@@ -93,7 +93,7 @@ def test_a_bad_instruction_is_named(damage, message):
     fields = copy.deepcopy(real_step("gru")[0])
     damage(first_product(fields), fields[0])
     with pytest.raises(ValueError, match=message):
-        _native.Plan(*fields)
+        _native.Plan(fields)
 
 
 def test_arguments_that_do_not_fit_the_plan_are_refused():

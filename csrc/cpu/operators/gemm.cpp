@@ -12,85 +12,120 @@ constexpr int max_rows(int vectors) { return vectors == kMaxVectors ? 6 : 8; }
 // Keeps a panel of b in the first-level cache while the rows of a pass by.
 constexpr int64_t kDepthBlock = 128;
 
-#define EACH_SUM(statement)                                     \
-  _Pragma("GCC unroll 8") for (int i = 0; i < Height; ++i) {    \
-    _Pragma("GCC unroll 4") for (int j = 0; j < Vectors; ++j) { \
-      [[maybe_unused]] const int64_t at = column + j * kLanes;  \
-      [[maybe_unused]] Vec& sum = sums[i][j];                   \
-      statement;                                                \
-    }                                                           \
+// Calls visit(sum, its address in the rows from `first` on, the vector's number in the row).
+template <int Height, int Vectors, class Visit>
+STAGEBENCH_INLINE void for_each_sum(Vec (&sums)[Height][Vectors], float* first, int64_t stride, Visit visit) {
+#pragma GCC unroll 8
+  for (int i = 0; i < Height; ++i, first += stride) {
+    asm("" : "+r"(first));  // or GCC keeps a pointer for every sum, on the stack
+#pragma GCC unroll 4
+    for (int j = 0; j < Vectors; ++j) visit(sums[i][j], first + j * kLanes, j);
   }
+}
+
+// The columns that a stack of tiles covers, and where their part of b lies.
+struct Panel {
+  int64_t column;
+  Rows b;
+};
 
 // `count` tiles, one below the other. Lanes past the last column compute on whatever lies there, unstored.
 template <int Height, int Vectors>
-void tiles(const Gemm& g, int64_t row, int64_t count, int64_t column) {
-  const int last_lanes = smaller<int64_t>(kLanes, g.n - column - (Vectors - 1) * kLanes);
-  const int64_t a_row = g.a.row_stride, a_column = g.a.column_stride, b_row = g.b.stride;
+void tiles(const Gemm& g, const Panel& panel, int64_t row, int64_t count) {
+  const int last_lanes = smaller<int64_t>(kLanes, g.n - panel.column - (Vectors - 1) * kLanes);
+  const int64_t a_row = g.a.row_stride, a_column = g.a.column_stride, b_row = panel.b.stride;
   for (; count > 0; --count, row += Height) {
-    const Rows c{g.c.data + row * g.c.stride, g.c.stride};
     Vec sums[Height][Vectors];
+    const auto over = [&](const Rows& rows, auto visit) __attribute__((always_inline)) {
+      for_each_sum(sums, rows.data + row * rows.stride + panel.column, rows.stride, visit);
+    };
     if (g.accumulate) {
-      EACH_SUM(sum = load(c.data + i * c.stride + at));
-    } else if (g.bias) {
-      EACH_SUM(sum = load(g.bias + at));
+      over(g.c, [](Vec& sum, float* at, int) { sum = load(at); });
     } else {
-      EACH_SUM(sum = Vec{});
+      Vec start[Vectors];
+#pragma GCC unroll 4
+      for (int j = 0; j < Vectors; ++j) start[j] = g.bias ? load(g.bias + panel.column + j * kLanes) : Vec{};
+      over(g.c, [&](Vec& sum, float*, int j) { sum = start[j]; });
     }
 
-    const float* a = g.a.data + row * a_row;
-    const float* b = g.b.data + column;
+    const float *a = g.a.data + row * a_row, *b = panel.b.data;
     int64_t depth = g.k;
     do {
       Vec right[Vectors];
 #pragma GCC unroll 4
       for (int j = 0; j < Vectors; ++j) right[j] = load(b + j * kLanes);
-      EACH_SUM(sum += splat(a[i * a_row]) * right[j]);
+#pragma GCC unroll 8
+      for (int i = 0; i < Height; ++i) {
+#pragma GCC unroll 4
+        for (int j = 0; j < Vectors; ++j) sums[i][j] += splat(a[i * a_row]) * right[j];
+      }
       a += a_column;
       b += b_row;
     } while (--depth > 0);
 
-    if (g.addend.data) EACH_SUM(sum += load(g.addend.data + (row + i) * g.addend.stride + at));
-    if (g.relu) EACH_SUM(sum = at_least(Vec{}, sum));
-    if (g.gate.data) EACH_SUM(sum = load(g.gate.data + (row + i) * g.gate.stride + at) <= 0.0f ? Vec{} : sum);
+    if (g.addend.data) over(g.addend, [](Vec& sum, float* at, int) { sum += load(at); });
+    if (g.relu) over(g.c, [](Vec& sum, float*, int) { sum = at_least(Vec{}, sum); });
+    if (g.gate.data) over(g.gate, [](Vec& sum, float* at, int) { sum = load(at) <= 0.0f ? Vec{} : sum; });
     if (last_lanes == kLanes) {
-      EACH_SUM(store(c.data + i * c.stride + at, sum));
+      over(g.c, [](Vec& sum, float* at, int) { store(at, sum); });
     } else {
-      EACH_SUM(store(c.data + i * c.stride + at, sum, j + 1 < Vectors ? kLanes : last_lanes));
+      over(g.c, [=](Vec& sum, float* at, int j) { store(at, sum, j + 1 < Vectors ? kLanes : last_lanes); });
     }
   }
 }
 
 template <int Vectors, int Height = max_rows(Vectors)>
-STAGEBENCH_INLINE void tiles_of_height(int64_t height, const Gemm& g, int64_t row, int64_t count,
-                                       int64_t column) {
-  if (height == Height) return tiles<Height, Vectors>(g, row, count, column);
-  if constexpr (Height > 1) tiles_of_height<Vectors, Height - 1>(height, g, row, count, column);
+STAGEBENCH_INLINE void tile_of_height(int64_t height, const Gemm& g, const Panel& panel, int64_t row) {
+  if (height == Height) return tiles<Height, Vectors>(g, panel, row, 1);
+  if constexpr (Height > 1) tile_of_height<Vectors, Height - 1>(height, g, panel, row);
 }
 
 // The last two tiles share their rows evenly, since a very short tile would wait on its own sums.
-template <int Vectors = kMaxVectors>
-STAGEBENCH_INLINE void panel(int64_t vectors, const Gemm& g, int64_t column) {
-  if (vectors == Vectors) {
-    constexpr int kHeight = max_rows(Vectors);
-    int64_t whole = g.m / kHeight;
-    if (whole > 0 && g.m % kHeight > 0 && g.m % kHeight < kHeight / 2) --whole;
-    if (whole > 0) tiles<kHeight, Vectors>(g, 0, whole, column);
-    for (int64_t row = whole * kHeight; row < g.m;) {
-      const int64_t height = g.m - row > kHeight ? (g.m - row) / 2 : g.m - row;
-      tiles_of_height<Vectors>(height, g, row, 1, column);
-      row += height;
-    }
-  } else if constexpr (Vectors > 1) {
-    panel<Vectors - 1>(vectors, g, column);
+template <int Vectors>
+STAGEBENCH_INLINE void stack_tiles(const Gemm& g, const Panel& panel) {
+  constexpr int kHeight = max_rows(Vectors);
+  int64_t whole = g.m / kHeight;
+  if (whole > 0 && g.m % kHeight > 0 && g.m % kHeight < kHeight / 2) --whole;
+  if (whole > 0) tiles<kHeight, Vectors>(g, panel, 0, whole);
+  for (int64_t row = whole * kHeight; row < g.m;) {
+    const int64_t height = g.m - row > kHeight ? (g.m - row) / 2 : g.m - row;
+    tile_of_height<Vectors>(height, g, panel, row);
+    row += height;
   }
 }
 
+// Rows whose stride has a large power of two in it fall into few cache sets, and evict each other.
+bool worth_packing(const Gemm& g) {
+  const int64_t power_of_two = g.b.stride & -g.b.stride;
+  return g.m >= 96 && power_of_two > kMaxVectors * kLanes && g.k * power_of_two > 4096;
+}
+
+template <int Vectors = kMaxVectors>
+STAGEBENCH_INLINE void panel_of_width(int64_t vectors, const Gemm& g, int64_t column) {
+  if (vectors == Vectors) {
+    Panel panel{column, {g.b.data + column, g.b.stride}};
+    alignas(64) float packed[2 * kDepthBlock * Vectors * kLanes];
+    if (worth_packing(g)) {
+      for (int64_t k = 0; k < g.k; ++k) {
+        for (int j = 0; j < Vectors; ++j) {
+          store(packed + (k * Vectors + j) * kLanes, load(panel.b.data + k * panel.b.stride + j * kLanes));
+        }
+      }
+      panel.b = {packed, Vectors * kLanes};
+    }
+    stack_tiles<Vectors>(g, panel);
+  } else if constexpr (Vectors > 1) {
+    panel_of_width<Vectors - 1>(vectors, g, column);
+  }
+}
+
+// Needs k < 2 * kDepthBlock.
 void panels(const Gemm& g) {
   int64_t column = 0;
   for (int64_t left = (g.n + kLanes - 1) / kLanes; left > 0;) {
     const int64_t vectors =
         left > kMaxVectors && left < 2 * kMaxVectors ? (left + 1) / 2 : smaller<int64_t>(left, kMaxVectors);
-    panel(vectors, g, column);
+    panel_of_width(vectors, g, column);
     column += vectors * kLanes;
     left -= vectors;
   }

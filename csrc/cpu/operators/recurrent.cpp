@@ -1,7 +1,7 @@
 // The time loop of one recurrent layer, in one direction. The products with the inputs, and all
 // gradients of the weights, cover every time step at once and are left to `gemm`.
 //
-// ints: the cell; whether time runs backwards.
+// ints: the cell; whether time runs backwards; for the gradient, whether the first hidden state needs one.
 #include "cpu/simd/gemm.h"
 #include "cpu/simd/math.h"
 #include "cpu/simd/tensor.h"
@@ -23,22 +23,36 @@ struct Parts {
   STAGEBENCH_INLINE void set(int part, Vec value) const { store(first + part * width, value, lanes); }
 };
 
+template <Vec Activation(Vec)>
+STAGEBENCH_INLINE void activate(float* gates, const float* input, const float* recurrent, int64_t first,
+                                int64_t end) {
+  for_each_vector(end - first, [&](int64_t i, int lanes) __attribute__((always_inline)) {
+    store(gates + first + i, Activation(load(input + first + i) + load(recurrent + first + i)), lanes);
+  });
+}
+
+// The gates that depend on nothing else go first, in short loops, whose iterations the processor can overlap.
+template <Cell Kind>
+STAGEBENCH_INLINE void open_gates(float* saved, const float* input, const float* recurrent, int64_t width) {
+  if constexpr (Kind == kGru || Kind == kLstm) activate<sigmoid>(saved, input, recurrent, 0, 2 * width);
+  if constexpr (Kind == kLstm) {
+    activate<tanh>(saved, input, recurrent, 2 * width, 3 * width);
+    activate<sigmoid>(saved, input, recurrent, 3 * width, 4 * width);
+  }
+}
+
 // Returns the next hidden state. `memory` is the LSTM's cell state, updated in place.
 template <Cell Kind>
 STAGEBENCH_INLINE Vec cell_forward(Parts input, Parts recurrent, Vec hidden, Parts memory, Parts saved) {
   if constexpr (Kind == kGru) {
-    const Vec reset = sigmoid(input[0] + recurrent[0]), update = sigmoid(input[1] + recurrent[1]);
-    const Vec carried = recurrent[2], candidate = tanh(input[2] + reset * carried);
-    saved.set(0, reset), saved.set(1, update), saved.set(2, candidate), saved.set(3, carried);
-    return candidate + update * (hidden - candidate);
+    const Vec carried = recurrent[2], candidate = tanh(input[2] + saved[0] * carried);
+    saved.set(2, candidate), saved.set(3, carried);
+    return candidate + saved[1] * (hidden - candidate);
   } else if constexpr (Kind == kLstm) {
-    const Vec write = sigmoid(input[0] + recurrent[0]), keep = sigmoid(input[1] + recurrent[1]);
-    const Vec candidate = tanh(input[2] + recurrent[2]), read = sigmoid(input[3] + recurrent[3]);
-    const Vec before = memory[0], after = keep * before + write * candidate, squashed = tanh(after);
-    saved.set(0, write), saved.set(1, keep), saved.set(2, candidate), saved.set(3, read);
+    const Vec before = memory[0], after = saved[1] * before + saved[0] * saved[2], squashed = tanh(after);
     saved.set(4, before), saved.set(5, squashed);
     memory.set(0, after);
-    return read * squashed;
+    return saved[3] * squashed;
   } else {
     const Vec sum = input[0] + recurrent[0], next = Kind == kTanh ? tanh(sum) : at_least(Vec{}, sum);
     saved.set(0, next);
@@ -83,19 +97,26 @@ void forward_in_time(const Instruction& instruction, const Frame& frame) {
   const Rows hidden{frame.scratch, round_up(width, kLanes)};
   const Rows recurrent{hidden.data + batch * hidden.stride, round_up(gates, kLanes)};
   for (int64_t row = 0; row < batch; ++row) {
-    copy(hidden.data + row * hidden.stride, first_hidden.at(row), width);
+    float* state = hidden.data + row * hidden.stride;
+    first_hidden ? copy(state, first_hidden.at(row), width) : fill(state, width, 0.0f);
     if (Kind == kLstm) copy(last_memory.at(row), first_memory.at(row), width);
   }
   for (int64_t step = 0; step < length; ++step) {
     const int64_t time = instruction.ints[1] ? length - 1 - step : step;
+    // From a state of zeros, one term of the product is as good as all.
+    const int64_t depth = step == 0 && !first_hidden ? 1 : width;
     gemm({batch,
           gates,
-          width,
+          depth,
           {hidden.data, hidden.stride, 1},
           {weights.data, weights.stride[0]},
           recurrent,
           false,
           bias.data});
+    for (int64_t row = 0; row < batch; ++row) {
+      open_gates<Kind>(saved.at(row, time), inputs.at(row, time), recurrent.data + row * recurrent.stride,
+                       width);
+    }
     for (int64_t row = 0; row < batch; ++row) {
       float *state = hidden.data + row * hidden.stride, *products = recurrent.data + row * recurrent.stride;
       float *in = inputs.at(row, time), *out = outputs.at(row, time), *before = previous.at(row, time);
@@ -138,6 +159,7 @@ void backward_in_time(const Instruction& instruction, const Frame& frame) {
               lanes);
       });
     }
+    if (step == 0 && !instruction.ints[2]) return;
     gemm({batch,
           width,
           kGates[Kind] * width,
@@ -186,9 +208,9 @@ int64_t prepare_backward(const Instruction& instruction) {
 
 }  // namespace
 
-extern const Operator kRecurrent{"recurrent", "btG,hG,G?,bH,bH?->btH,btH,btS,bH?", "b", 2, 0, prepare_forward,
-                                 forward};
+extern const Operator kRecurrent{
+    "recurrent", "btG,hG,G?,bH?,bH?->btH,btH,btS,bH?", "b", 2, 0, prepare_forward, forward};
 extern const Operator kRecurrentBackward{
-    "recurrent_backward", "btH,bH?,gH,btH,btS->btG,btG?,bH,bH?", "b", 2, 0, prepare_backward, backward};
+    "recurrent_backward", "btH,bH?,gH,btH,btS->btG,btG?,bH,bH?", "b", 3, 0, prepare_backward, backward};
 
 }  // namespace stagebench::STAGEBENCH_ISA

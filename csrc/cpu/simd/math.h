@@ -5,53 +5,48 @@
 
 namespace stagebench::STAGEBENCH_ISA {
 
-// x = power * ln 2 + r with |r| <= ln(2) / 2, and excess = exp(r) - 1. Valid for |x| < 2^20.
+// exp(x) = scale * (1 + excess), where scale is a power of two. Valid for |x| <= 88; at -88 the scale is 0.
 struct SplitExp {
-  Vec power;
+  Vec scale;
   Vec excess;
 };
 
-STAGEBENCH_INLINE SplitExp split_exp(Vec x) {
-  constexpr float kRounder = 12582912.0f;  // 1.5 * 2^23: adding it rounds to an integer
-  const Vec power = (x * 1.44269504f + kRounder) - kRounder;
-  const Vec r = (x - power * 0.693359375f) + power * 2.12194440e-4f;
-  const Vec series =
-      (((r * 1.3933641e-3f + 8.3691485e-3f) * r + 4.1666465e-2f) * r + 1.6666505e-1f) * r + 0.5f;
-  return {power, series * (r * r) + r};
-}
-
-// x * 2^power for an integer power in [-150, 128].
-STAGEBENCH_INLINE Vec scale_by_power_of_two(Vec x, Vec power) {
-#if defined(__AVX512F__)
-  return _mm512_maskz_scalef_ps(0xffff, x, power);
-#else
-  const IntVec whole = __builtin_convertvector(power, IntVec);
-  const IntVec half = whole >> 1;
-  return x * (Vec)(((BitVec)half + 127) << 23) * (Vec)(((BitVec)whole - (BitVec)half + 127) << 23);
-#endif
+STAGEBENCH_INLINE SplitExp split_exp(Vec x, Vec halvings = Vec{}) {
+  // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits with an exponent's bias.
+  const Vec rounder = 12582912.0f + 127 - halvings;
+  const Vec biased = x * 1.44269504f + rounder, power = biased - rounder;
+  const Vec r = (x - power * 0.693359375f) + power * 2.12194440e-4f, square = r * r;
+  const Vec upper = square * 1.3933641e-3f + (r * 8.3691485e-3f + 4.1666465e-2f);
+  const Vec series = upper * square + (r * 1.6666505e-1f + 0.5f);
+  return {(Vec)((BitVec)biased << 23), series * square + r};
 }
 
 // Valid for x <= 88, as in a softmax.
 STAGEBENCH_INLINE Vec exp_no_overflow(Vec x) {
-  const SplitExp split = split_exp(at_least(splat(-104.0f), x));
-  return scale_by_power_of_two(split.excess + 1.0f, split.power);
+  const SplitExp split = split_exp(at_least(splat(-88.0f), x));
+  return split.excess * split.scale + split.scale;
 }
 
-STAGEBENCH_INLINE Vec exp(Vec x) { return exp_no_overflow(at_most(splat(89.0f), x)); }
-
-STAGEBENCH_INLINE Vec expm1(Vec x) {
-  const SplitExp split = split_exp(at_least(splat(-20.0f), at_most(splat(20.0f), x)));
-  const Vec scale = scale_by_power_of_two(splat(1.0f), split.power);
-  return x > 20.0f ? exp(x) : split.excess * scale + (scale - 1.0f);
+// Positive arguments give half the result first, since the scale cannot reach 2^128.
+STAGEBENCH_INLINE Vec exp(Vec x) {
+  const Vec halvings = x > 0.0f ? splat(1.0f) : Vec{};
+  const SplitExp split = split_exp(at_least(splat(-88.0f), at_most(splat(89.0f), x)), halvings);
+  return (split.excess * split.scale + split.scale) * (halvings + 1.0f);
 }
 
-STAGEBENCH_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(-x)); }
+// Valid for x <= 88.
+STAGEBENCH_INLINE Vec expm1_no_overflow(Vec x) {
+  const SplitExp split = split_exp(at_least(splat(-20.0f), x));
+  return split.excess * split.scale + (split.scale - 1.0f);
+}
+
+STAGEBENCH_INLINE Vec expm1(Vec x) { return x > 20.0f ? exp(x) : expm1_no_overflow(x); }
+
+STAGEBENCH_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp_no_overflow(at_most(splat(88.0f), -x))); }
 
 // e / (e + 2) with e = exp(2x) - 1, which keeps its relative accuracy near zero.
 STAGEBENCH_INLINE Vec tanh(Vec x) {
-  const SplitExp split = split_exp(at_least(splat(-20.0f), at_most(splat(20.0f), x + x)));
-  const Vec scale = scale_by_power_of_two(splat(1.0f), split.power);
-  const Vec excess = split.excess * scale + (scale - 1.0f);
+  const Vec excess = expm1_no_overflow(at_most(splat(20.0f), x + x));
   return excess / (excess + 2.0f);
 }
 

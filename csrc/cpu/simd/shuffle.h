@@ -5,29 +5,46 @@
 
 namespace stagebench::STAGEBENCH_ISA {
 
-// Interleaves the lower (Half = 0) or upper (Half = 1) halves of a and b.
+// The lanes that one cheap shuffle can mix: those of AVX2 stay within each half of the vector.
+constexpr int kGroup = kLanes == 8 ? 4 : kLanes;
+
+// In each group of lanes, interleaves the lower (Half = 0) or upper (Half = 1) halves of a and b.
 template <int Half>
 STAGEBENCH_INLINE Vec zip(Vec a, Vec b) {
-#define PAIR(i) Half *kLanes / 2 + i, Half *kLanes / 2 + i + kLanes
+#define PAIR(i) Half *kGroup / 2 + i, Half *kGroup / 2 + i + kLanes
 #if defined(__AVX512F__)
   return __builtin_shufflevector(a, b, PAIR(0), PAIR(1), PAIR(2), PAIR(3), PAIR(4), PAIR(5), PAIR(6),
                                  PAIR(7));
 #elif defined(__AVX2__)
-  return __builtin_shufflevector(a, b, PAIR(0), PAIR(1), PAIR(2), PAIR(3));
+  return __builtin_shufflevector(a, b, PAIR(0), PAIR(1), PAIR(4), PAIR(5));
 #else
   return __builtin_shufflevector(a, b, PAIR(0), PAIR(1));
 #endif
 #undef PAIR
 }
 
-STAGEBENCH_INLINE void transpose_square(Vec (&rows)[kLanes]) {
+// Transposes the square of groups, and leaves the lanes within each group alone.
+STAGEBENCH_INLINE void transpose_groups([[maybe_unused]] Vec (&rows)[kLanes]) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
 #pragma GCC unroll 4
-  for (int span = 1; span < kLanes; span *= 2) {
+  for (int i = 0; i < kGroup; ++i) {
+    const Vec upper = rows[i], lower = rows[i + kGroup];
+    rows[i] = __builtin_shufflevector(upper, lower, 0, 1, 2, 3, 8, 9, 10, 11);
+    rows[i + kGroup] = __builtin_shufflevector(upper, lower, 4, 5, 6, 7, 12, 13, 14, 15);
+  }
+#endif
+}
+
+STAGEBENCH_INLINE void transpose_square(Vec (&rows)[kLanes]) {
+  transpose_groups(rows);
+#pragma GCC unroll 4
+  for (int span = 1; span < kGroup; span *= 2) {
     Vec zipped[kLanes];
 #pragma GCC unroll 8
-    for (int i = 0; i < kLanes / 2; ++i) {
-      zipped[2 * i] = zip<0>(rows[i], rows[i + kLanes / 2]);
-      zipped[2 * i + 1] = zip<1>(rows[i], rows[i + kLanes / 2]);
+    for (int i = 0; i < kLanes; i += 2) {
+      const int first = i / kGroup * kGroup + i % kGroup / 2;
+      zipped[i] = zip<0>(rows[first], rows[first + kGroup / 2]);
+      zipped[i + 1] = zip<1>(rows[first], rows[first + kGroup / 2]);
     }
 #pragma GCC unroll 16
     for (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
@@ -37,8 +54,11 @@ STAGEBENCH_INLINE void transpose_square(Vec (&rows)[kLanes]) {
 // Lane i of the result combines all lanes of rows[i]: three operations a row, not two per halving.
 template <class Combine>
 STAGEBENCH_INLINE Vec fold_each(Vec (&rows)[kLanes], Combine combine) {
+  transpose_groups(rows);
 #pragma GCC unroll 4
-  for (int half = kLanes / 2; half > 0; half /= 2) {
+  for (int i = kGroup; i < kLanes; ++i) rows[i - kGroup] = combine(rows[i - kGroup], rows[i]);
+#pragma GCC unroll 4
+  for (int half = kGroup / 2; half > 0; half /= 2) {
 #pragma GCC unroll 8
     for (int i = 0; i < half; ++i) {
       rows[i] = combine(zip<0>(rows[i], rows[i + half]), zip<1>(rows[i], rows[i + half]));

@@ -83,12 +83,18 @@ STAGEBENCH_INLINE void store(float* to, Vec x, int count) {
 #else
   if (count == kLanes) return store(to, x);
 #if defined(__AVX2__)
-  _mm256_maskstore_ps(to, (__m256i)(lane_numbers() < count), x);
+  // Not AVX2's masked store, which is microcoded on AMD.
+  __m128 part = _mm256_castps256_ps128(x);
+  if (count >= 4) {
+    _mm_storeu_ps(to, part);
+    part = _mm256_extractf128_ps(x, 1), to += 4, count -= 4;
+  }
 #else
-  if (count > 0) to[0] = x[0];
-  if (count > 1) to[1] = x[1];
-  if (count > 2) to[2] = x[2];
+  const Vec part = x;
 #endif
+  if (count > 0) to[0] = part[0];
+  if (count > 1) to[1] = part[1];
+  if (count > 2) to[2] = part[2];
 #endif
 }
 

@@ -40,10 +40,11 @@ def _steps(run: RunState, first: int, count: int) -> tuple[Any, ...]:
     steps = np.arange(first, first + count)
     sizes = np.minimum(order.batch_size, order.rows - steps % order.steps_per_epoch * order.batch_size)
     start, end = order.rows_before(first), order.rows_before(first + count)
-    epochs = range(start // order.rows, -(-end // order.rows))
-    rows = [order.epoch(e)[max(start - e * order.rows, 0) : end - e * order.rows] for e in epochs]
+    epoch, skipped = divmod(start, order.rows)
+    epochs = -(-end // order.rows) - epoch
+    rows = order.epoch(epoch) if epochs == 1 else order.epochs(epoch, epochs).ravel()
     progress = run.progress(steps).astype(np.float32)
-    return run.compiled.columns, np.concatenate(rows), sizes, progress, run.key, first
+    return run.compiled.columns, rows[skipped : skipped + end - start], sizes, progress, run.key, first
 
 
 def _settings(optimizer: BuiltinOptimizer, clip: float | None) -> tuple[Any, ...]:
@@ -62,7 +63,7 @@ def train_steps(run: RunState, lr_factors: np.ndarray, stop: threading.Event) ->
     moments = [(float(slot.lr), float(slot.wd), slot.first.numpy(), slot.second.numpy()) for slot in slots]
     counts = np.array([slot.count for slot in slots], np.int64)
     factors, losses = np.ascontiguousarray(lr_factors, np.float64), np.empty(len(lr_factors), np.float32)
-    chunk = max(1, min(_WORK_PER_CALL // bindings[0].plan.work, 2**22 // run.order.batch_size))
+    chunk = max(1, min(_WORK_PER_CALL // bindings[0].plan.work, 2**18 // run.order.batch_size))
     written = [*bindings[0].parameters, *(buffer for binding in bindings for buffer in binding.updated)]
     done = 0
     with _naming_bad_data(run), lent(bindings, written) as plans:

@@ -13,7 +13,7 @@ from ..operators.draws import dropout
 from ..operators.movement import concatenate
 from ..operators.products import matmul, times_matrix
 from ..operators.reductions import mean_over, sum_over
-from ..value import FLOAT, Value, untracked
+from ..value import FLOAT, Value, consult, untracked
 from .table import Updated, lowers, require
 
 lowers("matmul", "mm", "bmm", "mv", "dot")(lambda a, other: matmul(a, other))
@@ -160,6 +160,8 @@ def _recurrent_layers(
     each, directions = 4 if has_biases else 2, 2 if bidirectional else 1
     require(len(parameters) == each * layers * directions, "an LSTM with projections")
     hidden, memory = state if cell == recurrent.LSTM else (state, None)
+    if not hidden.tracked and (known := consult(hidden)) is not None and not known.any():
+        hidden = hidden.zeros()
     x = x if batch_first else x.transpose(0, 1)
     last_hidden, last_memory = [], []
     for layer in range(layers):

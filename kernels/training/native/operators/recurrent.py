@@ -36,13 +36,13 @@ def recurrent(
     graph = x.graph
     batch, length, width = *x.shape[:2], hidden.shape[1]
     inputs = times_matrix(x.contiguous(), weights.input.transpose(), weights.input_bias)
-    hidden, memory, bias = (s and s.with_adjacent_columns() for s in (hidden, memory, weights.hidden_bias))
-    assert hidden is not None
+    memory, bias = (s and s.with_adjacent_columns() for s in (memory, weights.hidden_bias))
     outputs, previous = empty(graph, (batch, length, width)), empty(graph, (batch, length, width))
     saved = empty(graph, (batch, length, cell.saved * width))
     last_memory = memory and empty(graph, memory.shape)
     matrix, ints = weights.hidden, (cell.number, reverse)
-    operands = inputs, packed(matrix.transpose()), bias, hidden, memory
+    start = None if graph.scalars.get(hidden.view.buffer) == 0 else hidden.with_adjacent_columns()
+    operands = inputs, packed(matrix.transpose()), bias, start, memory
     graph.emit("recurrent", operands, (outputs, previous, saved, last_memory), ints)
 
     def backward(gradients: Gradients, g: Value | None, g_memory: Value | None = None) -> None:
@@ -54,7 +54,12 @@ def recurrent(
         d_products = empty(graph, inputs.shape) if cell == GRU else None  # the others' equals d_inputs
         d_memory = memory and empty(graph, memory.shape)
         results = d_inputs, d_products, d_hidden, d_memory
-        graph.emit("recurrent_backward", (*upstream, packed(matrix), previous, saved), results, ints)
+        graph.emit(
+            "recurrent_backward",
+            (*upstream, packed(matrix), previous, saved),
+            results,
+            (*ints, hidden.tracked),
+        )
         rows = (d_products or d_inputs).reshape(1, batch * length, -1)
         right = matrix.transpose().unsqueeze(0)
         gradients.add(right, right_gradient(previous.reshape(1, -1, width), right, rows))

@@ -117,9 +117,14 @@ def build_plan(recording: Recording) -> Plan:
 
     def encoded(each: Scheduled) -> tuple[Any, ...]:
         op, _, _, ints, reals = each.instruction
-        return op, [_encode(access, arena) for access in each.accesses], [int(n) for n in ints], reals
+        return (
+            op,
+            [_encode(access, arena) for access in each.accesses],
+            [int(n) for n in ints],
+            [float(x) for x in reals],
+        )
 
-    native = _native.Plan(
+    fields = (
         arena.size,
         recording.batch_size,
         [(schedule.slices if stage[0].sliced else 1, list(map(encoded, stage))) for stage in schedule.stages],
@@ -132,4 +137,4 @@ def build_plan(recording: Recording) -> Plan:
     has_gradient = [gradient is not None for gradient in wanted.values()]
     moved = sum(prod(view.shape) for instruction in instructions for view in instruction.writes)
     work = sum(map(flops_of, instructions)) + _FLOPS_PER_FLOAT_MOVED * moved
-    return Plan(native, residents, has_gradient, instructions, work)
+    return Plan(_native.Plan(fields), residents, has_gradient, instructions, work)

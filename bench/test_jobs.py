@@ -1,0 +1,74 @@
+"""Whole jobs: short ones, large ones, sparse against dense, and the main job."""
+
+import resource
+import subprocess
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+import pytest
+
+from bench import main_job
+from bench.models import REFERENCE, transformer
+from bench.peers import loops
+from bench.throughput import run_count, share_of_peak, steps_to_last
+from stagebench import Cyclic, GainGraph
+
+MLP = REFERENCE["MLP"]
+
+
+def test_a_short_job(race):
+    seeds, steps = range(run_count(race)), 285 if race.timed else 19
+    rivals = {"native": loops.native(MLP, seeds, steps), "eager": lambda: loops.eager(MLP, seeds, steps)()}
+    seconds = race(rivals)
+    race.record(
+        "24 MLP runs of 285 steps: against the eager loop", seconds["eager"] / seconds["native"], target=20
+    )
+    race.note("24 MLP runs of 285 steps: seconds, native", seconds["native"])
+
+
+def test_ten_times_the_runs(race):
+    few, steps = (100, 285) if race.timed else (2, 19)
+    seconds = race({runs: loops.native(MLP, range(runs), steps) for runs in (few, 10 * few)}, rounds=3)
+    race.record("1,000 MLP runs: throughput against 100", 10 * seconds[few] / seconds[10 * few], target=0.9)
+
+
+def peak_megabytes(runs):
+    loops.native(MLP, range(runs), 19)()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def test_memory_of_ten_times_the_runs(race):
+    """What grows is the results: a trained module for each run, whose weights alone take 22 KB."""
+    few = 100 if race.timed else 2
+    with ProcessPoolExecutor(1, get_context("forkserver")) as fresh:
+        before, after = fresh.map(peak_megabytes, [few, 10 * few])
+    race.note("1,000 MLP runs: KB of peak memory for each further run", 1024 * (after - before) / (9 * few))
+
+
+@pytest.mark.parametrize(("length", "batch_size"), [(32, 64), (256, 8), (1024, 2)])
+def test_sparse_against_dense(race, length, batch_size):
+    pattern = GainGraph.random(length, Cyclic(4), edges=round(length * 51 / 32), seed=0).pattern()
+    dense, sparse = transformer(length, batch_size), transformer(length, batch_size, pattern)
+    seeds, steps = range(run_count(race)), steps_to_last(race, dense)
+    seconds = race({"dense": loops.native(dense, seeds, steps), "sparse": loops.native(sparse, seeds, steps)})
+    flops_saved, time_saved = 1 - sparse.flops / dense.flops, 1 - seconds["sparse"] / seconds["dense"]
+    subject = f"gain-sparse transformer on {length:,} positions"
+    race.record(f"{subject}: FLOPs saved", flops_saved)
+    race.record(f"{subject}: wall-clock saved", time_saved)
+    race.record(f"{subject}: wall-clock saving over FLOP saving", time_saved / flops_saved, target=0.7)
+    race.record(f"{subject}: the dense arm's share of peak", share_of_peak(race, dense)[0], target=0.5)
+
+
+def test_the_main_job(race, tmp_path):
+    size = [] if race.timed else ["joint_missingness", "--seeds", "2", "--set", "epochs=2"]
+    native = main_job.measure([*size, "--compiled"])
+    start = time.perf_counter()
+    subprocess.run(
+        [sys.executable, "-m", "stagebench.run", *size, "--engine", "eager", "--out", tmp_path], check=True
+    )
+    race.record("the main job: against eager", (time.perf_counter() - start) / native["wall_s"], target=4)
+    race.record("the main job: share of time outside the kernels", native["outside"], at_most=0.15)
+    race.record("the main job: share of core time outside the kernels", native["outside_per_core"])
+    race.note("the main job: seconds", native["wall_s"])

@@ -1,0 +1,61 @@
+"""A pytest plugin that sends the executor's work to server.cpp, started by the command in --server."""
+
+import shlex
+import struct
+import subprocess
+import threading
+
+import numpy as np
+import pytest
+
+from stagebench_kernels import _native
+
+
+def pytest_addoption(parser):
+    parser.addoption("--server", required=True)
+
+
+def encode(item, arrays):
+    if item is None:
+        return struct.pack("q", -1)
+    if isinstance(item, int):
+        return struct.pack("qQ", 1, item % 2**64)
+    if isinstance(item, float):
+        return struct.pack("qd", 1, item)
+    if isinstance(item, str):
+        return struct.pack("q", len(item)) + item.encode()
+    if isinstance(item, np.ndarray):
+        arrays.append(item)
+        return struct.pack("q", item.size) + encode(item.shape, arrays) + item.tobytes()
+    return struct.pack("q", len(item)) + b"".join(encode(each, arrays) for each in item)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def emulated_executor(request):
+    command, calls, lock = shlex.split(request.config.getoption("--server")), [], threading.Lock()
+
+    def call(name, arguments):
+        arrays = []
+        with lock:
+            server.stdin.write(encode(name, arrays) + encode(arguments, arrays))
+            server.stdin.flush()
+            (result,) = struct.unpack("d", server.stdout.read(8))
+            replies = [np.frombuffer(server.stdout.read(a.nbytes), a.dtype).reshape(a.shape) for a in arrays]
+        # An array that came twice was written to in one of its copies at most.
+        changed = [
+            (a, reply) for a, reply in zip(arrays, replies, strict=True) if a.tobytes() != reply.tobytes()
+        ]
+        for array, reply in changed:
+            array[...] = reply
+        calls.append(name)
+        return result
+
+    with (
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setattr(_native, "Plan", tuple)
+        patch.setattr(_native, "train", lambda *arguments: int(call("train", arguments)))
+        patch.setattr(_native, "differentiate", lambda *arguments: call("differentiate", arguments))
+        yield
+    assert set(calls) == {"train", "differentiate"}
