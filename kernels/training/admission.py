@@ -130,7 +130,7 @@ def engine_module(name: str) -> Any:
 
 
 def _dry_step(state: RunState, step: int, snapshot: Snapshot, device: torch.device) -> StepProfile:
-    """A real step without its update. It reports the user's mistakes, and finds what only eager gets right."""
+    """A real step without its update. It reports mistakes, and finds what only eager gets right."""
     trained = [parameter for parameter in snapshot.parameters.values() if parameter.requires_grad]
     where = definition_line(state.loss.function)
 

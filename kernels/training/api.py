@@ -39,7 +39,7 @@ def train(
     Args:
         make_model: builds a new model.
         data: a tuple of tensors with one row per sample, or a function of the seed that returns one.
-        loss: `loss(model, *batch)` gives a scalar. If it names `progress`, it gets a tensor going from 0 to 1.
+        loss: `loss(model, *batch)` gives a scalar. It may name `progress`, a tensor going from 0 to 1.
         grid: the values to try for `lr`, `wd`, `clip`, and any keyword that one of the functions names.
         engine: "eager", "vmap", "native", or "compiled" for the fastest that is right.
         optimizer: "adam", "adamw", "sgd", an optimiser class, or a function of the model that returns one

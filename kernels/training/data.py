@@ -60,12 +60,11 @@ def check_rows(state: RunState, profile: StepProfile) -> None:
                 row, where, outcome = found
                 value = table[row][bad[row]][0].item()
                 raise InputError(located(where, f"data[{index}] holds {value} in row {row}, and {outcome}"))
-        elif profile.fewest_classes is not None and _may_be_labels(table):
-            if found := _first_failure(state, _extreme_rows(table, profile), must_be_finite=False):
-                row, where, outcome = found
-                low, high = table[row].min().item(), table[row].max().item()
-                values = f"{low}" if low == high else f"values from {low} to {high}"
-                raise InputError(located(where, f"data[{index}] holds {values} in row {row}, and {outcome}"))
+        elif found := _first_failure(state, _extreme_rows(table, profile), must_be_finite=False):
+            row, where, outcome = found
+            low, high = table[row].min().item(), table[row].max().item()
+            values = f"{low}" if low == high else f"values from {low} to {high}"
+            raise InputError(located(where, f"data[{index}] holds {values} in row {row}, and {outcome}"))
 
 
 def _may_be_labels(table: Tensor) -> bool:
@@ -76,7 +75,8 @@ def _may_be_labels(table: Tensor) -> bool:
 
 def _extreme_rows(table: Tensor, profile: StepProfile) -> list[int]:
     """The rows with each feature's least and greatest value, where that is outside the smallest table."""
-    assert profile.fewest_classes is not None
+    if profile.fewest_classes is None or not _may_be_labels(table):
+        return []
     low, high = table.aminmax()
     if low.item() >= 0 and high.item() < profile.fewest_classes:
         return []

@@ -179,7 +179,7 @@ class Handle(Opaque):
     def replace(self, model: nn.Module, source: Callable[[str], Any] | None = None) -> None:
         """Goes on with another model. A parameter inherits the optimiser state of the one with its name.
 
-        `source(name)` may give another old name, (old name, index) for a part of one, or None for a fresh start.
+        `source(name)` may give another old name, (old name, index) for a part, or None for a fresh start.
         """
         self._check_idle("replace")
         check_model(model).to(self.data[0].device)
@@ -317,9 +317,8 @@ def carry_out(
 def _checked(factors: np.ndarray, first_step: int) -> np.ndarray:
     wrong = np.flatnonzero(~(np.isfinite(factors) & (factors > -1e-12)))
     if len(wrong):
-        raise InputError(
-            f"the lr factor of step {first_step + wrong[0]} is {factors[wrong[0]]}, not a finite number of at least 0"
-        )
+        step, factor = first_step + wrong[0], factors[wrong[0]]
+        raise InputError(f"the lr factor of step {step} is {factor}, not a finite number of at least 0")
     return factors
 
 

@@ -99,8 +99,8 @@ class _Watcher(TorchFunctionMode):
             return
         if wrong:
             raise InputError(
-                f"a prediction of shape {list(prediction.shape)} meets a target of shape {list(target.shape)} "
-                f"in {name}, which would broadcast one over the other; give both the same shape"
+                f"a prediction of shape {list(prediction.shape)} meets a target of shape "
+                f"{list(target.shape)} in {name}, which would broadcast them; give both the same shape"
             )
 
     def _note_obstacle(self, name: str) -> None:

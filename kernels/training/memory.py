@@ -36,7 +36,7 @@ class Memory:
         if weights + activations + results > self.available:
             raise InputError(
                 f"this job needs about {_size(weights + activations + results)} of memory, and "
-                f"{_size(self.available)} is available: {_size(weights)} for one run's weights and optimiser, "
+                f"{_size(self.available)} is available: {_size(weights)} for a run's weights and optimiser, "
                 f"{_size(activations)} for the activations of a batch of {state.order.batch_size}, and "
                 f"{_size(results)} for the results of {self._kept_runs} finished runs"
             )

@@ -19,7 +19,7 @@ _LIBRARIES = ("torch", "numpy", "scipy", "numba", "triton", "greenlet", "rich", 
 
 @functools.cache
 def origin(filename: str) -> int:
-    """Whose file this is: the USER's, an installed PACKAGE's, or a LIBRARY's that holds no state of an idea."""
+    """Whose file this is: the USER's, an installed PACKAGE's, or a LIBRARY's, where no idea has state."""
     if filename.startswith("<"):
         return LIBRARY if filename.startswith("<frozen") else USER
     path = Path(filename).resolve()
