@@ -6,13 +6,33 @@ from stagebench import Arm, Study, digits_track
 from stagebench.models import MlpTiny
 
 
+def orthogonalised(matrix):
+    """Five Newton-Schulz steps. torch.optim.Muon takes them in bfloat16, which is slow on many CPUs."""
+    x = matrix / matrix.norm().clamp(min=1e-7)
+    for _ in range(5):
+        gram = x @ x.T
+        x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
+    return x
+
+
+class Muon(torch.optim.Optimizer):
+    def __init__(self, matrices, lr):
+        super().__init__(matrices, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for weight in group["params"]:
+                momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
+                momentum.lerp_(weight.grad, 0.05)
+                update = orthogonalised(weight.grad.lerp(momentum, 0.95))
+                weight -= group["lr"] * 0.2 * max(weight.shape) ** 0.5 * update  # about the size of Adam's
+
+
 def muon_and_adam(model, lr):
     matrices = [weight for weight in model.features.parameters() if weight.ndim == 2]
-    rest = [weight for weight in model.parameters() if all(weight is not matrix for matrix in matrices)]
-    return [
-        torch.optim.Muon(matrices, lr, weight_decay=0, adjust_lr_fn="match_rms_adamw"),
-        torch.optim.Adam(rest, lr),
-    ]
+    biases = [weight for weight in model.features.parameters() if weight.ndim == 1]
+    return [Muon(matrices, lr), torch.optim.Adam([*biases, *model.head.parameters()], lr)]
 
 
 study = Study(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from random import Random
@@ -144,13 +145,14 @@ def _candidates(oracle: Oracle, n: int, rng: Random) -> Iterator[Edge]:
     group = oracle.group
     for vertex in range(n - 1):
         yield vertex, vertex + 1, group.element(rng.randrange(group.order))
-    spent: set[tuple[int, int, int]] = set()
-    while len(spent) < (n - 1) * (n - 2) // 2 * group.order:
+    tried: defaultdict[tuple[int, int], set[int]] = defaultdict(set)
+    closed: set[tuple[int, int]] = set()  # pairs that are joined, or were refused with every gain
+    while len(closed) < (n - 1) * (n - 2) // 2:
         tail, head = sorted(rng.sample(range(n), 2))
         index = rng.randrange(group.order)
-        if head - tail == 1 or (tail, head, index) in spent:
+        if head - tail == 1 or (tail, head) in closed or index in tried[tail, head]:
             continue
-        spent.add((tail, head, index))
+        tried[tail, head].add(index)
         yield tail, head, group.element(index)
-        if oracle.edges[-1][:2] == (tail, head):
-            spent.update((tail, head, other) for other in range(group.order))
+        if oracle.edges[-1][:2] == (tail, head) or len(tried[tail, head]) == group.order:
+            closed.add((tail, head))

@@ -45,6 +45,10 @@ def test_the_count_binds_near_a_tight_graph_and_hardly_at_51_edges():
     assert refused(63) > 20
 
 
+def test_the_builder_never_lists_a_groups_elements():
+    assert GainGraph.random(16, Cyclic(10**12), edges=31).is_tight()
+
+
 def test_smallest_graphs():
     assert GainGraph.random(1, Cyclic(1), edges=0).pattern().pairs.tolist() == [[0], [0]]
     assert GainGraph(3, [], Dihedral(2)).is_sparse()

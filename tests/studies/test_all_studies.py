@@ -12,15 +12,15 @@ from stagebench_kernels.training.recipe import call_with
 from tests.studies.running import bench_report, configured
 
 # 100 rows make a full batch and a short one.
-SHORT = {"n_train": 100, "n_validation": 16, "n_test": 32, "epochs": 3, "lr": 0.001}
+SHORT = {"n_train": 100, "n_validation": 16, "n_test": 32, "epochs": 4, "lr": 0.003}
 SMALL = {
     "gain_sparse": {"window": 8, "edges": 11},
     "response_bottleneck": {"window": 8},
-    "partitioned_trunk": {"probe_epochs": 1},
+    "partitioned_trunk": {"probe_epochs": 1, "smallest_gap": 0},  # or so short a probe finds one cluster
     "lyapunov_guard": {"window": 4, "iterations": 2},
     "joint_missingness": {"wd": 1e-4},
 }
-ENGINE_TOLERANCE = 1e-3
+ENGINE_TOLERANCE = 3e-4  # relative; the largest gap seen is 2.2e-5
 
 
 def per_seed_values(report):
@@ -41,7 +41,7 @@ def test_every_arm_and_control_agrees_with_the_eager_engine(name, engine):
     study = configured(name, **SHORT, **SMALL[name])
     report = bench_report(study, engine=engine, controls=True)
     assert set(report["runtime"]["engine"].values()) == {engine}
-    assert len(eager_values(name)) == 2 * len(study.arms)
+    assert len(set(eager_values(name))) == 2 * len(study.arms)  # no arm is another in disguise
     assert per_seed_values(report) == pytest.approx(eager_values(name), rel=ENGINE_TOLERANCE)
 
 

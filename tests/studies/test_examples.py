@@ -46,6 +46,20 @@ def test_sam_steps_along_the_gradient_at_the_climbed_point():
     assert weight.tolist() == pytest.approx([2.9, 3.9])
 
 
+def test_muon_steps_as_pytorchs_does():
+    muon = runpy.run_path(str(ROOT / "examples" / "muon.py"))["Muon"]
+    ours, theirs = (torch.nn.Parameter(torch.zeros(6, 10)) for _ in range(2))
+    optimizers = [
+        muon([ours], 0.1),
+        torch.optim.Muon([theirs], 0.1, weight_decay=0, adjust_lr_fn="match_rms_adamw"),
+    ]
+    for gradient in torch.randn(4, 6, 10, generator=torch.Generator().manual_seed(0)):
+        ours.grad = theirs.grad = gradient
+        for optimizer in optimizers:
+            optimizer.step()
+    assert (ours - theirs).norm() < 0.03 * theirs.norm()  # theirs rounds to bfloat16
+
+
 def test_the_evaluated_weights_are_the_moving_average():
     update_average = runpy.run_path(str(ROOT / "examples" / "ema_and_schedule.py"))["update_average"]
     (run,) = train(
