@@ -74,10 +74,12 @@ $(INSTALLED): pyproject.toml setup.py constraints.txt CMakeLists.txt $(CXX_SOURC
 	$(PIP_INSTALL) --editable .
 	touch $@
 
-# Installs the dependency group of that name without building the package again.
-.venv/dev .venv/bench: .venv/%: $(INSTALLED)
-	$(BIN)/pip install --quiet "pip>=25.1"
-	$(PIP_INSTALL) --group $*
+# These two leave the package alone, since installing an extra would build it again.
+.venv/dev: $(INSTALLED)
+	$(PIP_INSTALL) "pip>=25.1"
+	$(PIP_INSTALL) --group dev
 	touch $@
 
 .venv/bench: .venv/dev
+	$(PIP_INSTALL) jax
+	touch $@

@@ -75,3 +75,7 @@ def _cpu_name() -> str:
 
     info = cpuinfo.get_cpu_info()
     return f"{info.get('brand_raw', platform.machine())} (family {info.get('family', 'unknown')})"
+
+
+def baseline_path(isa: str) -> Path:
+    return Path(__file__).parent / "baselines" / f"{isa}.json"

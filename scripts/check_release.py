@@ -29,7 +29,9 @@ def check(source: str | Path, folder: Path) -> None:
     run(folder / "bin/stagebench", "--version", cwd=folder)
     run(folder / "bin/stagebench", "run", "--compiled", *sys.argv[1:], cwd=folder)
     reports = [json.loads(path.read_text()) for path in folder.glob("results/*/report.json")]
-    engines = {engine for report in reports for engine in report["runtime"]["engines"].values()}
+    engines = {
+        engine for report in reports for engine in report["bench_report"]["runtime"]["engine"].values()
+    }
     if engines != {"native"}:
         sys.exit(f"from {source}, the main job ran on {sorted(engines)}")
 

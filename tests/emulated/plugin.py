@@ -25,8 +25,9 @@ def encode(item, arrays):
     if isinstance(item, str):
         return struct.pack("q", len(item)) + item.encode()
     if isinstance(item, np.ndarray):
-        arrays.append(item)
-        return struct.pack("q", item.size) + encode(item.shape, arrays) + item.tobytes()
+        contents = b"" if id(item) in arrays else item.tobytes()
+        number, _ = arrays.setdefault(id(item), (len(arrays), item))
+        return struct.pack("q", item.size) + encode(item.shape, arrays) + encode(number, arrays) + contents
     return struct.pack("q", len(item)) + b"".join(encode(each, arrays) for each in item)
 
 
@@ -35,18 +36,14 @@ def emulated_executor(request):
     command, calls, lock = shlex.split(request.config.getoption("--server")), [], threading.Lock()
 
     def call(name, arguments):
-        arrays = []
+        arrays = {}
         with lock:
             server.stdin.write(encode(name, arrays) + encode(arguments, arrays))
             server.stdin.flush()
             (result,) = struct.unpack("d", server.stdout.read(8))
-            replies = [np.frombuffer(server.stdout.read(a.nbytes), a.dtype).reshape(a.shape) for a in arrays]
-        # An array that came twice was written to in one of its copies at most.
-        changed = [
-            (a, reply) for a, reply in zip(arrays, replies, strict=True) if a.tobytes() != reply.tobytes()
-        ]
-        for array, reply in changed:
-            array[...] = reply
+            for _, array in arrays.values():
+                if (reply := server.stdout.read(array.nbytes)) != array.tobytes():
+                    array[...] = np.frombuffer(reply, array.dtype).reshape(array.shape)
         calls.append(name)
         return result
 

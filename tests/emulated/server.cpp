@@ -59,9 +59,10 @@ void fill(std::tuple<T...>& fields, int64_t) {
 template <class T>
 void fill(Array<T>& array, int64_t length) {
   array.lengths = receive<Ints>();
-  std::vector<char>& bytes = buffers.emplace_back(length * sizeof(T));
-  receive_bytes(bytes.data(), bytes.size());
-  array.values = {reinterpret_cast<T*>(bytes.data()), static_cast<size_t>(length)};
+  const auto number = receive<size_t>();  // an array that came before is shared, not sent again
+  if (number == buffers.size())
+    receive_bytes(buffers.emplace_back(length * sizeof(T)).data(), length * sizeof(T));
+  array.values = {reinterpret_cast<T*>(buffers[number].data()), static_cast<size_t>(length)};
 }
 
 void fill(const Plan*& plan, int64_t length) {

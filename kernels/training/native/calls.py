@@ -30,9 +30,9 @@ VIEWS = (
     DETACHES
     | _getters("T mT")
     | _functions(
-        "view view_as reshape reshape_as flatten unflatten ravel contiguous t transpose swapaxes swapdims permute "
-        "movedim moveaxis squeeze unsqueeze expand expand_as broadcast_to narrow select chunk split "
-        "split_with_sizes tensor_split unbind diagonal"
+        "view view_as reshape reshape_as flatten unflatten ravel contiguous t transpose swapaxes "
+        "swapdims permute movedim moveaxis squeeze unsqueeze expand expand_as broadcast_to narrow select "
+        "chunk split split_with_sizes tensor_split unbind diagonal"
     )
 )
 # Our layouts need not be PyTorch's, so a `view` that it allows may need a copy here.

@@ -16,7 +16,7 @@ from .derandomized import Derandomized
 _TOLERANCE = 1e-3  # of a tensor's norm
 _FLOOR = 1e-5  # of the norm of all gradients, for those that are only rounding noise
 _PROGRESS = 0.618  # where no ramp is zero
-# Rounding can put a ReLU's input on the other side of zero. That is rare, while a wrong plan fails on any batch.
+# Rounding can, rarely, put a ReLU's input on the other side of zero. A wrong plan fails on any batch.
 _ATTEMPTS = 3
 
 

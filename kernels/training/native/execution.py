@@ -78,7 +78,7 @@ def train_steps(run: RunState, lr_factors: np.ndarray, stop: threading.Event) ->
 
 
 def backward(run: RunState, draw: int = 0) -> Tensor:
-    """As `loss.backward()` on the batch of `run.step`; returns the loss. Each `draw` has its own dropout."""
+    """As `loss.backward()` on the next batch; returns the loss. Each `draw` has its own dropout."""
     compiled: Compiled = run.compiled
     rows = run.order.indices(run.step)
     binding, key = compiled.bindings[len(rows)], derive_key(run.key, draw) if draw else run.key
@@ -93,7 +93,7 @@ def backward(run: RunState, draw: int = 0) -> Tensor:
 
 
 def instruction_times(run: RunState, steps: int) -> list[OperatorTime]:
-    """Per step on one core, for each instruction of the full batch's plan. Trains a copy with Adam at lr 0."""
+    """Per step on one core, for each instruction of the full batch's plan. Trains a copy at lr 0."""
     size = run.order.batch_size
     binding = run.compiled.bindings[size]
     arrays = [as_floats(tensor).copy() for tensor in binding.residents]
@@ -122,7 +122,7 @@ def instruction_times(run: RunState, steps: int) -> list[OperatorTime]:
 
 
 def profile(run: RunState, steps: int) -> list[OperatorTime]:
-    """Where an admitted run's step spends its time, by operator, the slowest first. The run is left as it was."""
+    """Where an admitted run's step spends its time, by operator, the slowest first. Changes nothing."""
     totals: dict[str, list[OperatorTime]] = defaultdict(list)
     for each in instruction_times(run, steps):
         totals[each.name].append(each)

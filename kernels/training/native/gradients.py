@@ -74,7 +74,7 @@ class Gradients:
         return mosaic.gradient.restrided(value.shape, value.view.strides, value.view.offset)
 
     def of(self, value: Value) -> Value | None:
-        """The gradient of a whole buffer, once all its uses are differentiated; None if the loss ignores it."""
+        """A whole buffer's gradient, once all its uses are differentiated; None if the loss ignores it."""
         terms = self._terms.get(value.view.buffer)
         if not terms:
             return None

@@ -30,7 +30,7 @@ class Instruction(NamedTuple):
 
 
 class Graph:
-    """No buffer is written after it has been read, so instructions may move freely between their neighbours."""
+    """No buffer is written after it has been read, so only the flow of data orders the instructions."""
 
     def __init__(self) -> None:
         self.sizes: list[int] = []

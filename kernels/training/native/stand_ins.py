@@ -1,7 +1,7 @@
 """Which value of the graph each PyTorch tensor stands for while a step is recorded.
 
-What varies from step to step is an uninitialised stand-in with its value's strides. Tensors are known by their
-storage, so views and in-place writes alias as they do in PyTorch. Any other tensor is a constant.
+What varies from step to step is an uninitialised stand-in with its value's strides. Tensors are known by
+their storage, so views and in-place writes alias as they do in PyTorch. Any other tensor is a constant.
 """
 
 from dataclasses import dataclass

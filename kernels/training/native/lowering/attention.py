@@ -55,7 +55,7 @@ def _attend(
     drop: float,
     empty_is_zero: bool,
 ) -> tuple[Value, Value]:
-    """The output and the weights. The latter are plain operators, which planning drops if nothing uses them."""
+    """The output and the weights. The latter come from plain operators, which planning drops if unused."""
     (batch, heads, queries, _), keys = q.shape, k.shape[2]
     dropout = (
         draw(q.graph, "dropout_mask", (batch, heads, keys, queries), float(drop)).transpose()

@@ -31,7 +31,7 @@ class Plan:
 
 
 def flops_of(instruction: Instruction) -> int:
-    """Of its matrix products, without padding. A causal mask saves time, but the count stays the dense one."""
+    """Of its matrix products, without padding. Causal attention counts as dense."""
     op, shapes = instruction.op, [getattr(operand, "shape", ()) for operand in instruction.inputs]
     passes = 2 if op.endswith("attention_backward") else 1
     if op == "gemm":

@@ -1,0 +1,69 @@
+"""Measures the kernels again, and fails if one has lost more than noise against the saved baseline."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from bench.results import Results, baseline_path, this_machine
+
+# Each ratio of these is one kernel against the peak or a fixed peer, and higher is better.
+TRACKED = (
+    "bench/test_peak.py::test_reference_model",
+    "bench/test_peak.py::test_ten_others",
+    "bench/test_attention.py::test_against_the_peers",
+    "bench/test_permutation.py",
+)
+# A kernel that takes 25% longer loses 20%. Noise passes, so a loss has to show in every attempt.
+NOISE = 0.12
+ATTEMPTS = 3
+
+
+def measure(tests: Iterable[str]) -> Results:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "ratios.json")
+        command = [sys.executable, "-m", "pytest", "-q", f"--ratios={path}", *tests]
+        finished = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+        if finished.returncode:
+            sys.exit(f"{finished.stdout}{finished.stderr}the benchmarks failed")
+        return Results.load(path)
+
+
+def best_changes(baseline: Results, measure: Callable[[list[str]], Results]) -> dict[str, float]:
+    """Each tracked ratio's relative change, at its best attempt. One that is no longer measured is -1."""
+    tracked = {name: ratio for name, ratio in baseline.ratios.items() if ratio.source.startswith(TRACKED)}
+    changes = dict.fromkeys(tracked, -1.0)
+    for _ in range(ATTEMPTS):
+        if tests := sorted({tracked[name].source for name, change in changes.items() if change < -NOISE}):
+            for name, ratio in measure(tests).ratios.items():
+                if name in tracked:
+                    changes[name] = max(changes[name], ratio.value / tracked[name].value - 1)
+    return changes
+
+
+def main() -> None:
+    machine = this_machine()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("baseline", nargs="?", type=Path, default=baseline_path(machine["isa"]))
+    path = parser.parse_args().baseline
+    if not path.is_file():
+        sys.exit(f"there is no baseline at {path}; `make bench bench-baseline` saves one")
+    baseline = Results.load(path)
+    if (baseline.machine["cpu"], baseline.machine["cores"]) != (machine["cpu"], machine["cores"]):
+        print(
+            "The baseline is from {cores} cores of {cpu}, so the machine may explain a loss.".format(
+                **baseline.machine
+            )
+        )
+    changes = best_changes(baseline, measure)
+    for name, change in changes.items():
+        print(f"{change:+7.1%}  {name}")
+    if lost := [name for name, change in changes.items() if change < -NOISE]:
+        sys.exit("Slower than the baseline:\n  " + "\n  ".join(lost))
+    print(f"None of {len(changes)} ratios has lost more than {NOISE:.0%}.")
+
+
+if __name__ == "__main__":
+    main()
