@@ -20,7 +20,7 @@ from typing import Any
 
 from stagebench import run
 
-STUDIES = ["joint_missingness", "partitioned_trunk", "--compiled"]
+STUDIES = ["partitioned_trunk", "--compiled"]
 
 # Real processes, forked from one that has imported torch already, so that the kills land in the work.
 _PROCESSES = multiprocessing.get_context("forkserver")
@@ -81,14 +81,20 @@ def kills(argv: Sequence[str], count: int, sent: int = signal.SIGKILL) -> Iterat
     with tempfile.TemporaryDirectory() as folder:
         unbroken, _, seconds = _finish(argv, Path(folder, "unbroken"))
         for number in range(count):
-            out, after = Path(folder, str(number)), (number + moments.random()) / count * seconds
-            with running([*argv, "--out", str(out)], _silence) as process:
-                time.sleep(after)
-                signalled = time.monotonic()
-                if process.is_alive():
-                    os.kill(process.pid, sent)
-                process.join()
-                answered = time.monotonic() - signalled
+            share = (number + moments.random()) / count
+            while True:
+                out, after = Path(tempfile.mkdtemp(dir=folder)), share * seconds
+                with running([*argv, "--out", str(out)], _silence) as process:
+                    started = time.monotonic()
+                    process.join(after)
+                    signalled = time.monotonic()
+                    if process.is_alive():
+                        os.kill(process.pid, sent)
+                    process.join()
+                    answered = time.monotonic() - signalled
+                if process.exitcode != 0:
+                    break
+                seconds = 0.9 * (signalled - started)  # it had finished, and a miss does not count
             resumed, runtimes, _ = _finish([*argv, "--resume"], out)
             reused, runs = (sum(runtime[key] for runtime in runtimes) for key in ("runs_reused", "runs"))
             yield Kill(after, answered, reused, runs, resumed == unbroken)

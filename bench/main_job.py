@@ -20,7 +20,7 @@ _WATCHED = """
 import os, runpy, sys, time
 from stagebench_kernels import _native
 
-log, train = os.open(sys.argv.pop(1), os.O_WRONLY | os.O_CREAT | os.O_APPEND), _native.train
+log, train = os.open(sys.argv.pop(1), os.O_WRONLY | os.O_APPEND), _native.train
 
 def watched(*arguments):
     start = time.monotonic()
@@ -37,6 +37,7 @@ def measure(arguments: Sequence[str]) -> dict[str, float]:
     """`outside` is the share of the time with no kernel running; `outside_per_core` counts every core."""
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "calls")
+        log.touch()
         start = time.monotonic()
         subprocess.run([sys.executable, "-c", _WATCHED, log, *arguments, "--out", folder], check=True)
         wall = time.monotonic() - start

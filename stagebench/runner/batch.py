@@ -62,13 +62,15 @@ def run_all(prepared: Prepared, options: Options, dry_run: bool) -> int:
     failed = list(prepared.failed)
     plans, results = [], []
     status = 0
+    on_ray = options.ray is not None and prepared.studies and not dry_run
     try:
-        for origin, configured, provenance in prepared.studies:
-            with origin.importable(), _surviving(configured.study.name, failed):
-                if dry_run:
-                    plans.append(plan_study(configured.study, options))
-                else:
-                    results.append(run_study(configured.study, options, provenance))
+        with _cluster(options) if on_ray else contextlib.nullcontext():
+            for origin, configured, provenance in prepared.studies:
+                with origin.importable(), _surviving(configured.study.name, failed):
+                    if dry_run:
+                        plans.append(plan_study(configured.study, options))
+                    else:
+                        results.append(run_study(configured.study, options, provenance))
     except KeyboardInterrupt:
         advice = "" if dry_run else ": the finished runs are saved, and --resume goes on from them"
         print(f"interrupted{advice}", file=sys.stderr)
@@ -80,6 +82,13 @@ def run_all(prepared: Prepared, options: Options, dry_run: bool) -> int:
     if failed and len(prepared.studies) + len(prepared.failed) > 1:
         print(f"not done: {shlex.join(failed)}", file=sys.stderr)
     return status or (BAD_INPUT if failed else 0)
+
+
+def _cluster(options: Options) -> contextlib.AbstractContextManager[None]:
+    """One connection for all studies, since each new one gets new workers, which import torch again."""
+    from stagebench.runner.cluster import connected
+
+    return connected(options)
 
 
 @contextlib.contextmanager

@@ -21,6 +21,7 @@ from stagebench.runner.jobs import Job, Result
 from stagebench.runner.ledger import Execute
 from stagebench.runner.loading import user_modules
 from stagebench.runner.mistakes import blame
+from stagebench.runner.options import Options
 from stagebench.runner.trainer import Advance, Trainer
 from stagebench.tracks.track import Splits
 from stagebench_kernels.errors import InputError
@@ -44,7 +45,7 @@ _PATIENCE_S = 5
 def on_cluster(trainer: Trainer) -> Iterator[Execute]:
     with blame("cannot send the study to Ray's workers"):
         packed = _packed(trainer)
-    with _connected(str(trainer.options.ray), trainer.options.threads):
+    with connected(trainer.options):
         yield _Dispatcher(trainer, ray.put(packed)).execute
 
 
@@ -68,15 +69,16 @@ def loopback_only() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _connected(address: str, threads: int | None) -> Iterator[None]:
-    if ray.is_initialized():  # the caller's own session, as in a notebook, which is theirs to end
+def connected(options: Options) -> Iterator[None]:
+    if ray.is_initialized():  # the caller's session, which is theirs to end
         yield
         return
+    address, cpus = str(options.ray), options.threads or usable_cores()
     with contextlib.ExitStack() as stack:
         try:
             node: dict[str, Any] = {}
             if address == "local":
-                node = {**PLAIN_NODE, "num_cpus": threads or usable_cores(), "_node_ip_address": LOOPBACK}
+                node = {**PLAIN_NODE, "num_cpus": cpus, "_node_ip_address": LOOPBACK}
             if address == "local" or (address != "auto" and _reach(address).is_loopback):
                 stack.enter_context(loopback_only())
             ray.init(address, logging_level=logging.ERROR, **node)

@@ -100,7 +100,7 @@ class Protocol:
             if self.strict and len(extensions) < MOST_EXTENSIONS and (edges := _edges(tuned, sweeps)):
                 extensions.append(edges)
                 tuned = grids.equalised({name: grids.extended(grid, edges) for name, grid in tuned.items()})
-            elif len(tuning) < MOST_TUNING_SEEDS and self._needs_finer_tuning(sweeps):
+            elif len(self.looks) > 1 and len(tuning) < MOST_TUNING_SEEDS and self.split_by_luck(sweeps):
                 tuning = range(tuning.start, tuning.start + 2 * len(tuning))
             else:
                 break
@@ -114,6 +114,14 @@ class Protocol:
         more = self._sweep(self.controls, tuned | self._control_grids(tuned, extensions), tuning, obtain)
         sweeps |= {arm.name: more[arm.name] for arm in self.controls}
         return Evidence(tuning, sweeps, compared | _compare(self.controls, sweeps, seeds, obtain))
+
+    def split_by_luck(self, sweeps: Mapping[str, Sweep]) -> bool:
+        """Whether chance may have given the arms different configs, whose gap would pass for the idea's."""
+        baseline = sweeps[self.study.baseline.name]
+        return self.strict and any(
+            baseline.could_prefer(idea.best.config) or idea.could_prefer(baseline.best.config)
+            for idea in (sweeps[arm.name] for arm in self.study.ideas)
+        )
 
     def planned_runs(self) -> dict[Arm, int]:
         """The runs of each arm if no grid is extended and the first look is the last."""
@@ -178,18 +186,6 @@ class Protocol:
                 sweeps[name] = Sweep(scored, scored[best_index(means, self.rule.higher_is_better)][0])
             waiting = [arm for arm in waiting if arm not in ready]
         return sweeps
-
-    def _needs_finer_tuning(self, sweeps: Mapping[str, Sweep]) -> bool:
-        """Whether luck may have given the arms different configs, which 64 seeds would tell apart."""
-        baseline = sweeps[self.study.baseline.name]
-        return (
-            self.strict
-            and self.options.seeds == "auto"
-            and any(
-                baseline.could_prefer(idea.best.config) or idea.could_prefer(baseline.best.config)
-                for idea in (sweeps[arm.name] for arm in self.study.ideas)
-            )
-        )
 
     def _is_clear(self, compared: Mapping[str, list[Result]]) -> bool:
         ideas = [values_of(compared[arm.name]) for arm in self.study.ideas]

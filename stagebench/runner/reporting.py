@@ -95,8 +95,18 @@ def study_outcome(
         how_to_run=provenance.how_to_run,
         math_check=math_check,
         constant_prediction=constant_prediction(study, data, seeds),
-        limitations=study.limitations,
+        limitations=f"{study.limitations} {tuning_doubt(protocol, evidence)}".strip(),
         source_files=provenance.files,
+    )
+
+
+def tuning_doubt(protocol: Protocol, evidence: Evidence) -> str:
+    if not protocol.split_by_luck(evidence.sweeps):
+        return ""
+    advice = "" if protocol.options.seeds == "auto" else " With --seeds auto, tuning gets more seeds."
+    return (
+        f"The arms were compared at different configs, which {len(evidence.tuning_seeds)} tuning seeds "
+        f"could not tell apart, so some of their difference may be the configs'.{advice}"
     )
 
 

@@ -18,7 +18,14 @@ from stagebench.runner.loading import LOADING
 from stagebench.runner.options import Options
 from stagebench.runner.preflight import check_device, check_study
 from stagebench.runner.protocol import Protocol
-from stagebench.runner.reporting import Effort, Provenance, checked_math, constant_prediction, study_outcome
+from stagebench.runner.reporting import (
+    Effort,
+    Provenance,
+    checked_math,
+    constant_prediction,
+    study_outcome,
+    tuning_doubt,
+)
 from stagebench.runner.result import StudyResult
 from stagebench.runner.store import Store
 from stagebench.runner.terminal import Display
@@ -52,6 +59,8 @@ def run_study(study: Study, options: Options, provenance: Provenance, quiet: boo
         with display.showing(sum(protocol.planned_runs().values())):
             evidence = protocol.carry_out(functools.partial(ledger.obtain, execute=execute))
 
+        if doubt := tuning_doubt(protocol, evidence):
+            display.mention(doubt)
         effort = Effort(list(ledger.results.values()), ledger.reused, time.perf_counter() - started)
         outcome = study_outcome(protocol, evidence, trainer.data, provenance, effort, math_check)
         if folder is None:

@@ -11,6 +11,7 @@ from stagebench.runner import grids
 from stagebench.runner.jobs import FIRST_TUNING_SEED, Result
 from stagebench.runner.options import Options
 from stagebench.runner.protocol import Protocol
+from stagebench.runner.reporting import tuning_doubt
 from tests.runner.tiny import tiny_study
 
 RATES = [0.001, 0.003, 0.01]
@@ -144,6 +145,7 @@ def test_auto_tunes_on_more_seeds_while_luck_may_have_split_the_arms(
         gift = (arm == "tanh") * (bias + luck * (seed == FIRST_TUNING_SEED))
         return {0.003: 1, 0.01: 1.2 - gift}.get(config["lr"], 9)
 
-    evidence, _, _ = carry_out(score, {"seeds": seeds}, grid={"lr": [*RATES, 0.03]})
+    evidence, _, protocol = carry_out(score, {"seeds": seeds}, grid={"lr": [*RATES, 0.03]})
     assert len(evidence.tuning_seeds) == len(evidence.sweeps["relu"].trials[0][1]) == tuning_seeds
     assert evidence.sweeps["tanh"].best.config == {"lr": idea_rate}
+    assert bool(tuning_doubt(protocol, evidence)) == (luck > 0 and idea_rate == 0.01)
