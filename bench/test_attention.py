@@ -8,10 +8,11 @@ import torch
 from stagebench.profiling.forms import DENSE, FORMS, MASKED, OURS, Problem, Setup
 from stagebench.profiling.measuring import peak_bytes, prepare_pass, time_passes
 from stagebench.profiling.patterns import random_pattern
+from stagebench_kernels.attention import Pattern
+from stagebench_kernels.attention.backends import handover_keys
 
 # length -> batch, heads, head size
 SHAPES = {32: (64, 2, 32), 256: (16, 2, 32), 1024: (4, 4, 64), 4096: (1, 4, 64)}
-DENSITIES = (0.03, 0.1, 0.2, 0.28, 0.32, 0.5, 0.9, 1.0)  # two of them on either side of the handover
 TURN_SECONDS = 0.06
 
 
@@ -46,29 +47,35 @@ def test_against_the_peers(race, length):
         race.record("attention 4096: against dense SDPA", seconds[DENSE] / ours, target=150)
 
 
-def test_time_and_memory_grow_linearly(race):
+@pytest.mark.parametrize("keys", ["nearby", "random"])
+def test_time_and_memory_grow_linearly(race, keys):
     """Linear growth keeps the cost of a position at 1; quadratic growth would make it 10."""
     short, long = (6_554, 65_536) if race.timed else (66, 655)
-    problems = {n: Problem(random_pattern((n, n), 5), Setup(*SHAPES[4096])) for n in (short, long)}
+    patterns = {
+        n: Pattern.band(n, 2) if keys == "nearby" else random_pattern((n, n), 5) for n in (short, long)
+    }
+    problems = {n: Problem(pattern, Setup(*SHAPES[4096])) for n, pattern in patterns.items()}
     memory = {n: peak_bytes(FORMS[OURS], problem) for n, problem in problems.items()}
     seconds = seconds_per_pass(
         race, {n: passes_of(problem, [OURS])[OURS] for n, problem in problems.items()}, 9
     )
     for what, cost, limit in (("time", seconds, 1.5), ("memory", memory, 1.05)):
         growth = (cost[long] / long) / (cost[short] / short)
-        race.record(f"attention 65,536: {what} per position, against 6,554", growth, at_most=limit)
+        race.record(
+            f"attention 65,536, {keys} keys: {what} per position, against 6,554", growth, at_most=limit
+        )
 
 
 @pytest.mark.parametrize(
     ("length", "shape"), [(32, None), (256, None), (1024, (1, 4, 64)), (4096, (1, 1, 64))]
 )
 def test_never_far_behind_masked_sdpa(race, length, shape):
-    ratios = []
-    for density in DENSITIES:
-        problem = problem_of(race, length, round(density * length), shape)
-        seconds = seconds_per_pass(race, passes_of(problem, [MASKED, OURS]), turns=3)
+    ratios, handover = [], handover_keys(length)
+    # The sparse kernel is at its slowest just before the handover.
+    for keys_per_query in (handover // 2, handover - 1, handover, length - 1, length):
+        problem = problem_of(race, length, keys_per_query, shape)
+        seconds = seconds_per_pass(race, passes_of(problem, [MASKED, OURS]), turns=3 if length == 4096 else 7)
         ratios.append(seconds[OURS] / seconds[MASKED])
-    print(length, [round(r, 2) for r in ratios])
     race.record(
         f"attention {length}: time against masked SDPA, at the worst density", max(ratios), at_most=1.3
     )

@@ -133,6 +133,7 @@ def _as_one_call(
     operands: tuple[Any, ...],
 ) -> tuple[Any, ...]:
     """Folds vmap's dimension into the batch, or into the positions if each run has a pattern of its own."""
+    run: Any
     *tensors, run, pattern, scale = operands
     axis = 0
     if in_dims[-3] is not None:

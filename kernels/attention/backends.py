@@ -8,9 +8,6 @@ from torch import Tensor
 
 from . import cpu, dense
 
-# Measured by `python -m stagebench.profile attention`.
-HANDOVER_DENSITY = 0.3
-
 HAS_TRITON = find_spec("triton") is not None
 
 
@@ -21,9 +18,17 @@ def has_kernel(q: Tensor) -> bool:
 
 def choose_backend(q: Tensor, v: Tensor, bias: Tensor | None, pairs: int) -> ModuleType:
     """It depends on shapes alone, so that the backward pass and torch.compile come to the same choice."""
-    if pairs >= HANDOVER_DENSITY * q.shape[2] * v.shape[2] and dense.accepts(q, v, bias):
+    if pairs >= q.shape[2] * handover_keys(v.shape[2]) and dense.accepts(q, v, bias):
         return dense
     return sparse_backend(q)
+
+
+def handover_keys(keys: int) -> int:
+    """The keys per query from which the dense kernel is chosen, as `stagebench profile attention` suggests.
+
+    The constant stands for that kernel's cost per query. The batch has no say, so it cannot change a result.
+    """
+    return 3 * keys // 10 + 12
 
 
 def sparse_backend(q: Tensor) -> ModuleType:

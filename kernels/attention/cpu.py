@@ -18,7 +18,10 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
     weights = recycling.empty(q, (batch, heads, pairs), (heads * pairs, pairs, 1))
     _native.sparse_attention_forward(
         table(call.pattern),
-        *map(to_dlpack, (q, k, v, weights)),
+        to_dlpack(q),
+        to_dlpack(k),
+        to_dlpack(v),
+        to_dlpack(weights),
         call.scale,
         torch.get_num_threads(),
         None if call.bias is None else to_dlpack(widened(call.bias)),
@@ -33,10 +36,16 @@ def backward(call: Call, out: Tensor, weights: Tensor, grad_out: Tensor, bias_ne
     grad_bias = weights.new_zeros(weights.shape) if bias_needs_grad else None
     _native.sparse_attention_backward(
         table(call.pattern),
-        *map(to_dlpack, (q, k, v, weights)),
+        to_dlpack(q),
+        to_dlpack(k),
+        to_dlpack(v),
+        to_dlpack(weights),
         call.scale,
         torch.get_num_threads(),
-        *map(to_dlpack, (widened(grad_out), grad_q, grad_k, grad_v)),
+        to_dlpack(widened(grad_out)),
+        to_dlpack(grad_q),
+        to_dlpack(grad_k),
+        to_dlpack(grad_v),
         None if grad_bias is None else to_dlpack(grad_bias),
     )
     return narrowed(grad_q, call.q), narrowed(grad_k, call.q), narrowed(grad_v, call.q), grad_bias

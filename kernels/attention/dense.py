@@ -31,7 +31,7 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
     out, log_totals = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
         q, k, v, attn_mask=_additive_mask(call.pattern, q.dtype), scale=call.scale
     )
-    if _all_finite(q, k, out, log_totals):
+    if _all_finite(q, k, out):
         return narrowed(out, call.q), log_totals
     return cpu.forward(call)[0], log_totals.fill_(math.nan)
 
@@ -39,7 +39,7 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
 def backward(
     call: Call, out: Tensor, log_totals: Tensor, grad_out: Tensor, bias_needs_grad: bool
 ) -> Gradients:
-    if log_totals.abs().max() <= LARGEST_LOG_TOTAL:
+    if log_totals.abs().max().item() <= LARGEST_LOG_TOTAL:
         grad_q, grad_k, grad_v = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
             *map(widened, (grad_out, *call[:3], out)),
             log_totals,
@@ -67,4 +67,4 @@ def _additive_mask(pattern: Pattern, dtype: torch.dtype) -> Tensor | None:
 
 def _all_finite(*tensors: Tensor) -> bool:
     """A sum is the cheapest test, and one that overflows only costs time."""
-    return all(math.isfinite(x.sum()) for x in tensors)
+    return all(math.isfinite(x.sum().item()) for x in tensors)

@@ -5,6 +5,9 @@ is written by two programs, so there are no atomics and results repeat bit for b
 as they are loaded. Strides are (batch, head, position); the last dimension is contiguous.
 """
 
+# Triton gives annotations a meaning of its own.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 

@@ -16,7 +16,7 @@ from stagebench_kernels.training.process import resolve_device, torch_threads
 TURNS, TURN_SECONDS = 5, 0.02
 # A form that would take more than a few seconds a pass, or this much memory, is left out.
 MOST_FLOPS = {"cpu": 3e11, "cuda": 1e14}
-MOST_BYTES = 2**31
+MOST_BYTES = 2**30
 _CROSSOVER_STEPS = 4
 
 

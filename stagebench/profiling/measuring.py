@@ -90,7 +90,7 @@ def peak_bytes(form: Form, problem: Problem) -> int:
     return trace(lambda: prepare_pass(form.build(problem), operands)())
 
 
-def traced(work: Callable[[], object], **options: bool) -> Any:
+def traced(work: Callable[[], object], **options: Any) -> Any:
     """PyTorch's own profile of the work."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints every start and stop
     with torch.autograd.profiler.profile(**options) as trace:

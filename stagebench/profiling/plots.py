@@ -19,6 +19,9 @@ def attention(profile: AttentionProfile) -> Figure:
     for axes, ((queries, keys), patterns) in zip(panels, shapes.items(), strict=True):
         _draw_times(axes, patterns)
         axes.set(title=f"{queries} × {keys}", xlabel="density", xscale="log", yscale="log")
+        densities = [each.density for each in patterns]
+        axes.set_xticks(densities, [f"{density:.2g}" for density in densities])
+        axes.set_xticks([], minor=True)
     panels[0].set_ylabel("forward and backward, ms")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     return figure

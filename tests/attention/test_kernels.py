@@ -68,6 +68,12 @@ def test_random_problems_on_triton(triton_device, problem):
     assert_matches_reference(pattern, [x.to(triton_device) for x in operands], slack=2)
 
 
+@pytest.mark.parametrize(("d", "dv"), [(24, 24), (61, 64), (100, 7)])
+def test_heads_large_enough_to_be_prefetched(isa, d, dv):
+    pattern = random_pattern(901, 333, keys_per_query=2)
+    assert_matches_reference(pattern, random_operands(pattern, (1, 1), d, dv))
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision(device, dtype):
     pattern = random_pattern(19, 17)

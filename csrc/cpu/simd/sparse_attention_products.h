@@ -6,7 +6,7 @@
 namespace stagebench::STAGEBENCH_ISA::sparse {
 
 // Rows that are picked from a matrix too large for the nearest caches are asked for this many pairs early.
-constexpr int64_t kLookahead = 12;
+constexpr int64_t kLookahead = 24;
 constexpr int64_t kCacheLine = 16;  // floats
 
 // One head's [position, dim] matrix.
