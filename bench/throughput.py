@@ -1,6 +1,5 @@
 """Training throughput as a share of the machine's peak."""
 
-import statistics
 import time
 
 from bench.models import Workload
@@ -21,25 +20,26 @@ def steps_to_last(race: Race, workload: Workload, seconds: float = SECONDS) -> i
     """Enough for the native engine to take that long on RUNS runs."""
     if not race.timed:
         return 1
-    steps = 1
-    while True:
-        job = native(workload, range(RUNS), steps)
-        start = time.perf_counter()
+
+    def elapsed(steps: int) -> float:
+        job, start = native(workload, range(RUNS), steps), time.perf_counter()
         job()
-        elapsed = time.perf_counter() - start
-        if elapsed > seconds / 4:
-            return whole_epochs(steps * seconds / elapsed * 1.1)
+        return time.perf_counter() - start
+
+    shortest, steps = min(elapsed(1), elapsed(1)), 3
+    while (extra := elapsed(steps) - shortest) < seconds / 5:
         steps = whole_epochs(steps * 3)
+    return whole_epochs((steps - 1) * seconds / extra)
 
 
 def share_of_peak(race: Race, workload: Workload, rounds: int = 3) -> tuple[float, float, float]:
-    """The share, the seconds per model-step, and the peak: medians, with the peak measured in each round."""
+    """The share, the seconds per model-step, and the peak: each side's best round, as noise only slows."""
     runs, steps = run_count(race), steps_to_last(race, workload)
     peaks: list[float] = []
     rivals = {
         "peak": lambda: peaks.append(fma_peak(usable_cores())),
         "native": native(workload, range(runs), steps),
     }
-    per_step = race(rivals, rounds, warm_up=False)["native"] / (runs * steps)
-    peak = statistics.median(peaks)
-    return workload.flops / per_step / peak, per_step, peak
+    race(rivals, rounds, warm_up=False)
+    per_step = min(race.samples["native"]) / (runs * steps)
+    return workload.flops / per_step / max(peaks), per_step, max(peaks)

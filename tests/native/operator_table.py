@@ -146,6 +146,10 @@ TABLE = {
     "prelu": (F.prelu, [CUBE, (5,)]),
     "linear": (F.linear, [A, (37, 19), (37,)]),
     "linear to one": (F.linear, [CUBE, (1, 7), (1,)]),
+    "linear to one, deep": (
+        lambda x, w, b: (x[:, :1] + F.linear(x, w, b)).relu(),
+        [(6, 301), (1, 301), (1,)],
+    ),
     "linear from one": (F.linear, [(6, 5, 1), (33, 1), (33,)]),
     "linear, deep": (lambda x, w: F.linear(x, w).relu(), [(6, 700), (21, 700)]),
     "linear on a transposed batch": (lambda x, w: F.linear(x.transpose(0, 1), w), [CUBE, (3, 7)]),
@@ -172,6 +176,10 @@ TABLE = {
     "attention, causal, more keys": (lambda q, k: sdpa(q, k, k, is_causal=True), [HEADS, (6, 2, 40, 5)]),
     "attention, masked": (lambda q, k, v: sdpa(q, k, v, WITH_AN_EMPTY_ROW), [HEADS] * 3),
     "attention, learned mask": (sdpa, [HEADS, HEADS, HEADS, (2, 9, 9)]),
+    "attention, learned mask with an empty row": (
+        lambda q, bias: sdpa(q, q, q, bias.masked_fill(~WITH_AN_EMPTY_ROW, -torch.inf)),
+        [HEADS, (9, 9)],
+    ),
     "attention, mask from the batch": (lambda q, k: sdpa(q, k, k, q[:, :1, None, :, 0] < 1.5), [HEADS] * 2),
     "attention without heads": (lambda x: sdpa(x, x, x), [CUBE]),
     "sparse attention": (lambda q, k, v: sparse_attention(q, k, v, PATTERN), [HEADS] * 3),

@@ -29,7 +29,12 @@ lengths = st.integers(1, 70)
 
 
 @settings(max_examples=60)
-@given(m=lengths, k=st.one_of(lengths, st.integers(250, 420)), n=st.integers(1, 140), relu=st.booleans())
+@given(
+    m=lengths,
+    k=st.one_of(lengths, st.integers(250, 420)),
+    n=st.one_of(st.just(1), st.integers(1, 140)),
+    relu=st.booleans(),
+)
 def test_linear_layers_of_any_size(isa, m, k, n, relu):
     def layer(x, weight, bias):
         result = nn.functional.linear(x, weight / k**0.5, bias)

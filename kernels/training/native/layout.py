@@ -1,9 +1,11 @@
 """Arithmetic on shapes and strides."""
 
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
 Shape = tuple[int, ...]
+_remembered = lru_cache(4096)  # every run is recorded, and meets the same shapes
 
 
 class View(NamedTuple):
@@ -20,6 +22,7 @@ class View(NamedTuple):
         return None if strides is None else View(self.buffer, self.offset, shape, strides)
 
 
+@_remembered
 def contiguous_strides(shape: Shape) -> Shape:
     strides, step = [], 1
     for length in reversed(shape):
@@ -28,6 +31,7 @@ def contiguous_strides(shape: Shape) -> Shape:
     return tuple(reversed(strides))
 
 
+@_remembered
 def is_contiguous(shape: Shape, strides: Shape) -> bool:
     step = 1
     for length, stride in zip(reversed(shape), reversed(strides), strict=True):
@@ -37,6 +41,7 @@ def is_contiguous(shape: Shape, strides: Shape) -> bool:
     return True
 
 
+@_remembered
 def memory_order(shape: Shape, strides: Shape) -> Shape:
     """The axes from the slowest to the fastest. Axes of length 1 or stride 0 keep their places."""
     moving = [axis for axis in range(len(shape)) if shape[axis] > 1 and strides[axis] > 0]
@@ -46,10 +51,12 @@ def memory_order(shape: Shape, strides: Shape) -> Shape:
     return tuple(order)
 
 
+@_remembered
 def inverse(order: Shape) -> Shape:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
+@_remembered
 def broadcast_shape(*shapes: Shape) -> Shape:
     result = list(max(shapes, key=len))
     for shape in shapes:
@@ -76,6 +83,7 @@ def merged_shape(shape: Shape, all_strides: list[Shape]) -> Shape:
     return tuple(merged) or (1,)
 
 
+@_remembered
 def strides_after_reshape(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
     if prod(shape) != prod(new_shape):
         return None

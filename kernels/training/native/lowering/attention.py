@@ -11,9 +11,9 @@ from ..layout import broadcast_shape
 from ..operators import attention
 from ..operators.draws import draw
 from ..operators.products import matmul
-from ..operators.reductions import mean_over
+from ..operators.reductions import mean_over, sum_over
 from ..operators.rows import softmax
-from ..value import Value, constant, consult
+from ..value import FLOAT, Value, constant, consult
 from .layers import linear
 from .table import lowers, require
 
@@ -53,29 +53,38 @@ def _attend(
     mask: Value | None,
     causal: bool,
     drop: float,
-    empty_is_zero: bool,
-) -> tuple[Value, Value]:
-    """The output and the weights. The latter come from plain operators, which planning drops if unused."""
+    need_weights: bool,
+) -> tuple[Value, Value | None]:
+    """The output, and the weights from plain operators, which planning drops if nothing uses them."""
     (batch, heads, queries, _), keys = q.shape, k.shape[2]
     dropout = (
         draw(q.graph, "dropout_mask", (batch, heads, keys, queries), float(drop)).transpose()
         if drop
         else None
     )
-    scores = matmul(q, k.transpose()) * scale
-    if causal:
-        scores = scores + constant(q.graph, _future(queries, keys))
-    weights = softmax(scores + mask if mask else scores, -1)
-    weights = weights * dropout if dropout else weights
-    if mask and mask.tracked:
-        return matmul(weights, v), weights
+    weights = None
+    if need_weights or (mask and mask.tracked):
+        scores = matmul(q, k.transpose()) * scale
+        if causal:
+            scores = scores + constant(q.graph, _future(queries, keys))
+        scores = scores + mask if mask else scores
+        weights = softmax(scores, -1) if need_weights else _softmax_or_zeros(scores)
+        weights = weights * dropout if dropout else weights
+        if mask and mask.tracked:
+            return matmul(weights, v), weights
+    # PyTorch gives a query with no keys zeros, but NaN where it returns the weights.
     options: dict[str, Any] = {
         "mask": mask,
         "dropout": dropout,
         "causal": causal,
-        "empty_is_zero": empty_is_zero,
+        "empty_is_zero": not need_weights,
     }
     return attention.dense_attention(q, k, v, scale, **options), weights
+
+
+def _softmax_or_zeros(scores: Value) -> Value:
+    attends = sum_over(scores.apply("ne", -math.inf).retyped(FLOAT), (-1,)) > 0.0
+    return attends.where(softmax(attends.where(scores, 0.0), -1), 0.0)
 
 
 @lowers(F.scaled_dot_product_attention, varies=True)
@@ -99,7 +108,7 @@ def scaled_dot_product_attention(
     if mask and mask.rank > 2 and len(leading) != 2:
         mask = mask.expand(leading + mask.shape[-2:]).reshape(*q.shape[:2], *mask.shape[-2:])
     scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
-    output, _ = _attend(q, k, v, scale, mask, is_causal, dropout_p, empty_is_zero=True)
+    output, _ = _attend(q, k, v, scale, mask, is_causal, dropout_p, need_weights=False)
     return output.reshape(*leading, *output.shape[2:])
 
 
@@ -163,9 +172,9 @@ def multi_head_attention(
         mask = mask + padding if mask else padding
 
     scale, drop = q.shape[-1] ** -0.5, dropout_p if training else 0.0
-    heads, weights = _attend(q, k, v, scale, mask, causal, drop, empty_is_zero=not need_weights)
+    heads, weights = _attend(q, k, v, scale, mask, causal, drop, need_weights)
     output = linear(heads.transpose(1, 2).reshape(batch, queries, width), out_proj_weight, out_proj_bias)
-    if need_weights and average_attn_weights:
+    if weights and average_attn_weights:
         weights = mean_over(weights, (1,)).select(1, 0)
     return output.transpose(0, 1), weights if need_weights else None
 
