@@ -63,12 +63,14 @@ class Admission:
             if self.engine == "compiled":
                 self.announce("training on eager: an after_step or an optimiser of your own is not stacked")
             return Admitted("eager")
-        snapshot = Snapshot(state)
+        snapshot, where = Snapshot(state), definition_line(state.loss.function)
         if snapshot.reach.opaque:
             reason = f"the step can reach {snapshot.reach.opaque}, whose state cannot be checked"
-            return self.refuse(Unsupported(reason, definition_line(state.loss.function)))
+            return self.refuse(Unsupported(reason, where))
         if hook := _module_hook(snapshot) or _parameter_hook(snapshot):
             return self.refuse(Unsupported("the model has a backward hook", definition_line(hook)))
+        if name := snapshot.array_on_weights():
+            return self.refuse(Unsupported(f"the NumPy array `{name}` shares a weight's memory", where))
         shape = outline(state, snapshot)
         profile = self._profile(state, snapshot, shape)
         check(profile)

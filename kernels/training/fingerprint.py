@@ -54,7 +54,8 @@ def _numbered(contents: dict[Any, Any]) -> bool:
 
 
 def _token(value: Any, position: dict[int, int]) -> Hashable:
-    return (type(value), value) if type(value) in PLAIN else position.get(id(value), type(value))
+    kind: type = type(value)
+    return (kind, value) if kind in PLAIN else position.get(id(value), kind)
 
 
 def _kind(value: Any, described: bool) -> Hashable:

@@ -48,6 +48,16 @@ class Snapshot:
     def owns(self, array: Any) -> bool:
         return id(array) in self.parameters or id(array) in self.buffers
 
+    def array_on_weights(self) -> str:
+        """The name of a NumPy array through which the step could read the changing weights, or nothing."""
+        for array in self.reach.arrays:
+            if isinstance(array, np.ndarray):
+                for tensor in (*self.parameters.values(), *self.buffers.values()):
+                    strided = tensor.layout is torch.strided
+                    if strided and 0 <= array.ctypes.data - tensor.data_ptr() < tensor.nbytes:
+                        return self.reach.name_of(array)
+        return ""
+
     def change(self) -> str:
         """The name of something that has changed, or nothing."""
         reach = self.reach

@@ -146,7 +146,8 @@ def _saved_tensors(loss: Tensor) -> Iterator[Tensor]:
     nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
     seen = set(nodes)
     for node in nodes:  # grows as it goes
-        for name in _saved_attributes(type(node)):
+        kind: type = type(node)
+        for name in _saved_attributes(kind):
             saved = getattr(node, name)
             for entry in saved if isinstance(saved, tuple | list) else (saved,):
                 tensor = getattr(entry, "data", None)

@@ -193,7 +193,9 @@ class Reach:
         if holder.access is FIXED and not isinstance(holder.owner, tuple):
             return f"an argument of {getattr(holder.owner, '__name__', 'a function')}"
         if holder.owner is holder.target:
-            return self.name_of(holder.owner).removesuffix("._parameters").removesuffix("._buffers")
+            name = self.name_of(holder.owner)
+            module, _, table = name.rpartition(".")
+            return f"{module}.{key}" if table in ("_parameters", "_buffers", "_modules") else name
         return f"{getattr(holder.owner, '__name__', type(holder.owner).__name__)}.{key}"
 
     def _hold(self, owner: Any, target: Any, access: Access) -> dict[Any, Any]:
@@ -245,7 +247,7 @@ class Reach:
         elif isinstance(value, property):
             self._hold(value, (value.fget, value.fset), FIXED)
         else:
-            cls = type(value)
+            cls: type = type(value)
             if type(getattr(value, "__dict__", None)) is dict:
                 self._hold(value, value.__dict__, MAPPING)
             if _slot_names(cls):

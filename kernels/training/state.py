@@ -137,9 +137,10 @@ class RunState:
         """0 at the first step and 1 from the budget's last on, for one step or an array of steps."""
         return np.minimum(step / max(self.steps - 1, 1), 1.0)
 
-    def compute_loss(self, batch: tuple[Tensor, ...]) -> Tensor:
-        """The loss in plain PyTorch, with the progress of the next step as a float32 scalar."""
+    def compute_loss(self, batch: tuple[Tensor, ...], step: int | None = None) -> Tensor:
+        """The loss in plain PyTorch, with the progress of the given step, by default the next."""
         progress = None
         if self.loss.takes_progress:
-            progress = torch.tensor(self.progress(self.step), dtype=torch.float32, device=batch[0].device)
+            fraction = self.progress(self.step if step is None else step)
+            progress = torch.tensor(fraction, dtype=torch.float32, device=batch[0].device)
         return self.loss(self.model, batch, progress)

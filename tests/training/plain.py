@@ -1,5 +1,7 @@
 """The loop that a user would write, which every engine must match, and small things to train with it."""
 
+import inspect
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -50,6 +52,7 @@ def loop(
     """Returns the trained model and its losses."""
     data = table() if data is None else data
     batches = epochs * list(zip(*(column.split(batch_size) for column in data), strict=True))
+    takes_progress = "progress" in inspect.signature(loss).parameters
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         model = make_model()
@@ -61,7 +64,8 @@ def loop(
             for group, lr in groups if schedule else ():
                 group["lr"] = lr * schedule(step, len(batches))
             model.zero_grad()
-            value = loss(model, *(column.clone() for column in batch))
+            named = {"progress": torch.tensor(step / (len(batches) - 1))} if takes_progress else {}
+            value = loss(model, *(column.clone() for column in batch), **named)
             value.backward()
             if clip is not None:
                 nn.utils.clip_grad_norm_(model.parameters(), clip)

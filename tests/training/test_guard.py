@@ -288,6 +288,11 @@ def branch_on_data():
 
 
 @trap
+def branch_on_progress():
+    return {"loss": lambda model, x, y, progress: mse(model, x, y) * (2 if progress > 0.5 else 1)}
+
+
+@trap
 def number_from_data():
     return around(lambda self, h: h / h.detach().std().item())
 
@@ -306,11 +311,11 @@ def shape_from_data():
 def caught_refusal():
     def middle(self, h):
         try:
-            return h / float(h.detach().abs().max())
+            return h / max(float(h.detach().abs().max()), 10) * 10
         except Exception:
-            return h / 2
+            return h
 
-    return around(middle)
+    return around(middle) | late_outliers()
 
 
 @trap
@@ -360,7 +365,7 @@ def spectral_norm():
 
 
 @trap
-def old_weight_norm():
+def spectral_norm_as_a_hook():
     return prepared(lambda model: nn.utils.spectral_norm(model[0]))
 
 
@@ -382,6 +387,14 @@ def state_only_in_the_short_batch():
 @trap
 def branch_only_in_the_short_batch():
     return around(lambda self, h: h / h.detach().std().item() if len(h) < 8 else h) | {"data": table(20)}
+
+
+@trap
+def parameter_used_only_in_the_short_batch():
+    def make_model():
+        return Around(lambda self, h: h + self.shift if len(h) < 8 else h, shift=nn.Parameter(torch.ones(8)))
+
+    return {"make_model": make_model, "data": table(20)}
 
 
 @trap
@@ -426,6 +439,44 @@ def weights_kept_in_a_list():
     def make_model():
         model = Around(lambda self, h: h * self.kept[0].sum())
         model.kept = [model.last.bias]
+        return model
+
+    return {"make_model": make_model}
+
+
+@trap
+def parameters_that_share_memory():
+    def tie(model):
+        model[2].bias = nn.Parameter(model[0].bias.data[3:5])
+
+    return prepared(tie)
+
+
+@trap
+def buffer_that_follows_a_weight():
+    def make_model():
+        model = Around(lambda self, h: h * self.gain)
+        model.gain = nn.Buffer(model.first.bias.detach())
+        return model
+
+    return {"make_model": make_model}
+
+
+@trap
+def attribute_that_follows_a_weight():
+    def make_model():
+        model = Around(lambda self, h: h * self.gain)
+        model.gain = model.last.weight.data[1]
+        return model
+
+    return {"make_model": make_model}
+
+
+@trap
+def array_that_follows_a_weight():
+    def make_model():
+        model = Around(lambda self, h: h * float(self.gain[0]))
+        model.gain = model.first.bias.detach().numpy()
         return model
 
     return {"make_model": make_model}

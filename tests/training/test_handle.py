@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from stagebench_kernels.errors import InputError
+from stagebench_kernels.training import native
 from tests.training.plain import assert_losses, assert_states, loop, mlp, mse, short, table
 
 
@@ -26,6 +27,20 @@ def test_stages_add_up_to_the_whole_run(engine):
         short(noisy, procedure=in_stages, **options), short(noisy, **options), strict=True
     ):
         assert_losses(staged.losses, whole.losses, 1e-6)
+
+
+def test_an_unchanged_stage_is_not_recorded_again(monkeypatch):
+    steps, admit = [], native.admit
+    monkeypatch.setattr(native, "admit", lambda state: steps.append(state.step) or admit(state))
+
+    def procedure(run):
+        for stage in range(6):
+            if stage == 4:
+                run.model[1] = nn.ReLU()
+            run.train(1)
+
+    short(procedure=procedure)
+    assert steps == [0, 4]
 
 
 def test_lr_factors_are_given_per_step(engine):

@@ -1,5 +1,6 @@
 """The vmap engine: runs that take the same step are stacked with torch.func, on any device."""
 
-from .engine import Request, admit, serve
+from .admission import admit
+from .engine import Request, serve
 
 __all__ = ["Request", "admit", "serve"]

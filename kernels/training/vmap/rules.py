@@ -39,22 +39,25 @@ class CheckingMode(StackingMode):
 
     def __init__(self, draws: Draws, weights: list[Tensor]) -> None:
         super().__init__(draws)
-        self.latest = ""  # the name of the last call
+        self.refusal: Unsupported | None = None  # kept here, since the user's code may catch the error
         self._addresses = {weight.untyped_storage().data_ptr() for weight in weights if weight.numel()}
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        self.latest = getattr(func, "__name__", "")
-        for value in torch.utils._pytree.tree_leaves((args, kwargs)):
-            plain = isinstance(value, Tensor) and not torch._C._functorch.is_functorch_wrapped_tensor(value)
-            if (
-                plain
-                and value.layout is torch.strided
-                and value.untyped_storage().data_ptr() in self._addresses
-            ):
+        try:
+            if any(map(self._is_own_weight, torch.utils._pytree.tree_leaves((args, kwargs)))):
                 raise Unsupported("a weight is used through a reference kept outside its module", user_line())
-        return super().__torch_function__(func, types, args, kwargs)
+            return super().__torch_function__(func, types, args, kwargs)
+        except Exception as error:
+            unbatchable = Unsupported(f"`{getattr(func, '__name__', func)}` cannot be batched", user_line())
+            self.refusal = self.refusal or (error if isinstance(error, Unsupported) else unbatchable)
+            raise
+
+    def _is_own_weight(self, value: Any) -> bool:
+        if not isinstance(value, Tensor) or torch._C._functorch.is_functorch_wrapped_tensor(value):
+            return False
+        return value.layout is torch.strided and value.untyped_storage().data_ptr() in self._addresses
 
 
 def _dropout(

@@ -1,6 +1,8 @@
 """Several runs of one step as a single model, whose every tensor has a leading dimension of runs."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,6 @@ from ...attention.pattern import Pattern
 from ...attention.stack import PatternStack
 from ..guard import Snapshot
 from ..state import BuiltinOptimizer, RunState
-from .draws import Draws
 from .optimizer import flatten, unflatten
 from .rules import CheckingMode, StackingMode
 
@@ -20,6 +21,14 @@ def trained_parameters(state: RunState) -> dict[str, nn.Parameter]:
     if isinstance(state.optimizer, BuiltinOptimizer):
         return {name: slot.parameter for name, slot in state.optimizer.slots.items()}
     return {name: parameter for name, parameter in state.model.named_parameters() if parameter.requires_grad}
+
+
+@contextmanager
+def without_loop_warnings() -> Iterator[None]:
+    """vmap loops over the runs for a few rare operators, which is slower but right."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="There is a performance drop")
+        yield
 
 
 class _LossOf(nn.Module):
@@ -37,16 +46,12 @@ class _LossOf(nn.Module):
 class Stack:
     """The first run's modules do the computing. Restore its snapshot afterwards: they are left changed."""
 
-    def __init__(
-        self, states: Sequence[RunState], snapshots: Sequence[Snapshot], checking: bool = False
-    ) -> None:
+    def __init__(self, states: Sequence[RunState], snapshots: Sequence[Snapshot], mode: StackingMode) -> None:
         self._states = states
         self._device = states[0].data[0].device
-        self.draws = Draws([state.key for state in states], self._device)
-        own = [*snapshots[0].parameters.values(), *snapshots[0].buffers.values()]
-        self.mode = CheckingMode(self.draws, own) if checking else StackingMode(self.draws)
+        self._mode = mode
         self._stack_tensors(snapshots)
-        self._stack_patterns(snapshots, always=checking)
+        self._stack_patterns(snapshots, always=isinstance(mode, CheckingMode))
         self._stack_data()
         self._loss = _LossOf(states[0])
         self._runs = torch.arange(len(states), device=self._device)
@@ -58,7 +63,7 @@ class Stack:
     def losses_and_gradients(self, elapsed: int, draw: int = 0) -> tuple[Tensor, list[Tensor | None]]:
         """Each run's loss, `elapsed` steps after its own, and one stacked gradient per trained parameter."""
         steps = [state.step + elapsed for state in self._states]
-        self.draws.begin(steps, draw)
+        self._mode.draws.begin(steps, draw)
         progress = self._runs
         if self._states[0].loss.takes_progress:
             values = [state.progress(step) for state, step in zip(self._states, steps, strict=True)]
@@ -86,11 +91,11 @@ class Stack:
     def _one_run(
         self, tensors: list[Tensor], batch: tuple[Tensor, ...], progress: Tensor, run: Tensor
     ) -> Tensor:
-        self.draws.run = run
+        self._mode.draws.run = run
         for module, name, patterns in self._patterns:
             vars(module)[name] = patterns.select(run)
         named = {name: tensors[index] for name, index in self._names.items()}
-        with self.mode:
+        with self._mode:
             return torch.func.functional_call(self._loss, named, (batch, progress), tie_weights=False)
 
     def _stack_tensors(self, snapshots: Sequence[Snapshot]) -> None:
