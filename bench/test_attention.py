@@ -70,9 +70,9 @@ def test_time_and_memory_grow_linearly(race, keys):
     ("length", "shape"), [(32, None), (256, None), (1024, (1, 4, 64)), (4096, (1, 1, 64))]
 )
 def test_never_far_behind_masked_sdpa(race, length, shape):
-    ratios, handover = [], handover_keys(length)
+    ratios, handover = [], min(handover_keys(length), length)
     # The sparse kernel is at its slowest just before the handover.
-    for keys_per_query in (handover // 2, handover - 1, handover, length - 1, length):
+    for keys_per_query in sorted({handover // 2, handover - 1, handover, length - 1, length}):
         problem = problem_of(race, length, keys_per_query, shape)
         seconds = seconds_per_pass(race, passes_of(problem, [MASKED, OURS]), turns=3 if length == 4096 else 7)
         ratios.append(seconds[OURS] / seconds[MASKED])

@@ -28,7 +28,7 @@ def handover_keys(keys: int) -> int:
 
     The constant stands for that kernel's cost per query. The batch has no say, so it cannot change a result.
     """
-    return 3 * keys // 10 + 12
+    return 3 * keys // 10 + 24
 
 
 def sparse_backend(q: Tensor) -> ModuleType:

@@ -13,8 +13,8 @@ from .pattern import table
 
 def forward(call: Call) -> tuple[Tensor, Tensor]:
     q, k, v = widened(call.q), widened(call.k), widened(call.v)
-    out = recycling.empty(q, *heads_layout(q, v.shape[3]))
-    batch, heads, pairs = *q.shape[:2], call.pattern.pair_count
+    out = _empty_heads(q, v.shape[3])
+    (batch, heads, _, _), pairs = q.shape, call.pattern.pair_count
     weights = recycling.empty(q, (batch, heads, pairs), (heads * pairs, pairs, 1))
     _native.sparse_attention_forward(
         table(call.pattern),
@@ -32,7 +32,7 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
 
 def backward(call: Call, out: Tensor, weights: Tensor, grad_out: Tensor, bias_needs_grad: bool) -> Gradients:
     q, k, v = widened(call.q), widened(call.k), widened(call.v)
-    grad_q, grad_k, grad_v = (recycling.empty(x, *heads_layout(x, x.shape[3])) for x in (q, k, v))
+    grad_q, grad_k, grad_v = _empty_heads(q), _empty_heads(k), _empty_heads(v)
     grad_bias = weights.new_zeros(weights.shape) if bias_needs_grad else None
     _native.sparse_attention_backward(
         table(call.pattern),
@@ -49,3 +49,14 @@ def backward(call: Call, out: Tensor, weights: Tensor, grad_out: Tensor, bias_ne
         None if grad_bias is None else to_dlpack(grad_bias),
     )
     return narrowed(grad_q, call.q), narrowed(grad_k, call.q), narrowed(grad_v, call.q), grad_bias
+
+
+def _empty_heads(like: Tensor, dim: int | None = None) -> Tensor:
+    # At the smallest sizes a call spends as long in Python as in the kernel, hence this short cut.
+    if (
+        like.nbytes < recycling.SMALLEST_BYTES
+        and like.is_contiguous()
+        and (dim is None or dim == like.shape[3])
+    ):
+        return torch.empty_like(like)
+    return recycling.empty(like, *heads_layout(like, dim or like.shape[3]))

@@ -33,18 +33,20 @@ def sparse_attention(
     _check_kinds(operands, pattern)
     if torch._C._is_any_autocast_enabled():
         q, k, v = _autocast(q), _autocast(k), _autocast(v)
-    leading = leading_shape(q, k, v, pattern, bias)
+    leading, broadcasts = _leading_shape(q, k, v, pattern, bias)
     scale = q.shape[-1] ** -0.5 if scale is None else _checked_scale(scale)
     if bias is not None:
         bias = _two_leading(bias.to(working_dtype(q.dtype)), leading, 1)
-    out = _route(
-        _two_leading(q, leading), _two_leading(k, leading), _two_leading(v, leading), bias, pattern, scale
-    )
+    if broadcasts or len(leading) != 2:
+        q, k, v = _two_leading(q, leading), _two_leading(k, leading), _two_leading(v, leading)
+    out = _route(q, k, v, bias, pattern, scale)
     return out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:])
 
 
-def leading_shape(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, bias: Tensor | None) -> torch.Size:
-    """The result's [..., heads]. Raises InputError if the operands do not fit together."""
+def _leading_shape(
+    q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, bias: Tensor | None
+) -> tuple[torch.Size, bool]:
+    """The result's [..., heads], and whether the operands differ in them. Checks that they fit together."""
     if q.dtype not in FLOAT_TYPES or not q.dtype == k.dtype == v.dtype:
         raise InputError(
             f"q, k and v must share one floating-point type, not {q.dtype}, {k.dtype} and {v.dtype}"
@@ -62,14 +64,15 @@ def leading_shape(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, bias: Tenso
             f"{q_shape[-2]} and k length {k_shape[-2]}; {_shapes(q, k, v)}"
         )
     leading = q_shape[:-2]
-    if not leading == k_shape[:-2] == v_shape[:-2]:
+    broadcasts = not leading == k_shape[:-2] == v_shape[:-2]
+    if broadcasts:
         try:
             leading = torch.broadcast_tensors(q[..., :0, :0], k[..., :0, :0], v[..., :0, :0])[0].shape[:-2]
         except RuntimeError:
             raise InputError(f"the batch and head dimensions do not broadcast; {_shapes(q, k, v)}") from None
     if bias is not None:
         _check_bias(bias, (*leading, pattern.pair_count))
-    return leading
+    return leading, broadcasts
 
 
 def _route(
@@ -112,7 +115,7 @@ def _check_kinds(operands: tuple[Tensor, ...], pattern: Pattern) -> None:
     for name, x in zip(("q", "k", "v", "bias"), operands, strict=False):
         if not isinstance(x, Tensor):
             raise InputError(f"{name} must be a tensor, not {type(x).__name__}")
-        if x.device != operands[0].device:
+        if not (x.is_cpu and operands[0].is_cpu) and x.device != operands[0].device:
             raise InputError(f"q is on {operands[0].device}, but {name} is on {x.device}")
 
 

@@ -6,14 +6,13 @@ the kernel does. So a block is kept when the last tensor on it dies, and serves 
 
 import math
 from collections import deque
-from functools import lru_cache
 from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-SMALLEST_BYTES, LARGEST_BYTES = 1 << 18, 1 << 26
+SMALLEST_BYTES, LARGEST_BYTES = 1 << 20, 1 << 26
 MOST_IDLE_BLOCKS = 8
 
 
@@ -29,23 +28,16 @@ class _Lease(np.ndarray):
 
 def empty(like: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
     """As like.new_empty_strided, in fp32 or fp64, for strides that leave no gaps."""
-    size, dtype, byte_strides = _in_bytes(like.dtype, shape, strides)
+    width = like.element_size()
+    size = math.prod(shape) * width
     if not SMALLEST_BYTES <= size <= LARGEST_BYTES:
         return like.new_empty_strided(shape, strides)
-    return torch.from_numpy(_Lease(shape, dtype, _take(size), 0, byte_strides))
+    return torch.from_numpy(_Lease(shape, f"f{width}", _take(size), 0, [width * each for each in strides]))
 
 
 def release() -> None:
     """Frees the idle blocks."""
     _Lease.idle.clear()
-
-
-@lru_cache(maxsize=64)
-def _in_bytes(
-    dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
-) -> tuple[int, np.dtype, tuple[int, ...]]:
-    width = dtype.itemsize
-    return math.prod(shape) * width, np.dtype(f"f{width}"), tuple(width * stride for stride in strides)
 
 
 def _take(size: int) -> np.ndarray:

@@ -150,12 +150,12 @@ def test_only_dense_patterns_without_a_bias_are_handed_over():
     x, every = torch.empty(1, 1, 1024, 64), 1024**2
     assert backends.choose_backend(x, x, None, every) is dense
     assert backends.choose_backend(x, x, None, every // 50) is cpu
-    assert backends.choose_backend(x[:, :, :12], x[:, :, :12], None, 12**2) is cpu
+    assert backends.choose_backend(x[:, :, :32], x[:, :, :32], None, 32**2) is cpu
     assert backends.choose_backend(x, x, torch.empty(1, 1, every), every) is cpu
 
 
 def test_finite_inputs_stay_on_the_dense_kernel(monkeypatch):
-    pattern = Pattern.causal(96)
+    pattern = Pattern.causal(160)
     monkeypatch.delattr(cpu, "forward")
     assert_matches_reference(pattern, random_operands(pattern))
 

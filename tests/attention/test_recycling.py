@@ -7,7 +7,7 @@ from stagebench_kernels.attention import Pattern, recycling, sparse_attention
 from tests.attention.checks import assert_matches_reference, random_operands
 
 PATTERN = Pattern.band(600, 1)
-LEADING, HEAD_SIZE = (1, 2), 64
+LEADING, HEAD_SIZE = (1, 2), 256
 
 
 @pytest.fixture(autouse=True)

@@ -63,8 +63,8 @@ def test_a_sweep_gives_a_table_json_and_a_plot(capsys, tmp_path):
 
 
 def test_peak_memory_is_the_results_and_the_weights_however_often_it_is_measured():
-    problem = Problem(random_pattern((2048, 2048), 4), Setup(1, 2, 32))
-    wanted = 4 * (4 * 2048 * 64 + 2 * 4 * 2048)
+    problem = Problem(random_pattern((2048, 2048), 4), Setup(1, 2, 64))
+    wanted = 4 * (4 * 2048 * 128 + 2 * 4 * 2048)
     assert [measuring.peak_bytes(FORMS[OURS], problem) for _ in range(2)] == [wanted] * 2
     assert measuring.peak_bytes(FORMS[MASKED], problem) > 4 * 2048**2
 
