@@ -13,9 +13,9 @@ STEPS = {"MLP": 285, "GRU": 19, "transformer": 4}
 @pytest.mark.parametrize("name", REFERENCE)
 def test_against_functional_code(race, name):
     workload = REFERENCE[name]
-    assert functional(name, [0], 2)() == pytest.approx(loops.vmap(workload, [0], 2)(), rel=1e-3)
+    assert functional(workload, [0], 2)() == pytest.approx(loops.vmap(workload, [0], 2)(), rel=1e-3)
     seeds, steps = range(run_count(race)), STEPS[name] if race.timed else 1
-    rivals = {"vmap": loops.vmap(workload, seeds, steps), "functional": functional(name, seeds, steps)}
+    rivals = {"vmap": loops.vmap(workload, seeds, steps), "functional": functional(workload, seeds, steps)}
     seconds = race(rivals, rounds=3)
     ratio = seconds["functional"] / seconds["vmap"]
     race.record(f"vmap, {name}: against hand-written torch.func", ratio, target=0.7)

@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench.models import LEARNING_RATE, REFERENCE
+from bench.models import LEARNING_RATE, Workload
 from bench.peers.loops import Job
+from stagebench.models import MlpTiny, RnnSmall, TransformerTiny
 
 Weights = dict[str, Tensor]
 HEADS, LAYERS = 2, 2
@@ -47,12 +48,12 @@ def transformer(w: Weights, x: Tensor) -> Tensor:
     return linear(w, "head", x.flatten(1))
 
 
-FORWARD = {"MLP": mlp, "GRU": gru, "transformer": transformer}
+FORWARD = {MlpTiny: mlp, RnnSmall: gru, TransformerTiny: transformer}
 
 
-def functional(name: str, seeds: Sequence[int], steps: int) -> Job:
+def functional(workload: Workload, seeds: Sequence[int], steps: int) -> Job:
     """Each run has its own copy of a batch, as it must where seeds shuffle differently."""
-    workload, models = REFERENCE[name], []
+    models = []
     for seed in seeds:
         torch.manual_seed(seed)
         models.append(workload.make_model())
@@ -60,7 +61,7 @@ def functional(name: str, seeds: Sequence[int], steps: int) -> Job:
     optimizer = torch.optim.Adam(weights.values(), LEARNING_RATE, fused=True)
     x, y = workload.data()
     batches = torch.arange(len(x)).expand(len(seeds), -1).split(workload.batch_size, 1)
-    stacked_loss = torch.func.vmap(lambda w, x, y: F.mse_loss(FORWARD[name](w, x), y))
+    stacked_loss = torch.func.vmap(lambda w, x, y: F.mse_loss(FORWARD[type(models[0])](w, x), y))
 
     def job() -> list[float]:
         losses = []
