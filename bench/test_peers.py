@@ -8,6 +8,7 @@ import pytest
 
 from bench.models import OTHERS, REFERENCE, WIDE_MLP
 from bench.peers import in_jax, loops
+from bench.peers.functional import functional
 from bench.peers.processes import Processes
 from bench.throughput import run_count, steps_to_last
 from stagebench_kernels.resources import usable_cores
@@ -15,6 +16,7 @@ from stagebench_kernels.resources import usable_cores
 PEERS = {
     "eager": loops.eager,
     "vmap": loops.vmap,
+    "torch.func": functional,
     "torch.compile": loops.torch_compile,
     "JAX vmap": in_jax.jax_vmap,
     "JAX map": in_jax.jax_map,

@@ -10,6 +10,7 @@ import torch
 
 from bench.models import BATCHES_PER_EPOCH, LEARNING_RATE, Workload
 from stagebench import train
+from stagebench_kernels.training.native.admission import forget_plans
 
 Job = Callable[[], list[float]]
 
@@ -46,6 +47,7 @@ def engine(name: str, workload: Workload, seeds: Sequence[int], steps: int, shuf
     options = {"seeds": seeds, "grid": {"lr": [LEARNING_RATE]}, "batch_size": workload.batch_size}
 
     def job() -> list[float]:
+        forget_plans()  # planning and checking are part of a job's set-up
         threads = torch.get_num_threads()
         runs = train(
             workload.make_model,

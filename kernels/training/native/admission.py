@@ -21,6 +21,10 @@ _PLANS_KEPT = 128
 _per_thread = threading.local()  # no lock to share, and none for a fork to inherit
 
 
+def forget_plans() -> None:
+    _per_thread.__dict__.clear()
+
+
 def _bound(recording: Recording) -> Binding:
     """Runs share a plan where their recordings are identical."""
     plans = _per_thread.__dict__.setdefault("plans", OrderedDict())
