@@ -31,7 +31,7 @@ def on_graph(data: Splits, graph: GainGraph, label_bias: bool) -> TransformerTin
 def heaviest(weights: Tensor, edges: int) -> Pattern:
     """Each position itself, and the `edges` pairs that weigh most in their two directions together."""
     both_ways = (weights + weights.T).double()
-    first, second = torch.triu_indices(*both_ways.shape, offset=1)
+    first, second = torch.triu_indices(len(weights), len(weights), offset=1)
     kept = both_ways[first, second].argsort(descending=True, stable=True)[:edges]
     mask = torch.eye(len(weights), dtype=torch.bool)
     mask[first[kept], second[kept]] = True
