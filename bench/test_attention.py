@@ -1,6 +1,9 @@
 """Sparse attention beside its peers: forward plus backward, through the Python call, in fp32."""
 
 import math
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +16,7 @@ from stagebench_kernels.attention.backends import handover_keys
 
 # length -> batch, heads, head size
 SHAPES = {32: (64, 2, 32), 256: (16, 2, 32), 1024: (4, 4, 64), 4096: (1, 4, 64)}
+TARGETS = {32: 3, 256: 8, 1024: 8, 4096: 8}
 TURN_SECONDS = 0.06
 
 
@@ -41,10 +45,29 @@ def test_against_the_peers(race, length):
     for name, each in seconds.items():
         race.note(f"attention {length}: {name}, ms", 1e3 * each)
     ours = seconds.pop(OURS)
-    target = 3 if length == 32 else 8
+    target = TARGETS[length]
     race.record(f"attention {length}: against the fastest peer", min(seconds.values()) / ours, target=target)
     if length == 4096:
         race.record("attention 4096: against dense SDPA", seconds[DENSE] / ours, target=150)
+
+
+def lead_over_the_fastest_peer(problem_arguments, turns):
+    problem = problem_of(*problem_arguments)
+    timings = time_passes(passes_of(problem, FORMS), *turns)
+    ours = timings.pop(OURS).seconds
+    return min(timing.seconds for timing in timings.values()) / ours
+
+
+def test_when_malloc_keeps_its_pages(race, monkeypatch):
+    """By default glibc gives large blocks back at once, and the gather form pays for the page faults."""
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(2**25))
+    monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", str(2**31))
+    turns = (5, TURN_SECONDS) if race.timed else (1, 0)
+    with ProcessPoolExecutor(1, get_context("spawn")) as tuned:
+        for length, target in TARGETS.items():
+            arguments = SimpleNamespace(timed=race.timed), length
+            lead = tuned.submit(lead_over_the_fastest_peer, arguments, turns).result()
+            race.record(f"attention {length}: against the fastest peer, malloc tuned", lead, target=target)
 
 
 @pytest.mark.parametrize("keys", ["nearby", "random"])
