@@ -18,7 +18,7 @@ def data_of(track: Track) -> DataOf:
     kept: dict[int, Splits] = {}
 
     def data(seed: int) -> Splits:
-        splits = kept[seed] = kept.pop(seed, None) or make_data(track, seed)
+        splits = kept[seed] = kept.pop(seed) if seed in kept else make_data(track, seed)
         if len(kept) > _SEEDS_KEPT and len(kept) * _bytes(splits) > _BYTES_KEPT:
             del kept[next(iter(kept))]
         return splits

@@ -51,5 +51,5 @@ def _running_line(error: BaseException) -> str:
 
 
 def _users_definition(function: Any) -> str:
-    where = source.definition_line(function.__init__ if isinstance(function, type) else function)
+    where = source.definition_line(vars(function).get("__init__") if isinstance(function, type) else function)
     return where if where and is_user_file(where.rpartition(":")[0]) else ""

@@ -171,8 +171,10 @@ def _costs(compared: list[Result], all_runs: list[Result]) -> outcome.Costs:
         counted = [value for result in finished if (value := result.costs.get(figure)) is not None]
         return fmean(counted) if counted else None
 
-    figures = map(mean, ("parameters", "flops_per_step", "training_flops", "activation_bytes"))
-    return outcome.Costs(*figures, wall_s=sum(result.costs.get("wall_s") or 0.0 for result in all_runs))
+    figures = {
+        name: mean(name) for name in ("parameters", "flops_per_step", "training_flops", "activation_bytes")
+    }
+    return outcome.Costs(**figures, wall_s=sum(result.costs.get("wall_s") or 0.0 for result in all_runs))
 
 
 def _name_of(metric: Any) -> str:
