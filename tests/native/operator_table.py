@@ -126,6 +126,7 @@ BINARY = {
     "cat and stack": lambda x, y: (torch.cat([x, y, x], 1), torch.cat([x, y]), torch.stack([x, y], -1)),
     "in place": in_place,
     "cosine": F.cosine_similarity,
+    "a distribution": lambda x, y: torch.distributions.Normal(x, y[0].exp(), validate_args=False).log_prob(y),
     "mse": F.mse_loss,
     "l1": F.l1_loss,
     "huber": lambda x, y: (F.huber_loss(x, y, delta=0.7), F.smooth_l1_loss(x, y, beta=0.4)),

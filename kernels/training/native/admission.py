@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -38,7 +38,7 @@ def _bound(recording: Recording) -> Binding:
     return binding
 
 
-def _kind(run: RunState) -> Hashable:
+def _kind(run: RunState) -> tuple[Any, ...]:
     function = run.loss.function
     return getattr(function, "__code__", type(function)), type(run.model)
 

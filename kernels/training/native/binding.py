@@ -54,7 +54,7 @@ def require_exact(tensor: Tensor) -> None:
 
 def as_floats(tensor: Tensor) -> np.ndarray:
     """Shares the tensor's memory if it is contiguous float32."""
-    return np.ascontiguousarray(tensor.detach().numpy(), np.float32)
+    return np.ascontiguousarray(tensor.detach().float().numpy())
 
 
 def as_column(tensor: Tensor) -> np.ndarray:

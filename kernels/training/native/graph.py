@@ -61,7 +61,9 @@ class Graph:
         reals: tuple[float, ...] = (),
     ) -> None:
         views = tuple([x if x is None or isinstance(x, float) else x.view for x in inputs])
-        self.instructions.append(Instruction(op, views, tuple([x and x.view for x in outputs]), ints, reals))
+        self.instructions.append(
+            Instruction(op, views, tuple([x.view if x else None for x in outputs]), ints, reals)
+        )
 
     def differentiate_with(
         self,

@@ -58,7 +58,7 @@ def inverse(order: Shape) -> Shape:
 
 @_remembered
 def broadcast_shape(*shapes: Shape) -> Shape:
-    result = list(max(shapes, key=len))
+    result = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis in range(-len(shape), 0):
             if result[axis] == 1:

@@ -36,6 +36,8 @@ class Recorder(TorchFunctionMode):
         except Exception as error:
             # PyTorch has run this step, so whatever went wrong is a limit of the recorder.
             detail = str(error) if isinstance(error, NotImplementedError) else "these arguments"
+            if any(tensor.layout != torch.strided for tensor in calls.tensors_in(args)):
+                detail = "a sparse tensor"
             self.refusal = self.refusal or Unsupported(f"`{calls.name_of(func)}`: {detail}", user_line())
             raise self.refusal from error
 

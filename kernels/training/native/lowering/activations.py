@@ -15,13 +15,7 @@ lowers(F.silu)(lambda x: x.apply("silu"))
 lowers(torch.special.expit)(lambda x: x.apply("sigmoid"))
 lowers(F.softsign)(lambda x: x / (x.apply("abs") + 1.0))
 lowers(F.tanhshrink)(lambda x: x - x.apply("tanh"))
-lowers(F.mish)(lambda x: x * softplus(x).apply("tanh"))
-lowers(F.relu6)(lambda x: hardtanh(x, 0.0, 6.0))
-lowers(F.hardsigmoid)(lambda x: hardsigmoid(x))
-lowers(F.hardswish)(lambda x: x * hardsigmoid(x))
 lowers(F.threshold)(lambda x, threshold, value: (x <= threshold).where(value, x))
-lowers(F.celu)(lambda x, alpha=1.0: elu(x / alpha) * alpha)
-lowers(F.selu, torch.selu)(lambda x: elu(x, 1.6732632423543772) * 1.0507009873554805)
 
 
 @lowers(F.leaky_relu, F.leaky_relu_)
@@ -45,6 +39,7 @@ def hardtanh(x: Value, min_val: float = -1.0, max_val: float = 1.0) -> Value:
     return (x <= min_val).where(min_val, (x >= max_val).where(max_val, x))
 
 
+@lowers(F.hardsigmoid)
 def hardsigmoid(x: Value) -> Value:
     return (hardtanh(x, -3.0, 3.0) + 3.0) * (1 / 6)
 
@@ -82,3 +77,10 @@ lowers("softmax", F.softmax)(lambda x, dim=None, dtype=None, _stacklevel=0: _sof
 lowers("log_softmax", F.log_softmax)(
     lambda x, dim=None, dtype=None, _stacklevel=0: _softmax(x, dim, dtype, True)
 )
+
+
+lowers(F.mish)(lambda x: x * softplus(x).apply("tanh"))
+lowers(F.relu6)(lambda x: hardtanh(x, 0.0, 6.0))
+lowers(F.hardswish)(lambda x: x * hardsigmoid(x))
+lowers(F.celu)(lambda x, alpha=1.0: elu(x / alpha) * alpha)
+lowers(F.selu, torch.selu)(lambda x: elu(x, 1.6732632423543772) * 1.0507009873554805)

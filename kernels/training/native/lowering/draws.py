@@ -55,9 +55,6 @@ def normal(graph: Graph, mean: Operand, std: Operand = 1.0, size: Any = None, *,
     return draws.draw(graph, "normal", tuple(size)) * std + mean
 
 
-lowers(Tensor.bernoulli_, varies=True)(lambda x, p=0.5: bernoulli(x, p))
-
-
 @lowers(torch.bernoulli, Tensor.bernoulli, varies=True)
 def bernoulli(x: Value, p: Operand | None = None) -> Value:
     return (draws.draw_like(x, "uniform") < (x if p is None else p)).retyped(x.dtype)
@@ -74,3 +71,6 @@ def channel_dropout(x: Value, p: float = 0.5, training: bool = True) -> Value:
     if not training or p == 0:
         return x
     return x * draws.draw(x.graph, "dropout_mask", (*x.shape[:2], *[1] * (x.rank - 2)), float(p))
+
+
+lowers(Tensor.bernoulli_, varies=True)(lambda x, p=0.5: bernoulli(x, p))

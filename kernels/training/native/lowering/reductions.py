@@ -100,7 +100,7 @@ def _extreme(sign: int, x: Value, dim: int | Value | None = None, keepdim: bool 
     if dim is None:
         return _reduce(_largest if sign > 0 else _smallest, x)
     positions = _position(sign, x, dim, keepdim=True)
-    pair = [each if keepdim else each.select(dim, 0) for each in (gather(x, dim, positions), positions)]
+    pair: Any = [each if keepdim else each.select(dim, 0) for each in (gather(x, dim, positions), positions)]
     return (torch.return_types.max if sign > 0 else torch.return_types.min)(pair)
 
 
@@ -113,7 +113,7 @@ lowers("min")(partial(_extreme, -1))
 @lowers("var")
 def variance(
     x: Value,
-    dim: Dims = None,
+    dim: Any = None,
     unbiased: bool = True,
     keepdim: bool = False,
     *,

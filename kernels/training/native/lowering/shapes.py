@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..layout import broadcast_shape
 from ..operators.movement import concatenate, take
 from ..value import Value, constant, full
 from .arithmetic import cast
@@ -28,6 +29,12 @@ def stack(tensors: Sequence[Value], dim: int = 0) -> Value:
 
 
 lowers(torch.hstack)(lambda tensors: concatenate(tensors, 1 if tensors[0].rank > 1 else 0))
+
+
+@lowers(torch.broadcast_tensors)
+def broadcast_tensors(*tensors: Value) -> tuple[Value, ...]:
+    shape = broadcast_shape(*(x.shape for x in tensors))
+    return tuple(x.expand(shape) for x in tensors)
 
 
 @lowers(Tensor.repeat)

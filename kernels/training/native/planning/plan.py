@@ -8,6 +8,7 @@ from typing import Any
 from .... import _native
 from ..gradients import Gradients
 from ..graph import Instruction
+from ..layout import Shape
 from ..recording import Recording
 from ..value import Value
 from .arena import Arena, lay_out
@@ -32,7 +33,8 @@ class Plan:
 
 def flops_of(instruction: Instruction) -> int:
     """Of its matrix products, without padding. Causal attention counts as dense."""
-    op, shapes = instruction.op, [getattr(operand, "shape", ()) for operand in instruction.inputs]
+    op = instruction.op
+    shapes: list[Shape] = [getattr(operand, "shape", ()) for operand in instruction.inputs]
     passes = 2 if op.endswith("attention_backward") else 1
     if op == "gemm":
         return 2 * prod(shapes[0]) * shapes[1][2]
@@ -113,7 +115,7 @@ def build_plan(recording: Recording) -> Plan:
     arena = schedule.arena
 
     def place(value: Value | None) -> int | None:
-        return value and arena.offsets[value.view.buffer] + value.view.offset
+        return arena.offsets[value.view.buffer] + value.view.offset if value else None
 
     def encoded(each: Scheduled) -> tuple[Any, ...]:
         op, _, _, ints, reals = each.instruction
