@@ -54,7 +54,7 @@ def plan_study(study: Study, options: Options) -> Plan:
         seconds = math.ceil(runs / rehearsal.parallel) * rehearsal.seconds + runs * scoring
         arms.append(ArmPlan(arm.name, rehearsal.engine, runs, seconds))
     caveats = {
-        "a best lr on a grid's edge adds runs": protocol.strict,
+        "a best lr on a grid's edge, or a near-tie between configs, adds runs": protocol.strict,
         f"--seeds auto may go on to {protocol.looks[-1]} seeds": len(protocol.looks) > 1,
         "the times are for this machine alone": options.ray is not None,
     }

@@ -20,7 +20,7 @@ from stagebench.study import Arm, Grid, Study
 from stagebench_kernels.training.recipe import expand_grid
 
 TUNING_SEEDS = 4
-MOST_TUNING_SEEDS = 32  # with `--seeds auto`
+MOST_TUNING_SEEDS = 32
 MOST_EXTENSIONS = 2
 
 Obtain = Callable[[Sequence[Job]], list[Result]]
@@ -100,7 +100,7 @@ class Protocol:
             if self.strict and len(extensions) < MOST_EXTENSIONS and (edges := _edges(tuned, sweeps)):
                 extensions.append(edges)
                 tuned = grids.equalised({name: grids.extended(grid, edges) for name, grid in tuned.items()})
-            elif len(self.looks) > 1 and len(tuning) < MOST_TUNING_SEEDS and self.split_by_luck(sweeps):
+            elif len(tuning) < min(2 * self.looks[-1], MOST_TUNING_SEEDS) and self.split_by_luck(sweeps):
                 tuning = range(tuning.start, tuning.start + 2 * len(tuning))
             else:
                 break

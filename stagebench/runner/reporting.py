@@ -103,10 +103,9 @@ def study_outcome(
 def tuning_doubt(protocol: Protocol, evidence: Evidence) -> str:
     if not protocol.split_by_luck(evidence.sweeps):
         return ""
-    advice = "" if protocol.options.seeds == "auto" else " With --seeds auto, tuning gets more seeds."
     return (
         f"The arms were compared at different configs, which {len(evidence.tuning_seeds)} tuning seeds "
-        f"could not tell apart, so some of their difference may be the configs'.{advice}"
+        f"could not tell apart, so some of their difference may be the configs'."
     )
 
 

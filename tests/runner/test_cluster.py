@@ -1,5 +1,6 @@
 """`--ray`, on a real cluster of two nodes that stays on 127.0.0.1."""
 
+import os
 import socket
 import threading
 import time
@@ -15,18 +16,17 @@ from ray.cluster_utils import Cluster  # noqa: E402
 
 from stagebench.runner.cluster import LOOPBACK, PLAIN_NODE, loopback_only  # noqa: E402
 
-# The metric runs on the workers. It leaves a mark on each node, and hangs on the one that is to be killed.
+# The metric runs on the workers. It leaves a mark on each node, and hangs until one is killed.
 HELPER = """
 import os, pathlib, time
 
 def marking(model, x, y):
-    if "MARKS" in os.environ:
+    if os.getpid() != int(os.environ["DRIVER"]):
         import ray
 
-        node = ray.get_runtime_context().get_node_id() if ray.is_initialized() else "driver"
-        mark = pathlib.Path(os.environ["MARKS"], node)
+        mark = pathlib.Path(os.environ["MARKS"], ray.get_runtime_context().get_node_id())
         mark.touch()
-        while node != "driver" and not mark.with_name("killed").exists():
+        while not mark.with_name("killed").exists():
             time.sleep(0.05)
     return (model(x) - y).abs().mean()
 """
@@ -36,6 +36,7 @@ def test_two_nodes_give_the_local_report_though_one_is_killed_midway(tmp_path, m
     edits = ("import torch\n", "import torch\nimport helper\n"), ("mse),", "mse, metric=helper.marking),")
     argv = [write_study(tmp_path / "study/idea.py", *edits), "--compiled", "--out"]
     (tmp_path / "study/helper.py").write_text(HELPER)
+    monkeypatch.setenv("DRIVER", str(os.getpid()))
     assert main([*argv, str(tmp_path / "local")]) == 0
 
     marks = tmp_path / "marks"

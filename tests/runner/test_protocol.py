@@ -135,10 +135,11 @@ def test_an_arm_builds_on_its_source_at_the_sources_best_config():
         ("auto", 1, 0, 8, 0.003),  # one lucky tuning seed is outvoted
         ("auto", 100, 0, 32, 0.01),
         ("auto", 0, 1, 4, 0.01),  # an idea that really prefers another rate costs nothing more
-        (8, 1, 0, 4, 0.01),
+        (8, 1, 0, 8, 0.003),
+        (8, 100, 0, 16, 0.01),
     ],
 )
-def test_auto_tunes_on_more_seeds_while_luck_may_have_split_the_arms(
+def test_strict_tunes_on_more_seeds_while_luck_may_have_split_the_arms(
     seeds, luck, bias, tuning_seeds, idea_rate
 ):
     def score(arm, config, seed):
