@@ -100,6 +100,10 @@ UNARY = {
     ),
     "gather": lambda x: (x.gather(1, LABELS[:, None]), x.index_select(1, LABELS)),
     "one_hot": lambda x: x * F.one_hot(x.argmax(1), 19),
+    "scatter": lambda x: (
+        x.scatter(1, LABELS[:, None], 2) * torch.full(A, 0.1).scatter_(1, x.argmax(1, True), 0.9)
+    ),
+    "a sum from a leaf": lambda x: torch.tensor(0.0, requires_grad=True) + torch.sum(input=x),
     "write through a view": through_a_view,
     "filled by columns": filled_by_columns,
     "cross_entropy": lambda x: F.cross_entropy(x, LABELS),

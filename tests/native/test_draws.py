@@ -36,6 +36,7 @@ def test_continuous_draws_have_their_distribution(draw, distribution, isa):
         (lambda x: F.dropout(x, 0.2), {0: 0.2, 1.25: 0.8}),
         (lambda x: torch.bernoulli(x * 0.3), {0: 0.7, 1: 0.3}),
         (lambda x: torch.randint(2, 6, x.shape), dict.fromkeys(range(2, 6), 0.25)),
+        (lambda x: torch.randint(high=2, size=x.shape, dtype=x.dtype, device=x.device), {0: 0.5, 1: 0.5}),
     ],
 )
 def test_discrete_draws_have_their_distribution(draw, chances, isa):

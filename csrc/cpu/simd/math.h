@@ -31,7 +31,7 @@ STAGEBENCH_INLINE Vec exp_no_overflow(Vec x) {
 STAGEBENCH_INLINE Vec exp(Vec x) {
   const Vec halvings = x > 0.0f ? splat(1.0f) : Vec{};
   const SplitExp split = split_exp(at_least(splat(-88.0f), at_most(splat(89.0f), x)), halvings);
-  return (split.excess * split.scale + split.scale) * (halvings + 1.0f);
+  return (split.excess + 1.0f) * split.scale * (halvings + 1.0f);
 }
 
 // Valid for x <= 88.

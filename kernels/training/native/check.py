@@ -1,8 +1,9 @@
 """Compares a plan's loss, gradients and buffer updates with PyTorch's own."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,9 +16,10 @@ from .derandomized import Derandomized
 
 _TOLERANCE = 1e-3  # of a tensor's norm
 _FLOOR = 1e-5  # of the norm of all gradients, for those that are only rounding noise
-_PROGRESS = 0.618  # where no ramp is zero
+_PROGRESS = (0.618, 0.05, 1.0)
 # Rounding can, rarely, put a ReLU's input on the other side of zero. A wrong plan fails on any batch.
 _ATTEMPTS = 3
+_NUDGE = 0.1  # of a parameter's size
 
 
 class _Outcome(NamedTuple):
@@ -37,11 +39,11 @@ def _leaving_no_trace(run: RunState, step: Callable[[], tuple[float, Sequence[Te
 
 
 def _by_autograd(
-    run: RunState, parameters: list[Tensor], rows: np.ndarray, draws: bool
+    run: RunState, parameters: list[Tensor], rows: np.ndarray, progress: float, draws: bool
 ) -> tuple[float, list[Tensor | None]]:
-    batch, progress = run.rows(rows), torch.tensor(_PROGRESS)
+    batch = run.rows(rows)
     with torch.enable_grad(), Derandomized() if draws else nullcontext():
-        loss = run.loss(run.model, batch, progress)
+        loss = run.loss(run.model, batch, torch.tensor(progress))
     gradients = iter(torch.autograd.grad(loss, [p for p in parameters if p.requires_grad], allow_unused=True))
     return loss.item(), [next(gradients) if p.requires_grad else None for p in parameters]
 
@@ -70,19 +72,53 @@ def _difference(ours: _Outcome, theirs: _Outcome) -> str:
     return ""
 
 
+@contextmanager
+def _nudged(parameters: list[Tensor]) -> Iterator[None]:
+    generator, saved = (
+        torch.Generator().manual_seed(0),
+        [parameter.detach().clone() for parameter in parameters],
+    )
+    try:
+        for parameter, before in zip(parameters, saved, strict=True):
+            size = _NUDGE * (before.square().mean().sqrt() + 0.2)
+            parameter.data.add_(torch.randn(before.shape, generator=generator) * size)
+        yield
+    finally:
+        for parameter, before in zip(parameters, saved, strict=True):
+            parameter.data.copy_(before)
+
+
+def _agrees(run: RunState, binding: Binding, columns: list[np.ndarray], batch_size: int, draws: bool) -> bool:
+    """The rows are not a real batch's, whose values could still lie in the memory of the stand-ins."""
+    generator = np.random.default_rng(0)
+    for progress in _PROGRESS if run.loss.takes_progress else _PROGRESS[:1]:
+        for _ in range(_ATTEMPTS):
+            rows = generator.integers(run.order.rows, size=batch_size, dtype=np.int64)
+            theirs = _leaving_no_trace(
+                run, partial(_by_autograd, run, binding.parameters, rows, progress, draws)
+            )
+            ours = _leaving_no_trace(run, partial(differentiate, binding, columns, rows, progress, 0, 0))
+            if not math.isfinite(theirs.loss) and not math.isfinite(ours.loss):
+                return False
+            if not (difference := _difference(ours, theirs)):
+                break
+        else:
+            raise Unsupported(f"the recorded step's {difference} differs from PyTorch's")
+    return True
+
+
 def check(run: RunState, binding: Binding, columns: list[np.ndarray], batch_size: int, draws: bool) -> bool:
     """Raises Unsupported if they differ. Returns False if the run has diverged, so that nothing was learned.
 
-    With `draws`, the binding is that of a derandomised recording. The rows are not those of any real batch,
-    whose values could still lie in the memory of the recorder's stand-ins.
+    It compares away from the recorded weights, where neither a gate at zero nor a value that was wrongly
+    taken for a constant can hide. With `draws`, the binding is that of a derandomised recording.
     """
-    generator = np.random.default_rng(0)
-    for _ in range(_ATTEMPTS):
-        rows = generator.integers(run.order.rows, size=batch_size, dtype=np.int64)
-        theirs = _leaving_no_trace(run, lambda: _by_autograd(run, binding.parameters, rows, draws))  # noqa: B023
-        ours = _leaving_no_trace(run, lambda: differentiate(binding, columns, rows, _PROGRESS, 0, 0))  # noqa: B023
-        if not math.isfinite(theirs.loss) and not math.isfinite(ours.loss):
-            return False
-        if not (difference := _difference(ours, theirs)):
+    agrees = partial(_agrees, run, binding, columns, batch_size, draws)
+    # A nudge may take a weight out of its domain.
+    with (
+        _nudged([p for p in binding.parameters if p.requires_grad]),
+        suppress(RuntimeError, ValueError, IndexError),
+    ):
+        if agrees():
             return True
-    raise Unsupported(f"the recorded step's {difference} differs from PyTorch's")
+    return agrees()

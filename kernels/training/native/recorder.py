@@ -29,10 +29,14 @@ class Recorder(TorchFunctionMode):
         self.random_state = torch.get_rng_state()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in calls.METADATA and not (kwargs and kwargs.get("requires_grad")):
-            return self._made_here(func(*args, **(kwargs or {})), ())
+        kwargs = dict(kwargs or {})
+        if not args and "input" in kwargs:
+            args = (kwargs.pop("input"),)
+        # A further tensor, as in full_like(x, x.mean()), is there for its value.
+        if func in calls.METADATA and not list(calls.tensors_in((*args[1:], *kwargs.values()))):
+            return self._made_here(func(*args, **kwargs), ())
         try:
-            return self._record(func, args, dict(kwargs or {}))
+            return self._record(func, args, kwargs)
         except Exception as error:
             # PyTorch has run this step, so whatever went wrong is a limit of the recorder.
             detail = str(error) if isinstance(error, NotImplementedError) else "these arguments"
@@ -103,7 +107,7 @@ class Recorder(TorchFunctionMode):
         base, others = args[0], (*args[1:], *kwargs.values())
         shapes_only = calls.name_of(func).endswith("_as")
         if not shapes_only and any(
-            isinstance(each, torch.dtype) or any(calls.tensors_in(each)) for each in others
+            isinstance(each, torch.dtype) or list(calls.tensors_in(each)) for each in others
         ):
             raise NotImplementedError("a tensor or a type as an argument")
         value = self.stand_ins.value_of(base)
@@ -126,8 +130,9 @@ class Recorder(TorchFunctionMode):
         self, func: Callable[..., Any], rule: Rule, args: Any, kwargs: dict[str, Any], in_place: bool
     ) -> Any:
         kwargs.pop("inplace", None)
-        for unused in ("out", "generator"):
-            if kwargs.pop(unused, None) is not None:
+        for unused in ("out", "generator", "requires_grad"):
+            given = kwargs.pop(unused, None)
+            if given is not None and given is not False:
                 raise NotImplementedError(f"the argument `{unused}`")
         if rule.varies and self._drew():
             raise NotImplementedError("the step seeds the random generator")

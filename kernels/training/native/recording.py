@@ -91,7 +91,9 @@ def _record(
             result = run.loss(run.model, batch, clock)
         loss = stand_ins.value_of(result).reshape()
     except Exception as error:
-        raise recorder.refusal or Unsupported(str(error) or type(error).__name__) from error
+        if recorder.refusal is None:
+            raise Unsupported(str(error) or type(error).__name__) from error
+        raise recorder.refusal from recorder.refusal.__cause__
     finally:
         drew = not torch.equal(torch.get_rng_state(), recorder.random_state)
         if drew:

@@ -96,7 +96,8 @@ class StandIns:
                 self.graph, tensor.detach().clone() if address(tensor) in self.made_here else tensor
             )
             value.origin = tensor  # keeps its id from being reused
-            if tensor.requires_grad:
+            # Nobody can read the gradient of the step's own leaf, such as the zero that starts a penalty.
+            if tensor.requires_grad and not (tensor.is_leaf and address(tensor) in self.made_here):
                 value.tracked = True
                 self.foreign.append(value)
             self._constants[key] = value

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..graph import Graph
 from ..operators import draws
 from ..value import FLOAT, Operand, Value
+from .arithmetic import cast
 from .table import lowers, require, require_float32
 
 
@@ -28,21 +29,25 @@ def _like(distribution: str, x: Value, dtype: Any = None) -> Value:
 _draws = {"varies": True, "takes_graph": True}
 lowers(torch.rand, **_draws)(lambda graph, *args, **kwargs: _fresh(graph, "uniform", *args, **kwargs))
 lowers(torch.randn, **_draws)(lambda graph, *args, **kwargs: _fresh(graph, "normal", *args, **kwargs))
-lowers(torch.randperm, **_draws)(lambda graph, n, *, device=None: draws.draw(graph, "permutation", (n,)))
-lowers(torch.rand_like, varies=True)(lambda x, *, dtype=None: _like("uniform", x, dtype))
-lowers(torch.randn_like, varies=True)(lambda x, *, dtype=None: _like("normal", x, dtype))
+lowers(torch.rand_like, varies=True)(lambda x, *, dtype=None, device=None: _like("uniform", x, dtype))
+lowers(torch.randn_like, varies=True)(lambda x, *, dtype=None, device=None: _like("normal", x, dtype))
 lowers(Tensor.uniform_, varies=True)(lambda x, low=0.0, to=1.0: _like("uniform", x) * (to - low) + low)
 lowers(Tensor.normal_, varies=True)(lambda x, mean=0.0, std=1.0: _like("normal", x) * std + mean)
 
 
+@lowers(torch.randperm, varies=True, takes_graph=True)
+def randperm(graph: Graph, n: int, *, dtype: Any = None, device: Any = None) -> Value:
+    return cast(draws.draw(graph, "permutation", (n,)), dtype or torch.int64)
+
+
 @lowers(torch.randint, varies=True, takes_graph=True)
-def randint(graph: Graph, *bounds: Any, size: Any = None, device: Any = None) -> Value:
-    if size is None:
-        bounds, size = bounds[:-1], bounds[-1]
-    low, high = (0, *bounds)[-2:]
+def randint(graph: Graph, *given: Any, dtype: Any = None, device: Any = None, **named: Any) -> Value:
+    rest = [named.pop(name) for name in ("low", "high", "size") if name in named]
+    require(not named, "these arguments")
+    low, high, size = (0, *given, *rest)[-3:]
     require(high - low <= 2**16, "random integers from more than 65,536 values")
     steps = (draws.draw(graph, "uniform", tuple(size)) * float(high - low)).apply("floor")
-    return steps.retyped(torch.int64) + low
+    return cast(steps.retyped(torch.int64) + low, dtype or torch.int64)
 
 
 @lowers(torch.normal, varies=True, takes_graph=True)

@@ -57,6 +57,14 @@ def one_hot(labels: Value, num_classes: int = -1) -> Value:
     return checked.unsqueeze(-1).apply("eq", classes).retyped(torch.int64)
 
 
+@lowers("scatter")
+def scatter(x: Value, dim: int, index: Value, value: Operand) -> Value:
+    """One number at one place of each row, as for a one-hot code."""
+    require(not isinstance(value, Value) and index.shape == x.narrow(dim, 0, 1).shape, "this kind of scatter")
+    chosen = one_hot(index.select(dim, 0), x.shape[dim]).move(-1, dim)
+    return masked_fill(x, chosen, value)
+
+
 def _positions(item: Any, x: Value) -> Value:
     if not isinstance(item, Value):
         item = constant(x.graph, torch.tensor(np.asarray(item)))
