@@ -9,14 +9,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..errors import InputError
+from .broadcasts import DIFFERENCES, PAIRED_LOSSES, check_paired_loss, check_row_by_row
 from .flops import Argument, forward_flops
 from .mistakes import check_loss, reported
 from .source import user_line
 from .state import RunState, Unsupported
 
-_PAIRED_LOSSES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
-_DIFFERENCES = ("sub", "rsub", "subtract")
 _AUTOGRAD_CALLS = ("register_hook", "register_post_accumulate_grad_hook", "retain_grad", "backward", "grad")
 
 
@@ -84,24 +82,14 @@ class _Watcher(TorchFunctionMode):
         return result
 
     def _check_shapes(self, name: str, argument: Argument) -> None:
-        if name in _PAIRED_LOSSES:
-            prediction, target = argument(0, "input"), argument(1, "target")
-            paired = torch.broadcast_tensors(prediction, target)[0].numel()
-            wrong = target.numel() > 1 and not prediction.numel() == target.numel() == paired
-        elif name in _DIFFERENCES:
+        if name in PAIRED_LOSSES:
+            check_paired_loss(name, argument(0, "input"), argument(1, "target"))
+        elif name in DIFFERENCES:
             prediction, target = argument(0, "input"), argument(1, "other")
             if id(prediction) in self._targets:
                 prediction, target = target, prediction
-            if not (id(target) in self._targets and getattr(prediction, "requires_grad", False)):
-                return
-            wrong = self._rows > 1 and {prediction.shape, target.shape} == {(self._rows, 1), (self._rows,)}
-        else:
-            return
-        if wrong:
-            raise InputError(
-                f"a prediction of shape {list(prediction.shape)} meets a target of shape "
-                f"{list(target.shape)} in {name}, which would broadcast them; give both the same shape"
-            )
+            if id(target) in self._targets and getattr(prediction, "requires_grad", False):
+                check_row_by_row(name, prediction, target, self._rows)
 
     def _note_obstacle(self, name: str) -> None:
         if self.obstacle is not None:
@@ -139,7 +127,7 @@ def _saved_bytes(loss: Tensor, weights: list[Tensor]) -> int:
 
 
 def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else 0
+    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else 0
 
 
 def _saved_tensors(loss: Tensor) -> Iterator[Tensor]:

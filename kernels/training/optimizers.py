@@ -22,7 +22,7 @@ _DEFAULT_WD = {"adam": 0.0, "adamw": 0.01, "sgd": 0.0}  # as in torch.optim
 
 def build_optimizer(recipe: Recipe, model: nn.Module, offered: Mapping[str, Any]) -> Optimizer:
     if isinstance(recipe.optimizer, str):
-        return _builtin(recipe.optimizer, recipe.groups, model, offered)
+        return _builtin(recipe.optimizer, recipe, model, offered)
     with reported(recipe.optimizer):
         optimizers = _own(recipe.optimizer, model, offered)
     # A hook or a procedure may hold on to the object, say through a scheduler, so there it must stay in use.
@@ -31,7 +31,7 @@ def build_optimizer(recipe: Recipe, model: nn.Module, offered: Mapping[str, Any]
     return optimizers
 
 
-def _builtin(rule: str, groups: Any, model: nn.Module, offered: Mapping[str, Any]) -> BuiltinOptimizer:
+def _builtin(rule: str, recipe: Recipe, model: nn.Module, offered: Mapping[str, Any]) -> BuiltinOptimizer:
     optimizer = BuiltinOptimizer(rule)
     if rule == "sgd":
         optimizer.momentum = check_rate("momentum", offered.get("momentum", optimizer.momentum))
@@ -43,11 +43,12 @@ def _builtin(rule: str, groups: Any, model: nn.Module, offered: Mapping[str, Any
         optimizer.betas = (float(betas[0]), float(betas[1]))
     default = (float(offered.get("lr", DEFAULT_LR)), float(offered.get("wd", _DEFAULT_WD[rule])))
     rates = {}
-    if groups is not None:
+    if (groups := recipe.groups) is not None:
         with reported(groups):
             rates = _group_rates(call_with(groups, offered, model), model, default)
     for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
+        may_thaw = recipe.after_step is not None and parameter.is_floating_point()
+        if parameter.requires_grad or may_thaw:
             optimizer.slots[name] = _slot(parameter, *rates.get(id(parameter), default))
     return optimizer
 
@@ -90,18 +91,20 @@ def _own(make: Callable[..., Any], model: nn.Module, offered: Mapping[str, Any])
         raise InputError(
             f"optimizer must return a torch.optim.Optimizer or several, not {type(made).__name__}"
         )
+    stepped = (p for each in optimizers for group in each.param_groups for p in group["params"])
+    if {id(p) for p in stepped if p.requires_grad} - set(map(id, model.parameters())):
+        raise InputError("the optimizer holds a parameter that is not the model's; make it part of the model")
     for key, value in unnamed.items():
         option = "weight_decay" if key == "wd" else key
-        if len(optimizers) > 1 or option not in getattr(optimizers[0], "defaults", ()):
+        groups = optimizers[0].param_groups
+        # Where groups differ, nothing tells which of them meant to follow the grid.
+        if len(optimizers) > 1 or any(
+            option not in each or each[option] != groups[0][option] for each in groups
+        ):
             raise InputError(
                 f"the grid has {key!r}, so the optimizer function must name it and say where it goes"
             )
-        # As if it had been given to the constructor: a group with a value of its own keeps that.
-        default = optimizers[0].defaults[option]
-        following = [group for group in optimizers[0].param_groups if group[option] == default]
-        if not following:
-            raise InputError(f"every group has its own {option}, so the optimizer function must name {key!r}")
-        for group in following:
+        for group in groups:
             group[option] = value
     return optimizers
 

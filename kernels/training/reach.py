@@ -22,6 +22,7 @@ from .source import LIBRARY, origin
 PLAIN = frozenset({int, float, bool, complex, str, bytes, type(None)})
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _CONTAINERS = frozenset({dict, OrderedDict, list, set})
+_SCRIPTED = torch.jit.ScriptFunction | torch.jit.ScriptModule  # they run out of a recorder's sight
 _ENDS = (Pattern, enum.Enum, logging.Logger, types.ModuleType, np.generic, torch.dtype, torch.device)
 _MOST_HOLDERS = 50_000
 ABSENT = object()
@@ -214,10 +215,12 @@ class Reach:
     def _visit(self, value: Any) -> None:
         if isinstance(value, torch.Tensor | np.ndarray):
             self.arrays.append(value)
-        elif isinstance(value, dict):
-            self._hold(value, value, MAPPING)
-        elif isinstance(value, list | set | deque | bytearray):
-            self._hold(value, value, ITEMS)
+            if isinstance(value, torch.Tensor):
+                self._hold(value, vars(value), MAPPING)
+        elif isinstance(value, dict | list | set | deque | bytearray):
+            self._hold(value, value, MAPPING if isinstance(value, dict) else ITEMS)
+            if type(value) not in _CONTAINERS:
+                self._visit_object(value)
         elif isinstance(value, tuple | frozenset):
             self._hold(value, value, FIXED)
         elif isinstance(value, types.FunctionType):
@@ -228,7 +231,7 @@ class Reach:
                 self._hold(value, value.__bases__, FIXED)
         elif isinstance(value, GENERATORS):
             self.generators.append(value)
-        elif isinstance(value, Opaque) or hasattr(type(value), "__next__"):
+        elif isinstance(value, Opaque | _SCRIPTED) or hasattr(type(value), "__next__"):
             self.opaque = f"{self.name_of(value)} ({type(value).__name__})"
         elif not isinstance(value, _ENDS):
             self._visit_object(value)

@@ -52,6 +52,7 @@ class Lane:
     admitted: Admitted = field(default_factory=lambda: Admitted("eager"))
     profile: StepProfile | None = None
     readmissions: int = 0
+    shows_gradients: bool = False  # its hook might read them, which a fused step would not let it
 
     @property
     def stepwise(self) -> bool:
@@ -69,10 +70,11 @@ class Trainer:
         self.threads = threads
         self.scheduler = Scheduler(threads, streams, memory.available)
         self._hook_line = definition_line(recipe.after_step)
+        self._optimizer_line = definition_line(recipe.optimizer)
         hook = Reach([recipe.after_step])
         # A hook with state of its own may count on seeing one run after another.
         self.scheduler.alone = hook.writable
-        self._hook_reads_gradients = any(re.search("(?<!no_)(?<!requires_)grad", n) for n in hook.names)
+        self._hook_reads_gradients = _names_gradients(hook) or _names_gradients(Reach([recipe.procedure]))
 
     def admit(self, lane: Lane) -> None:
         """Needed whenever the user's code may have changed the step."""
@@ -94,7 +96,7 @@ class Trainer:
         end = lane.state.step + len(factors)
         while lane.state.step < end and not lane.state.diverged:
             remaining = factors[lane.state.step - end :]
-            fused = isinstance(lane.state.optimizer, BuiltinOptimizer) and not self._hook_reads_gradients
+            fused = isinstance(lane.state.optimizer, BuiltinOptimizer) and not lane.shows_gradients
             if lane.admitted.engine == "eager" or not fused:
                 self._plain_steps(lane, remaining)
             elif lane.hook is None:
@@ -112,6 +114,8 @@ class Trainer:
 
     def _enter(self, lane: Lane, admitted: Admitted) -> None:
         lane.admitted = admitted
+        if lane.hook is not None and admitted.snapshot is not None:
+            lane.shows_gradients = self._hook_reads_gradients or _names_gradients(admitted.snapshot.reach)
         lane.ledger.engine = max(lane.ledger.engine, admitted.engine, key=FASTEST_FIRST.index)
 
     def _check(self, lane: Lane, profile: StepProfile) -> None:
@@ -134,11 +138,10 @@ class Trainer:
     def _plain_steps(self, lane: Lane, factors: np.ndarray) -> None:
         """Returns early if the hook changed the step."""
         state, changed = lane.state, False
-        backward = self._eager_backward if lane.admitted.engine == "eager" else self._engine_backward
         with torch_threads(self.threads if lane.admitted.engine == "eager" else None):
             step = PlainStep(state)
             for factor in factors.tolist():
-                _record(state, [step(factor, lambda draw: backward(lane, draw))])
+                _record(state, [step(factor, lambda draw: self._backward(lane, draw))])
                 changed = self._after_step(lane)
                 if changed or state.diverged:
                     break
@@ -146,7 +149,19 @@ class Trainer:
         if changed:
             self._readmit(lane)
 
-    def _eager_backward(self, lane: Lane, draw: int) -> Tensor:
+    def _backward(self, lane: Lane, draw: int) -> Tensor:
+        if draw and lane.admitted.snapshot is not None and not lane.admitted.stands_for(lane.state):
+            reason = (
+                f"the optimiser changes `{lane.admitted.snapshot.change() or 'a tensor'}` before its closure"
+            )
+            self._enter(lane, self.admission.refuse(Unsupported(reason, self._optimizer_line)))
+        return (
+            self._eager_backward(lane)
+            if lane.admitted.engine == "eager"
+            else self._engine_backward(lane, draw)
+        )
+
+    def _eager_backward(self, lane: Lane) -> Tensor:
         state, profile = lane.state, None
         if lane.profile is None:
             loss, profile = inspect_forward(state, state.batch())
@@ -217,6 +232,10 @@ class Trainer:
         order, step = lane.state.order, lane.state.step
         rows = order.rows_before(step + steps) - order.rows_before(step)
         lane.ledger.flops += lane.profile.flops * rows / lane.profile.rows
+
+
+def _names_gradients(reach: Reach) -> bool:
+    return any(re.search("(?<!no_)(?<!requires_)grad", name) for name in reach.names)
 
 
 def _record(state: RunState, losses: Sequence[float]) -> None:

@@ -4,6 +4,7 @@ import functools
 import itertools
 import random
 import types
+import warnings
 from collections import deque
 
 import numpy as np
@@ -491,6 +492,97 @@ def global_set_by_each_model():
         return mlp()
 
     return {"make_model": make_model} | scaled_by(lambda: setting["scale"])
+
+
+@trap
+def hook_that_thaws_a_layer():
+    frozen = prepared(lambda model: model[0].requires_grad_(False))
+    return frozen | {"after_step": lambda model: model.requires_grad_(True)}
+
+
+@trap
+def hook_that_reads_gradients_through_the_model():
+    class Regrowing(nn.Linear):
+        def regrow(self):
+            if self.weight.grad is not None:
+                self.weight.sub_(0.1 * self.weight.grad.sign())
+
+    return {"make_model": lambda: Regrowing(4, 2), "after_step": lambda model: model.regrow()}
+
+
+@trap
+def teacher_updated_in_the_loss():
+    def add_teacher(model):
+        model[1].teacher = nn.Parameter(model[2].bias.detach().clone(), requires_grad=False)
+
+    def loss(model, x, y):
+        with torch.no_grad():
+            model[1].teacher.lerp_(model[2].bias, 0.2)
+        return mse(model, x, y + model[1].teacher)
+
+    return prepared(add_teacher) | {"loss": loss}
+
+
+@trap
+def fill_value_from_the_batch():
+    def loss(model, x, y, progress):
+        return mse(model, x, torch.where(progress > 0.7, torch.full_like(y, y.mean()), y))
+
+    return {"loss": loss}
+
+
+@trap
+def fill_value_from_a_buffer():
+    def make_model():
+        model = Around(lambda self, h: h / h.new_full((8,), self.temperature))
+        model.register_buffer("temperature", torch.tensor(1.0))
+        return model
+
+    return {"make_model": make_model, "after_step": lambda model: model.temperature.mul_(0.7)}
+
+
+def largest_weights(weight: torch.Tensor) -> torch.Tensor:
+    return (weight.abs() > weight.abs().mean()).float()
+
+
+@trap
+def scripted_mask_of_the_weights():
+    with warnings.catch_warnings(action="ignore"):
+        mask = torch.jit.script(largest_weights)
+    return around(lambda self, h: h * mask(self.first.weight).sum(1))
+
+
+@trap
+def old_style_detach_behind_a_closed_gate():
+    def middle(self, h):
+        return h + self.gate * torch.autograd.Variable(h * h)
+
+    return {"make_model": lambda: Around(middle, gate=nn.Parameter(torch.zeros(())))}
+
+
+@trap
+def state_on_a_tensor():
+    def decay(model):
+        model.first.bias.gain *= 0.7
+
+    def make_model():
+        model = Around(lambda self, h: h * self.first.bias.gain)
+        model.first.bias.gain = 1.0
+        return model
+
+    return {"make_model": make_model, "after_step": decay}
+
+
+@trap
+def state_on_a_dict_subclass():
+    class Settings(dict):
+        gain = 1.0
+
+    def middle(self, h):
+        self.settings.gain *= 0.9
+        return h * self.settings.gain
+
+    return {"make_model": lambda: Around(middle, settings=Settings())}
 
 
 @pytest.mark.parametrize("name", TRAPS)

@@ -29,9 +29,9 @@ def test_groups_have_their_own_rates(engine):
     def groups(model, lr):
         return [{"params": model[0].parameters(), "lr": 3 * lr, "wd": 0.5}]
 
-    def stock(model):
+    def stock(model, lr=0.01):
         first = {"params": model[0].parameters(), "lr": 0.03, "weight_decay": 0.5}
-        return torch.optim.AdamW([first, {"params": model[2].parameters()}], 0.01)
+        return torch.optim.AdamW([first, {"params": model[2].parameters()}], lr)
 
     expected = loop(optimizer=stock)[0]
     assert_states(short(optimizer="adamw", groups=groups, engine=engine)[0].model, expected)
@@ -119,6 +119,47 @@ def test_muon_and_adam_share_a_model(engine):
 def test_a_rate_for_two_optimisers_must_be_named():
     with pytest.raises(InputError, match="must name it"):
         short(optimizer=lambda model: [torch.optim.SGD(model[i].parameters()) for i in (0, 2)])
+
+
+def test_a_rate_for_groups_that_differ_must_be_named():
+    def groups(model):
+        return torch.optim.RMSprop(
+            [{"params": model[i].parameters(), "lr": lr} for i, lr in ((0, 1e-4), (2, 1e-2))]
+        )
+
+    with pytest.raises(InputError, match="must name it"):
+        short(optimizer=groups)
+
+
+def test_a_closure_sees_the_modes_that_the_optimiser_sets(capsys):
+    class SecondLook(torch.optim.SGD):
+        def __init__(self, model, lr):
+            super().__init__(model.parameters(), lr)
+            self.model = model
+
+        def step(self, closure):
+            with torch.no_grad():
+                self.model[0].bias.add_(0.01)
+            self.model.eval()
+            closure()
+            self.model.train()
+            super().step()
+
+    def make_model():
+        return mlp().insert(1, torch.nn.BatchNorm1d(8))
+
+    compiled, eager = (
+        short(make_model, optimizer=lambda model, lr: SecondLook(model, lr), engine=engine)[0]
+        for engine in ("compiled", "eager")
+    )
+    assert_states(compiled.model, eager.model)
+    assert compiled.engine == "eager" and "before its closure" in capsys.readouterr().err
+
+
+def test_a_parameter_outside_the_model_is_refused():
+    loose = torch.ones(1, requires_grad=True)
+    with pytest.raises(InputError, match="make it part of the model"):
+        short(optimizer=lambda model: torch.optim.SGD([*model.parameters(), loose]))
 
 
 def test_a_hook_keeps_an_average_of_the_weights(engine):

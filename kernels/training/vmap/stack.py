@@ -110,8 +110,9 @@ class Stack:
         for tensors in zip(*registered, strict=True):
             if position.setdefault(id(tensors[0]), len(self._tensors)) == len(self._tensors):
                 self._tensors.append(torch.stack(tensors).detach())
-                if id(tensors[0]) in snapshots[0].buffers:
-                    self._buffers.append((self._tensors[-1], list(tensors)))
+            # The step may write to a frozen parameter as to a buffer, as for a mean teacher.
+            if id(tensors[0]) in snapshots[0].buffers or not tensors[0].requires_grad:
+                self._buffers.append((self._tensors[position[id(tensors[0])]], list(tensors)))
         # A tied weight has several names.
         self._names = {
             f"{prefix}.{name}": position[id(tensor)]
