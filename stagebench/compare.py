@@ -2,7 +2,9 @@
 
 import json
 import math
+import re
 import sys
+from collections.abc import Iterable
 from dataclasses import asdict
 
 from stagebench.command import Parser, command, printable
@@ -12,6 +14,8 @@ from stagebench.statistics.wording import evidence, figure, next_step, too_few_p
 from stagebench.tables import read_table
 from stagebench.tables.arms import PairedArms, paired_arms
 from stagebench_kernels.errors import InputError
+
+_SCORE = re.compile(r"(?<![a-z])(acc|accuracy|auc|auroc|f1|r2|bleu|reward)(?![a-z])", re.IGNORECASE)
 
 
 def _parser() -> Parser:
@@ -52,7 +56,7 @@ def main(argv: list[str]) -> int:
     if any(comparison.delta_mean is None for comparison in family):
         raise InputError(f"the values in {options.file} are too large to subtract")
     comparisons = dict(zip(arms.ideas, family, strict=True))
-    for note in (*table.notes, *arms.notes):
+    for note in (*table.notes, *arms.notes, *_direction_note(table.columns, rule)):
         print(f"note: {printable(note)}", file=sys.stderr)
     if options.json:
         objects = {name: asdict(comparison) for name, comparison in comparisons.items()}
@@ -62,6 +66,11 @@ def main(argv: list[str]) -> int:
     for warning in _warnings(arms):
         print(f"warning: {printable(warning)}", file=sys.stderr if options.json else sys.stdout)
     return 0
+
+
+def _direction_note(columns: Iterable[str], rule: Rule) -> list[str]:
+    scores = [] if rule.higher_is_better else list(filter(_SCORE.search, columns))
+    return [f"lower is taken as better; for {name!r} you may want --higher-is-better" for name in scores[:1]]
 
 
 def _describe(arms: PairedArms, name: str, comparison: Comparison, rule: Rule) -> str:

@@ -35,6 +35,8 @@ def read_records(text: str, source: str) -> Table:
 def _columns(value: Any, source: str) -> dict[str, list[Any]]:
     if isinstance(value, list):
         return _from_rows(value, source)
+    if "bench_report" in value or "bench_version" in value:
+        raise InputError(f"{source} is a report, not a table; `stagebench audit` checks its comparison")
     if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
         return _from_rows([value["columns"], *value["data"]], source)
     parts: dict[str, Any] = {name: part for name, part in value.items() if isinstance(part, dict | list)}

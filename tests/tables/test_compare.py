@@ -123,3 +123,14 @@ def test_bad_input_is_named(run, arguments, message):
     status, out, err = run(*arguments)
     assert (status, out) == (2, "")
     assert message in err
+
+
+def test_a_column_named_like_a_score_points_to_the_direction(run):
+    table = delimited(LONG, header=["seed", "arm", "val_accuracy"])
+    assert "--higher-is-better" in run(table)[2]
+    assert run(table, "--higher-is-better")[2] == run(delimited(LONG))[2] == ""
+
+
+def test_a_report_is_sent_to_audit(run):
+    status, _, error = run(build_report(STUDY).model_dump_json())
+    assert status == 2 and "stagebench audit" in error
