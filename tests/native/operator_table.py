@@ -126,6 +126,7 @@ BINARY = {
     "pow": lambda x, y: (x * x + 0.5) ** y.tanh(),
     "maximum and minimum": lambda x, y: (torch.maximum(x, y), torch.min(x, y), torch.maximum(x, x)),
     "where": lambda x, y: (torch.where(x > y, x, y * 2), torch.where(x > 0, x, 0.0)),
+    "clamp by tensors": lambda x, y: (x.clamp(y, y.flip(1)), x.clamp(y, y.detach())),
     "lerp and addcmul": lambda x, y: (torch.lerp(x, y, 0.3), torch.addcmul(x, x, y, value=2)),
     "cat and stack": lambda x, y: (torch.cat([x, y, x], 1), torch.cat([x, y]), torch.stack([x, y], -1)),
     "in place": in_place,

@@ -108,6 +108,8 @@ lowers(Tensor.__rpow__)(lambda exponent, base: power(base, exponent))
 
 @lowers("clamp", "clip")
 def clamp(x: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
+    if isinstance(min, Value) and min.tracked and max is not None:
+        min = (min < max).where(min, min.detach())  # as in autograd, where the bounds meet
     if min is not None:
         x = (x < min).where(min, x)
     return x if max is None else (x > max).where(max, x)
