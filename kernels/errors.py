@@ -3,3 +3,8 @@
 
 class InputError(ValueError):
     """Something that the user gave is wrong. The message names the cause."""
+
+
+def check_choice(what: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise InputError(f"unknown {what} {value!r}; choose from {', '.join(choices)}")

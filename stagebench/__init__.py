@@ -1,7 +1,31 @@
 """Tells in seconds whether a training idea beats a tuned baseline."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # `as` marks a re-export
+    from stagebench.gain import Cyclic as Cyclic
+    from stagebench.gain import Dihedral as Dihedral
+    from stagebench.gain import GainGraph as GainGraph
+    from stagebench.study import Arm as Arm
+    from stagebench.study import Signature as Signature
+    from stagebench.study import Study as Study
+    from stagebench.tracks.own import track_from_arrays as track_from_arrays
+    from stagebench.tracks.own import track_from_file as track_from_file
+    from stagebench.tracks.own import track_from_function as track_from_function
+    from stagebench.tracks.real import diabetes_track as diabetes_track
+    from stagebench.tracks.real import digits_track as digits_track
+    from stagebench.tracks.text import text_track as text_track
+    from stagebench.tracks.track import Splits as Splits
+    from stagebench.tracks.track import Track as Track
+    from stagebench_kernels.attention import Pattern as Pattern
+    from stagebench_kernels.attention import SparseSelfAttention as SparseSelfAttention
+    from stagebench_kernels.attention import sparse_attention as sparse_attention
+    from stagebench_kernels.errors import InputError as InputError
+    from stagebench_kernels.permutation import permutation_test as permutation_test
+    from stagebench_kernels.training.api import train as train
+    from stagebench_kernels.training.handle import Handle as Handle
+    from stagebench_kernels.training.handle import Run as Run
 
 __version__ = "0.1.0"
 

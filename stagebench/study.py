@@ -12,6 +12,7 @@ import torch
 from stagebench.runner.options import check_protocol
 from stagebench.tracks.track import Track
 from stagebench_kernels.errors import InputError
+from stagebench_kernels.training.recipe import check_takes_model
 
 if TYPE_CHECKING:
     from stagebench.runner.result import StudyResult
@@ -56,6 +57,7 @@ class Arm:
         for role in ("model", "loss", "groups", "schedule", "after_step", "procedure"):
             if getattr(self, role) is not None and not callable(getattr(self, role)):
                 raise InputError(f"the {role} of arm {self.name!r} must be a function")
+        check_takes_model("loss", self.loss)
         if self.source is not None and not isinstance(self.source, Arm):
             raise InputError(f"the source of arm {self.name!r} must be an Arm, not {self.source!r}")
         object.__setattr__(self, "grid", _checked_grid(self.grid, f"arm {self.name!r}"))
@@ -122,11 +124,19 @@ class Study:
         for count in ("epochs", "batch_size"):
             if type(getattr(self, count)) is not int or getattr(self, count) < 1:
                 raise InputError(f"{count} must be a whole number from 1 up, not {getattr(self, count)!r}")
-        if not isinstance(self.margin, int | float) or not 0 < self.margin < math.inf:
-            raise InputError(f"margin must be a positive share, such as 0.05, not {self.margin!r}")
+        if not isinstance(self.margin, int | float) or not 0 < self.margin <= 1:
+            raise InputError(
+                f"margin must be a share from above 0 to 1, such as 0.05 for 5%, not {self.margin!r}"
+            )
         check_protocol(self.protocol)
         if self.metric is not None and self.higher_is_better is None:
             raise InputError("a study with its own metric must say higher_is_better=True or False")
+        if self.metric is None and self.prefers_higher != self.track.higher_is_better:
+            raise InputError(
+                f"higher_is_better={self.higher_is_better} would turn the track's {self.track.metric_name} "
+                f"upside down: give the study a `metric` too, or leave it out"
+            )
+        check_takes_model("metric", self.metric)
         object.__setattr__(self, "grid", _checked_grid(self.grid, "the study"))
         self._check_arms()
 

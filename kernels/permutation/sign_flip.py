@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError
+from ..errors import InputError, check_choice
 from . import plain
 from .flips import EXACT_LIMIT, RESAMPLES, sampled_flips, stage2_signs
 
@@ -39,8 +39,8 @@ def permutation_test(
     from `seed`), "stage2" (the report format's fixed 20,000 draws) or "auto" (exact where it can be).
     Sums within 1e-10 · Σ|d| of the observed one are ties, and count against significance.
     """
-    _check_choice("alternative", alternative, ALTERNATIVES)
-    _check_choice("method", method, METHODS)
+    check_choice("alternative", alternative, ALTERNATIVES)
+    check_choice("method", method, METHODS)
     for name, value, least in (("resamples", resamples, 1), ("seed", seed, 0)):
         if not isinstance(value, int | np.integer) or value < least:
             raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
@@ -81,11 +81,6 @@ def _test(
     if given.ndim == 1:
         return PermutationResult(float(p[0]), float(mean[0]), method)
     return PermutationResult(p, mean, method)
-
-
-def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise InputError(f"unknown {name} {value!r}: choose from {', '.join(choices)}")
 
 
 def _as_differences(diffs: Any) -> np.ndarray:

@@ -14,7 +14,7 @@ from . import streams
 from .fingerprint import outline
 from .guard import Snapshot, Trial, undone
 from .inspection import StepProfile, inspect_forward
-from .source import definition_line, failing_line
+from .source import definition_line, failing_line, is_users_line
 from .state import RunState, Unsupported
 
 FASTEST_FIRST = ("native", "vmap", "eager")
@@ -42,8 +42,11 @@ def _parts(state: RunState) -> tuple[Any, ...]:
 
 
 class Admission:
-    def __init__(self, engine: str, device: torch.device, announce: Callable[[str], None]) -> None:
+    def __init__(
+        self, engine: str, device: torch.device, announce: Callable[[str], None], model_line: str = ""
+    ) -> None:
         self.engine = engine
+        self._model_line = model_line
         self._device = device
         self.announce = announce
         self._profiles: dict[Hashable, StepProfile] = {}
@@ -84,7 +87,7 @@ class Admission:
                 elif engine == "vmap":
                     engine_module("vmap").admit(state, snapshot, shape, self._stackable)
             except Unsupported as refusal:
-                refusals[engine] = refusal
+                refusals[engine] = self._at_users_line(refusal)
                 continue
             if refusals:
                 self.announce(
@@ -95,11 +98,18 @@ class Admission:
 
     def refuse(self, refusal: Unsupported) -> Admitted:
         """For a step that neither fast engine can take."""
+        refusal = self._at_users_line(refusal)
         if self.engine != "compiled":
             message = f"the {self.engine} engine cannot run this: {refusal}; 'compiled' picks one that can"
             raise InputError(message) from refusal
         self.announce(f"training on eager: not native or vmap: {refusal}")
         return Admitted("eager")
+
+    def _at_users_line(self, refusal: Unsupported) -> Unsupported:
+        """A stock model under a ready-made loss runs no line of the user's, so its definition stands in."""
+        if is_users_line(refusal.where) or not is_users_line(self._model_line):
+            return refusal
+        return Unsupported(refusal.reason, self._model_line)
 
     def _admit_native(self, state: RunState, snapshot: Snapshot) -> None:
         trial = Trial(snapshot, self._device)

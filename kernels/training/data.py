@@ -21,7 +21,9 @@ def as_columns(data: Any, device: torch.device) -> tuple[Tensor, ...]:
         data = (data,)
     if not isinstance(data, tuple | list) or not data:
         raise InputError(f"the data must be a tuple of tensors, such as (x, y), not {_describe(data)}")
-    columns = tuple(_as_tensor(column, index).to(device).contiguous() for index, column in enumerate(data))
+    columns = tuple(
+        as_tensor(column, f"data[{index}]").to(device).contiguous() for index, column in enumerate(data)
+    )
     lengths = [len(column) for column in columns]
     if len(set(lengths)) > 1:
         raise InputError(f"the data's tensors must have the same number of rows, but have {lengths}")
@@ -30,12 +32,12 @@ def as_columns(data: Any, device: torch.device) -> tuple[Tensor, ...]:
     return columns
 
 
-def _as_tensor(column: Any, index: int) -> Tensor:
+def as_tensor(column: Any, what: str) -> Tensor:
     if isinstance(column, np.ndarray) and column.dtype.kind in "biuf":
         dtype = {"b": torch.bool, "f": torch.get_default_dtype()}.get(column.dtype.kind, torch.int64)
         column = torch.from_numpy(np.array(column, order="C")).to(dtype)
     if not isinstance(column, Tensor) or column.dim() == 0:
-        raise InputError(f"data[{index}] must be a tensor or numeric array of rows, not {_describe(column)}")
+        raise InputError(f"{what} must be a tensor or numeric array of rows, not {_describe(column)}")
     return column.detach()
 
 

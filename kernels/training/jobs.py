@@ -18,6 +18,7 @@ from .handle import Run, carry_out
 from .memory import Memory
 from .process import borrowed, resolve_device
 from .recipe import ENGINES, Job, Recipe, check_count
+from .source import definition_line
 from .start import Starter
 from .streams import Streams
 from .trainer import Entangled, Lane, Trainer
@@ -123,7 +124,10 @@ def _prepare(
         check_count("threads", threads)
     recipe.check({id(job.config): job.config for job in jobs}.values())
     once = functools.cache(announce or (lambda line: print(f"stagebench: {line}", file=sys.stderr)))
-    admission, memory = Admission(engine, device, once), Memory(device, kept_runs)
+    admission, memory = (
+        Admission(engine, device, once, definition_line(recipe.make_model)),
+        Memory(device, kept_runs),
+    )
     return lambda: kind(recipe, admission, memory, Streams(device), int(threads or resources.usable_cores()))
 
 

@@ -16,6 +16,8 @@ from ..errors import InputError
 ENGINES = ("eager", "vmap", "native", "compiled")
 OPTIMIZER_KEYS = {"adam": ("betas", "eps"), "adamw": ("betas", "eps"), "sgd": ("momentum",)}
 _RESERVED_KEYS = ("seed", "progress", "step", "steps", "run", "model")
+_STOCK_LOSSES = ("torch.nn.modules.loss", "torch.nn.functional", "torch._C._nn")
+_EXTRA_KEYS = ("data", "source")
 
 
 class Job(NamedTuple):
@@ -69,15 +71,17 @@ class Recipe:
             value = getattr(self, name)
             if not callable(value) and (value is not None or name in ("make_model", "loss")):
                 raise InputError(f"{name} must be a function, not {type(value).__name__}")
+        check_takes_model("loss", self.loss)
         if hasattr(self.make_model, "parameters") and not isinstance(self.make_model, type):
             raise InputError("make_model must be a function that builds a model, not the model itself")
 
-    def keys(self) -> set[str]:
-        """The keys that a config may have."""
+    def keys(self, columns: int | None = None) -> set[str]:
+        """The keys that a config may have. `columns` is the number of tensors in a batch, if it is known."""
+        columns = columns or (len(self.data) if isinstance(self.data, tuple | list) else 1)
         functions = [
             (self.make_model, 0),
             (self.data, 1),
-            (self.loss, 2),
+            (self.loss, 1 + columns),
             (self.optimizer, 1),
             (self.groups, 1),
             (self.schedule, 2),
@@ -87,11 +91,11 @@ class Recipe:
         keys = {"lr", "wd", "clip"}
         keys.update(OPTIMIZER_KEYS[self.optimizer] if isinstance(self.optimizer, str) else ())
         keys.update(*(keywords_of(function, given) for function, given in functions if callable(function)))
-        return keys.difference(_RESERVED_KEYS)
+        return keys.difference(_RESERVED_KEYS, _EXTRA_KEYS if self.extras else ())
 
-    def check(self, configs: Iterable[Mapping[str, Any]]) -> None:
+    def check(self, configs: Iterable[Mapping[str, Any]], columns: int | None = None) -> None:
         """Refuses a key that nothing takes, and an optimiser setting that makes no sense."""
-        keys = self.keys()
+        keys = self.keys(columns)
         for config in configs:
             for key, value in config.items():
                 if key not in keys:
@@ -116,6 +120,15 @@ def expand_grid(grid: Mapping[str, Any] | None) -> list[dict[str, Any]]:
         if not axes[key]:
             raise InputError(f"the grid has no value for {key!r}")
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def check_takes_model(role: str, function: Any) -> None:
+    """PyTorch's own losses take a prediction, where ours take the model."""
+    if (getattr(function, "__module__", None) or "").startswith(_STOCK_LOSSES):
+        raise InputError(
+            f"a {role} is called with the model and a batch, not with a prediction: "
+            f"write {role}=lambda model, x, y: F.l1_loss(model(x), y), with the function of your choice"
+        )
 
 
 def check_count(name: str, value: Any, least: int = 1) -> None:

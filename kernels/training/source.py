@@ -54,6 +54,10 @@ def definition_line(function: Any) -> str:
     return ""
 
 
+def is_users_line(where: str) -> bool:
+    return bool(where) and origin(where.rpartition(":")[0]) == USER
+
+
 def describe_line(filename: str, line: int) -> str:
     return f"{filename.removeprefix(os.getcwd() + os.sep)}:{line}"
 

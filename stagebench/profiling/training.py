@@ -13,7 +13,7 @@ from stagebench.runner.options import Options
 from stagebench.runner.preflight import SEED, check_study
 from stagebench.runner.protocol import Protocol
 from stagebench.runner.terminal import Display
-from stagebench.runner.trainer import Trainer
+from stagebench.runner.trainer import StudyTrainer
 from stagebench.study import Study
 from stagebench_kernels.peak import fma_peak
 from stagebench_kernels.training import native
@@ -89,7 +89,7 @@ def profile_study(argument: str, assignments: Sequence[str], controls: bool) -> 
 
 
 def _profile(study: Study, options: Options) -> TrainingProfile:
-    trainer = Trainer(study, options, data_of(study.track), Display(study.name).say)
+    trainer = StudyTrainer(study, options, data_of(study.track), Display(study.name).say)
     planned = Protocol.of(study, options).planned_runs()
     trials = check_study(trainer, list(planned))
     peak, arms = fma_peak(threads=1), []

@@ -59,8 +59,9 @@ def metrics(bench: BenchReport) -> Metrics:
 def limitations(bench: BenchReport, fixed_data: bool, own: str) -> str:
     protocol = bench.protocol
     sentences = [
-        f"One track ({bench.track}) and one model ({bench.model}) were tested, for {protocol.epochs} epochs "
-        f"at batch size {protocol.batch_size}, on {bench.n_seeds} seeds.",
+        f"One track ({bench.track}) and one model ({bench.model}) were tested, "
+        f"for {_counted(protocol.epochs, 'epoch')} "
+        f"at batch size {protocol.batch_size}, on {_counted(bench.n_seeds, 'seed')}.",
         _PROTOCOL_LIMITS[protocol.name],
     ]
     if fixed_data:
@@ -68,6 +69,10 @@ def limitations(bench: BenchReport, fixed_data: bool, own: str) -> str:
     if protocol.looks:
         sentences.append("The 95% interval is that of a fixed number of seeds; it ignores the earlier looks.")
     return " ".join([*sentences, own]).strip()
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def stopping_rule(protocol: str) -> str:

@@ -17,12 +17,12 @@ from unittest import mock
 from urllib.parse import urlsplit
 
 from stagebench import __version__
-from stagebench.runner.jobs import Job, Result
+from stagebench.runner.jobs import Result, StudyJob
 from stagebench.runner.ledger import Execute
 from stagebench.runner.loading import user_modules
 from stagebench.runner.mistakes import blame
 from stagebench.runner.options import Options
-from stagebench.runner.trainer import Advance, Trainer
+from stagebench.runner.trainer import Advance, StudyTrainer
 from stagebench.tracks.track import Splits
 from stagebench_kernels.errors import InputError
 from stagebench_kernels.resources import usable_cores
@@ -42,7 +42,7 @@ _PATIENCE_S = 5
 
 
 @contextlib.contextmanager
-def on_cluster(trainer: Trainer) -> Iterator[Execute]:
+def on_cluster(trainer: StudyTrainer) -> Iterator[Execute]:
     with blame("cannot send the study to Ray's workers"):
         packed = _packed(trainer)
     with connected(trainer.options):
@@ -97,7 +97,7 @@ def _reach(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
         return ipaddress.ip_address(connection.getpeername()[0])
 
 
-def _packed(trainer: Trainer) -> bytes:
+def _packed(trainer: StudyTrainer) -> bytes:
     study = trainer.study
     # The data goes separately, seed by seed. The judge and the math check run here.
     study = dataclasses.replace(
@@ -122,13 +122,15 @@ def _not_sent(*arguments: Any) -> Any:
 
 
 class _Dispatcher:
-    def __init__(self, trainer: Trainer, packed: Any) -> None:
+    def __init__(self, trainer: StudyTrainer, packed: Any) -> None:
         self._task = ray.remote(num_cpus=1, max_retries=RETRIES)(_train_on_worker)
         self._shipment = _Shipment(uuid.uuid4().hex, __version__, packed)
         self._trainer = trainer
         self._sent: dict[int | None, Any] = {}
 
-    def execute(self, jobs: Sequence[Job], advance: Advance) -> Generator[tuple[Job, Result], None, None]:
+    def execute(
+        self, jobs: Sequence[StudyJob], advance: Advance
+    ) -> Generator[tuple[StudyJob, Result], None, None]:
         pending = {self._task.remote(self._shipment, job, self._data(job.seed)): job for job in jobs}
         try:
             while pending:
@@ -164,7 +166,7 @@ class _Shipment:
     packed: Any = dataclasses.field(compare=False)  # a reference into Ray's object store
 
 
-def _train_on_worker(shipment: _Shipment, job: Job, splits: Splits) -> Result:
+def _train_on_worker(shipment: _Shipment, job: StudyJob, splits: Splits) -> Result:
     trainer = _unpacked(shipment)
     trainer.data = {job.seed: splits}.__getitem__
     [(_, result)] = trainer.execute([job], lambda share: None)
@@ -172,8 +174,8 @@ def _train_on_worker(shipment: _Shipment, job: Job, splits: Splits) -> Result:
 
 
 @functools.lru_cache(1)
-def _unpacked(shipment: _Shipment) -> Trainer:
+def _unpacked(shipment: _Shipment) -> StudyTrainer:
     if shipment.version != __version__:
         raise InputError(f"it has stagebench {__version__}, and the driver has {shipment.version}")
     study, options = cloudpickle.loads(ray.get(shipment.packed))
-    return Trainer(study, options, _not_sent)
+    return StudyTrainer(study, options, _not_sent)

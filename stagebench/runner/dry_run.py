@@ -11,7 +11,7 @@ from stagebench.runner.options import Options
 from stagebench.runner.preflight import SEED, check_study
 from stagebench.runner.protocol import Protocol
 from stagebench.runner.terminal import Display
-from stagebench.runner.trainer import Trainer
+from stagebench.runner.trainer import StudyTrainer
 from stagebench.study import Study
 from stagebench_kernels.training.jobs import rehearse
 from stagebench_kernels.training.recipe import Job
@@ -36,7 +36,7 @@ class Plan:
 def plan_study(study: Study, options: Options) -> Plan:
     protocol = Protocol.of(study, options)
     study = protocol.study
-    trainer = Trainer(study, options, data_of(study.track), Display(study.name).say)
+    trainer = StudyTrainer(study, options, data_of(study.track), Display(study.name).say)
     planned = protocol.planned_runs()
     trials = check_study(trainer, list(planned))
     sources = {source_of(study, arm) for arm in planned}

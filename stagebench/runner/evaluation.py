@@ -18,6 +18,7 @@ from stagebench.runner.mistakes import blame
 from stagebench.runner.randomness import seeded
 from stagebench.study import Arm, Study
 from stagebench_kernels.errors import InputError
+from stagebench_kernels.training.broadcasts import MetricWatcher
 from stagebench_kernels.training.handle import Handle, Run
 
 # stage2 has no use for validation data, and scoring it costs a third as much as native training. So one seed
@@ -95,11 +96,13 @@ class Evaluator:
             run, _finite(best.validation if split == "validation" else best.test), curve, best.number
         )
 
-    def metric(self, model: nn.Module, seed: int, split: str) -> float:
+    def metric(self, model: nn.Module, seed: int, split: str, checked: bool = False) -> float:
+        """`checked` watches for shapes that broadcast, which is slower."""
         metric = self.study.metric or self.study.track.metric or self.study.track.loss
         columns = [column.to(self.device, copy=True) for column in getattr(self.data(seed), split)]
         with self._calling("the metric", metric, seed), torch.no_grad():
-            value: Any = metric(model, *columns)
+            with MetricWatcher(len(columns[0])) if checked else contextlib.nullcontext():
+                value: Any = metric(model, *columns)
             shape = tuple(getattr(value, "shape", ()))
             if math.prod(shape) != 1 or not hasattr(value, "__float__"):
                 found = f"has the shape {list(shape)}" if shape else f"is a {type(value).__name__}"

@@ -25,7 +25,7 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Job:
+class StudyJob:
     candidate: Candidate
     seed: int
 
@@ -47,6 +47,7 @@ class Result:
     best_epoch: int | None = None
     measured: dict[str, Any] | None = None
     engine_note: str | None = None
+    erased_init: bool = False  # whether `copy_init` replaced initial values that looked deliberate
 
     def to_json(self) -> str:
         return json.dumps(vars(self))
@@ -59,12 +60,12 @@ class Result:
 def plain(figures: Any, what: str) -> dict[str, Any]:
     """A user's dict as it would come back from JSON, so that fresh and saved runs look alike."""
     if not isinstance(figures, Mapping):
-        raise InputError(f"{what} must be a dict, not a {type(figures).__name__}")
+        raise InputError(f"{what} must be a dict, not {type(figures).__name__}")
 
     def convert(value: Any) -> Any:
         if not hasattr(value, "tolist"):
             kind = type(value).__name__
-            raise InputError(f"{what} may hold numbers, strings, lists, arrays and tensors, not a {kind}")
+            raise InputError(f"{what} may hold numbers, strings, lists, arrays and tensors, not {kind}")
         return value.tolist()
 
     return json.loads(json.dumps(dict(figures), default=convert))

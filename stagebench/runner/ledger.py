@@ -7,25 +7,27 @@ from typing import Any
 
 from stagebench.runner.data import DataOf
 from stagebench.runner.fingerprint import data_digest
-from stagebench.runner.jobs import Job, Result
+from stagebench.runner.jobs import Result, StudyJob
 from stagebench.runner.store import Store
 from stagebench.runner.terminal import Display
 from stagebench_kernels.errors import InputError
 
 # Trains the jobs, calls its second argument with each share of a run done, and yields results as they come.
-Execute = Callable[[Sequence[Job], Callable[[float], None]], Generator[tuple[Job, Result], None, None]]
+Execute = Callable[
+    [Sequence[StudyJob], Callable[[float], None]], Generator[tuple[StudyJob, Result], None, None]
+]
 
 _DATA = "data of seed "
 
 
-class Ledger:
+class ResultLedger:
     def __init__(self, store: Store | None, data: DataOf, display: Display) -> None:
         self._store = store
         self._data = data
         self._display = display
         self._saved: dict[str, Result] = {}
         self._digested: set[int] = set()
-        self.results: dict[str, tuple[Job, Result]] = {}  # all that was asked for
+        self.results: dict[str, tuple[StudyJob, Result]] = {}  # all that was asked for
         self.reused = 0
 
     def resume(self, facts: Mapping[str, Any]) -> bool:
@@ -48,7 +50,7 @@ class Ledger:
         if self._store is not None and self._changes(facts):
             self._store.start_over(dict(facts))
 
-    def obtain(self, jobs: Sequence[Job], execute: Execute) -> list[Result]:
+    def obtain(self, jobs: Sequence[StudyJob], execute: Execute) -> list[Result]:
         unseen = {job.key: job for job in jobs if job.key not in self.results}
         missing = [job for key, job in unseen.items() if key not in self._saved]
         if unseen:
@@ -65,7 +67,7 @@ class Ledger:
                     self._enter(job, result)
         return [self.results[job.key][1] for job in jobs]
 
-    def _enter(self, job: Job, result: Result) -> None:
+    def _enter(self, job: StudyJob, result: Result) -> None:
         self.results[job.key] = job, result
         if result.engine_note:
             self._display.say(result.engine_note)

@@ -39,17 +39,20 @@ def blame(what: str, *suspects: Any, catching: Any = (Exception, SystemExit)) ->
         raise StudyError(f"{what}: {message}") from error
 
 
-def _running_line(error: BaseException) -> str:
-    if isinstance(error, SyntaxError) and error.filename and error.lineno:
-        return source.describe_line(error.filename, error.lineno)
-    lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    # "<string>" is where a dataclass's generated methods come from.
-    own = [(file, line) for file, line in lines if is_user_file(file) and file != "<string>"]
-    if own:
-        return source.describe_line(*own[-1])
-    return _running_line(error.__cause__) if error.__cause__ else ""
+def _running_line(error: BaseException | None) -> str:
+    seen = set()  # a chain of causes can be a cycle
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        if isinstance(error, SyntaxError) and error.filename and error.lineno:
+            return source.describe_line(error.filename, error.lineno)
+        lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+        # "<string>" is where a dataclass's generated methods come from.
+        if own := [(file, line) for file, line in lines if is_user_file(file) and file != "<string>"]:
+            return source.describe_line(*own[-1])
+        error = error.__cause__
+    return ""
 
 
 def _users_definition(function: Any) -> str:
     where = source.definition_line(vars(function).get("__init__") if isinstance(function, type) else function)
-    return where if where and is_user_file(where.rpartition(":")[0]) else ""
+    return where if source.is_users_line(where) else ""

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from stagebench_kernels.errors import InputError
+from stagebench_kernels.errors import InputError, check_choice
 from stagebench_kernels.training.recipe import ENGINES, check_count
 
 PROTOCOLS = ("stage2", "strict")
@@ -24,8 +24,8 @@ class Options:
     ray: str | None = None
 
     def __post_init__(self) -> None:
-        _check_choice("engine", self.engine, ENGINES)
-        _check_choice("device", self.device, DEVICES)
+        check_choice("engine", self.engine, ENGINES)
+        check_choice("device", self.device, DEVICES)
         if self.protocol is not None:
             check_protocol(self.protocol)
         if self.seeds != "auto" and (type(self.seeds) is not int or not 1 <= self.seeds <= MOST_SEEDS):
@@ -39,9 +39,4 @@ class Options:
 
 
 def check_protocol(protocol: str) -> None:
-    _check_choice("protocol", protocol, PROTOCOLS)
-
-
-def _check_choice(what: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise InputError(f"unknown {what} {value!r}; choose from {', '.join(choices)}")
+    check_choice("protocol", protocol, PROTOCOLS)

@@ -11,7 +11,7 @@ from stagebench.runner.fingerprint import data_digest
 from stagebench.runner.grids import grid_of, probing_configs
 from stagebench.runner.mistakes import StudyError
 from stagebench.runner.reporting import judged
-from stagebench.runner.trainer import Trainer
+from stagebench.runner.trainer import StudyTrainer
 from stagebench.study import Arm
 from stagebench_kernels.errors import InputError
 from stagebench_kernels.training.handle import Run
@@ -30,7 +30,7 @@ def check_device(device: str, engine: str) -> None:
     resolve_device(device)
 
 
-def check_study(trainer: Trainer, arms: Sequence[Arm]) -> dict[str, Run]:
+def check_study(trainer: StudyTrainer, arms: Sequence[Arm]) -> dict[str, Run]:
     """Returns the trial run of each arm and of its sources."""
     study = trainer.study
     if data_digest(make_data(study.track, SEED)) != data_digest(trainer.data(SEED)):
@@ -46,7 +46,7 @@ def check_study(trainer: Trainer, arms: Sequence[Arm]) -> dict[str, Run]:
     return runs
 
 
-def _try_arm(trainer: Trainer, arm: Arm, runs: dict[str, Run]) -> Run:
+def _try_arm(trainer: StudyTrainer, arm: Arm, runs: dict[str, Run]) -> Run:
     if arm.name not in runs:
         source = source_of(trainer.study, arm)
         if source is not None:
@@ -60,12 +60,12 @@ def _try_arm(trainer: Trainer, arm: Arm, runs: dict[str, Run]) -> Run:
             run = _trial(trainer, arm, runs, whole=False)
         if not run.diverged:
             for split in ("validation", "test"):
-                trainer.evaluator(arm).metric(run.evaluated, SEED, split)
+                trainer.evaluator(arm).metric(run.evaluated, SEED, split, checked=True)
         runs[arm.name] = run
     return runs[arm.name]
 
 
-def _trial(trainer: Trainer, arm: Arm, runs: dict[str, Run], whole: bool) -> Run:
+def _trial(trainer: StudyTrainer, arm: Arm, runs: dict[str, Run], whole: bool) -> Run:
     """One step, unless the whole run is wanted or the arm has a procedure, which cannot be cut short.
 
     It tries each value of the arm's own keywords, and returns the run of the first config.
@@ -76,14 +76,14 @@ def _trial(trainer: Trainer, arm: Arm, runs: dict[str, Run], whole: bool) -> Run
     grid = grid_of(trainer.study, arm)
     with trainer.blame(arm):
         recipe = trainer.recipe(arm, {SEED: runs[source.name]} if source else None)
-        recipe.check(expand_grid(grid))
+        recipe.check(expand_grid(grid), columns=len(trainer.data(SEED).train))
         if recipe.procedure is None and not whole:
             recipe = dataclasses.replace(recipe, procedure=operator.methodcaller("train", 1))
         jobs = [Job(config, SEED) for config in probing_configs(grid)[: 1 if whole else None]]
         return dict(run_jobs(recipe, jobs, **trainer.engine_options(arm)))[0]
 
 
-def _try_signature(trainer: Trainer, runs: dict[str, Run]) -> None:
+def _try_signature(trainer: StudyTrainer, runs: dict[str, Run]) -> None:
     study = trainer.study
     assert study.signature is not None
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from stagebench.runner import grids
 from stagebench.runner.arms import source_of
-from stagebench.runner.jobs import FIRST_TUNING_SEED, Candidate, Job, Result
+from stagebench.runner.jobs import FIRST_TUNING_SEED, Candidate, Result, StudyJob
 from stagebench.runner.options import Options
 from stagebench.statistics import LOOKS, Rule, best_index, is_clear, mean_of
 from stagebench.statistics.comparison import differences
@@ -23,7 +23,7 @@ TUNING_SEEDS = 4
 MOST_TUNING_SEEDS = 32
 MOST_EXTENSIONS = 2
 
-Obtain = Callable[[Sequence[Job]], list[Result]]
+Obtain = Callable[[Sequence[StudyJob]], list[Result]]
 
 
 @dataclass(frozen=True)
@@ -178,7 +178,7 @@ class Protocol:
                 if arm.name not in tuned and len(candidates) == 1:  # a source with nothing to choose
                     sweeps[arm.name] = Sweep([], candidates[0])
                 else:
-                    jobs[arm.name] = [[Job(c, seed) for seed in seeds] for c in candidates]
+                    jobs[arm.name] = [[StudyJob(c, seed) for seed in seeds] for c in candidates]
             obtain([job for trials in jobs.values() for trial in trials for job in trial])
             for name, trials in jobs.items():
                 scored = [(trial[0].candidate, obtain(trial)) for trial in trials]
@@ -204,6 +204,6 @@ def _edges(tuned: Mapping[str, Grid], sweeps: Mapping[str, Sweep]) -> set[int]:
 def _compare(
     arms: list[Arm], sweeps: Mapping[str, Sweep], seeds: int, obtain: Obtain
 ) -> dict[str, list[Result]]:
-    jobs = {arm.name: [Job(sweeps[arm.name].best, seed) for seed in range(seeds)] for arm in arms}
+    jobs = {arm.name: [StudyJob(sweeps[arm.name].best, seed) for seed in range(seeds)] for arm in arms}
     obtain([job for of_arm in jobs.values() for job in of_arm])
     return {name: obtain(of_arm) for name, of_arm in jobs.items()}

@@ -1,7 +1,7 @@
 """Hands a study's evidence to the report: per-seed values, sweeps, curves, costs and the signature."""
 
 import platform
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -11,8 +11,9 @@ import torch
 
 from stagebench import __version__
 from stagebench.report import outcome
+from stagebench.runner.arms import erased_initialisation
 from stagebench.runner.data import DataOf
-from stagebench.runner.jobs import Job, Result, plain
+from stagebench.runner.jobs import Result, StudyJob, plain
 from stagebench.runner.mistakes import blame
 from stagebench.runner.protocol import Evidence, Protocol, values_of
 from stagebench.runner.randomness import seeded
@@ -35,7 +36,7 @@ class Provenance:
 class Effort:
     """What it took, which varies between two runs of one command."""
 
-    results: Sequence[tuple[Job, Result]]
+    results: Sequence[tuple[StudyJob, Result]]
     reused: int
     wall_s: float
 
@@ -95,18 +96,28 @@ def study_outcome(
         how_to_run=provenance.how_to_run,
         math_check=math_check,
         constant_prediction=constant_prediction(study, data, seeds),
-        limitations=f"{study.limitations} {tuning_doubt(protocol, evidence)}".strip(),
+        limitations=" ".join([study.limitations, *doubts(protocol, evidence)]).strip(),
         source_files=provenance.files,
     )
 
 
-def tuning_doubt(protocol: Protocol, evidence: Evidence) -> str:
-    if not protocol.split_by_luck(evidence.sweeps):
-        return ""
-    return (
-        f"The arms were compared at different configs, which {len(evidence.tuning_seeds)} tuning seeds "
-        f"could not tell apart, so some of their difference may be the configs'."
-    )
+def doubts(protocol: Protocol, evidence: Evidence) -> Iterator[str]:
+    """What only the runner can know against the comparison, for the terminal and the report."""
+    if protocol.split_by_luck(evidence.sweeps):
+        yield (
+            f"The arms were compared at different configs, which {len(evidence.tuning_seeds)} tuning seeds "
+            f"could not tell apart, so some of their difference may be the configs'."
+        )
+    baseline = values_of(evidence.compared[protocol.study.baseline.name])
+    for arm in (*protocol.study.ideas, *protocol.controls):
+        results = evidence.compared[arm.name]
+        if any(result.erased_init for result in results):
+            yield erased_initialisation(arm.name)
+        elif arm.copy_init and arm.model and None not in baseline and values_of(results) == baseline:
+            yield (
+                f"Arm {arm.name!r} started from the baseline's initial values and gave its very results. "
+                f"If it is about initialisation, give it copy_init=False."
+            )
 
 
 def checked_math(study: Study) -> dict[str, Any] | None:

@@ -13,7 +13,7 @@ from stagebench.report.build import build_report
 from stagebench.report.files import write_index, write_report
 from stagebench.runner.data import data_of
 from stagebench.runner.fingerprint import code_digests
-from stagebench.runner.ledger import Execute, Ledger
+from stagebench.runner.ledger import Execute, ResultLedger
 from stagebench.runner.loading import LOADING
 from stagebench.runner.options import Options
 from stagebench.runner.preflight import check_device, check_study
@@ -23,13 +23,13 @@ from stagebench.runner.reporting import (
     Provenance,
     checked_math,
     constant_prediction,
+    doubts,
     study_outcome,
-    tuning_doubt,
 )
 from stagebench.runner.result import StudyResult
 from stagebench.runner.store import Store
 from stagebench.runner.terminal import Display
-from stagebench.runner.trainer import Trainer
+from stagebench.runner.trainer import StudyTrainer
 from stagebench.study import Study
 from stagebench_kernels.errors import InputError
 
@@ -41,10 +41,12 @@ def run_study(study: Study, options: Options, provenance: Provenance, quiet: boo
     study = protocol.study
     folder = None if options.out is None else Path(options.out, study.name)
     display = Display(study.name, quiet)
-    trainer = Trainer(study, options, data_of(study.track), display.say)
+    if options.controls and not study.controls:
+        display.say("this study has no controls to run")
+    trainer = StudyTrainer(study, options, data_of(study.track), display.say)
     with contextlib.ExitStack() as stack:
         store = stack.enter_context(_opened(folder)) if folder else None
-        ledger = Ledger(store, trainer.data, display)
+        ledger = ResultLedger(store, trainer.data, display)
         # Before any of the study's functions has run, and has had the chance to change what they refer to.
         facts = {**code_digests(study), "settings": _settings(protocol, provenance)} if store else {}
         resumed = options.resume and ledger.resume(facts)
@@ -59,7 +61,7 @@ def run_study(study: Study, options: Options, provenance: Provenance, quiet: boo
         with display.showing(sum(protocol.planned_runs().values())):
             evidence = protocol.carry_out(functools.partial(ledger.obtain, execute=execute))
 
-        if doubt := tuning_doubt(protocol, evidence):
+        for doubt in doubts(protocol, evidence):
             display.mention(doubt)
         effort = Effort(list(ledger.results.values()), ledger.reused, time.perf_counter() - started)
         outcome = study_outcome(protocol, evidence, trainer.data, provenance, effort, math_check)
@@ -98,7 +100,7 @@ def _settings(protocol: Protocol, provenance: Provenance) -> dict[str, Any]:
     return {**provenance.settings, **grids, **own, **machine, "higher_is_better": study.prefers_higher}
 
 
-def _executor(trainer: Trainer) -> contextlib.AbstractContextManager[Execute]:
+def _executor(trainer: StudyTrainer) -> contextlib.AbstractContextManager[Execute]:
     if trainer.options.ray is None:
         return contextlib.nullcontext(trainer.execute)
     from stagebench.runner.cluster import on_cluster

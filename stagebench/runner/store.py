@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from stagebench.runner.jobs import Job, Result
+from stagebench.runner.jobs import Result, StudyJob
 from stagebench_kernels.errors import InputError
 
 FILE_NAME = "runs.sqlite"
@@ -72,7 +72,7 @@ class Store:
         with self._reported():
             self._database.execute("INSERT OR REPLACE INTO facts VALUES (?, ?)", (name, json.dumps(value)))
 
-    def save(self, job: Job, result: Result) -> None:
+    def save(self, job: StudyJob, result: Result) -> None:
         with self._reported():
             self._database.execute("INSERT OR REPLACE INTO runs VALUES (?, ?)", (job.key, result.to_json()))
 

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from stagebench.runner.arms import completed, copy_initial_values
+from stagebench.runner.arms import completed, copy_initial_values, erased_initialisation
 from stagebench.runner.data import DataOf
 from stagebench.runner.evaluation import Evaluator, Scored
 from stagebench.runner.grids import grid_of
-from stagebench.runner.jobs import Candidate, Job, Result
+from stagebench.runner.jobs import Candidate, Result, StudyJob
 from stagebench.runner.mistakes import blame
 from stagebench.runner.options import Options
 from stagebench.study import Arm, Study
@@ -31,7 +31,7 @@ Sources = Mapping[int, Run]  # by seed
 
 
 @dataclass
-class Trainer:
+class StudyTrainer:
     study: Study
     options: Options
     data: DataOf
@@ -39,11 +39,14 @@ class Trainer:
     # Sources are trained again rather than loaded: a saved run holds no model.
     _sources: dict[str, Scored] = field(default_factory=dict)
     _notes: dict[str, str] = field(default_factory=dict)
+    _erased: set[tuple[str, int, str]] = field(default_factory=set)  # arm, seed and config
 
     def __post_init__(self) -> None:
         self.arms = {arm.name: completed(self.study, arm) for arm in self.study.arms}
 
-    def execute(self, jobs: Sequence[Job], advance: Advance) -> Generator[tuple[Job, Result], None, None]:
+    def execute(
+        self, jobs: Sequence[StudyJob], advance: Advance
+    ) -> Generator[tuple[StudyJob, Result], None, None]:
         with contextlib.closing(self._train(jobs, advance, as_sources=False)) as finished:
             for job, scored in finished:
                 yield job, self._result(job, scored)
@@ -60,7 +63,10 @@ class Trainer:
         def initialise(model: nn.Module, job: recipes.Job) -> None:
             baseline = self._initial_baseline(arm, job, extras)
             if baseline is not None:
-                copy_initial_values(baseline, model, sources[job.seed].model if sources else None)
+                erased = copy_initial_values(baseline, model, sources[job.seed].model if sources else None)
+                if erased:
+                    self._erased.add((arm.name, job.seed, repr(job.config)))
+                    self.announce(erased_initialisation(arm.name))
 
         return recipes.Recipe(
             arm.model,
@@ -117,8 +123,8 @@ class Trainer:
         return recipes.call_with(baseline.model, offered)
 
     def _train(
-        self, jobs: Sequence[Job], advance: Advance | None, as_sources: bool
-    ) -> Generator[tuple[Job, Scored], None, None]:
+        self, jobs: Sequence[StudyJob], advance: Advance | None, as_sources: bool
+    ) -> Generator[tuple[StudyJob, Scored], None, None]:
         for group in grouped(jobs):
             arm = self.arms[group[0].candidate.arm]
             sources = self._trained_sources(group[0].candidate.source, {job.seed for job in group})
@@ -142,7 +148,7 @@ class Trainer:
     def _trained_sources(self, source: Candidate | None, seeds: set[int]) -> dict[int, Scored]:
         if source is None:
             return {}
-        jobs = [Job(source, seed) for seed in sorted(seeds)]
+        jobs = [StudyJob(source, seed) for seed in sorted(seeds)]
         missing = [job for job in jobs if job.key not in self._sources]
         for job, scored in self._train(missing, None, as_sources=True):
             self._sources[job.key] = dataclasses.replace(
@@ -150,14 +156,16 @@ class Trainer:
             )
         return {job.seed: self._sources[job.key] for job in jobs}
 
-    def _result(self, job: Job, scored: Scored) -> Result:
+    def _result(self, job: StudyJob, scored: Scored) -> Result:
         run, arm = scored.run, self.arms[job.candidate.arm]
         costs: dict[str, float | None] = dataclasses.asdict(run.cost)
         source = job.candidate.source
-        if source is not None and run is self._sources[Job(source, job.seed).key].run:
+        if source is not None and run is self._sources[StudyJob(source, job.seed).key].run:
             return Result(None, run.engine, _native.active_isa())
         while source is not None and costs["training_flops"] is not None:
-            costs["training_flops"] += self._sources[Job(source, job.seed).key].run.cost.training_flops or 0
+            costs["training_flops"] += (
+                self._sources[StudyJob(source, job.seed).key].run.cost.training_flops or 0
+            )
             source = source.source
         evaluator = self.evaluator(arm)
         measures = scored.value is not None and evaluator.measures(job.seed)
@@ -173,12 +181,13 @@ class Trainer:
             best_epoch=scored.best_epoch,
             measured=evaluator.measure(run) if measures else None,
             engine_note=self._notes.get(arm.name),
+            erased_init=(arm.name, job.seed, repr(job.candidate.config)) in self._erased,
         )
 
 
-def grouped(jobs: Sequence[Job]) -> list[list[Job]]:
+def grouped(jobs: Sequence[StudyJob]) -> list[list[StudyJob]]:
     """Jobs that one recipe serves: those of one arm and one source."""
-    groups: dict[str, list[Job]] = {}
+    groups: dict[str, list[StudyJob]] = {}
     for job in jobs:
         source = job.candidate.source
         groups.setdefault(json.dumps([job.candidate.arm, source and source.identity()]), []).append(job)

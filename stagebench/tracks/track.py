@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 
 from stagebench_kernels.errors import InputError
+from stagebench_kernels.training.data import as_tensor
+from stagebench_kernels.training.recipe import check_takes_model
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +75,8 @@ class Track:
             )
         if not callable(self.loss):
             raise InputError(f"a track's loss is a function loss(model, x, y), not {self.loss!r}")
+        check_takes_model("loss", self.loss)
+        check_takes_model("metric", self.metric)
 
 
 def _width(tensor: torch.Tensor) -> int:
@@ -83,7 +86,7 @@ def _width(tensor: torch.Tensor) -> int:
 def _checked(split: str, columns: Sequence[Any]) -> tuple[torch.Tensor, ...]:
     if not isinstance(columns, tuple | list) or not columns:
         raise InputError(f"the {split} split must be a tuple of tensors, such as (x, y)")
-    tensors = tuple(_as_tensor(f"tensor {i} of the {split} split", c) for i, c in enumerate(columns))
+    tensors = tuple(_finite_tensor(f"tensor {i} of the {split} split", c) for i, c in enumerate(columns))
     rows = [len(tensor) for tensor in tensors]
     if len(set(rows)) > 1:
         raise InputError(f"the tensors of the {split} split differ in their number of rows: {rows}")
@@ -92,12 +95,8 @@ def _checked(split: str, columns: Sequence[Any]) -> tuple[torch.Tensor, ...]:
     return tensors
 
 
-def _as_tensor(what: str, values: Any) -> torch.Tensor:
-    if isinstance(values, np.ndarray) and values.dtype.kind in "fiub":
-        kinds = {"f": np.float32, "i": np.int64, "u": np.int64, "b": np.bool_}
-        values = torch.from_numpy(np.array(values, dtype=kinds[values.dtype.kind], order="C"))
-    if not isinstance(values, torch.Tensor) or values.ndim == 0:
-        raise InputError(f"{what} must be a tensor or a numeric NumPy array with one row per sample")
+def _finite_tensor(what: str, column: Any) -> torch.Tensor:
+    values = as_tensor(column, what)
     if values.is_floating_point() and not values.isfinite().all():
         where = (~values.isfinite()).nonzero()[0].tolist()
         raise InputError(f"{what} has the value {values[tuple(where)].item()} at index {where}")

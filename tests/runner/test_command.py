@@ -87,6 +87,7 @@ def test_a_dry_run_counts_the_runs_and_writes_nothing(tmp_path, capsys):
         ("idea.py --set epoch=1", "choose from batch_size, clip, epochs, lr, margin, rows, wd, width"),
         ("idea.py --set epochs", "KEY=VALUE"),
         ("idea.py --set epochs=1.5", "whole number"),
+        ("idea.py --set margin=5", "0.05 for 5%"),
         ("idea.py --set epochs=0", "from 1 up"),
         ("idea.py --set lr=fast", "lr must be a finite number"),
         ("idea.py --set lr=0.1,-1", "lr must be a finite number"),
@@ -112,7 +113,7 @@ def test_cuda_without_a_gpu_is_refused_once_and_before_anything_is_written(tmp_p
 
 
 def test_controls_and_auto_seeds_reach_the_report_and_the_closing_table(tmp_path, capsys):
-    controls = 'controls=[Arm("frozen", grid={"lr": [0]}), Arm("plain")], margin=100, epochs=1,'
+    controls = 'controls=[Arm("frozen", grid={"lr": [0]}), Arm("plain")], margin=1, epochs=1,'
     file = write_study(tmp_path / "idea.py", ("epochs=2,", controls))
     assert main([file, "--compiled", "--controls", "--seeds", "auto"]) == 0
     out, bench = capsys.readouterr().out, read_report(tmp_path / "results")["bench_report"]
@@ -139,6 +140,8 @@ SIGNATURE = 'protocol="stage2", signature=Signature("", {}, {}),'
         (IDEA, 'Arm("tanh", loss=lambda model, x, y: model(x) - y),', "scalar"),
         (IDEA, 'Arm("tanh", loss=lambda m, x, y: F.cross_entropy(m(x), (y[:, 0] + 5).long())),', "out of"),
         (IDEA, 'Arm("tanh", lambda k: mlp(nn.Tanh, 8 // k), grid={"k": [1, 2, 0]}),', "ZeroDivisionError"),
+        (IDEA, 'Arm("tanh", loss=nn.L1Loss()),', "lambda model, x, y"),
+        (IDEA, 'Arm("tanh", loss=F.l1_loss),', "lambda model, x, y"),
         (IDEA, 'Arm("tanh", procedure=lambda run: (run.train(), 1 / 0)),', "ZeroDivisionError"),
         ("epochs=2,", "epochs=2, higher_is_better=True, metric=lambda model, x, y: model(x),", "[16, 1]"),
         ('protocol="stage2",', SIGNATURE.format("lambda run, data: run.modle", "print"), "modle"),
@@ -172,6 +175,17 @@ def test_a_mistake_is_shown_with_its_line_before_any_training(tmp_path, capsys, 
 def test_a_file_that_cannot_work_is_told_why(tmp_path, capsys, edits, extra, message):
     assert main([write_study(tmp_path / "idea.py", *edits, extra=extra)]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("flags", "status"), [(["--compiled"], 0), (["--engine", "native"], 2)])
+def test_a_stock_model_on_a_ready_made_loss_is_refused_at_its_own_line(tmp_path, capsys, flags, status):
+    layers = "nn.Unflatten(1, (1, 3)), nn.Conv1d(1, 1, 3), nn.Flatten()"
+    edits = ("mlp(nn.Tanh, width)", f"nn.Sequential({layers})"), ("mse),", "supervised.mse),")
+    file = write_study(tmp_path / "idea.py", *edits, extra="from stagebench.tracks import supervised")
+    assert main([file, *flags, "--seeds", "1", "--controls"]) == status
+    err = capsys.readouterr().err
+    assert "conv1d" in err and "(idea.py:27)" in err and "supervised.py" not in err
+    assert "Traceback" not in err and "no controls" in err
 
 
 def test_a_failing_study_does_not_stop_the_others(tmp_path, capsys):

@@ -11,8 +11,8 @@ from stagebench.runner import grids
 from stagebench.runner.jobs import FIRST_TUNING_SEED, Result
 from stagebench.runner.options import Options
 from stagebench.runner.protocol import Protocol
-from stagebench.runner.reporting import tuning_doubt
-from tests.runner.tiny import tiny_study
+from stagebench.runner.reporting import doubts
+from tests.runner.tiny import mse, tiny_study
 
 RATES = [0.001, 0.003, 0.01]
 
@@ -97,7 +97,7 @@ def test_a_higher_metric_can_be_better_and_a_diverged_config_ranks_last():
     def score(arm, config, seed):
         return None if config["lr"] == 0.01 and seed == 2 else config["lr"]
 
-    evidence, _, _ = carry_out(score, protocol="stage2", higher_is_better=True)
+    evidence, _, _ = carry_out(score, protocol="stage2", metric=mse, higher_is_better=True)
     assert evidence.sweeps["relu"].best.config == {"lr": 0.003}
 
 
@@ -149,4 +149,5 @@ def test_strict_tunes_on_more_seeds_while_luck_may_have_split_the_arms(
     evidence, _, protocol = carry_out(score, {"seeds": seeds}, grid={"lr": [*RATES, 0.03]})
     assert len(evidence.tuning_seeds) == len(evidence.sweeps["relu"].trials[0][1]) == tuning_seeds
     assert evidence.sweeps["tanh"].best.config == {"lr": idea_rate}
-    assert bool(tuning_doubt(protocol, evidence)) == (luck > 0 and idea_rate == 0.01)
+    doubted = "different configs" in " ".join(doubts(protocol, evidence))
+    assert doubted == (luck > 0 and idea_rate == 0.01)

@@ -1,12 +1,15 @@
 """Studies from Python, really trained."""
 
+import ast
 import dataclasses
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
+import stagebench
 from stagebench import Arm, InputError, Signature, Splits, Study, Track, train
 from stagebench.runner.arms import copy_initial_values
 from stagebench.runner.data import make_data
@@ -217,6 +220,13 @@ def test_the_result_shows_itself_in_a_terminal_and_in_a_notebook(tmp_path):
         (lambda: tiny_study(idea=Arm("relu")), "two arms are named"),
         (lambda: tiny_study(idea=[]), "at least one idea"),
         (lambda: tiny_study(baseline=Arm("empty")), "needs a model"),
+        (lambda: tiny_study(higher_is_better=True), "upside down"),
+        (
+            lambda: bench_of(tiny_study(idea=Arm("b", grid={"y": [1]}))),
+            "keys: activation, betas, clip, eps, lr, wd.$",
+        ),
+        (lambda: bench_of(tiny_study(idea=Arm("b", lambda data: mlp(), grid={"data": [1]}))), "key 'data'"),
+        (lambda: train(mlp, (torch.ones(4, 3), torch.ones(4, 1)), mse, grid={"y": [1]}), "key 'y'"),
         (lambda: tiny_study(metric=mse), "higher_is_better"),
         (lambda: Splits(*[(torch.ones(3), torch.ones(4))] * 3), r"rows: \[3, 4\]"),
         (lambda: Splits(*[(np.array([[1, 2], [3, np.nan]]),)] * 3), r"nan at index \[1, 1\]"),
@@ -225,3 +235,63 @@ def test_the_result_shows_itself_in_a_terminal_and_in_a_notebook(tmp_path):
 def test_a_malformed_part_is_refused_where_it_is_built(build, message):
     with pytest.raises(InputError, match=message):
         build()
+
+
+@pytest.mark.parametrize(
+    "metric",
+    [
+        lambda model, x, y: (model(x).squeeze() - y).abs().mean(),
+        lambda model, x, y: nn.functional.mse_loss(model(x).squeeze(), y),
+        lambda model, x, y: (y[:, 0].long() == model(x).argmax(1, keepdim=True)).float().mean(),
+    ],
+)
+def test_a_metric_that_broadcasts_is_refused(metric):
+    with pytest.raises(InputError, match=r"test_study.py:\d+: a prediction of shape .* would broadcast"):
+        bench_of(tiny_study(metric=metric, higher_is_better=False))
+
+
+def test_a_metric_over_all_pairs_of_rows_may_broadcast():
+    def concordance(model, x, y):
+        scores = model(x)
+        return ((scores - scores[:, 0]).sign() == (y - y[:, 0]).sign()).float().mean()
+
+    assert 0 < bench_of(tiny_study(metric=concordance, higher_is_better=True))["idea"]["mean"] <= 1
+
+
+@pytest.mark.parametrize(
+    ("layer", "initialiser", "warned"),
+    [
+        (2, nn.init.zeros_, True),
+        (0, nn.init.orthogonal_, True),
+        (0, lambda weight: weight, False),
+    ],
+)
+def test_an_erased_initialisation_is_announced(capsys, layer, initialiser, warned):
+    def model():
+        built = mlp(nn.Tanh)
+        initialiser(built[layer].weight)
+        return built
+
+    report = tiny_study(idea=Arm("b", model)).run(engine="eager", out=None, seeds=2, quiet=True).report
+    assert ("copy_init=False" in report["limitations"]) == warned
+    assert capsys.readouterr().err.count("copy_init=False") == warned
+
+
+def test_other_draws_of_one_initialiser_do_not_look_deliberate_but_another_scale_does():
+    torch.manual_seed(0)
+    assert not any(copy_initial_values(mlp(), deeper()) for _ in range(200))
+    scaled = deeper()
+    scaled[0].weight.data *= 10
+    assert copy_initial_values(mlp(), scaled) == ["0.weight"]
+
+
+def test_identical_arms_point_to_copy_init():
+    report = tiny_study(idea=Arm("b", deeper)).run(engine="eager", out=None, seeds=2, quiet=True).report
+    assert "very results" in report["limitations"] and "copy_init=False" in report["limitations"]
+
+
+def test_type_checkers_see_every_public_name():
+    nodes = ast.walk(ast.parse(Path(stagebench.__file__).read_text()))
+    imports = [node for node in nodes if isinstance(node, ast.ImportFrom)]
+    seen = {name.asname: node.module for node in imports for name in node.names if name.asname}
+    assert seen == stagebench._EXPORTS
