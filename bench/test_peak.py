@@ -16,10 +16,16 @@ TARGETS = {"MLP": 0.7, "GRU": 0.6, "transformer": 0.7}
 
 @pytest.mark.parametrize("name", REFERENCE)
 def test_reference_model(race, name):
-    share, seconds, peak = share_of_peak(race, REFERENCE[name])
+    share, seconds, peak = share_of_peak(race, REFERENCE[name], rounds=5)
     race.record(f"{name}: share of peak", share, target=TARGETS[name])
     race.note(f"{name}: µs a step, native", seconds * 1e6)
     race.note("machine: peak GFLOP/s", peak / 1e9)
+
+
+def test_a_longer_job(race):
+    """The transformer takes few steps in two seconds, so set-up weighs most on it."""
+    share, _, _ = share_of_peak(race, REFERENCE["transformer"], seconds=8)
+    race.record("transformer, in a job of eight seconds: share of peak", share)
 
 
 @pytest.mark.skipif(_native.active_isa() != "avx512", reason="only a machine with AVX-512 has AVX2 to force")

@@ -52,6 +52,7 @@ def race_against(race, forms, name, workload, entries):
         assert "dropout" in name or losses[:2] == pytest.approx(wanted, rel=1e-3)
     seconds = race(jobs, rounds=3, warm_up=False)
     per_step = {label: seconds[label] / (runs * steps[label]) for label in jobs}
+    race.note(f"{name}: µs a step beside the peers", per_step["native"] * 1e6)
     for label, first_call in first_calls.items():
         race.record(f"{name}: against {label}", per_step[label] / per_step["native"], target=1)
         race.note(f"{name}: µs a step, {label}", per_step[label] * 1e6)

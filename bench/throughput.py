@@ -29,12 +29,15 @@ def steps_to_last(race: Race, workload: Workload, seconds: float = SECONDS) -> i
     shortest, steps = min(elapsed(1), elapsed(1)), 3
     while (extra := elapsed(steps) - shortest) < seconds / 5:
         steps = whole_epochs(steps * 3)
+    extra = min(extra, max(elapsed(steps) - shortest, extra / 2))  # one slow sample would shorten the job
     return whole_epochs((steps - 1) * seconds / extra)
 
 
-def share_of_peak(race: Race, workload: Workload, rounds: int = 3) -> tuple[float, float, float]:
+def share_of_peak(
+    race: Race, workload: Workload, rounds: int = 3, seconds: float = SECONDS
+) -> tuple[float, float, float]:
     """The share, the seconds per model-step, and the peak: each side's best round, as noise only slows."""
-    runs, steps = run_count(race), steps_to_last(race, workload)
+    runs, steps = run_count(race), steps_to_last(race, workload, seconds)
     peaks: list[float] = []
     rivals = {
         "peak": lambda: peaks.append(fma_peak(usable_cores())),
