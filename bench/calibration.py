@@ -1,6 +1,6 @@
 """How often a verdict is false, and how often a real effect is found: many small studies, really trained.
 
-    python -m bench.calibration [--null 1000] [--planted 100]
+    python -m bench.calibration [--null 1000] [--planted 100] [--first 0]
 
 Each study has data and a grid of its own. In a null study the arms differ only in the random stream of their
 initial weights. In a planted one the baseline is also blind to an input that explains a little of the target.
@@ -131,8 +131,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--null", type=int, default=1000, metavar="STUDIES")
     parser.add_argument("--planted", type=int, default=100, metavar="STUDIES")
-    for kind, studies in vars(parser.parse_args(argv)).items():
-        numbers = progress.track(range(studies), kind, transient=True)
+    parser.add_argument(
+        "--first", type=int, default=0, metavar="NUMBER", help="another one gives other studies"
+    )
+    options = parser.parse_args(argv)
+    for kind, studies in (("null", options.null), ("planted", options.planted)):
+        numbers = progress.track(range(options.first, options.first + studies), kind, transient=True)
         if found := [outcomes(make_study(number, kind == "planted")) for number in numbers]:
             print(f"{studies} {kind} studies", *table(found), sep="\n")
 

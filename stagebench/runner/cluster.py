@@ -31,7 +31,7 @@ try:
     import ray
     from ray import cloudpickle
 except ImportError:
-    raise InputError("--ray needs Ray: pip install 'stagebench[ray]'") from None
+    raise InputError("--ray needs Ray: pip install ray") from None
 
 RETRIES = 10  # of a run whose worker died
 LOOPBACK = "127.0.0.1"

@@ -44,7 +44,8 @@ def randperm(graph: Graph, n: int, *, dtype: Any = None, device: Any = None) -> 
 def randint(graph: Graph, *given: Any, dtype: Any = None, device: Any = None, **named: Any) -> Value:
     rest = [named.pop(name) for name in ("low", "high", "size") if name in named]
     require(not named, "these arguments")
-    low, high, size = (0, *given, *rest)[-3:]
+    arguments: list[Any] = [0, *given, *rest]
+    low, high, size = arguments[-3:]
     require(high - low <= 2**16, "random integers from more than 65,536 values")
     steps = (draws.draw(graph, "uniform", tuple(size)) * float(high - low)).apply("floor")
     return cast(steps.retyped(torch.int64) + low, dtype or torch.int64)
