@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.training.plain import mse
+
 Case = namedtuple("Case", "make_model data loss engine draws", defaults=["native", False])
 
 _generator = torch.Generator().manual_seed(0)
@@ -16,10 +18,6 @@ LABELS = X[:, :3].argmax(1)
 SERIES = torch.randn(44, 6, 4, generator=_generator)
 TOKENS = torch.randint(11, (44, 7), generator=_generator)
 REGRESSION, CLASSES, SEQUENCES, TEXT = (X, Y), (X, LABELS), (SERIES, Y), (TOKENS,)
-
-
-def mse(model, x, y):
-    return F.mse_loss(model(x), y)
 
 
 def cross_entropy(model, x, y):

@@ -4,9 +4,13 @@ import torch
 
 from stagebench import train
 from tests.native.corpus import CORPUS
-from tests.native.plain_loop import plain_losses
+from tests.training.plain import adam, loop
 
 BUDGET = {"epochs": 3, "batch_size": 16}
+
+
+def plain_loop(case, seed=0):
+    return loop(case.make_model, case.data, case.loss, seed=seed, optimizer=lambda m: adam(m, 1e-3), **BUDGET)
 
 
 def compiled(case, **options):
@@ -21,7 +25,7 @@ def compiled(case, **options):
 def test_matches_a_plain_loop(name):
     case = CORPUS[name]
     (run,) = compiled(case)
-    losses, model = plain_losses(case.make_model, case.data, case.loss, **BUDGET)
+    model, losses = plain_loop(case)
     assert run.losses == pytest.approx(losses, rel=5e-5)
     torch.testing.assert_close(list(run.model.buffers()), list(model.buffers()), rtol=1e-2, atol=3e-3)
 
@@ -31,9 +35,7 @@ def test_matches_a_plain_loop_in_distribution(name):
     """Both start from the same weights, so only the draws set them apart."""
     case, seeds = CORPUS[name], range(24)
     ours = np.array([run.losses for run in compiled(case, seeds=seeds)])
-    plain = np.array(
-        [plain_losses(case.make_model, case.data, case.loss, seed=s, **BUDGET)[0] for s in seeds]
-    )
+    plain = np.array([plain_loop(case, seed)[1] for seed in seeds])
     gaps = (ours - plain).mean(1)
     assert np.all(ours != plain)
     assert abs(gaps.mean()) < 4 * gaps.std(ddof=1) / len(seeds) ** 0.5

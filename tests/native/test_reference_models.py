@@ -1,11 +1,10 @@
 import pytest
 import torch
-import torch.nn.functional as F
 
 from stagebench import Cyclic, GainGraph, train
 from stagebench.models import MlpTiny, RnnSmall, TransformerTiny
 from tests.native.harness import assert_matches_autograd, bound
-from tests.native.plain_loop import plain_losses
+from tests.training.plain import adam, loop, mse
 
 PATTERN = GainGraph.random(32, Cyclic(4), edges=51, seed=0).pattern()
 MODELS = {  # how to make it, a sample's shape, the batch size
@@ -17,10 +16,6 @@ MODELS = {  # how to make it, a sample's shape, the batch size
     "odd gru": (lambda: RnnSmall(2, 6, 19), (7, 2), 11),
     "odd transformer": (lambda: TransformerTiny(3, 6, 11, 21, 3, 29), (11, 3), 7),
 }
-
-
-def mse(model, x, y):
-    return F.mse_loss(model(x), y)
 
 
 def data_of(sample, rows):
@@ -41,7 +36,8 @@ def test_twenty_steps_match_a_plain_loop(name, isa):
     data, budget = data_of(sample, 4 * batch + 3), {"epochs": 4, "batch_size": batch}
     (run,) = train(make_model, data, mse, grid={"lr": [1e-3]}, shuffle=False, engine="native", **budget)
     assert len(run.losses) == 20
-    assert run.losses == pytest.approx(plain_losses(make_model, data, mse, **budget)[0], rel=2e-4)
+    _, losses = loop(make_model, data, optimizer=lambda model: adam(model, 1e-3), **budget)
+    assert run.losses == pytest.approx(losses, rel=2e-4)
 
 
 @pytest.mark.parametrize("name", ["mlp", "gru", "sparse transformer"])
@@ -56,10 +52,10 @@ def test_results_are_bit_identical_on_one_and_two_threads(name, isa):
 
 
 OPTIMIZERS = {
-    "adam": lambda parameters: torch.optim.Adam(parameters, 0.01, weight_decay=0.1),
-    "adamw": lambda parameters: torch.optim.AdamW(parameters, 0.01, weight_decay=0.1),
-    "sgd": lambda parameters: torch.optim.SGD(parameters, 0.01, weight_decay=0.1),
-    "momentum": lambda parameters: torch.optim.SGD(parameters, 0.01, momentum=0.9, weight_decay=0.1),
+    "adam": lambda model: torch.optim.Adam(model.parameters(), 0.01, weight_decay=0.1),
+    "adamw": lambda model: torch.optim.AdamW(model.parameters(), 0.01, weight_decay=0.1),
+    "sgd": lambda model: torch.optim.SGD(model.parameters(), 0.01, weight_decay=0.1),
+    "momentum": lambda model: torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, weight_decay=0.1),
 }
 
 
@@ -69,12 +65,12 @@ def test_optimisers_with_decay_a_schedule_and_clipping(name, clip, isa):
     make_model, sample, batch = MODELS["odd mlp"]
     data, make_optimizer = data_of(sample, 60), OPTIMIZERS[name]
     shared = {"epochs": 4, "batch_size": batch, "schedule": lambda step, steps: 1 - step / steps}
-    losses, model = plain_losses(make_model, data, mse, optimizer=make_optimizer, clip=clip, **shared)
+    model, losses = loop(make_model, data, mse, optimizer=make_optimizer, clip=clip, **shared)
     (run,) = train(
         make_model,
         data,
         mse,
-        optimizer=lambda model: make_optimizer(model.parameters()),
+        optimizer=make_optimizer,
         grid={"clip": [clip]} if clip else None,
         shuffle=False,
         engine="native",

@@ -26,8 +26,8 @@ def mse(model, x, y):
     return F.mse_loss(model(x), y)
 
 
-def adam(model):
-    return torch.optim.Adam(model.parameters(), 0.01)
+def adam(model, rate=0.01):
+    return torch.optim.Adam(model.parameters(), rate)
 
 
 def short(make_model=mlp, data=None, loss=mse, **options):
