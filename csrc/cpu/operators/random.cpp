@@ -2,17 +2,13 @@
 // never on the thread, the slicing of the batch or the vector width.
 #include "cpu/simd/math.h"
 #include "cpu/simd/tensor.h"
+#include "cpu/split_mix.h"
 
 namespace stagebench::STAGEBENCH_ISA {
 namespace {
 
-// The finaliser of SplitMix64.
 uint64_t stream_key(const Instruction& instruction, const Frame& frame, uint64_t stream = 0) {
-  uint64_t key =
-      frame.random_key + (2 * static_cast<uint64_t>(instruction.ints[0]) + stream + 1) * 0x9e3779b97f4a7c15u;
-  key = (key ^ (key >> 30)) * 0xbf58476d1ce4e5b9u;
-  key = (key ^ (key >> 27)) * 0x94d049bb133111ebu;
-  return key ^ (key >> 31);
+  return split_mix(frame.random_key, 2 * static_cast<uint64_t>(instruction.ints[0]) + stream);
 }
 
 // Three multiply-xorshift rounds, with half of the key going in before and half after the first.
