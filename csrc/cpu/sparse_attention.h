@@ -72,10 +72,18 @@ constexpr int64_t kSparseScratchPerPair = 2;
 // Queries are processed in blocks of this many, which fixes the order of every sum.
 constexpr int64_t kSparseQueryBlock = 64;
 
-// The positions [begin, end) of one head. For queries, `begin` is a multiple of kSparseQueryBlock.
+// The positions [begin, end) of one head, or of twins: that head and the next. For queries, `begin` is a
+// multiple of kSparseQueryBlock. Twins need the scratch space of two heads.
 struct HeadPart {
   int64_t sample, head, begin, end;
+  int64_t heads;
 };
+
+// Narrow heads spend their time on walking the pattern, so twins share one walk.
+// Who is a twin depends on the shapes alone, since the compiler may round twins differently.
+constexpr int64_t kWidestTwinHead = 32;
+constexpr int64_t kMostHeadsAtOnce = 2;
+int64_t heads_at_once(const SparseAttention&);
 
 // The first two do a whole pass on the calling thread, and allocate nothing. The others are their parts,
 // for sharing between threads. Parts of one head may use the same scratch space at once, and a head's

@@ -13,6 +13,9 @@ namespace {
 constexpr int64_t kTaskWork = 1 << 16;
 constexpr int64_t kTasksPerThread = 8;
 
+// Longer twins would crowd each other out of the nearest caches.
+constexpr int64_t kLongestTwinHead = 512;
+
 // Between two threads' scratch spaces, so that neither one's prefetcher takes the other's cache lines.
 constexpr int64_t kScratchGap = 1024;
 
@@ -37,72 +40,84 @@ Kernels<T> active_kernels() {
   }
 }
 
+using stagebench::heads_at_once;
+int64_t heads_at_once(const SparseOperands<double>&) { return 1; }
+
 int64_t divide_up(int64_t n, int64_t divisor) { return (n + divisor - 1) / divisor; }
 
-// Tasks are runs of whole heads where that keeps all threads busy, since a head then stays in one core's
-// cache. Otherwise they are parts of a head.
+// A group is one head, or twins. Tasks are runs of whole groups where that keeps all threads busy, since a
+// group then stays in one core's cache. Otherwise they are parts of a group.
 template <class T>
 class Schedule {
  public:
   Schedule(const SparseOperands<T>& call, int threads)
-      : heads_per_sample_(call.heads),
-        heads_(call.batch * call.heads),
-        scratch_size_(kSparseScratchPerPair * call.pattern.pairs + kScratchGap) {
+      : heads_(call.heads),
+        at_once_(std::clamp<int64_t>(heads_, 1, heads_at_once(call))),
+        groups_per_sample_(divide_up(heads_, at_once_)),
+        groups_(call.batch * groups_per_sample_),
+        scratch_size_(at_once_ * kSparseScratchPerPair * call.pattern.pairs + kScratchGap) {
     const double work =
-        static_cast<double>(heads_) * (call.pattern.pairs + call.pattern.queries) * call.key_dim;
+        static_cast<double>(call.batch * heads_) * (call.pattern.pairs + call.pattern.queries) * call.key_dim;
     tasks_ = static_cast<int64_t>(std::clamp<double>(work / kTaskWork, 1, kTasksPerThread * threads));
     threads_ = static_cast<int>(std::min<int64_t>(threads, tasks_));
-    whole_heads_ = heads_ % threads_ == 0 || heads_ >= 4 * threads_;
-    scratch_.reset(new T[scratch_size_ * (whole_heads_ ? threads_ : heads_)]);
+    whole_groups_ = groups_ % threads_ == 0 || groups_ >= 4 * threads_;
+    scratch_.reset(new T[scratch_size_ * (whole_groups_ ? threads_ : groups_)]);
   }
 
-  // A pass over the queries or the keys of each head.
+  // A pass over the queries or the keys of each group.
   struct Pass {
     int64_t positions;
     std::function<void(HeadPart, T*)> run;
   };
 
-  // A head finishes each pass before it starts the next, and keeps its scratch space between them.
+  // A group finishes each pass before it starts the next, and keeps its scratch space between them.
   void run(std::initializer_list<Pass> passes) {
-    if (whole_heads_) return run_whole_heads(passes);
+    if (whole_groups_) return run_whole_groups(passes);
     for (const Pass& pass : passes) run_parts(pass);
   }
 
  private:
-  HeadPart part(int64_t head, int64_t begin, int64_t end) const {
-    return {head / heads_per_sample_, head % heads_per_sample_, begin, end};
+  HeadPart part(int64_t group, int64_t begin, int64_t end) const {
+    const int64_t head = group % groups_per_sample_ * at_once_;
+    return {group / groups_per_sample_, head, begin, end, std::min(at_once_, heads_ - head)};
   }
 
-  void run_whole_heads(std::initializer_list<Pass> passes) {
-    const int64_t tasks = std::min(tasks_, heads_);
+  void run_whole_groups(std::initializer_list<Pass> passes) {
+    const int64_t tasks = std::min(tasks_, groups_);
     parallel_for(tasks, threads_, [&](int64_t task, int worker) {
       const FlushDenormals flush;
-      for (int64_t head = heads_ * task / tasks; head < heads_ * (task + 1) / tasks; ++head) {
+      for (int64_t group = groups_ * task / tasks; group < groups_ * (task + 1) / tasks; ++group) {
         for (const Pass& pass : passes)
-          pass.run(part(head, 0, pass.positions), scratch_.get() + worker * scratch_size_);
+          pass.run(part(group, 0, pass.positions), scratch_.get() + worker * scratch_size_);
       }
     });
   }
 
   void run_parts(const Pass& pass) {
     const int64_t blocks = divide_up(pass.positions, kSparseQueryBlock);
-    const int64_t parts = std::min(divide_up(tasks_, heads_), blocks);
-    parallel_for(heads_ * parts, threads_, [&](int64_t task, int) {
+    const int64_t parts = std::min(divide_up(tasks_, groups_), blocks);
+    parallel_for(groups_ * parts, threads_, [&](int64_t task, int) {
       const FlushDenormals flush;
-      const int64_t head = task / parts, index = task % parts;
+      const int64_t group = task / parts, index = task % parts;
       const int64_t begin = blocks * index / parts * kSparseQueryBlock;
       const int64_t end = std::min(blocks * (index + 1) / parts * kSparseQueryBlock, pass.positions);
-      pass.run(part(head, begin, end), scratch_.get() + head * scratch_size_);
+      pass.run(part(group, begin, end), scratch_.get() + group * scratch_size_);
     });
   }
 
-  int64_t heads_per_sample_, heads_, scratch_size_, tasks_;
+  int64_t heads_, at_once_, groups_per_sample_, groups_, scratch_size_, tasks_;
   int threads_;
-  bool whole_heads_;
+  bool whole_groups_;
   std::unique_ptr<T[]> scratch_;
 };
 
 }  // namespace
+
+int64_t heads_at_once(const SparseAttention& call) {
+  const bool narrow = std::max(call.key_dim, call.value_dim) <= kWidestTwinHead;
+  const bool cached = std::max(call.pattern.queries, call.pattern.keys) <= kLongestTwinHead;
+  return narrow && cached ? kMostHeadsAtOnce : 1;
+}
 
 template <class T>
 void threaded_sparse_forward(const SparseOperands<T>& call, const SparseForward<T>& forward, int threads) {

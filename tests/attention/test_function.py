@@ -121,6 +121,20 @@ def test_any_number_of_threads_gives_the_same_bits(isa, set_threads, leading, dt
         assert_close(with_gradients(on_kernel(pattern), operands, grad_out), alone, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(("d", "dv"), [(32, 32), (7, 20), (16, 16), (25, 25)])
+@pytest.mark.parametrize("leading", [(1, 2), (1, 3), (5, 3)])
+def test_narrow_heads_that_go_in_twos_keep_their_bits_too(isa, set_threads, leading, d, dv):
+    pattern = random_pattern(500, 450, keys_per_query=12)
+    operands = [*random_operands(pattern, leading, d, dv), torch.randn(*leading, pattern.pair_count)]
+    operands[3][:, 1, 5] = 60  # only one of the twins needs a shift
+    grad_out = torch.randn(*leading, 500, dv)
+    set_threads(1)
+    alone = assert_matches_reference(pattern, operands, grad_out)
+    for threads in (2, 3, 5):
+        set_threads(threads)
+        assert_close(with_gradients(on_kernel(pattern), operands, grad_out), alone, rtol=0, atol=0)
+
+
 def test_a_large_score_changes_no_bit_of_other_queries(isa):
     pattern = Pattern.band(40, 2)
     q, k, v = random_operands(pattern)

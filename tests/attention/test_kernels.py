@@ -44,8 +44,9 @@ def problems(draw, longest, dtypes):
     # Each query has a density of its own, so empty, short and full rows mix.
     densities = torch.rand(queries, 1) ** draw(st.sampled_from([0.2, 2, 8]))
     pattern = Pattern.from_mask(torch.rand(queries, keys) < densities)
-    leading = draw(st.integers(1, 2)), draw(st.integers(1, 2))
-    d, dv = draw(st.integers(1, 140)), draw(st.none() | st.integers(1, 140))
+    leading = draw(st.integers(1, 2)), draw(st.integers(1, 3))
+    sizes = st.integers(1, draw(st.sampled_from([32, 140])))  # narrow heads go two at a time
+    d, dv = draw(sizes), draw(st.none() | sizes)
     dtype = draw(st.sampled_from(dtypes))
     operands = random_operands(pattern, leading, d, dv, dtype=dtype)
     if draw(st.booleans()):

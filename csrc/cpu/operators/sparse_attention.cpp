@@ -66,7 +66,7 @@ int64_t prepare(const Instruction& instruction) {
   const int64_t heads = weights.shape[1], pairs = weights.shape[2];
   const bool contiguous = (heads == 1 || weights.stride[1] == pairs) &&
                           (weights.shape[0] == 1 || weights.stride[0] == heads * pairs);
-  return contiguous ? kSparseScratchPerPair * pairs : kInvalid;
+  return contiguous ? kMostHeadsAtOnce * kSparseScratchPerPair * pairs : kInvalid;
 }
 
 }  // namespace

@@ -5,6 +5,21 @@
 
 namespace stagebench::STAGEBENCH_ISA {
 
+// Lane i of the result is lane Source(i) of a and b laid end to end.
+template <auto Source, class V, int... Lane>
+STAGEBENCH_INLINE V shuffle(V a, V b) {
+  if constexpr (sizeof...(Lane) == kLanes) {
+    return __builtin_shufflevector(a, b, Source(Lane)...);
+  } else {
+    return shuffle<Source, V, Lane..., sizeof...(Lane)>(a, b);
+  }
+}
+
+template <int Parity>
+constexpr int every_other_lane(int lane) {
+  return 2 * lane + Parity;
+}
+
 // The lanes that one cheap shuffle can mix: those of AVX2 stay within each half of the vector.
 constexpr int kGroup = kLanes == 8 ? 4 : kLanes;
 

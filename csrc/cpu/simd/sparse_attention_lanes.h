@@ -1,19 +1,21 @@
 // Sums and maxima across lanes, for data that has one (query, key) pair in each lane.
 #pragma once
 
-#include "cpu/simd/vec.h"
+#include "cpu/simd/shuffle.h"
 
 namespace stagebench::STAGEBENCH_ISA::sparse {
 
-// Lane i of the result is lane Source(i) of a and b laid end to end.
-template <auto Source, class V, int... Lane>
-STAGEBENCH_INLINE V shuffle(V a, V b) {
-  if constexpr (sizeof...(Lane) == kLanes) {
-    return __builtin_shufflevector(a, b, Source(Lane)...);
-  } else {
-    return shuffle<Source, V, Lane..., sizeof...(Lane)>(a, b);
+// A value for each pair of one head, and of the heads after it.
+template <class T>
+struct PairValues {
+  T* data;  // null: there are none
+  int64_t head_stride;
+
+  STAGEBENCH_INLINE T* operator[](int head) const { return data + head * head_stride; }
+  STAGEBENCH_INLINE PairValues from(int64_t pair) const {
+    return {data ? data + pair : nullptr, head_stride};
   }
-}
+};
 
 template <int Bit, int Flip>
 constexpr int choose_by_bit(int lane) {
@@ -82,20 +84,23 @@ STAGEBENCH_INLINE IntVec load_queries(const int32_t* from, int count) {
   return lane_numbers() < count ? (IntVec)load(reinterpret_cast<const float*>(from), count) : kNoQuery;
 }
 
-// Combines value(pair, lanes) over each query's pairs, then calls use(pair, lanes, total) with every lane
-// holding its own query's total. Full vectors throughout, however few keys a query has, and no branch on
-// their number. Selects rather than products keep a NaN inside its query.
-template <class Value, class Combine, class Use>
-STAGEBENCH_INLINE void reduce_by_query(const int32_t* queries, int64_t pairs, float* scratch, Value value,
-                                       Combine combine, Use use) {
-  Vec carry{};
+// Combines value(head, pair, lanes) over each query's pairs, then calls use(head, pair, lanes, total) with
+// every lane holding its own query's total. Full vectors throughout, however few keys a query has, and no
+// branch on their number. Selects rather than products keep a NaN inside its query.
+template <int Heads, class Value, class Combine, class Use>
+STAGEBENCH_INLINE void reduce_by_query(const int32_t* queries, int64_t pairs, PairValues<float> scratch,
+                                       Value value, Combine combine, Use use) {
+  Vec carry[Heads] = {};
   IntVec carry_query = kNoQuery;
   for_each_vector(pairs, [&](int64_t pair, int lanes) __attribute__((always_inline)) {
     const IntVec query = load_queries(queries + pair, lanes);
-    Vec running = scan_by_query(value(pair, lanes), query, combine);
-    running = query == carry_query ? combine(running, carry) : running;
-    store(scratch + pair, spread_last(running, query), lanes);
-    carry = repeat_lane<kLanes - 1>(running);
+#pragma GCC unroll 2
+    for (int head = 0; head < Heads; ++head) {
+      Vec running = scan_by_query(value(head, pair, lanes), query, combine);
+      running = query == carry_query ? combine(running, carry[head]) : running;
+      store(scratch[head] + pair, spread_last(running, query), lanes);
+      carry[head] = repeat_lane<kLanes - 1>(running);
+    }
     carry_query = repeat_lane<kLanes - 1>(query);
   });
 
@@ -103,9 +108,12 @@ STAGEBENCH_INLINE void reduce_by_query(const int32_t* queries, int64_t pairs, fl
   carry_query = kNoQuery;
   const auto finish = [&](int64_t pair, int lanes) __attribute__((always_inline)) {
     const IntVec query = load_queries(queries + pair, lanes);
-    const Vec total = query == carry_query ? carry : load(scratch + pair, lanes);
-    use(pair, lanes, total);
-    carry = repeat_lane<0>(total);
+#pragma GCC unroll 2
+    for (int head = 0; head < Heads; ++head) {
+      const Vec total = query == carry_query ? carry[head] : load(scratch[head] + pair, lanes);
+      use(head, pair, lanes, total);
+      carry[head] = repeat_lane<0>(total);
+    }
     carry_query = repeat_lane<0>(query);
   };
   int64_t pair = pairs / kLanes * kLanes;

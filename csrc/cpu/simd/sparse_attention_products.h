@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/simd/sparse_attention_lanes.h"
+#include "cpu/sparse_attention.h"
 
 namespace stagebench::STAGEBENCH_ISA::sparse {
 
@@ -9,14 +10,14 @@ namespace stagebench::STAGEBENCH_ISA::sparse {
 constexpr int64_t kLookahead = 24;
 constexpr int64_t kCacheLine = 16;  // floats
 
-// One head's [position, dim] matrix.
+// The [position, dim] matrix of one head, and of the heads after it.
 template <class T>
 struct Rows {
   T* data;
-  int64_t stride;
+  int64_t stride, head_stride;
 
-  STAGEBENCH_INLINE T* operator[](int64_t row) const { return data + row * stride; }
-  STAGEBENCH_INLINE Rows from_column(int64_t column) const { return {data + column, stride}; }
+  STAGEBENCH_INLINE T* at(int64_t row, int head) const { return data + row * stride + head * head_stride; }
+  STAGEBENCH_INLINE Rows from_column(int64_t column) const { return {data + column, stride, head_stride}; }
 };
 
 // A stretch of columns that is held in registers. Only a ragged one pays for a masked last vector.
@@ -43,10 +44,11 @@ struct Panel {
 };
 
 // Vectors in the widest panel: 64 columns, as far as there are registers for them.
-constexpr int kWidestPanel = kLanes == 16 ? 4 : 8;
+template <int Heads>
+constexpr int kWidestPanel = Heads > 1 ? kWidestTwinHead / kLanes : (kLanes == 16 ? 4 : 8);
 
 // Calls body(panel, first column) until `dim` columns are covered.
-template <int Vectors = kWidestPanel, class Body>
+template <int Vectors, class Body>
 STAGEBENCH_INLINE void for_each_panel(int64_t dim, Body body, int64_t column = 0) {
   constexpr int kWidth = Vectors * kLanes;
   for (; column + kWidth <= dim; column += kWidth) body(Panel<Vectors, false>{kLanes}, column);
@@ -64,37 +66,42 @@ struct PairList {
   int64_t first, count;
 };
 
-template <bool Prefetch, class P>
+template <int Heads, bool Prefetch, class P>
 __attribute__((noinline)) void panel_dots(P panel, Rows<const float> by_query, Rows<const float> by_key,
-                                          PairList pairs, bool add, float* dots) {
-  for (int64_t pair = 0; pair < pairs.count; pair += kLanes) {
-    const int lanes = static_cast<int>(smaller<int64_t>(kLanes, pairs.count - pair));
-    const auto products = [&](int lane) __attribute__((always_inline)) {
-      const float* left = by_query[pairs.queries[pair + lane]];
-      const float* right = by_key[pairs.keys[pair + lane]];
-      if (Prefetch) panel.prefetch(by_key[pairs.keys[smaller(pair + lane + kLookahead, pairs.count - 1)]]);
+                                          PairList pairs, bool add, PairValues<float> dots) {
+  for_each_vector(pairs.count, [&](int64_t first, int lanes) __attribute__((always_inline)) {
+    // A pair's heads are adjacent terms, so that its rows are looked up once.
+    const auto products = [&](int term) __attribute__((always_inline)) {
+      if (term / Heads >= lanes) return Vec{};
+      const int64_t pair = first + term / Heads;
+      const float* left = by_query.at(pairs.queries[pair], term % Heads);
+      const float* right = by_key.at(pairs.keys[pair], term % Heads);
+      if (Prefetch) panel.prefetch(by_key.at(pairs.keys[smaller(pair + kLookahead, pairs.count - 1)], 0));
       Vec sum = panel.read(left, 0) * panel.read(right, 0);
       for (int i = 1; i < P::kVectors; ++i) sum += panel.read(left, i) * panel.read(right, i);
       return sum;
     };
-    if (lanes == kLanes) {
-      const Vec sums = sum_each(products);
-      store(dots + pair, add ? sums + load(dots + pair) : sums);
+    const auto keep = [&](float* to, Vec sums) __attribute__((always_inline)) {
+      store(to + first, add ? sums + load(to + first, lanes) : sums, lanes);
+    };
+    if constexpr (Heads == 1) {
+      keep(dots[0], sum_each(products));
     } else {
-      const Vec sums = sum_each(
-          [&](int lane) __attribute__((always_inline)) { return lane < lanes ? products(lane) : Vec{}; });
-      store(dots + pair, add ? sums + load(dots + pair, lanes) : sums, lanes);
+      const Vec low = sum_each(products), high = lanes > kLanes / 2 ? sum_each(products, kLanes) : Vec{};
+      keep(dots[0], shuffle<every_other_lane<0>>(low, high));
+      keep(dots[1], shuffle<every_other_lane<1>>(low, high));
     }
-  }
+  });
 }
 
-// dots[first + p] = by_query[queries[p]] . by_key[keys[p]], for dim >= 1.
+// dots[head][first + p] = by_query[queries[p]] . by_key[keys[p]], for dim >= 1.
+template <int Heads>
 STAGEBENCH_INLINE void pair_dots(Rows<const float> by_query, Rows<const float> by_key, int64_t dim,
-                                 PairList pairs, bool prefetch, float* dots) {
-  for_each_panel(dim, [&]<class P>(P panel, int64_t column) {
-    const auto kernel = prefetch ? panel_dots<true, P> : panel_dots<false, P>;
+                                 PairList pairs, bool prefetch, PairValues<float> dots) {
+  for_each_panel<kWidestPanel<Heads>>(dim, [&]<class P>(P panel, int64_t column) {
+    const auto kernel = prefetch ? panel_dots<Heads, Heads == 1, P> : panel_dots<Heads, false, P>;
     kernel(panel, by_query.from_column(column), by_key.from_column(column), pairs, column > 0,
-           dots + pairs.first);
+           dots.from(pairs.first));
   });
 }
 
@@ -108,7 +115,7 @@ struct Neighbours {
 
 // to[row] = sum over the row's entries of weights[pair] * from[source].
 struct WeightedSum {
-  const float* weights;
+  PairValues<float> weights;
   Rows<const float> from;
   Rows<float> to;
 
@@ -117,9 +124,9 @@ struct WeightedSum {
   }
 };
 
-template <bool Permuted, bool Prefetch, class P, class... Sums>
+template <int Heads, bool Permuted, bool Prefetch, class P, class... Sums>
 __attribute__((noinline)) void panel_sums(P panel, Neighbours lists, int64_t column, const Sums&... wanted) {
-  constexpr int kSums = sizeof...(Sums);
+  constexpr int kSums = Heads * sizeof...(Sums);
   const WeightedSum sums[] = {wanted.from_column(column)...};
   int64_t entry = lists.starts[lists.begin];
   const int64_t last = lists.starts[lists.end] - 1;
@@ -127,29 +134,33 @@ __attribute__((noinline)) void panel_sums(P panel, Neighbours lists, int64_t col
     Vec totals[kSums][P::kVectors] = {};
     for (const int64_t end = lists.starts[row + 1]; entry < end; ++entry) {
       const int64_t source = lists.sources[entry], pair = Permuted ? lists.pairs[entry] : entry;
-#pragma GCC unroll 2
+#pragma GCC unroll 4
       for (int s = 0; s < kSums; ++s) {
-        if (Prefetch) panel.prefetch(sums[s].from[lists.sources[smaller(entry + kLookahead, last)]]);
-        const float weight = sums[s].weights[pair];
+        const WeightedSum& sum = sums[s / Heads];
+        if (Prefetch) panel.prefetch(sum.from.at(lists.sources[smaller(entry + kLookahead, last)], 0));
+        const float weight = sum.weights[s % Heads][pair], *from = sum.from.at(source, s % Heads);
 #pragma GCC unroll 8
-        for (int i = 0; i < P::kVectors; ++i) totals[s][i] += weight * panel.read(sums[s].from[source], i);
+        for (int i = 0; i < P::kVectors; ++i) totals[s][i] += weight * panel.read(from, i);
       }
     }
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (int s = 0; s < kSums; ++s) {
+      const Rows<float>& to = sums[s / Heads].to;
 #pragma GCC unroll 8
-      for (int i = 0; i < P::kVectors; ++i) panel.write(sums[s].to[row], i, totals[s][i]);
-      if (Prefetch) panel.prefetch(sums[s].to[smaller(row + kLookahead, lists.end - 1)]);
+      for (int i = 0; i < P::kVectors; ++i) panel.write(to.at(row, s % Heads), i, totals[s][i]);
+      if (Prefetch) panel.prefetch(to.at(smaller(row + kLookahead, lists.end - 1), 0));
     }
   }
 }
 
 // Sums over the same lists and of the same width share one walk.
-template <bool Permuted, class... Sums>
+template <int Heads, bool Permuted, class... Sums>
 STAGEBENCH_INLINE void weighted_sums(Neighbours lists, int64_t dim, bool prefetch, const Sums&... sums) {
-  for_each_panel<(sizeof...(Sums) == 1 ? kWidestPanel : 4)>(dim, [&]<class P>(P panel, int64_t column) {
-    const auto kernel =
-        prefetch ? panel_sums<Permuted, true, P, Sums...> : panel_sums<Permuted, false, P, Sums...>;
+  constexpr int kRoom = 8 / (Heads * sizeof...(Sums));
+  constexpr int kVectors = kRoom < kWidestPanel<Heads> ? kRoom : kWidestPanel<Heads>;
+  for_each_panel<kVectors>(dim, [&]<class P>(P panel, int64_t column) {
+    const auto kernel = prefetch ? panel_sums<Heads, Permuted, Heads == 1, P, Sums...>
+                                 : panel_sums<Heads, Permuted, false, P, Sums...>;
     kernel(panel, lists, column, sums...);
   });
 }
