@@ -120,11 +120,8 @@ class Residence {
 
   void gather(const std::vector<Column>& columns, const int64_t* rows) const {
     for (size_t i = 0; i < columns.size(); ++i) {
-      const auto [from, _, width] = columns[i];
-      float* to = arena_ + spec_.columns[i].offset;
-      for (int64_t row = 0; row < spec_.batch_size; ++row) {
-        std::memcpy(to + row * width, from + rows[row] * width, width * sizeof(float));
-      }
+      plan().kernels().gather_rows(arena_ + spec_.columns[i].offset, columns[i].data, columns[i].width, rows,
+                                   spec_.batch_size);
     }
   }
 

@@ -80,6 +80,8 @@ struct Update {
 struct KernelTable {
   const Operator* const* operators;      // ends with a null
   const char* const* elementwise_names;  // ends with a null
+  // Copies the rows of that number from [any, width] to [count, width].
+  void (*gather_rows)(float* to, const float* from, int64_t width, const int64_t* rows, int64_t count);
   void (*update)(const Update&);
   double (*sum_of_squares)(const float* values, int64_t count);
   // Runs a register-only loop and returns its floating-point operations.

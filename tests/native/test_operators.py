@@ -43,6 +43,14 @@ def test_linear_layers_of_any_size(isa, m, k, n, relu):
     assert_function_matches(layer, [(m, k), (n, k), (n,)])
 
 
+@settings(max_examples=40)
+@given(m=st.integers(6, 40), half_k=st.integers(7, 70) | st.integers(255, 258), n=st.integers(1, 9))
+def test_products_with_few_columns(isa, m, half_k, n):
+    k = 2 * half_k
+    assert_function_matches(lambda x, w, b: nn.functional.linear(x, w / k**0.5, b), [(m, k), (n, k), (n,)])
+    assert_function_matches(lambda x, y: x.T @ y / k**0.5, [(k, n), (k, m)])
+
+
 @settings(max_examples=25)
 @given(queries=st.integers(1, 90), keys=lengths, width=st.integers(1, 40), causal=st.booleans())
 def test_attention_of_any_size(isa, queries, keys, width, causal):

@@ -131,31 +131,10 @@ void panels(const Gemm& g) {
   }
 }
 
-// With a single column a tile would fill one lane, so the vectors run along the depth instead.
-void dot_products(const Gemm& g) {
-  for (int64_t row = 0; row < g.m; ++row) {
-    const float *a = g.a.data + row * g.a.row_stride, *b = g.b.data;
-    Vec sums[4] = {};
-    int64_t done = 0;
-    for (; done + 4 * kLanes <= g.k; done += 4 * kLanes) {
-      for (int j = 0; j < 4; ++j) sums[j] += load(a + done + j * kLanes) * load(b + done + j * kLanes);
-    }
-    for_each_vector(g.k - done, [&](int64_t i, int lanes) {
-      sums[0] += load(a + done + i, lanes) * load(b + done + i, lanes);
-    });
-    float& c = g.c.data[row * g.c.stride];
-    c = sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]))[0] + (g.accumulate ? c
-                                                                   : g.bias     ? *g.bias
-                                                                                : 0.0f);
-  }
-}
-
 }  // namespace
 
 void gemm(const Gemm& whole) {
-  const bool bare = !whole.addend.data && !whole.relu && !whole.gate.data;
-  const bool adjacent = whole.a.column_stride == 1 && whole.b.stride == 1;
-  if (whole.n == 1 && whole.k >= 4 * kLanes && bare && adjacent) return dot_products(whole);
+  if (narrow_gemm(whole)) return;
   if (whole.k < 2 * kDepthBlock) return panels(whole);
   for (int64_t done = 0; done < whole.k;) {
     const bool last = whole.k - done < kDepthBlock + kDepthBlock / 2;

@@ -2,6 +2,15 @@
 #include "cpu/simd/tensor.h"
 
 namespace stagebench::STAGEBENCH_ISA {
+
+// The data set lies outside the arena, so nothing is over-read.
+void gather_rows(float* to, const float* from, int64_t width, const int64_t* rows, int64_t count) {
+  for (int64_t row = 0; row < count; ++row, to += width) {
+    const float* source = from + rows[row] * width;
+    for_each_vector(width, [&](int64_t i, int lanes) { store(to + i, load(source + i, lanes), lanes); });
+  }
+}
+
 namespace {
 
 STAGEBENCH_INLINE int64_t checked(float index, int64_t limit, const Frame& frame) {

@@ -34,4 +34,7 @@ struct Gemm {
 
 void gemm(const Gemm& product);
 
+// Part of `gemm`: does the product and returns true, if it is one of few columns that it is faster on.
+bool narrow_gemm(const Gemm& product);
+
 }  // namespace stagebench::STAGEBENCH_ISA

@@ -35,10 +35,12 @@ EACH_OPERATOR(DECLARE)
 constexpr const Operator* kOperators[] = {EACH_OPERATOR(ADDRESS) nullptr};
 
 extern const char* const kElementwiseNames[];
+void gather_rows(float* to, const float* from, int64_t width, const int64_t* rows, int64_t count);
 void update(const Update&);
 double sum_of_squares(const float* values, int64_t count);
 double saturate_fma(int64_t rounds);
 
-constinit const KernelTable kTable{kOperators, kElementwiseNames, update, sum_of_squares, saturate_fma};
+constinit const KernelTable kTable{kOperators, kElementwiseNames, gather_rows,
+                                   update,     sum_of_squares,    saturate_fma};
 
 }  // namespace stagebench::STAGEBENCH_ISA
