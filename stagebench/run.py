@@ -1,8 +1,10 @@
 """Trains a study's arms for many seeds and configs, compares them, and writes the report."""
 
 import argparse
+import ctypes
 import gc
 import importlib
+import platform
 import sys
 
 from stagebench.command import Parser, command
@@ -69,9 +71,18 @@ def _options(flags: argparse.Namespace) -> Options:
     )
 
 
+def _keep_freed_pages() -> None:
+    """glibc hands large blocks back at once, and faulting them in again doubles a model's evaluation time."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 256 << 20)
+        mallopt(mmap_threshold, 32 << 20)
+
+
 def _import_runner() -> None:
     """What torch's import creates lives until the exit, so the garbage collector need never look at it."""
     if "torch" not in sys.modules:  # else the process is not ours
+        _keep_freed_pages()
         gc.disable()
         importlib.import_module("stagebench.runner.batch")
         gc.freeze()

@@ -21,6 +21,8 @@ FASTEST_FIRST = ("native", "vmap", "eager")
 _TRIAL_SEED = 0x5EED_7A1A
 _MOST_REMEMBERED = 256
 
+Profiles = dict[Hashable, StepProfile]  # what the trial of each kind of step showed
+
 
 @dataclass(frozen=True)
 class Admitted:
@@ -43,13 +45,18 @@ def _parts(state: RunState) -> tuple[Any, ...]:
 
 class Admission:
     def __init__(
-        self, engine: str, device: torch.device, announce: Callable[[str], None], model_line: str = ""
+        self,
+        engine: str,
+        device: torch.device,
+        announce: Callable[[str], None],
+        model_line: str = "",
+        profiles: Profiles | None = None,
     ) -> None:
         self.engine = engine
         self._model_line = model_line
         self._device = device
         self.announce = announce
-        self._profiles: dict[Hashable, StepProfile] = {}
+        self._profiles = {} if profiles is None else profiles
         self._stackable: dict[Hashable, Any] = {}
 
     def candidates(self, stepwise: bool) -> tuple[str, ...]:

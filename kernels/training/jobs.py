@@ -13,7 +13,7 @@ import torch
 
 from .. import resources
 from ..errors import InputError
-from .admission import Admission
+from .admission import Admission, Profiles
 from .handle import Run, carry_out
 from .memory import Memory
 from .process import borrowed, resolve_device
@@ -34,14 +34,15 @@ def run_jobs(
     progress: Callable[[float], None] | None = None,
     announce: Callable[[str], None] | None = None,
     kept_runs: int = 1,
+    profiles: Profiles | None = None,
 ) -> Generator[tuple[int, Run], None, None]:
     """Yields (index into jobs, run). Only a bounded number of runs is under way; closing it stops them.
 
     `progress` gets increments that add up to 1 for each run. `announce` gets one line for each distinct
     reason for a slower engine; by default it goes to stderr. `kept_runs` is how many finished runs the caller
-    holds at once, for the memory estimate.
+    holds at once, for the memory estimate. Calls with the same `profiles` try each kind of step only once.
     """
-    make_trainer = _prepare(Trainer, recipe, jobs, engine, device, threads, announce, kept_runs)
+    make_trainer = _prepare(Trainer, recipe, jobs, engine, device, threads, announce, kept_runs, profiles)
     return _run(make_trainer, recipe, jobs, progress or (lambda _: None))
 
 
@@ -113,6 +114,7 @@ def _prepare(
     threads: int | None,
     announce: Callable[[str], None] | None,
     kept_runs: int,
+    profiles: Profiles | None = None,
 ) -> Callable[[], Any]:
     """Checks the arguments at once, and returns a function that makes a trainer of the given kind."""
     if engine not in ENGINES:
@@ -125,7 +127,7 @@ def _prepare(
     recipe.check({id(job.config): job.config for job in jobs}.values())
     once = functools.cache(announce or (lambda line: print(f"stagebench: {line}", file=sys.stderr)))
     admission, memory = (
-        Admission(engine, device, once, definition_line(recipe.make_model)),
+        Admission(engine, device, once, definition_line(recipe.make_model), profiles),
         Memory(device, kept_runs),
     )
     return lambda: kind(recipe, admission, memory, Streams(device), int(threads or resources.usable_cores()))

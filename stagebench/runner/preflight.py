@@ -15,7 +15,6 @@ from stagebench.runner.trainer import StudyTrainer
 from stagebench.study import Arm
 from stagebench_kernels.errors import InputError
 from stagebench_kernels.training.handle import Run
-from stagebench_kernels.training.jobs import run_jobs
 from stagebench_kernels.training.process import resolve_device
 from stagebench_kernels.training.recipe import Job, expand_grid
 
@@ -80,7 +79,7 @@ def _trial(trainer: StudyTrainer, arm: Arm, runs: dict[str, Run], whole: bool) -
         if recipe.procedure is None and not whole:
             recipe = dataclasses.replace(recipe, procedure=operator.methodcaller("train", 1))
         jobs = [Job(config, SEED) for config in probing_configs(grid)[: 1 if whole else None]]
-        return dict(run_jobs(recipe, jobs, **trainer.engine_options(arm)))[0]
+        return dict(trainer.run_jobs(arm, recipe, jobs))[0]
 
 
 def _try_signature(trainer: StudyTrainer, runs: dict[str, Run]) -> None:

@@ -22,6 +22,7 @@ from stagebench.study import Arm, Study
 from stagebench_kernels import _native
 from stagebench_kernels.errors import InputError
 from stagebench_kernels.training import recipe as recipes
+from stagebench_kernels.training.admission import Profiles
 from stagebench_kernels.training.handle import Run
 from stagebench_kernels.training.jobs import run_jobs
 from stagebench_kernels.training.streams import seed_all
@@ -39,6 +40,7 @@ class StudyTrainer:
     # Sources are trained again rather than loaded: a saved run holds no model.
     _sources: dict[str, Scored] = field(default_factory=dict)
     _notes: dict[str, str] = field(default_factory=dict)
+    _profiles: dict[str, Profiles] = field(default_factory=dict)  # an arm's phases share their trial steps
     _erased: set[tuple[str, int, str]] = field(default_factory=set)  # arm, seed and config
 
     def __post_init__(self) -> None:
@@ -99,6 +101,12 @@ class StudyTrainer:
             "announce": announce,
         }
 
+    def run_jobs(
+        self, arm: Arm, recipe: recipes.Recipe, jobs: Sequence[recipes.Job], advance: Advance | None = None
+    ) -> Generator[tuple[int, Run], None, None]:
+        profiles = self._profiles.setdefault(arm.name, {})
+        return run_jobs(recipe, jobs, progress=advance, profiles=profiles, **self.engine_options(arm))
+
     def blame(self, arm: Arm) -> contextlib.AbstractContextManager[None]:
         """The engines report the user's mistakes as InputErrors. Any other error is ours."""
         return blame(f"arm {arm.name!r}", self.arms[arm.name].model, catching=InputError)
@@ -140,7 +148,7 @@ class StudyTrainer:
                 if any(evaluator.watches(job.seed) for job in group):
                     recipe = dataclasses.replace(recipe, observe=evaluator.observe)
                 pairs = [recipes.Job(job.candidate.config, job.seed) for job in group]
-                runs = run_jobs(recipe, pairs, progress=advance, **self.engine_options(arm))
+                runs = self.run_jobs(arm, recipe, pairs, advance)
                 with contextlib.closing(runs):
                     for index, run in runs:
                         yield group[index], evaluator.score(run)

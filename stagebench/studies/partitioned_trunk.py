@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from scipy.sparse.csgraph import connected_components, minimum_spanning_tree
 from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector
 
 from stagebench import Arm, Handle, InputError, Run, Signature, Splits, Study
 from stagebench.models import MlpTiny
@@ -41,8 +42,8 @@ def task_cosines(model: nn.Module, x: Tensor, y: Tensor) -> np.ndarray:
     """[tasks, tasks]: cosines between the tasks' trunk gradients. Tasks on different trunks get exactly 0."""
     trunk = [parameter for name, parameter in model.named_parameters() if not name.startswith("head")]
     losses = (model(x) - y).square().mean(0)
-    parts = torch.autograd.grad(losses, trunk, torch.eye(len(losses), device=x.device), is_grads_batched=True)
-    directions = nn.functional.normalize(torch.cat([part.flatten(1) for part in parts], dim=1))
+    gradients = [parameters_to_vector(torch.autograd.grad(loss, trunk, retain_graph=True)) for loss in losses]
+    directions = nn.functional.normalize(torch.stack(gradients))
     return (directions @ directions.T).double().numpy(force=True)
 
 

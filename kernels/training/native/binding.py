@@ -54,7 +54,10 @@ def require_exact(tensor: Tensor) -> None:
 
 def as_floats(tensor: Tensor) -> np.ndarray:
     """Shares the tensor's memory if it is contiguous float32."""
-    return np.ascontiguousarray(tensor.detach().float().numpy())
+    # Each PyTorch operator gives the GIL away, and a thread of the pool may wait long to get it back.
+    return np.ascontiguousarray(
+        (tensor if tensor.dtype == torch.float32 else tensor.float()).numpy(force=True)
+    )
 
 
 def as_column(tensor: Tensor) -> np.ndarray:
