@@ -164,5 +164,5 @@ def test_a_group_that_shares_state_does_not_slow_or_disturb_another():
         return [run.losses for _, run in sorted(run_groups(groups, Machine(engine, threads=2)))]
 
     groups = [group("plain", plain), group("sharing", scaled, rescale)]
-    assert losses(groups, "native") == [pytest.approx(each, rel=1e-4) for each in losses(groups, "eager")]
+    assert losses(groups, "vmap") == [pytest.approx(each, rel=1e-4) for each in losses(groups, "eager")]
     assert lines == [("sharing", "training one run at a time: they share `shared`, and change it")]
