@@ -9,13 +9,9 @@ from pathlib import Path
 
 from bench.results import Results, baseline_path, this_machine
 
-# Each ratio of these is one kernel against the peak or a fixed peer, and higher is better.
-TRACKED = (
-    "bench/test_peak.py::test_reference_model",
-    "bench/test_peak.py::test_ten_others",
-    "bench/test_attention.py::test_against_the_peers",
-    "bench/test_permutation.py",
-)
+# Each ratio of these is a kernel against the peak, and higher is better. A lead over a peer is left out:
+# the peers' page faults alone move it by more than the losses to be found.
+TRACKED = ("bench/test_kernels.py", "bench/test_peak.py::test_reference_model")
 # A kernel that takes 25% longer loses 20%. Noise passes, so a loss has to show in every attempt.
 NOISE = 0.12
 ATTEMPTS = 3
@@ -43,13 +39,25 @@ def best_changes(baseline: Results, measure: Callable[[list[str]], Results]) -> 
     return changes
 
 
+def save(path: Path) -> None:
+    if path.exists():
+        sys.exit(f"{path} exists: remove it, or name another file")
+    measure(TRACKED).save(path)
+
+
 def main() -> None:
     machine = this_machine()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("baseline", nargs="?", type=Path, default=baseline_path(machine["isa"]))
-    path = parser.parse_args().baseline
+    parser.add_argument(
+        "--save", action="store_true", help="measure what is tracked, and keep it as that baseline"
+    )
+    flags = parser.parse_args()
+    path = flags.baseline
+    if flags.save:
+        return save(path)
     if not path.is_file():
-        sys.exit(f"there is no baseline at {path}; `make bench bench-baseline` saves one")
+        sys.exit(f"there is no baseline at {path}; `python -m bench.check --save` saves one")
     baseline = Results.load(path)
     if (baseline.machine["cpu"], baseline.machine["cores"]) != (machine["cpu"], machine["cores"]):
         print(

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from stagebench import Cyclic, GainGraph
 from stagebench.models import MlpTiny, RnnSmall, TransformerTiny
 
 BATCHES_PER_EPOCH = 19
@@ -165,5 +166,14 @@ OTHERS = {
     ),
     "attention by hand": Workload(HandAttention, (32, 1), 1, 32 * 32 * (1 + 4 * 32 + 2 * 32) + 32),
 }
+
+
+def dense_and_sparse(length: int) -> tuple[Workload, Workload]:
+    """With 2,048 positions in a batch, and the gain_sparse study's 51 edges to 32 positions."""
+    pattern = GainGraph.random(length, Cyclic(4), edges=round(length * 51 / 32), seed=0).pattern()
+    return transformer(length, 2048 // length), transformer(length, 2048 // length, pattern)
+
+
+GAIN_SPARSE = {f"gain-sparse transformer on {n:,} positions": dense_and_sparse(n) for n in (32, 256, 1024)}
 
 WIDE_MLP = Workload(partial(MlpTiny, width=1024), (16,), 6, mlp_products(1024), 512)

@@ -1,6 +1,8 @@
 """Whole jobs: short ones, large ones, sparse against dense, and the main job."""
 
+import operator
 import resource
+import statistics
 import subprocess
 import sys
 import time
@@ -10,10 +12,9 @@ from multiprocessing import get_context
 import pytest
 
 from bench import main_job
-from bench.models import REFERENCE, transformer
+from bench.models import GAIN_SPARSE, REFERENCE
 from bench.peers import loops
 from bench.throughput import run_count, share_of_peak, steps_to_last
-from stagebench import Cyclic, GainGraph
 
 MLP = REFERENCE["MLP"]
 
@@ -47,14 +48,14 @@ def test_memory_of_ten_times_the_runs(race):
     race.note("1,000 MLP runs: KB of peak memory for each further run", 1024 * (after - before) / (9 * few))
 
 
-@pytest.mark.parametrize(("length", "batch_size"), [(32, 64), (256, 8), (1024, 2)])
-def test_sparse_against_dense(race, length, batch_size):
-    pattern = GainGraph.random(length, Cyclic(4), edges=round(length * 51 / 32), seed=0).pattern()
-    dense, sparse = transformer(length, batch_size), transformer(length, batch_size, pattern)
+@pytest.mark.parametrize("subject", GAIN_SPARSE)
+def test_sparse_against_dense(race, subject):
+    dense, sparse = GAIN_SPARSE[subject]
     seeds, steps = range(run_count(race)), steps_to_last(race, dense)
-    seconds = race({"dense": loops.native(dense, seeds, steps), "sparse": loops.native(sparse, seeds, steps)})
-    flops_saved, time_saved = 1 - sparse.flops / dense.flops, 1 - seconds["sparse"] / seconds["dense"]
-    subject = f"gain-sparse transformer on {length:,} positions"
+    flops_saved = 1 - sparse.flops / dense.flops
+    rivals = {"dense": loops.native(dense, seeds, steps), "sparse": loops.native(sparse, seeds, steps)}
+    race(rivals, rounds=5 if flops_saved > 0.2 else 25)  # a small saving is easily lost in the noise
+    time_saved = 1 - statistics.median(map(operator.truediv, race.samples["sparse"], race.samples["dense"]))
     race.record(f"{subject}: FLOPs saved", flops_saved)
     race.record(f"{subject}: wall-clock saved", time_saved)
     race.record(f"{subject}: wall-clock saving over FLOP saving", time_saved / flops_saved, target=0.7)

@@ -1,5 +1,6 @@
 """Native training against the peers, each in its best form and without its compile time."""
 
+import math
 import os
 import time
 from importlib.util import find_spec
@@ -23,6 +24,7 @@ PEERS = {
 }
 # A peer gets a part of native's steps. Our vmap engine's time includes set-up, so it gets more.
 PEER_STEPS = {"vmap": 0.5}
+MOST_STEPS = {"eager": 190, "torch.compile": 190, "vmap": 1900}  # seconds of work, even on the smallest model
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +46,8 @@ def race_against(race, forms, name, workload, entries):
     wanted = loops.engine("native", workload, [0], 2)()
     for peer, form in entries:
         label = peer + form
-        steps[label] = loops.whole_epochs(max(steps["native"] * PEER_STEPS.get(peer, 0.1), 2))
+        share = min(steps["native"] * PEER_STEPS.get(peer, 0.1), MOST_STEPS.get(peer, math.inf))
+        steps[label] = loops.whole_epochs(max(share, 2))
         jobs[label] = forms[form].job(peer, PEERS[peer], workload, runs, steps[label])
         start = time.perf_counter()
         losses = jobs[label]()

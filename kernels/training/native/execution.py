@@ -98,7 +98,8 @@ def instruction_times(run: RunState, steps: int) -> list[OperatorTime]:
     binding = run.compiled.bindings[size]
     arrays = [as_floats(tensor).copy() for tensor in binding.residents]
     parameters = arrays[: len(binding.parameters)]
-    moments = [(0.0, 0.0, np.zeros_like(array), np.zeros_like(array)) for array in parameters]
+    # From PyTorch, as a real run's are: NumPy's memory may straddle cache lines.
+    moments = [(0.0, 0.0, torch.zeros(a.shape).numpy(), torch.zeros(a.shape).numpy()) for a in parameters]
     optimizer = (
         *_settings(BuiltinOptimizer("adam"), run.clip),
         moments,
