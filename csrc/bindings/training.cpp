@@ -64,6 +64,7 @@ void bind_training(nb::module_& module) {
       "shuffle_rows",
       [](const nb::ndarray<int64_t, nb::c_contig, nb::device::cpu, nb::ndim<2>>& epochs, uint64_t key,
          uint64_t first) {
+        const nb::gil_scoped_release released;
         const size_t rows = epochs.shape(1);
         for (size_t i = 0; i < epochs.shape(0); ++i)
           shuffle_rows({epochs.data() + i * rows, rows}, key, first + i);

@@ -9,15 +9,16 @@ void forward(const Instruction& instruction, const Frame& frame) {
   const auto [x, weight, bias, y, means, scales] = tensors<6>(instruction, frame).each;
   const int64_t width = x.shape[1], stride = x.stride[0];
   const float *gain = weight.data, *shift = bias.data;
-  for (int64_t row = 0; row < x.shape[0]; row += kLanes) {
-    const int rows = smaller<int64_t>(kLanes, x.shape[0] - row);
+  for_each_vector(x.shape[0], [&](int64_t row, int rows) __attribute__((always_inline)) {
     const float* in = x.at(row);
     float mean[kLanes] = {}, scale[kLanes];
     if (instruction.ints[0]) {
-      const Vec sum = sum_rows(rows, width, [&](int i, int64_t c) { return load(in + i * stride + c); });
+      const Vec sum = sum_rows(rows, width, [&](int i, int64_t c) __attribute__((always_inline)) {
+        return load(in + i * stride + c);
+      });
       store(mean, sum / static_cast<float>(width));
     }
-    const Vec squares = sum_rows(rows, width, [&](int i, int64_t c) {
+    const Vec squares = sum_rows(rows, width, [&](int i, int64_t c) __attribute__((always_inline)) {
       const Vec centred = load(in + i * stride + c) - mean[i];
       return centred * centred;
     });
@@ -27,13 +28,13 @@ void forward(const Instruction& instruction, const Frame& frame) {
 
     float* out = y.at(row);
     const int64_t out_stride = y.stride[0];
-    for_each_vector(width, [&](int64_t c, int lanes) {
+    for_each_vector(width, [&](int64_t c, int lanes) __attribute__((always_inline)) {
       const Vec w = gain ? load(gain + c) : splat(1.0f), b = shift ? load(shift + c) : Vec{};
       for (int i = 0; i < rows; ++i) {
         store(out + i * out_stride + c, (load(in + i * stride + c) - mean[i]) * scale[i] * w + b, lanes);
       }
     });
-  }
+  });
 }
 
 // With n the normalised row and g = dy * weight: dx = scale * (g - mean(g) - n * mean(g * n)).
@@ -45,23 +46,23 @@ void backward(const Instruction& instruction, const Frame& frame) {
   float *dgain = dweight.data, *dshift = dbias.data;
   if (!dweight.accumulate) fill(dgain, width, 0.0f);
   if (!dbias.accumulate) fill(dshift, width, 0.0f);
-  for (int64_t row = 0; row < x.shape[0]; row += kLanes) {
-    const int rows = smaller<int64_t>(kLanes, x.shape[0] - row);
+  for_each_vector(x.shape[0], [&](int64_t row, int rows) __attribute__((always_inline)) {
     const float *in = x.at(row), *upstream = dy.at(row), *mean = means.data + row, *scale = scales.data + row;
-    const auto normalised = [&](int i, int64_t c) {
+    const auto normalised = [&](int i, int64_t c) __attribute__((always_inline)) {
       return (load(in + i * x_stride + c) - mean[i]) * scale[i];
     };
-    const auto weighted = [&](int i, int64_t c) {
+    const auto weighted = [&](int i, int64_t c) __attribute__((always_inline)) {
       return load(upstream + i * dy_stride + c) * (gain ? load(gain + c) : splat(1.0f));
     };
     float offset[kLanes] = {}, slope[kLanes];
     if (instruction.ints[0]) store(offset, sum_rows(rows, width, weighted) / static_cast<float>(width));
-    const Vec products =
-        sum_rows(rows, width, [&](int i, int64_t c) { return weighted(i, c) * normalised(i, c); });
+    const Vec products = sum_rows(rows, width, [&](int i, int64_t c) __attribute__((always_inline)) {
+      return weighted(i, c) * normalised(i, c);
+    });
     store(slope, products / static_cast<float>(width));
 
     float* out = dx.at(row);
-    for_each_vector(width, [&](int64_t c, int lanes) {
+    for_each_vector(width, [&](int64_t c, int lanes) __attribute__((always_inline)) {
       const Vec w = gain ? load(gain + c) : splat(1.0f);
       Vec weight_sum{}, bias_sum{};
       for (int i = 0; i < rows; ++i) {
@@ -73,7 +74,7 @@ void backward(const Instruction& instruction, const Frame& frame) {
       store(dgain + c, load(dgain + c) + weight_sum, lanes);
       store(dshift + c, load(dshift + c) + bias_sum, lanes);
     });
-  }
+  });
 }
 
 }  // namespace

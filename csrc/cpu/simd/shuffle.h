@@ -20,34 +20,38 @@ constexpr int every_other_lane(int lane) {
   return 2 * lane + Parity;
 }
 
-// The lanes that one cheap shuffle can mix: those of AVX2 stay within each half of the vector.
-constexpr int kGroup = kLanes == 8 ? 4 : kLanes;
+// The cheapest shuffles stay within groups of this many lanes, or move whole groups.
+constexpr int kGroup = 4;
+constexpr int kGroups = kLanes / kGroup;
+
+template <int Half>
+constexpr int zipped_lane(int lane) {
+  return lane / kGroup * kGroup + Half * kGroup / 2 + lane % kGroup / 2 + lane % 2 * kLanes;
+}
 
 // In each group of lanes, interleaves the lower (Half = 0) or upper (Half = 1) halves of a and b.
 template <int Half>
 STAGEBENCH_INLINE Vec zip(Vec a, Vec b) {
-#define PAIR(i) Half *kGroup / 2 + i, Half *kGroup / 2 + i + kLanes
-#if defined(__AVX512F__)
-  return __builtin_shufflevector(a, b, PAIR(0), PAIR(1), PAIR(2), PAIR(3), PAIR(4), PAIR(5), PAIR(6),
-                                 PAIR(7));
-#elif defined(__AVX2__)
-  return __builtin_shufflevector(a, b, PAIR(0), PAIR(1), PAIR(4), PAIR(5));
-#else
-  return __builtin_shufflevector(a, b, PAIR(0), PAIR(1));
-#endif
-#undef PAIR
+  return shuffle<zipped_lane<Half>>(a, b);
+}
+
+template <int Parity>
+constexpr int every_other_group(int lane) {
+  return (lane / kGroup * 2 + Parity) * kGroup + lane % kGroup;
 }
 
 // Transposes the square of groups, and leaves the lanes within each group alone.
-STAGEBENCH_INLINE void transpose_groups([[maybe_unused]] Vec (&rows)[kLanes]) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-#pragma GCC unroll 4
-  for (int i = 0; i < kGroup; ++i) {
-    const Vec upper = rows[i], lower = rows[i + kGroup];
-    rows[i] = __builtin_shufflevector(upper, lower, 0, 1, 2, 3, 8, 9, 10, 11);
-    rows[i + kGroup] = __builtin_shufflevector(upper, lower, 4, 5, 6, 7, 12, 13, 14, 15);
+STAGEBENCH_INLINE void transpose_groups(Vec (&rows)[kLanes]) {
+#pragma GCC unroll 2
+  for (int span = kGroup; span < kLanes; span *= 2) {
+#pragma GCC unroll 8
+    for (int pair = 0; pair < kLanes / 2; ++pair) {
+      const int i = pair / span * 2 * span + pair % span;
+      const Vec upper = rows[i], lower = rows[i + span];
+      rows[i] = shuffle<every_other_group<0>>(upper, lower);
+      rows[i + span] = shuffle<every_other_group<1>>(upper, lower);
+    }
   }
-#endif
 }
 
 STAGEBENCH_INLINE void transpose_square(Vec (&rows)[kLanes]) {
@@ -69,14 +73,19 @@ STAGEBENCH_INLINE void transpose_square(Vec (&rows)[kLanes]) {
 // Lane i of the result combines all lanes of rows[i]: three operations a row, not two per halving.
 template <class Combine>
 STAGEBENCH_INLINE Vec fold_each(Vec (&rows)[kLanes], Combine combine) {
-  transpose_groups(rows);
 #pragma GCC unroll 4
-  for (int i = kGroup; i < kLanes; ++i) rows[i - kGroup] = combine(rows[i - kGroup], rows[i]);
-#pragma GCC unroll 4
-  for (int half = kGroup / 2; half > 0; half /= 2) {
-#pragma GCC unroll 8
-    for (int i = 0; i < half; ++i) {
-      rows[i] = combine(zip<0>(rows[i], rows[i + half]), zip<1>(rows[i], rows[i + half]));
+  for (int first = 0; first < kLanes; first += kGroup) {
+    Vec* four = rows + first;
+    const Vec even = combine(zip<0>(four[0], four[2]), zip<1>(four[0], four[2]));
+    const Vec odd = combine(zip<0>(four[1], four[3]), zip<1>(four[1], four[3]));
+    rows[first / kGroup] = combine(zip<0>(even, odd), zip<1>(even, odd));
+  }
+#pragma GCC unroll 2
+  for (int left = kGroups / 2; left > 0; left /= 2) {
+#pragma GCC unroll 2
+    for (int i = 0; i < left; ++i) {
+      const Vec a = rows[2 * i], b = rows[2 * i + 1];
+      rows[i] = combine(shuffle<every_other_group<0>>(a, b), shuffle<every_other_group<1>>(a, b));
     }
   }
   return rows[0];
