@@ -17,10 +17,9 @@ from stagebench import permutation_test
 from stagebench.profiling.forms import OURS
 from stagebench_kernels.peak import fma_peak
 from stagebench_kernels.resources import usable_cores
-from stagebench_kernels.training.jobs import Group, Machine
+from stagebench_kernels.training.jobs import rehearse
 from stagebench_kernels.training.native.execution import profile
 from stagebench_kernels.training.recipe import Job, Recipe
-from stagebench_kernels.training.rehearsal import rehearse
 
 ROUNDS = 60
 FLOPS_PER_SAMPLE = 1e9
@@ -29,7 +28,7 @@ FLOPS_PER_SAMPLE = 1e9
 def admitted_run(workload):
     lanes = []
     recipe = Recipe(workload.make_model, workload.data(), workload.loss, 1, workload.batch_size)
-    rehearse(Group(recipe, [Job({}, 0)]), Machine("native"), lambda lane, steps: lanes.append(lane))
+    rehearse(recipe, Job({}, 0), engine="native", watch=lambda lane, steps: lanes.append(lane))
     return lanes[0].state
 
 

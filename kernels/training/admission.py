@@ -49,14 +49,14 @@ class Admission:
         engine: str,
         device: torch.device,
         announce: Callable[[str], None],
-        model_line: str,
-        profiles: Profiles,
+        model_line: str = "",
+        profiles: Profiles | None = None,
     ) -> None:
         self.engine = engine
         self._model_line = model_line
         self._device = device
         self.announce = announce
-        self._profiles = profiles
+        self._profiles = {} if profiles is None else profiles
         self._stackable: dict[Hashable, Any] = {}
 
     def candidates(self, stepwise: bool) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ import torch
 
 from ..errors import InputError
 from .handle import Run
-from .jobs import Group, Machine, run_groups
+from .jobs import run_jobs
 from .recipe import Job, Recipe, check_count, expand_grid
 
 
@@ -67,10 +67,10 @@ def train(
     )
     seeds = _checked_seeds(seeds)
     jobs = [Job(config, seed) for config in expand_grid(grid) for seed in seeds]
-    finished = run_groups([Group(recipe, jobs)], Machine(engine, device, threads), kept_runs=len(jobs))
+    finished = run_jobs(recipe, jobs, engine=engine, device=device, threads=threads, kept_runs=len(jobs))
     with contextlib.closing(finished):
         runs = dict(finished)
-    return [runs[position] for position in sorted(runs)]
+    return [runs[index] for index in range(len(jobs))]
 
 
 def _checked_seeds(seeds: Any) -> list[int]:

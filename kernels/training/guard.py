@@ -4,7 +4,7 @@ import operator
 import pickle
 import random
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NamedTuple
@@ -30,17 +30,33 @@ class _Array(NamedTuple):
     alias: Any  # the tensor's memory, in case `.data` is assigned to
 
 
-class PythonState:
-    """The Python state that some roots can reach, as it is now."""
+class Snapshot:
+    """The Python state that a run's step can reach, as it is now.
 
-    def __init__(self, roots: Iterable[Any]) -> None:
-        self.reach = Reach(roots)
+    The values of parameters and buffers are not state in this sense: engines update them.
+    """
+
+    def __init__(self, state: RunState) -> None:
+        hooks = (torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks)
+        self.reach = Reach((state.model, state.loss.function, *state.loss.keywords.values(), *hooks))
+        self.modules = modules = list(state.model.modules())
+        self.parameters = _registered(module._parameters for module in modules)
+        self.buffers = _registered(module._buffers for module in modules)
         self._arrays = [self._record(array) for array in self.reach.arrays]
         self._generators = [(generator, _generator_state(generator)) for generator in self.reach.generators]
 
     def owns(self, array: Any) -> bool:
-        """Whether the array's values may change without counting as a change."""
-        return False
+        return id(array) in self.parameters or id(array) in self.buffers
+
+    def array_on_weights(self) -> str:
+        """The name of a NumPy array through which the step could read the changing weights, or nothing."""
+        for array in self.reach.arrays:
+            if isinstance(array, np.ndarray):
+                for tensor in (*self.parameters.values(), *self.buffers.values()):
+                    strided = tensor.layout is torch.strided
+                    if strided and 0 <= array.ctypes.data - tensor.data_ptr() < tensor.nbytes:
+                        return self.reach.name_of(array)
+        return ""
 
     def change(self) -> str:
         """The name of something that has changed, or nothing."""
@@ -89,30 +105,6 @@ class PythonState:
         address = array.data_ptr() if array.layout is torch.strided else 0
         version = 0 if self.owns(array) or array.is_inference() else array._version
         return address, array.requires_grad, version
-
-
-class Snapshot(PythonState):
-    """What a run's step can reach. Engines update parameters and buffers, so their values are no state."""
-
-    def __init__(self, state: RunState) -> None:
-        self.modules = modules = list(state.model.modules())
-        self.parameters = _registered(module._parameters for module in modules)
-        self.buffers = _registered(module._buffers for module in modules)
-        hooks = (torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks)
-        super().__init__((state.model, state.loss.function, *state.loss.keywords.values(), *hooks))
-
-    def owns(self, array: Any) -> bool:
-        return id(array) in self.parameters or id(array) in self.buffers
-
-    def array_on_weights(self) -> str:
-        """The name of a NumPy array through which the step could read the changing weights, or nothing."""
-        for array in self.reach.arrays:
-            if isinstance(array, np.ndarray):
-                for tensor in (*self.parameters.values(), *self.buffers.values()):
-                    strided = tensor.layout is torch.strided
-                    if strided and 0 <= array.ctypes.data - tensor.data_ptr() < tensor.nbytes:
-                        return self.reach.name_of(array)
-        return ""
 
 
 class Trial:

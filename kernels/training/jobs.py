@@ -1,13 +1,14 @@
-"""Trains lists of jobs, and hands each run over as it finishes."""
+"""Trains a list of jobs of one recipe, and hands each run over as it finishes."""
 
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
-from typing import NamedTuple
+import time
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 
 from .. import resources
@@ -17,139 +18,163 @@ from .handle import Run, carry_out
 from .memory import Memory
 from .process import borrowed, resolve_device
 from .recipe import ENGINES, Job, Recipe, check_count
-from .scheduler import Scheduler
 from .source import definition_line
 from .start import Starter
 from .streams import Streams
-from .trainer import Entangled, Trainer
+from .trainer import Entangled, Lane, Trainer
 
 
-class Machine(NamedTuple):
-    engine: str = "compiled"
-    device: str | torch.device = "cpu"
-    threads: int | None = None
+def run_jobs(
+    recipe: Recipe,
+    jobs: Sequence[Job],
+    *,
+    engine: str = "compiled",
+    device: str | torch.device = "cpu",
+    threads: int | None = None,
+    progress: Callable[[float], None] | None = None,
+    announce: Callable[[str], None] | None = None,
+    kept_runs: int = 1,
+    profiles: Profiles | None = None,
+) -> Generator[tuple[int, Run], None, None]:
+    """Yields (index into jobs, run). Only a bounded number of runs is under way; closing it stops them.
+
+    `progress` gets increments that add up to 1 for each run. `announce` gets one line for each distinct
+    reason for a slower engine; by default it goes to stderr. `kept_runs` is how many finished runs the caller
+    holds at once, for the memory estimate. Calls with the same `profiles` try each kind of step only once.
+    """
+    make_trainer = _prepare(Trainer, recipe, jobs, engine, device, threads, announce, kept_runs, profiles)
+    return _run(make_trainer, recipe, jobs, progress or (lambda _: None))
 
 
 @dataclass(frozen=True)
-class Group:
-    """Jobs of one recipe."""
-
-    recipe: Recipe
-    jobs: Sequence[Job]
-    # Gets one line for each distinct reason for a slower engine.
-    announce: Callable[[str], None] = lambda line: print(f"stagebench: {line}", file=sys.stderr)
-    profiles: Profiles = field(default_factory=dict)  # groups that share these try each kind of step once
-    blame: Callable[[], AbstractContextManager[None]] = nullcontext  # each run happens inside it
+class Rehearsal:
+    engine: str
+    seconds: float  # projected for one run on its own
+    parallel: int  # how many such runs go at once
 
 
-class Position(NamedTuple):
-    group: int
-    job: int
-
-
-Finished = Generator[tuple[Position, Run], None, None]
-
-
-def run_groups(
-    groups: Sequence[Group],
-    machine: Machine,
+def rehearse(
+    recipe: Recipe,
+    job: Job,
     *,
-    progress: Callable[[float], None] | None = None,
-    kept_runs: int = 1,
-    make_trainer: Callable[[Recipe, Admission, Memory, Scheduler], Trainer] = Trainer,
-) -> Finished:
-    """The groups take turns to start a run, so that one's Python overlaps another's kernels.
+    engine: str = "compiled",
+    device: str | torch.device = "cpu",
+    threads: int | None = None,
+    announce: Callable[[str], None] | None = None,
+    watch: Callable[[Lane, int], None] | None = None,
+) -> Rehearsal:
+    """Goes through a run's every stage with a few timed steps of each, and skips the other steps.
 
-    Only a bounded number of runs is under way; closing the generator stops them. `progress` gets increments
-    that add up to 1 for each run. `kept_runs` is how many finished runs the caller holds at once, for the
-    memory estimate.
+    `watch` sees each stretch of steps: the admitted lane, and the number of steps, skipped ones included.
     """
-    device = _checked_device(machine)
-    threads, memory = int(machine.threads or resources.usable_cores()), Memory(device, kept_runs)
-    admissions = []
-    for group in groups:
-        with group.blame():
-            group.recipe.check({id(job.config): job.config for job in group.jobs}.values())
-        once, line = functools.cache(group.announce), definition_line(group.recipe.make_model)
-        admissions.append(Admission(machine.engine, device, once, line, group.profiles))
-
-    def make_trainers(numbers: set[int], alone: bool) -> dict[int, Trainer]:
-        scheduler = Scheduler(threads, Streams(device), memory.available)
-        scheduler.alone = alone
-        return {n: make_trainer(groups[n].recipe, admissions[n], memory, scheduler) for n in numbers}
-
-    return _run(make_trainers, groups, progress or (lambda _: None))
+    trainer = _prepare(_Rehearser, recipe, [job], engine, device, threads, announce, 1)()
+    trainer.watch = watch
+    [(_, run)] = _run(lambda: trainer, recipe, [job], lambda _: None)
+    return Rehearsal(run.engine, trainer.seconds, trainer.threads if trainer.parallel else 1)
 
 
-def _checked_device(machine: Machine) -> torch.device:
-    if machine.engine not in ENGINES:
-        raise InputError(f"unknown engine {machine.engine!r}: use one of {', '.join(ENGINES)}")
-    if machine.engine == "native" and str(machine.device).startswith("cuda"):
+class _Rehearser(Trainer):
+    seconds = 0.0
+    parallel = True
+    watch: Callable[[Lane, int], None] | None = None
+    _TIMED_STEPS = 4
+
+    def admit(self, lane: Lane) -> None:
+        super().admit(lane)
+        self._step_seconds: float | None = None
+
+    def advance(self, lane: Lane, factors: np.ndarray) -> None:
+        state, end = lane.state, lane.state.step + len(factors)
+        step_seconds = self._step_seconds
+        if step_seconds is None:
+            super().advance(lane, factors[:1])  # pays for imports and first touches
+            start, timed = time.perf_counter(), factors[1 : 1 + self._TIMED_STEPS]
+            super().advance(lane, timed)
+            step_seconds = (time.perf_counter() - start) / max(len(timed), 1)
+            if len(timed) and step_seconds < 1e-3:  # so short that the call's own cost would count
+                start, more = time.perf_counter(), factors[1 + len(timed) : 64]
+                super().advance(lane, more)
+                step_seconds = (time.perf_counter() - start) / len(more) if len(more) else step_seconds
+            self._step_seconds = step_seconds if len(timed) else None
+        self.seconds += step_seconds * len(factors)
+        self.parallel &= self.uses_pool(lane)
+        if not state.diverged:
+            if self.watch is not None:
+                self.watch(lane, len(factors))
+            state.losses += state.losses[-1:] * (end - state.step)
+            state.step = end
+
+
+def _prepare(
+    kind: Any,
+    recipe: Recipe,
+    jobs: Sequence[Job],
+    engine: str,
+    device_name: str | torch.device,
+    threads: int | None,
+    announce: Callable[[str], None] | None,
+    kept_runs: int,
+    profiles: Profiles | None = None,
+) -> Callable[[], Any]:
+    """Checks the arguments at once, and returns a function that makes a trainer of the given kind."""
+    if engine not in ENGINES:
+        raise InputError(f"unknown engine {engine!r}: use one of {', '.join(ENGINES)}")
+    if engine == "native" and str(device_name).startswith("cuda"):
         raise InputError("the native engine runs on the CPU; on cuda use vmap, eager or compiled")
-    device = resolve_device(machine.device)
-    if machine.threads is not None:
-        check_count("threads", machine.threads)
-    return device
+    device = resolve_device(device_name)
+    if threads is not None:
+        check_count("threads", threads)
+    recipe.check({id(job.config): job.config for job in jobs}.values())
+    once = functools.cache(announce or (lambda line: print(f"stagebench: {line}", file=sys.stderr)))
+    admission, memory = (
+        Admission(engine, device, once, definition_line(recipe.make_model), profiles),
+        Memory(device, kept_runs),
+    )
+    return lambda: kind(recipe, admission, memory, Streams(device), int(threads or resources.usable_cores()))
 
 
 def _run(
-    make_trainers: Callable[[set[int], bool], dict[int, Trainer]],
-    groups: Sequence[Group],
+    make_trainer: Callable[[], Trainer],
+    recipe: Recipe,
+    jobs: Sequence[Job],
     progress: Callable[[float], None],
-) -> Finished:
-    every = [Position(n, job) for n, group in enumerate(groups) for job in range(len(group.jobs))]
-    # The progress of each job that has not finished.
-    reported = dict.fromkeys(sorted(every, key=lambda position: position.job), 0.0)
+) -> Generator[tuple[int, Run], None, None]:
+    reported = dict.fromkeys(range(len(jobs)), 0.0)  # the progress of each job that has not finished
 
-    def report(position: Position, fraction: float) -> None:
-        if (increment := min(fraction, 1.0) - reported[position]) > 0:
-            reported[position] += increment
+    def report(index: int, fraction: float) -> None:
+        if (increment := min(fraction, 1.0) - reported[index]) > 0:
+            reported[index] += increment
             progress(increment)
 
-    entangled: set[int] = set()  # once there is one, the groups go one after another
+    trainer = make_trainer()
     while reported:
-        first = next(iter(reported)).group
-        positions = [position for position in reported if not entangled or position.group == first]
-        trainers = make_trainers({position.group for position in positions}, first in entangled)
         try:
-            for position, run in _schedule(trainers, groups, positions, report):
-                report(position, 1.0)
-                del reported[position]
-                yield position, run
+            for index, run in _schedule(trainer, recipe, {index: jobs[index] for index in reported}, report):
+                report(index, 1.0)
+                del reported[index]
+                yield index, run
         except Entangled as shared:
-            entangled.update(n for n, trainer in trainers.items() if trainer is shared.trainer)
-            shared.trainer.admission.announce(
-                f"training one run at a time: they share `{shared.name}`, and change it"
-            )
+            trainer = make_trainer()
+            trainer.scheduler.alone = True
+            trainer.admission.announce(f"training one run at a time: they share `{shared}`, and change it")
 
 
 def _schedule(
-    trainers: Mapping[int, Trainer],
-    groups: Sequence[Group],
-    positions: Sequence[Position],
-    report: Callable[[Position, float], None],
-) -> Finished:
-    first = trainers[positions[0].group]
-    scheduler, streams = first.scheduler, first.streams
-    starters = {}
-    for number in trainers:
-        with groups[number].blame():
-            starters[number] = Starter(groups[number].recipe, streams.device, first.memory)
+    trainer: Trainer, recipe: Recipe, jobs: dict[int, Job], report: Callable[[int, float], None]
+) -> Generator[tuple[int, Run], None, None]:
+    starter = Starter(recipe, trainer.streams.device, trainer.memory)
 
-    def body(position: Position) -> tuple[Position, Run]:
-        number, group = position.group, groups[position.group]
-        job, advance = group.jobs[position.job], functools.partial(report, position)
-        with group.blame():
-            return position, carry_out(trainers[number], starters[number], group.recipe, job, advance)
+    def body(index: int) -> tuple[int, Run]:
+        return index, carry_out(trainer, starter, recipe, jobs[index], functools.partial(report, index))
 
     # Around the native engine PyTorch gets one thread, so that no result depends on the thread count.
-    threads = 1 if first.admission.candidates(stepwise=False)[0] == "native" else scheduler.threads
-    finished = scheduler.run(functools.partial(body, position) for position in positions)
+    threads = 1 if trainer.admission.candidates(stepwise=False)[0] == "native" else trainer.threads
+    finished = trainer.scheduler.run(functools.partial(body, index) for index in jobs)
     try:
-        for _ in positions:
-            with borrowed(streams, threads):
-                (position, run), seconds = next(finished)
-            yield position, dataclasses.replace(run, cost=dataclasses.replace(run.cost, wall_s=seconds))
+        for _ in jobs:
+            with borrowed(trainer.streams, threads):
+                (index, run), seconds = next(finished)
+            yield index, dataclasses.replace(run, cost=dataclasses.replace(run.cost, wall_s=seconds))
     finally:
-        with borrowed(streams, threads):
-            scheduler.close()
+        with borrowed(trainer.streams, threads):
+            trainer.scheduler.close()

@@ -35,8 +35,8 @@ class Scheduler:
         self.stop = threading.Event()
         self.alone = False  # one run at a time, each to its end, as on the eager engine
         self.task: Task  # the one that is running
-        self.threads = threads
-        self.streams = streams
+        self._threads = threads
+        self._streams = streams
         self._memory = memory // 2
         cpu = streams.device.type == "cpu"
         self._stack_memory = min(self._memory, _LARGEST_STACK_BYTES) if cpu else self._memory
@@ -67,7 +67,7 @@ class Scheduler:
             result = self._resume(task, answer)
             if task.coroutine.dead:
                 self._tasks.remove(task)
-                self.streams.current = None  # nobody will draw from it again
+                self._streams.current = None  # nobody will draw from it again
                 yield result, task.seconds
 
     def close(self) -> None:
@@ -93,7 +93,7 @@ class Scheduler:
             self._returned.put((task, (answer, time.perf_counter() - start)))
 
         if self._pool is None:
-            self._pool = ThreadPoolExecutor(self.threads, thread_name_prefix="stagebench")
+            self._pool = ThreadPoolExecutor(self._threads, thread_name_prefix="stagebench")
         self._pool.submit(call)
         if self.alone:  # still on the pool, so that this thread can answer Ctrl-C
             return _unwrap(self._returned.get()[1][0])
@@ -113,7 +113,7 @@ class Scheduler:
         sizes = [task.bytes for task in self._tasks]
         fits = sum(sizes) + max(sizes) <= (self._stack_memory if self._stacks else self._memory)
         # A thread that finishes finds its next call queued, even while this one is busy with a set-up.
-        return fits and not self.alone and self._on_pool < 2 * self.threads and len(sizes) < _LARGEST_WAVE
+        return fits and not self.alone and self._on_pool < 2 * self._threads and len(sizes) < _LARGEST_WAVE
 
     def _take_returned(self) -> tuple[Task, Any]:
         task, (answer, seconds) = self._returned.get()
@@ -141,11 +141,11 @@ class Scheduler:
 
     def _suspend(self) -> Any:
         # Coroutines share the thread's gradient mode and the process's generators.
-        stream, gradients = self.streams.current, torch.is_grad_enabled()
+        stream, gradients = self._streams.current, torch.is_grad_enabled()
         torch.set_grad_enabled(True)
         answer = self.task.coroutine.parent.switch(None)
         torch.set_grad_enabled(gradients)
-        self.streams.use(stream)
+        self._streams.use(stream)
         return _unwrap(answer)
 
 

@@ -21,6 +21,7 @@ from .scheduler import Scheduler
 from .source import definition_line
 from .state import BuiltinOptimizer, RunState, Unsupported
 from .stepping import PlainStep
+from .streams import Streams
 
 _FLOPS_PER_CHUNK = 4e10  # a fraction of a second between two reports of progress
 _EAGER_STEPS_PER_CHUNK = 500
@@ -30,9 +31,6 @@ _FREE_READMISSIONS = 8
 
 class Entangled(BaseException):
     """Another run changed Python state that this one reads, so runs cannot take turns."""
-
-    def __init__(self, name: str, trainer: "Trainer") -> None:
-        self.name, self.trainer = name, trainer
 
 
 @dataclass(eq=False)
@@ -63,16 +61,19 @@ class Lane:
 
 
 class Trainer:
-    def __init__(self, recipe: Recipe, admission: Admission, memory: Memory, scheduler: Scheduler) -> None:
+    def __init__(
+        self, recipe: Recipe, admission: Admission, memory: Memory, streams: Streams, threads: int
+    ) -> None:
         self.admission = admission
         self.memory = memory
-        self.scheduler = scheduler
-        self.streams, self.threads = scheduler.streams, scheduler.threads
+        self.streams = streams
+        self.threads = threads
+        self.scheduler = Scheduler(threads, streams, memory.available)
         self._hook_line = definition_line(recipe.after_step)
         self._optimizer_line = definition_line(recipe.optimizer)
         hook = Reach([recipe.after_step])
         # A hook with state of its own may count on seeing one run after another.
-        self.scheduler.alone |= hook.writable
+        self.scheduler.alone = hook.writable
         self._hook_reads_gradients = _names_gradients(hook) or _names_gradients(Reach([recipe.procedure]))
 
     def admit(self, lane: Lane) -> None:
@@ -203,7 +204,7 @@ class Trainer:
         """Passes the result on, unless other runs changed what this one's step reads while it waited."""
         assert lane.admitted.snapshot is not None
         if not self.scheduler.alone and (name := lane.admitted.snapshot.change()):
-            raise Entangled(name, self)
+            raise Entangled(name)
         return result
 
     def _after_step(self, lane: Lane) -> bool:

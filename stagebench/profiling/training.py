@@ -17,8 +17,8 @@ from stagebench.runner.trainer import StudyTrainer
 from stagebench.study import Study
 from stagebench_kernels.peak import fma_peak
 from stagebench_kernels.training import native
+from stagebench_kernels.training.jobs import rehearse
 from stagebench_kernels.training.recipe import Job
-from stagebench_kernels.training.rehearsal import rehearse
 from stagebench_kernels.training.state import RunState
 from stagebench_kernels.training.trainer import Lane
 
@@ -98,7 +98,7 @@ def _profile(study: Study, options: Options) -> TrainingProfile:
         with trainer.blame(arm):
             recipe = trainer.recipe(arm, {SEED: trials[source.name]} if source else None)
             job = Job(first_config(study, arm), SEED)
-            rehearsal = rehearse(trainer.group(arm, recipe, [job]), trainer.machine, tally.add)
+            rehearsal = rehearse(recipe, job, watch=tally.add, **trainer.engine_options(arm))
         arms.append(tally.profile(arm.name, rehearsal.engine, peak))
     return TrainingProfile(study.name, peak, arms)
 

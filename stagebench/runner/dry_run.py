@@ -13,8 +13,8 @@ from stagebench.runner.protocol import Protocol
 from stagebench.runner.terminal import Display
 from stagebench.runner.trainer import StudyTrainer
 from stagebench.study import Study
+from stagebench_kernels.training.jobs import rehearse
 from stagebench_kernels.training.recipe import Job
-from stagebench_kernels.training.rehearsal import rehearse
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,7 @@ def plan_study(study: Study, options: Options) -> Plan:
         source = source_of(study, arm)
         with trainer.blame(arm):
             recipe = trainer.recipe(arm, {SEED: trials[source.name]} if source else None)
-            rehearsal = rehearse(
-                trainer.group(arm, recipe, [Job(first_config(study, arm), SEED)]), trainer.machine
-            )
+            rehearsal = rehearse(recipe, Job(first_config(study, arm), SEED), **trainer.engine_options(arm))
         started = time.perf_counter()
         trainer.evaluator(arm).metric(trials[arm.name].evaluated, SEED, "validation")
         scoring = (time.perf_counter() - started) * (study.epochs if protocol.strict else 1)

@@ -14,9 +14,7 @@ from stagebench.runner.reporting import judged
 from stagebench.runner.trainer import StudyTrainer
 from stagebench.study import Arm
 from stagebench_kernels.errors import InputError
-from stagebench_kernels.training.guard import PythonState
 from stagebench_kernels.training.handle import Run
-from stagebench_kernels.training.jobs import Position, run_groups
 from stagebench_kernels.training.process import resolve_device
 from stagebench_kernels.training.recipe import Job, expand_grid
 
@@ -32,7 +30,7 @@ def check_device(device: str, engine: str) -> None:
 
 
 def check_study(trainer: StudyTrainer, arms: Sequence[Arm]) -> dict[str, Run]:
-    """Returns the trial run of each arm and of its sources, and tells the trainer which arms may overlap."""
+    """Returns the trial run of each arm and of its sources."""
     study = trainer.study
     if data_digest(make_data(study.track, SEED)) != data_digest(trainer.data(SEED)):
         raise StudyError(
@@ -40,14 +38,8 @@ def check_study(trainer: StudyTrainer, arms: Sequence[Arm]) -> dict[str, Run]:
             f"not be paired: draw from the seed, as in np.random.default_rng(seed)"
         )
     runs: dict[str, Run] = {}
-    shared = PythonState([*trainer.arms.values(), study.track, study.metric, study.signature])
-    independent = not shared.reach.opaque
     for arm in arms:
         _try_arm(trainer, arm, runs)
-        independent = independent and not shared.change()
-    if independent:  # else an arm may have set a global that its runs go on reading
-        native = {name for name, run in runs.items() if run.engine == "native"}
-        trainer.overlapping = {name for name in native if trainer.arms[name].after_step is None}
     if study.signature is not None:
         _try_signature(trainer, runs)
     return runs
@@ -87,7 +79,7 @@ def _trial(trainer: StudyTrainer, arm: Arm, runs: dict[str, Run], whole: bool) -
         if recipe.procedure is None and not whole:
             recipe = dataclasses.replace(recipe, procedure=operator.methodcaller("train", 1))
         jobs = [Job(config, SEED) for config in probing_configs(grid)[: 1 if whole else None]]
-        return dict(run_groups([trainer.group(arm, recipe, jobs)], trainer.machine))[Position(0, 0)]
+        return dict(trainer.run_jobs(arm, recipe, jobs))[0]
 
 
 def _try_signature(trainer: StudyTrainer, runs: dict[str, Run]) -> None:

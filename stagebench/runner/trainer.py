@@ -24,7 +24,7 @@ from stagebench_kernels.errors import InputError
 from stagebench_kernels.training import recipe as recipes
 from stagebench_kernels.training.admission import Profiles
 from stagebench_kernels.training.handle import Run
-from stagebench_kernels.training.jobs import Group, Machine, run_groups
+from stagebench_kernels.training.jobs import run_jobs
 from stagebench_kernels.training.streams import seed_all
 
 Advance = Callable[[float], None]
@@ -37,7 +37,6 @@ class StudyTrainer:
     options: Options
     data: DataOf
     announce: Callable[[str], None] = lambda line: None
-    overlapping: set[str] = field(default_factory=set)  # arms whose runs may be under way at the same time
     # Sources are trained again rather than loaded: a saved run holds no model.
     _sources: dict[str, Scored] = field(default_factory=dict)
     _notes: dict[str, str] = field(default_factory=dict)
@@ -89,16 +88,24 @@ class StudyTrainer:
     def evaluator(self, arm: Arm, is_source: bool = False) -> Evaluator:
         return Evaluator(self.study, self.arms[arm.name], self.data, self.options.device, is_source)
 
-    @property
-    def machine(self) -> Machine:
-        return Machine(self.options.engine, self.options.device, self.options.threads)
-
-    def group(self, arm: Arm, recipe: recipes.Recipe, jobs: Sequence[recipes.Job]) -> Group:
+    def engine_options(self, arm: Arm) -> dict[str, Any]:
         def announce(line: str) -> None:
             self._notes[arm.name] = f"arm {arm.name!r}: {line}"
             self.announce(self._notes[arm.name])
 
-        return Group(recipe, jobs, announce, self._profiles.setdefault(arm.name, {}), lambda: self.blame(arm))
+        options = self.options
+        return {
+            "engine": options.engine,
+            "device": options.device,
+            "threads": options.threads,
+            "announce": announce,
+        }
+
+    def run_jobs(
+        self, arm: Arm, recipe: recipes.Recipe, jobs: Sequence[recipes.Job], advance: Advance | None = None
+    ) -> Generator[tuple[int, Run], None, None]:
+        profiles = self._profiles.setdefault(arm.name, {})
+        return run_jobs(recipe, jobs, progress=advance, profiles=profiles, **self.engine_options(arm))
 
     def blame(self, arm: Arm) -> contextlib.AbstractContextManager[None]:
         """The engines report the user's mistakes as InputErrors. Any other error is ours."""
@@ -126,41 +133,25 @@ class StudyTrainer:
     def _train(
         self, jobs: Sequence[StudyJob], advance: Advance | None, as_sources: bool
     ) -> Generator[tuple[StudyJob, Scored], None, None]:
-        for together in self._in_turns(jobs):
-            groups, lists, arms = [], [], []
-            for listed in together:
-                arm = self.arms[listed[0].candidate.arm]
-                sources = self._trained_sources(listed[0].candidate.source, {job.seed for job in listed})
-                lost = {seed for seed, source in sources.items() if source.value is None}
-                for job in listed:
-                    if job.seed in lost:  # what builds on a diverged run has diverged
-                        yield job, Scored(sources[job.seed].run, None, [], None)
-                if live := [job for job in listed if job.seed not in lost]:
-                    groups.append(self._scored_group(arm, live, sources, as_sources))
-                    lists.append(live)
-                    arms.append(arm)
-            # A stack of vmap runs is trained outside each run's own blame.
-            with (
-                self.blame(arms[0]) if len(arms) == 1 else contextlib.nullcontext(),
-                contextlib.closing(run_groups(groups, self.machine, progress=advance)) as runs,
-            ):
-                for (number, index), run in runs:
-                    yield lists[number][index], self.evaluator(arms[number], as_sources).score(run)
-
-    def _in_turns(self, jobs: Sequence[StudyJob]) -> list[list[list[StudyJob]]]:
-        """The lists of jobs that are to share the cores, turn by turn."""
-        lists = grouped(jobs)
-        together = [listed for listed in lists if listed[0].candidate.arm in self.overlapping]
-        return [together] * bool(together) + [[listed] for listed in lists if listed not in together]
-
-    def _scored_group(
-        self, arm: Arm, jobs: Sequence[StudyJob], sources: Mapping[int, Scored], as_sources: bool
-    ) -> Group:
-        recipe = self.recipe(arm, {seed: source.run for seed, source in sources.items()})
-        evaluator = self.evaluator(arm, as_sources)
-        if any(evaluator.watches(job.seed) for job in jobs):
-            recipe = dataclasses.replace(recipe, observe=evaluator.observe)
-        return self.group(arm, recipe, [recipes.Job(job.candidate.config, job.seed) for job in jobs])
+        for group in grouped(jobs):
+            arm = self.arms[group[0].candidate.arm]
+            sources = self._trained_sources(group[0].candidate.source, {job.seed for job in group})
+            for job in group:
+                if sources and sources[job.seed].value is None:  # what builds on a diverged run has diverged
+                    yield job, Scored(sources[job.seed].run, None, [], None)
+            group = [job for job in group if not sources or sources[job.seed].value is not None]
+            if not group:
+                continue
+            evaluator = self.evaluator(arm, as_sources)
+            with self.blame(arm):
+                recipe = self.recipe(arm, {seed: source.run for seed, source in sources.items()})
+                if any(evaluator.watches(job.seed) for job in group):
+                    recipe = dataclasses.replace(recipe, observe=evaluator.observe)
+                pairs = [recipes.Job(job.candidate.config, job.seed) for job in group]
+                runs = self.run_jobs(arm, recipe, pairs, advance)
+                with contextlib.closing(runs):
+                    for index, run in runs:
+                        yield group[index], evaluator.score(run)
 
     def _trained_sources(self, source: Candidate | None, seeds: set[int]) -> dict[int, Scored]:
         if source is None:

@@ -7,9 +7,8 @@ from torch import nn
 
 from stagebench import Pattern
 from stagebench.models import MlpTiny, RnnSmall, TransformerTiny
-from stagebench_kernels.training.jobs import Group, Machine
+from stagebench_kernels.training.jobs import rehearse
 from stagebench_kernels.training.recipe import Job, Recipe
-from stagebench_kernels.training.rehearsal import rehearse
 from tests.training.plain import mlp, mse, short, table
 
 
@@ -63,6 +62,6 @@ def test_activation_bytes_are_what_autograd_keeps(engine):
 def test_a_rehearsal_names_the_engine_and_skips_most_steps():
     steps = []
     recipe = Recipe(mlp, table(), mse, epochs=1000, after_step=lambda model: steps.append(0))
-    rehearsal = rehearse(Group(recipe, [Job({}, 0)]), Machine())
+    rehearsal = rehearse(recipe, Job({}, 0))
     assert rehearsal.engine == "native" and rehearsal.seconds > 0
     assert 0 < len(steps) < 100

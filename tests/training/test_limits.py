@@ -15,7 +15,7 @@ from torch import nn
 
 from stagebench_kernels import resources
 from stagebench_kernels.errors import InputError
-from stagebench_kernels.training.jobs import Group, Machine, run_groups
+from stagebench_kernels.training.jobs import run_jobs
 from stagebench_kernels.training.recipe import Job, Recipe
 from tests.training.plain import ENGINES, mlp, mse, short, table
 
@@ -101,9 +101,7 @@ def test_runs_under_way_follow_the_threads_not_the_jobs(threads):
     recipe = Recipe(mlp, table(), mse, initialise=lambda model, job: alive.add(model))
     gc.disable()  # a finished run must go at once, not with the next collection
     try:
-        for _ in run_groups(
-            [Group(recipe, [Job({}, seed) for seed in range(40)])], Machine("native", threads=threads)
-        ):
+        for _ in run_jobs(recipe, [Job({}, seed) for seed in range(40)], engine="native", threads=threads):
             most = max(most, len(alive))
     finally:
         gc.enable()

@@ -12,8 +12,6 @@ import torch.nn.functional as F
 from torch import nn
 
 from stagebench_kernels.errors import InputError
-from stagebench_kernels.training.jobs import Group, Machine, run_groups
-from stagebench_kernels.training.recipe import Job, Recipe
 from tests.training.plain import assert_losses, assert_states, loop, mlp, short, table
 
 
@@ -140,29 +138,3 @@ for engine in ("eager", "vmap", "native"):
     environment = {**os.environ, **dict.fromkeys(names, nowhere), "PYTHONDONTWRITEBYTECODE": "1"}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert done.stdout.split() == ["eager", "vmap", "native"], done.stderr
-
-
-def test_a_group_that_shares_state_does_not_slow_or_disturb_another():
-    shared, lines = {"scale": 1.0}, []
-
-    def rescale(run):
-        shared["scale"] = 1.0 + run.seed
-        run.train()
-
-    def scaled(model, x, y):
-        return shared["scale"] * (model(x) - y).square().mean()
-
-    def plain(model, x, y):
-        return (model(x) - y).square().mean()
-
-    def group(name, loss, procedure=None):
-        data = torch.linspace(-1, 1, 48).view(16, 3), torch.ones(16, 1)
-        recipe = Recipe(lambda: torch.nn.Linear(3, 1), data, loss, 2, 8, procedure=procedure)
-        return Group(recipe, [Job({}, seed) for seed in range(4)], lambda line: lines.append((name, line)))
-
-    def losses(groups, engine):
-        return [run.losses for _, run in sorted(run_groups(groups, Machine(engine, threads=2)))]
-
-    groups = [group("plain", plain), group("sharing", scaled, rescale)]
-    assert losses(groups, "vmap") == [pytest.approx(each, rel=1e-4) for each in losses(groups, "eager")]
-    assert lines == [("sharing", "training one run at a time: they share `shared`, and change it")]
