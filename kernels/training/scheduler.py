@@ -53,13 +53,12 @@ class Scheduler:
         while body is not None or self._tasks:
             if self._ready:
                 task, answer = self._ready.popleft()
-            elif not self._returned.empty():
-                task, answer = self._take_returned()
+            # Before the returned runs, or the pool would stand empty while a wave of them is scored.
             elif body is not None and self._has_room():
                 task, answer = Task(greenlet.greenlet(lambda _, body=body: body())), None
                 self._tasks.add(task)
                 body = next(bodies, None)
-            elif self._stacks:
+            elif self._stacks and self._returned.empty():
                 self._serve_stacks()
                 continue
             else:
