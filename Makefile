@@ -31,7 +31,7 @@ bench-once: .venv/bench
 	$(PYTEST) bench --benchmark-disable
 
 bench-check: .venv/dev
-	$(BIN)/python -m bench.check
+	$(BIN)/python -m bench.check $(BASELINE)
 
 # Keeps the last `make bench` as this instruction set's baseline, and writes docs/performance.md from it.
 bench-baseline: .venv/dev

@@ -64,7 +64,8 @@ def test_sparse_against_dense(race, subject):
 
 def test_the_main_job(race, tmp_path):
     size = [] if race.timed else ["joint_missingness", "--seeds", "2", "--set", "epochs=2"]
-    native = main_job.measure([*size, "--compiled"])
+    jobs = [main_job.measure([*size, "--compiled"]) for _ in range(3 if race.timed else 1)]
+    native = {key: statistics.median(job[key] for job in jobs) for key in jobs[0]}
     start = time.perf_counter()
     subprocess.run(
         [sys.executable, "-m", "stagebench.run", *size, "--engine", "eager", "--out", tmp_path], check=True

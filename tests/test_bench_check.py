@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -37,5 +38,22 @@ def test_a_baseline_of_a_later_format_is_refused(tmp_path):
 
 
 def test_the_performance_page_is_that_of_a_saved_baseline():
-    pages = [document.page(Results.load(path)) for path in baseline_path("any").parent.glob("*.json")]
-    assert (document.DOCS / "performance.md").read_text() in pages
+    text = (document.DOCS / "performance.md").read_text()
+    isa = re.search(r"(\w+) kernels, an fp32", text)[1]
+    assert text == document.page(Results.load(baseline_path(isa)))
+
+
+def test_a_baseline_from_before_the_short_samples_still_gives_a_page():
+    saved = Results.load(baseline_path("avx2"))
+    saved.ratios = {name: r for name, r in saved.ratios.items() if "test_kernels" not in r.source}
+    saved.notes = {name: value for name, value in saved.notes.items() if "step alone" not in name}
+    assert "| the step alone, on one core |  |  |  |" in document.page(saved)
+
+
+def test_saving_keeps_an_existing_baseline(tmp_path, monkeypatch):
+    monkeypatch.setattr(check, "measure", lambda tests: results(MLP=0.8))
+    check.save(tmp_path / "mine.json")
+    monkeypatch.setattr(check, "measure", lambda tests: results(MLP=0.1))
+    with pytest.raises(SystemExit, match="exists"):
+        check.save(tmp_path / "mine.json")
+    assert Results.load(tmp_path / "mine.json").ratios["MLP"].value == 0.8
