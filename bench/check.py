@@ -1,10 +1,12 @@
 """Measures the kernels again, and fails if one has lost more than noise against the saved baseline."""
 
 import argparse
+import statistics
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from bench.results import Results, baseline_path, this_machine
@@ -42,7 +44,13 @@ def best_changes(baseline: Results, measure: Callable[[list[str]], Results]) -> 
 def save(path: Path) -> None:
     if path.exists():
         sys.exit(f"{path} exists: remove it, or name another file")
-    measure(TRACKED).save(path)
+    # One slow or lucky spell must not become the standard.
+    attempts = [measure(TRACKED) for _ in range(ATTEMPTS)]
+    ratios = {
+        name: replace(ratio, value=statistics.median(each.ratios[name].value for each in attempts))
+        for name, ratio in attempts[0].ratios.items()
+    }
+    Results(attempts[0].machine, ratios).save(path)
 
 
 def main() -> None:

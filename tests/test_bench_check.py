@@ -1,5 +1,6 @@
 import json
 import re
+from pathlib import Path
 
 import pytest
 
@@ -43,11 +44,16 @@ def test_the_performance_page_is_that_of_a_saved_baseline():
     assert text == document.page(Results.load(baseline_path(isa)))
 
 
-def test_a_baseline_from_before_the_short_samples_still_gives_a_page():
-    saved = Results.load(baseline_path("avx2"))
-    saved.ratios = {name: r for name, r in saved.ratios.items() if "test_kernels" not in r.source}
-    saved.notes = {name: value for name, value in saved.notes.items() if "step alone" not in name}
+def test_a_released_baseline_without_the_short_samples_still_gives_a_page():
+    saved = Results.load(Path(__file__).with_name("released_baseline_v1.json"))
     assert "| the step alone, on one core |  |  |  |" in document.page(saved)
+
+
+def test_a_saved_baseline_is_the_median_attempt(tmp_path, monkeypatch):
+    attempts = iter([results(MLP=0.4, GRU=0.7), results(MLP=0.8, GRU=0.9), results(MLP=0.9, GRU=0.6)])
+    monkeypatch.setattr(check, "measure", lambda tests: next(attempts))
+    check.save(tmp_path / "mine.json")
+    assert Results.load(tmp_path / "mine.json") == results(MLP=0.8, GRU=0.7)
 
 
 def test_saving_keeps_an_existing_baseline(tmp_path, monkeypatch):
