@@ -15,11 +15,11 @@ from bench.test_attention import SHAPES, passes_of, problem_of
 from bench.test_permutation import DRAWS, differences
 from stagebench import permutation_test
 from stagebench.profiling.forms import OURS
+from stagebench.training.engines.native.execution import profile
+from stagebench.training.jobs import rehearse
+from stagebench.training.recipe import Job, Recipe
 from stagebench_kernels.peak import fma_peak
 from stagebench_kernels.resources import usable_cores
-from stagebench_kernels.training.jobs import rehearse
-from stagebench_kernels.training.native.execution import profile
-from stagebench_kernels.training.recipe import Job, Recipe
 
 ROUNDS = 60
 FLOPS_PER_SAMPLE = 1e9

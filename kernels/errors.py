@@ -1,8 +1,20 @@
-"""The one error that commands show as a message, with exit status 2, rather than as a traceback."""
+"""A mistake of the user's, and a limit of an engine."""
 
 
 class InputError(ValueError):
-    """Something that the user gave is wrong. The message names the cause."""
+    """Something that the user gave is wrong. Commands show the message, which names the cause, and exit 2."""
+
+
+class Unsupported(Exception):
+    """An engine cannot run this step, or cannot be sure to get it right. `where` is "file:line", or empty."""
+
+    def __init__(self, reason: str, where: str = "") -> None:
+        super().__init__(reason, where)
+        self.reason = reason
+        self.where = where
+
+    def __str__(self) -> str:
+        return f"{self.reason} ({self.where})" if self.where else self.reason
 
 
 def check_choice(what: str, value: str, choices: tuple[str, ...]) -> None:

@@ -18,14 +18,14 @@ if TYPE_CHECKING:  # `as` marks a re-export
     from stagebench.tracks.text import text_track as text_track
     from stagebench.tracks.track import Splits as Splits
     from stagebench.tracks.track import Track as Track
+    from stagebench.training.api import train as train
+    from stagebench.training.handle import Handle as Handle
+    from stagebench.training.handle import Run as Run
     from stagebench_kernels.attention import Pattern as Pattern
     from stagebench_kernels.attention import SparseSelfAttention as SparseSelfAttention
     from stagebench_kernels.attention import sparse_attention as sparse_attention
     from stagebench_kernels.errors import InputError as InputError
     from stagebench_kernels.permutation import permutation_test as permutation_test
-    from stagebench_kernels.training.api import train as train
-    from stagebench_kernels.training.handle import Handle as Handle
-    from stagebench_kernels.training.handle import Run as Run
 
 __version__ = "0.1.0"
 
@@ -35,10 +35,10 @@ _EXPORTS = {
     "Cyclic": "stagebench.gain",
     "Dihedral": "stagebench.gain",
     "GainGraph": "stagebench.gain",
-    "Handle": "stagebench_kernels.training.handle",
+    "Handle": "stagebench.training.handle",
     "InputError": "stagebench_kernels.errors",
     "Pattern": "stagebench_kernels.attention",
-    "Run": "stagebench_kernels.training.handle",
+    "Run": "stagebench.training.handle",
     "Signature": "stagebench.study",
     "SparseSelfAttention": "stagebench_kernels.attention",
     "Splits": "stagebench.tracks.track",
@@ -52,7 +52,7 @@ _EXPORTS = {
     "track_from_arrays": "stagebench.tracks.own",
     "track_from_file": "stagebench.tracks.own",
     "track_from_function": "stagebench.tracks.own",
-    "train": "stagebench_kernels.training.api",
+    "train": "stagebench.training.api",
 }
 
 __all__ = sorted(_EXPORTS)

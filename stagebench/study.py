@@ -11,8 +11,8 @@ import torch
 
 from stagebench.runner.options import check_protocol
 from stagebench.tracks.track import Track
+from stagebench.training.recipe import check_takes_model
 from stagebench_kernels.errors import InputError
-from stagebench_kernels.training.recipe import check_takes_model
 
 if TYPE_CHECKING:
     from stagebench.runner.result import StudyResult

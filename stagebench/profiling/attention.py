@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from stagebench.profiling.forms import DENSE, FORMS, GATHER, MASKED, OURS, SPARSE_KERNEL, Form, Problem, Setup
 from stagebench.profiling.measuring import Timing, peak_bytes, time_forms
 from stagebench.profiling.patterns import random_pattern
+from stagebench.training.process import resolve_device, torch_threads
 from stagebench_kernels import resources
 from stagebench_kernels.attention import Pattern
 from stagebench_kernels.errors import InputError
-from stagebench_kernels.training.process import resolve_device, torch_threads
 
 TURNS, TURN_SECONDS = 5, 0.02
 # A form that would take more than a few seconds a pass, or this much memory, is left out.

@@ -15,12 +15,12 @@ from stagebench.runner.protocol import Protocol
 from stagebench.runner.terminal import Display
 from stagebench.runner.trainer import StudyTrainer
 from stagebench.study import Study
+from stagebench.training.engines import native
+from stagebench.training.jobs import rehearse
+from stagebench.training.recipe import Job
+from stagebench.training.state import RunState
+from stagebench.training.trainer import Lane
 from stagebench_kernels.peak import fma_peak
-from stagebench_kernels.training import native
-from stagebench_kernels.training.jobs import rehearse
-from stagebench_kernels.training.recipe import Job
-from stagebench_kernels.training.state import RunState
-from stagebench_kernels.training.trainer import Lane
 
 _TIMED_FLOPS = 2e9  # for each stretch of native steps
 _TIMED_EAGER_STEPS = 3

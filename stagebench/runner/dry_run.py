@@ -13,8 +13,8 @@ from stagebench.runner.protocol import Protocol
 from stagebench.runner.terminal import Display
 from stagebench.runner.trainer import StudyTrainer
 from stagebench.study import Study
-from stagebench_kernels.training.jobs import rehearse
-from stagebench_kernels.training.recipe import Job
+from stagebench.training.jobs import rehearse
+from stagebench.training.recipe import Job
 
 
 @dataclass(frozen=True)

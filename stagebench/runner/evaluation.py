@@ -17,9 +17,9 @@ from stagebench.runner.jobs import FIRST_TUNING_SEED, plain
 from stagebench.runner.mistakes import blame
 from stagebench.runner.randomness import seeded
 from stagebench.study import Arm, Study
+from stagebench.training.broadcasts import MetricWatcher
+from stagebench.training.handle import Handle, Run
 from stagebench_kernels.errors import InputError
-from stagebench_kernels.training.broadcasts import MetricWatcher
-from stagebench_kernels.training.handle import Handle, Run
 
 # stage2 has no use for validation data, and scoring it costs a third as much as native training. So one seed
 # alone, the first that does not tune, draws the report's validation curve.

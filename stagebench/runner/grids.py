@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from stagebench.study import Arm, Grid, Study
-from stagebench_kernels.training.recipe import check_rate, expand_grid
+from stagebench.training.recipe import check_rate, expand_grid
 
 COMMON_KEYS = ("lr", "wd", "clip")  # that every arm takes
 EDGE_FACTOR = 3

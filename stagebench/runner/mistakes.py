@@ -6,9 +6,9 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
+from stagebench.training.mistakes import describe_error, located
+from stagebench_kernels import source
 from stagebench_kernels.errors import InputError
-from stagebench_kernels.training import source
-from stagebench_kernels.training.mistakes import describe_error, located
 
 
 class StudyError(InputError):

@@ -3,8 +3,8 @@
 import os
 from dataclasses import dataclass
 
+from stagebench.training.recipe import ENGINES, check_count
 from stagebench_kernels.errors import InputError, check_choice
-from stagebench_kernels.training.recipe import ENGINES, check_count
 
 PROTOCOLS = ("stage2", "strict")
 DEVICES = ("cpu", "cuda")

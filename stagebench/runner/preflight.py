@@ -13,10 +13,10 @@ from stagebench.runner.mistakes import StudyError
 from stagebench.runner.reporting import judged
 from stagebench.runner.trainer import StudyTrainer
 from stagebench.study import Arm
+from stagebench.training.handle import Run
+from stagebench.training.process import resolve_device
+from stagebench.training.recipe import Job, expand_grid
 from stagebench_kernels.errors import InputError
-from stagebench_kernels.training.handle import Run
-from stagebench_kernels.training.process import resolve_device
-from stagebench_kernels.training.recipe import Job, expand_grid
 
 SEED = 0
 # A judge may well fail on the made-up seeds that it gets here, but not in these ways.

@@ -17,7 +17,7 @@ from stagebench.statistics import LOOKS, Rule, best_index, is_clear, mean_of
 from stagebench.statistics.comparison import differences
 from stagebench.statistics.precision import half_width
 from stagebench.study import Arm, Grid, Study
-from stagebench_kernels.training.recipe import expand_grid
+from stagebench.training.recipe import expand_grid
 
 TUNING_SEEDS = 4
 MOST_TUNING_SEEDS = 32

@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Iterator
 
-from stagebench_kernels.training.process import borrowed, resolve_device
-from stagebench_kernels.training.state import derive_key
-from stagebench_kernels.training.streams import Streams, seed_all
+from stagebench.training.process import borrowed, resolve_device
+from stagebench.training.state import derive_key
+from stagebench.training.streams import Streams, seed_all
 
 
 @contextlib.contextmanager

@@ -19,13 +19,13 @@ from stagebench.runner.jobs import Candidate, Result, StudyJob
 from stagebench.runner.mistakes import blame
 from stagebench.runner.options import Options
 from stagebench.study import Arm, Study
+from stagebench.training import recipe as recipes
+from stagebench.training.admission import Profiles
+from stagebench.training.handle import Run
+from stagebench.training.jobs import run_jobs
+from stagebench.training.streams import seed_all
 from stagebench_kernels import _native
 from stagebench_kernels.errors import InputError
-from stagebench_kernels.training import recipe as recipes
-from stagebench_kernels.training.admission import Profiles
-from stagebench_kernels.training.handle import Run
-from stagebench_kernels.training.jobs import run_jobs
-from stagebench_kernels.training.streams import seed_all
 
 Advance = Callable[[float], None]
 Sources = Mapping[int, Run]  # by seed

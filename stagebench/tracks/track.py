@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from stagebench.training.data import as_tensor
+from stagebench.training.recipe import check_takes_model
 from stagebench_kernels.errors import InputError
-from stagebench_kernels.training.data import as_tensor
-from stagebench_kernels.training.recipe import check_takes_model
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from stagebench_kernels.training.native.binding import Binding, as_column, differentiate
-from stagebench_kernels.training.native.planning import plan as planning
-from stagebench_kernels.training.native.recording import record, trained_parameters
-from stagebench_kernels.training.state import BatchOrder, BuiltinOptimizer, Loss, RunState
+from stagebench.training.engines.native.admission import step_of
+from stagebench.training.state import BatchOrder, BuiltinOptimizer, Loss, RunState
+from stagebench_kernels.compiler.binding import Binding, as_column, differentiate
+from stagebench_kernels.compiler.planning import plan as planning
+from stagebench_kernels.compiler.recording import record
 
 ROUNDING = 2e-5  # of a tensor's largest element: some 170 roundings of fp32
 
@@ -24,7 +25,7 @@ def state_of(model, loss, data):
 def bound(model, loss, data, slices=None):
     """`slices` overrides the planner's choice, so that small cases reach the sliced paths."""
     run = state_of(model, loss, data)
-    recording = record(run, trained_parameters(run), len(data[0]))
+    recording = record(step_of(run), len(data[0]))
     forced = mock.patch.object(planning, "_best_schedule", lambda *step: planning._schedule(*step, slices))
     with forced if slices else nullcontext():
         return Binding.of(planning.build_plan(recording), recording)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from stagebench_kernels import _native
-from stagebench_kernels.training.native.binding import as_column, as_floats
+from stagebench_kernels.compiler.binding import as_column, as_floats
 from tests.native.corpus import CORPUS
 from tests.native.harness import bound, native_step, weighed
 from tests.native.operator_table import TABLE

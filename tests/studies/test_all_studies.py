@@ -8,7 +8,7 @@ import pytest
 
 import stagebench
 from stagebench.studies import NAMES
-from stagebench_kernels.training.recipe import call_with
+from stagebench.training.recipe import call_with
 from tests.studies.running import bench_report, configured
 
 # 100 rows make a full batch and a short one.

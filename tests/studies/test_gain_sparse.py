@@ -6,7 +6,7 @@ import torch
 from stagebench import Pattern
 from stagebench.studies import gain_sparse
 from stagebench.tracks.synthetic import sequence
-from stagebench_kernels.training.recipe import call_with
+from stagebench.training.recipe import call_with
 
 DATA = sequence.data(0, n_train=64)
 

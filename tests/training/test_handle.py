@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from stagebench.training.engines import native
 from stagebench_kernels.errors import InputError
-from stagebench_kernels.training import native
 from tests.training.plain import assert_losses, assert_states, loop, mlp, mse, short, table
 
 

@@ -13,10 +13,10 @@ import pytest
 import torch
 from torch import nn
 
+from stagebench.training.jobs import run_jobs
+from stagebench.training.recipe import Job, Recipe
 from stagebench_kernels import resources
 from stagebench_kernels.errors import InputError
-from stagebench_kernels.training.jobs import run_jobs
-from stagebench_kernels.training.recipe import Job, Recipe
 from tests.training.plain import ENGINES, mlp, mse, short, table
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from stagebench.training.engines.vmap.optimizer import StackTensors, fused_step, reference_step
+from stagebench.training.state import BuiltinOptimizer
 from stagebench_kernels import _native
-from stagebench_kernels.training.state import BuiltinOptimizer
-from stagebench_kernels.training.vmap.optimizer import StackTensors, fused_step, reference_step
 
 CSRC = Path(__file__).parents[2] / "csrc"
 RUNS, STEPS = 5, 4

@@ -7,8 +7,8 @@ from torch import nn
 
 from stagebench import Pattern
 from stagebench.models import TransformerTiny
+from stagebench.training.engines import vmap
 from stagebench_kernels import resources
-from stagebench_kernels.training import vmap
 from tests.training.plain import assert_losses, loop, mlp, mse, short, table
 
 

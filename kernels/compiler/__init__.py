@@ -1,0 +1,1 @@
+"""Turns a step of ordinary PyTorch into a plan for the C++ kernels. It knows nothing of runs or seeds."""

@@ -1,0 +1,69 @@
+"""Finds the user's own line among the frames of PyTorch, Python and this project."""
+
+import functools
+import os
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+USER, PACKAGE, LIBRARY = range(3)
+
+_KERNELS = Path(__file__).resolve().parent
+_RUNNER = _KERNELS.with_name("stagebench")
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
+_LIBRARIES = ("torch", "numpy", "scipy", "numba", "triton", "greenlet", "rich", "_pytest", "hypothesis")
+
+
+@functools.cache
+def origin(filename: str) -> int:
+    """Whose file this is: the USER's, an installed PACKAGE's, or a LIBRARY's, where no idea has state."""
+    if filename.startswith("<"):
+        return LIBRARY if filename.startswith("<frozen") else USER
+    path = Path(filename).resolve()
+    if path.is_relative_to(_KERNELS) or path.is_relative_to(_RUNNER / "training"):
+        return LIBRARY
+    for folder, package in zip(path.parts, path.parts[1:], strict=False):
+        if folder in ("site-packages", "dist-packages"):
+            return LIBRARY if package in _LIBRARIES else PACKAGE
+    if path.is_relative_to(_STANDARD_LIBRARY):
+        return LIBRARY
+    return PACKAGE if path.is_relative_to(_RUNNER) else USER
+
+
+def user_line() -> str:
+    """The user's innermost "file:line" on the current stack, or nothing."""
+    return _closest_to_user(traceback.walk_stack(sys._getframe()))
+
+
+def failing_line(error: BaseException) -> str:
+    """The user's innermost "file:line" in the error's traceback, or nothing."""
+    return _closest_to_user(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def definition_line(function: Any) -> str:
+    """Where the user defined a function, or the class of a callable object, or nothing."""
+    while hasattr(function, "__wrapped__") or isinstance(function, functools.partial):
+        function = getattr(function, "__wrapped__", None) or function.func
+    for candidate in (function, getattr(function, "forward", None), type(function).__call__):
+        code = getattr(candidate, "__code__", None)
+        if code is not None and origin(code.co_filename) != LIBRARY:
+            return describe_line(code.co_filename, code.co_firstlineno)
+    return ""
+
+
+def is_users_line(where: str) -> bool:
+    return bool(where) and origin(where.rpartition(":")[0]) == USER
+
+
+def describe_line(filename: str, line: int) -> str:
+    return f"{filename.removeprefix(os.getcwd() + os.sep)}:{line}"
+
+
+def _closest_to_user(frames: Iterable[tuple[FrameType, int]]) -> str:
+    lines = [(frame.f_code.co_filename, line) for frame, line in frames]
+    filename, line = min(lines, key=lambda entry: origin(entry[0]), default=(__file__, 0))
+    return "" if origin(filename) == LIBRARY else describe_line(filename, line)

@@ -1,0 +1,130 @@
+"""The training data: its form, and the rows that would break a run long after it has started."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stagebench.training.guard import Snapshot, undone
+from stagebench.training.inspection import StepProfile
+from stagebench.training.mistakes import describe_error, located
+from stagebench.training.state import RunState
+from stagebench_kernels.errors import InputError
+from stagebench_kernels.source import definition_line, failing_line
+
+
+def as_columns(data: Any, device: torch.device) -> tuple[Tensor, ...]:
+    """Contiguous tensors of one length. NumPy's floats become PyTorch's default type, its integers int64."""
+    data = getattr(data, "tensors", data)  # a TensorDataset
+    if isinstance(data, Tensor | np.ndarray):
+        data = (data,)
+    if not isinstance(data, tuple | list) or not data:
+        raise InputError(f"the data must be a tuple of tensors, such as (x, y), not {_describe(data)}")
+    columns = tuple(
+        as_tensor(column, f"data[{index}]").to(device).contiguous() for index, column in enumerate(data)
+    )
+    lengths = [len(column) for column in columns]
+    if len(set(lengths)) > 1:
+        raise InputError(f"the data's tensors must have the same number of rows, but have {lengths}")
+    if not lengths[0]:
+        raise InputError("the data has no rows")
+    return columns
+
+
+def as_tensor(column: Any, what: str) -> Tensor:
+    if isinstance(column, np.ndarray) and column.dtype.kind in "biuf":
+        dtype = {"b": torch.bool, "f": torch.get_default_dtype()}.get(column.dtype.kind, torch.int64)
+        column = torch.from_numpy(np.array(column, order="C")).to(dtype)
+    if not isinstance(column, Tensor) or column.dim() == 0:
+        raise InputError(f"{what} must be a tensor or numeric array of rows, not {_describe(column)}")
+    return column.detach()
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, Tensor | np.ndarray):
+        return f"one of type {value.dtype} and shape {list(value.shape)}"
+    return "an empty one" if isinstance(value, tuple | list) and not value else type(value).__name__
+
+
+def check_rows(state: RunState, profile: StepProfile) -> None:
+    """Tries the loss on the rows that hold NaN, or what may be a label out of range.
+
+    Both can be meant, as marks of missing values, so only a failure on those rows is a mistake.
+    """
+    for index, column in enumerate(state.data):
+        table = column.reshape(len(column), column[0].numel())
+        if column.is_floating_point() and not table.sum().isfinite():
+            # A feature's first such row stands for the others.
+            bad = ~table.isfinite()
+            rows = bad.to(torch.uint8).argmax(0)[bad.any(0)].unique().tolist()
+            if found := _first_failure(state, rows, must_be_finite=True):
+                row, where, outcome = found
+                value = table[row][bad[row]][0].item()
+                raise InputError(located(where, f"data[{index}] holds {value} in row {row}, and {outcome}"))
+        elif found := _first_failure(state, _extreme_rows(table, profile), must_be_finite=False):
+            row, where, outcome = found
+            low, high = table[row].min().item(), table[row].max().item()
+            values = f"{low}" if low == high else f"values from {low} to {high}"
+            raise InputError(located(where, f"data[{index}] holds {values} in row {row}, and {outcome}"))
+
+
+def _may_be_labels(table: Tensor) -> bool:
+    if table.is_floating_point():
+        return torch.equal(table[:64], table[:64].round()) and table.numel() > 0
+    return table.dtype is not torch.bool and not table.is_complex() and table.numel() > 0
+
+
+def _extreme_rows(table: Tensor, profile: StepProfile) -> list[int]:
+    """The rows with each feature's least and greatest value, where that is outside the smallest table."""
+    if profile.fewest_classes is None or not _may_be_labels(table):
+        return []
+    low, high = table.aminmax()
+    if low.item() >= 0 and high.item() < profile.fewest_classes:
+        return []
+    table = table.long()
+    for label in profile.ignored_labels:
+        table = table.masked_fill(table == label, 0)
+    least, most = table.min(0), table.max(0)
+    outside = (least.indices[least.values < 0], most.indices[most.values >= profile.fewest_classes])
+    return torch.cat(outside).unique().tolist()
+
+
+def _first_failure(state: RunState, rows: list[int], must_be_finite: bool) -> tuple[int, str, str] | None:
+    """The first of these rows on which a step fails, the user's line, and what happens."""
+    # On a GPU, an index out of range is a device-side assertion that ends the process's use of it.
+    if not rows or not (must_be_finite or state.data[0].is_cpu):
+        return None
+    snapshot = Snapshot(state)
+    if snapshot.reach.opaque:
+        return None
+    size = state.order.batch_size
+    others = [row for row in range(min(state.order.rows, size + len(rows))) if row not in rows]
+
+    def failure(chosen: list[int]) -> tuple[str, str] | None:
+        with undone(snapshot, state.data[0].device):
+            return _try_step(state, np.resize([*chosen, *others], size), must_be_finite)
+
+    for start in range(0, len(rows), size):
+        group = rows[start : start + size]
+        if outcome := failure(group):
+            singly = ((row, *own) for row in group if (own := failure([row])))
+            return next(singly, (group[0], *outcome))
+    return None
+
+
+def _try_step(state: RunState, rows: np.ndarray, must_be_finite: bool) -> tuple[str, str] | None:
+    where = definition_line(state.loss.function)
+    try:
+        loss = state.compute_loss(state.rows(rows))
+    except Exception as error:
+        return failing_line(error) or where, f"the loss fails on it: {describe_error(error)}"
+    if not must_be_finite:
+        return None
+    if not loss.isfinite():
+        return where, "the loss is not finite there"
+    trained = [parameter for parameter in state.model.parameters() if parameter.requires_grad]
+    gradients = torch.autograd.grad(loss, trained, allow_unused=True) if loss.requires_grad else ()
+    if not all(gradient is None or gradient.sum().isfinite() for gradient in gradients):
+        return where, "the gradient is not finite there"
+    return None

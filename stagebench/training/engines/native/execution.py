@@ -1,0 +1,134 @@
+"""Runs an admitted run's plans."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stagebench.training.state import BuiltinOptimizer, RunState, derive_key
+from stagebench_kernels import _native
+from stagebench_kernels.compiler.binding import Compiled, as_floats, differentiate, lent
+from stagebench_kernels.compiler.planning.plan import flops_of
+from stagebench_kernels.errors import InputError
+from stagebench_kernels.source import definition_line
+
+_WORK_PER_CALL = 10**10  # some 50 ms with AVX-512, so that a request to stop is soon heard
+_UNTIMED = np.empty(0)
+
+
+class OperatorTime(NamedTuple):
+    name: str
+    seconds: float
+    flops: int
+
+
+@contextmanager
+def _naming_bad_data(run: RunState) -> Iterator[None]:
+    try:
+        yield
+    except IndexError as error:
+        raise InputError(f"{definition_line(run.loss.function) or 'the loss'}: {error}") from None
+
+
+def _steps(run: RunState, first: int, count: int) -> tuple[Any, ...]:
+    order = run.order
+    steps = np.arange(first, first + count)
+    sizes = np.minimum(order.batch_size, order.rows - steps % order.steps_per_epoch * order.batch_size)
+    start, end = order.rows_before(first), order.rows_before(first + count)
+    epoch, skipped = divmod(start, order.rows)
+    epochs = -(-end // order.rows) - epoch
+    rows = order.epoch(epoch) if epochs == 1 else order.epochs(epoch, epochs).ravel()
+    progress = run.progress(steps).astype(np.float32)
+    return run.compiled.columns, rows[skipped : skipped + end - start], sizes, progress, run.key, first
+
+
+def _settings(optimizer: BuiltinOptimizer, clip: float | None) -> tuple[Any, ...]:
+    first_decay = optimizer.momentum if optimizer.rule == "sgd" else optimizer.betas[0]
+    decays = float(first_decay), float(optimizer.betas[1])
+    return optimizer.rule, *decays, float(optimizer.eps), None if clip is None else float(clip)
+
+
+def train_steps(run: RunState, lr_factors: np.ndarray, stop: threading.Event) -> np.ndarray:
+    """Whole steps with the built-in optimiser, from `run.step` on. Safe on any thread.
+
+    Returns their losses, cut after the first that is not finite, or once `stop` is set.
+    """
+    assert isinstance(run.optimizer, BuiltinOptimizer)
+    bindings, slots = list(run.compiled.bindings.values()), list(run.optimizer.slots.values())
+    moments = [(float(slot.lr), float(slot.wd), slot.first.numpy(), slot.second.numpy()) for slot in slots]
+    counts = np.array([slot.count for slot in slots], np.int64)
+    factors, losses = np.ascontiguousarray(lr_factors, np.float64), np.empty(len(lr_factors), np.float32)
+    chunk = max(1, min(_WORK_PER_CALL // bindings[0].plan.work, 2**18 // run.order.batch_size))
+    written = [*bindings[0].parameters, *(buffer for binding in bindings for buffer in binding.updated)]
+    done = 0
+    with _naming_bad_data(run), lent(bindings, written) as plans:
+        while done < len(losses) and not stop.is_set() and (done == 0 or np.isfinite(losses[done - 1])):
+            span = slice(done, min(done + chunk, len(losses)))
+            steps = _steps(run, run.step + done, span.stop - done)
+            optimizer = *_settings(run.optimizer, run.clip), moments, counts, factors[span]
+            done += _native.train(plans, steps, optimizer, losses[span], _UNTIMED)
+    for slot, count in zip(slots, counts.tolist(), strict=True):
+        slot.count = count
+    return losses[:done]
+
+
+def backward(run: RunState, draw: int = 0) -> Tensor:
+    """As `loss.backward()` on the next batch; returns the loss. Each `draw` has its own dropout."""
+    compiled: Compiled = run.compiled
+    rows = run.order.indices(run.step)
+    binding, key = compiled.bindings[len(rows)], derive_key(run.key, draw) if draw else run.key
+    with _naming_bad_data(run):
+        loss, gradients = differentiate(
+            binding, compiled.columns, rows, run.progress(run.step), key, run.step
+        )
+    for parameter, gradient in zip(binding.parameters, gradients, strict=True):
+        if gradient is not None:
+            parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
+    return torch.tensor(loss, dtype=torch.float32)
+
+
+def instruction_times(run: RunState, steps: int) -> list[OperatorTime]:
+    """Per step on one core, for each instruction of the full batch's plan. Trains a copy at lr 0."""
+    size = run.order.batch_size
+    binding = run.compiled.bindings[size]
+    arrays = [as_floats(tensor).copy() for tensor in binding.residents]
+    parameters = arrays[: len(binding.parameters)]
+    # From PyTorch, as a real run's are: NumPy's memory may straddle cache lines.
+    moments = [(0.0, 0.0, torch.zeros(a.shape).numpy(), torch.zeros(a.shape).numpy()) for a in parameters]
+    optimizer = (
+        *_settings(BuiltinOptimizer("adam"), run.clip),
+        moments,
+        np.zeros(len(moments), np.int64),
+        np.ones(steps),
+    )
+    rows = np.resize(run.order.epoch(0), steps * size)
+    batches = run.compiled.columns, rows, np.full(steps, size), np.zeros(steps, np.float32), run.key, 0
+    parts = [(each.op, flops_of(each)) for each in binding.plan.instructions] + [
+        ("batch", 0),
+        ("optimiser", 0),
+    ]
+    seconds = np.zeros(len(parts))
+    with _naming_bad_data(run):
+        plans = [(binding.plan.native, arrays, binding.patterns)]
+        done = _native.train(plans, batches, optimizer, np.empty(steps, np.float32), seconds)
+    return [
+        OperatorTime(name, total / done, flops)
+        for (name, flops), total in zip(parts, seconds.tolist(), strict=True)
+    ]
+
+
+def profile(run: RunState, steps: int) -> list[OperatorTime]:
+    """Where an admitted run's step spends its time, by operator, the slowest first. Changes nothing."""
+    totals: dict[str, list[OperatorTime]] = defaultdict(list)
+    for each in instruction_times(run, steps):
+        totals[each.name].append(each)
+    rows = [
+        OperatorTime(name, sum(e.seconds for e in each), sum(e.flops for e in each))
+        for name, each in totals.items()
+    ]
+    return sorted(rows, key=lambda row: -row.seconds)

@@ -1,0 +1,152 @@
+"""Stands in for the PyTorch calls that vmap cannot batch, or that would share a draw between runs."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from stagebench.training.engines.vmap import recurrent
+from stagebench.training.engines.vmap.draws import Draws
+from stagebench_kernels.errors import Unsupported
+from stagebench_kernels.source import user_line
+
+
+class StackingMode(TorchFunctionMode):
+    def __init__(self, draws: Draws) -> None:
+        super().__init__()
+        self.draws = draws
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        rule = _RULES.get(func)
+        if rule is not None:
+            return rule(self.draws, *args, **kwargs)
+        if func in _COMPOSITES:
+            with self:
+                return redispatch_function(func, types, args, kwargs)
+        return func(*args, **kwargs)
+
+
+class CheckingMode(StackingMode):
+    """Also refuses one run's own weights, which code that kept a reference would use for the whole stack."""
+
+    def __init__(self, draws: Draws, weights: list[Tensor]) -> None:
+        super().__init__(draws)
+        self.refusal: Unsupported | None = None  # kept here, since the user's code may catch the error
+        self._addresses = {weight.untyped_storage().data_ptr() for weight in weights if weight.numel()}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        try:
+            if any(map(self._is_own_weight, torch.utils._pytree.tree_leaves((args, kwargs)))):
+                raise Unsupported("a weight is used through a reference kept outside its module", user_line())
+            return super().__torch_function__(func, types, args, kwargs)
+        except Exception as error:
+            unbatchable = Unsupported(f"`{getattr(func, '__name__', func)}` cannot be batched", user_line())
+            self.refusal = self.refusal or (error if isinstance(error, Unsupported) else unbatchable)
+            raise
+
+    def _is_own_weight(self, value: Any) -> bool:
+        if not isinstance(value, Tensor) or torch._C._functorch.is_functorch_wrapped_tensor(value):
+            return False
+        return value.layout is torch.strided and value.untyped_storage().data_ptr() in self._addresses
+
+
+def _dropout(
+    draws: Draws,
+    input: Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    spatial: int = 0,
+) -> Tensor:
+    # dropout2d reads three dimensions as batch, channel and length, like dropout1d.
+    batched = input.dim() == spatial + 2 or spatial == 2
+    result = draws.dropout(input, p, training, mask_dims=(2 if batched else 1) if spatial else None)
+    return input.copy_(result) if inplace and result is not input else result
+
+
+def _attention(
+    draws: Draws,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if enable_gqa:
+        key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
+    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
+    if is_causal:
+        scores = scores + scores.new_full(scores.shape[-2:], -math.inf).triu(1)
+    if attn_mask is None:
+        return draws.dropout(scores.softmax(-1), dropout_p) @ value
+    scores = scores.where(attn_mask, -math.inf) if attn_mask.dtype is torch.bool else scores + attn_mask
+    no_keys = (scores == -math.inf).all(-1, keepdim=True)  # such a query gets zeros, not NaN
+    weights = scores.masked_fill(no_keys, 0).softmax(-1).masked_fill(no_keys, 0)
+    return draws.dropout(weights, dropout_p) @ value
+
+
+def _binary_cross_entropy(draws: Draws, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """PyTorch raises on NaN, so that one diverged run would end its whole stack."""
+    return F.binary_cross_entropy(input.nan_to_num(0.5), *args, **kwargs) + 0 * input.detach().sum()
+
+
+def _sampler(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda draws, *args, **kwargs: draws.call(function, *args, **kwargs)
+
+
+def _fill(method: str) -> Callable[..., Tensor]:
+    return lambda draws, tensor, *args, **kwargs: tensor.copy_(draws.like(method, tensor, *args, **kwargs))
+
+
+def _like(method: str) -> Callable[..., Tensor]:
+    return lambda draws, input, *args, **kwargs: draws.like(method, input, *args, **kwargs)
+
+
+_SAMPLERS = (
+    *(torch.rand, torch.randn, torch.randint, torch.randperm, torch.normal, torch.poisson),
+    *(torch.bernoulli, Tensor.bernoulli, torch.multinomial, Tensor.multinomial),
+    torch._standard_gamma,
+)
+_FILLS = ("uniform_", "normal_", "bernoulli_", "exponential_", "random_")
+
+_RULES: dict[Any, Callable[..., Any]] = {
+    **{function: _sampler(function) for function in _SAMPLERS},
+    **{getattr(Tensor, method): _fill(method) for method in _FILLS},
+    **{
+        getattr(torch, name): functools.partial(recurrent.layers, cell)
+        for name, cell in recurrent.CELLS.items()
+    },
+    **{
+        getattr(torch, f"{name}_cell"): functools.partial(recurrent.single_step, cell)
+        for name, cell in recurrent.CELLS.items()
+    },
+    torch.rand_like: _like("uniform_"),
+    torch.randn_like: _like("normal_"),
+    torch.randint_like: _like("random_"),
+    torch.dropout: lambda draws, input, p, train: draws.dropout(input, p, train),
+    F.dropout: _dropout,
+    F.dropout1d: functools.partial(_dropout, spatial=1),
+    F.dropout2d: functools.partial(_dropout, spatial=2),
+    F.dropout3d: functools.partial(_dropout, spatial=3),
+    F.scaled_dot_product_attention: _attention,
+    F.binary_cross_entropy: _binary_cross_entropy,
+    # vmap's wrapper always says no.
+    Tensor.requires_grad.__get__: lambda draws, tensor: torch.func.debug_unwrap(tensor).requires_grad,  # type: ignore[attr-defined]
+}
+# Written in Python on top of calls that have a rule.
+_COMPOSITES = (F.multi_head_attention_forward, F.gumbel_softmax)

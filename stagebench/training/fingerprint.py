@@ -1,0 +1,83 @@
+"""Decides from their Python state whether two runs take the same step."""
+
+import hashlib
+import types
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import torch
+
+from stagebench.training.guard import Snapshot
+from stagebench.training.reach import PLAIN, is_library_class
+from stagebench.training.state import RunState
+from stagebench_kernels.attention.pattern import Pattern
+
+_LARGEST_HASHED = 1 << 20
+
+
+def outline(state: RunState, snapshot: Snapshot) -> Hashable:
+    """Equal for runs that differ at most in the contents of their tensors and patterns."""
+    position = snapshot.reach.position
+    holders = [
+        # A module's hooks are keyed by a serial number, which says nothing about them.
+        (
+            ()
+            if type(holder.target) is OrderedDict and _numbered(holder.contents)
+            else tuple(holder.contents),
+            tuple([_token(value, position) for value in holder.contents.values()]),
+        )
+        for holder in snapshot.reach.holders
+    ]
+    described = {id(holder.owner) for holder in snapshot.reach.holders}
+    objects = [_kind(value, id(value) in described) for value in snapshot.reach.objects]
+    columns = [(column.shape[1:], column.dtype) for column in state.data]
+    return tuple(holders), tuple(objects), tuple(columns), tuple(state.loss.keywords)
+
+
+def constants(snapshot: Snapshot) -> Hashable:
+    """Equal for runs of one outline that differ only in parameters, buffers and their modules' patterns."""
+    modules = {id(module) for module in snapshot.modules}
+    patterns = [
+        value
+        for holder in snapshot.reach.holders
+        if id(holder.owner) not in modules
+        for value in holder.contents.values()
+        if type(value) is Pattern
+    ]
+    return (*patterns, *(_digest(array) for array in snapshot.reach.arrays if not snapshot.owns(array)))
+
+
+def _numbered(contents: dict[Any, Any]) -> bool:
+    return all(type(key) is int and callable(value) for key, value in contents.items())
+
+
+def _token(value: Any, position: dict[int, int]) -> Hashable:
+    kind: type = type(value)
+    return (kind, value) if kind in PLAIN else position.get(id(value), kind)
+
+
+def _kind(value: Any, described: bool) -> Hashable:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.dtype, value.requires_grad
+    if isinstance(value, np.ndarray):
+        return value.shape, value.dtype
+    if isinstance(value, Pattern):
+        return value.shape, value.pair_count
+    if isinstance(value, types.FunctionType):
+        return value.__code__
+    if isinstance(value, types.BuiltinMethodType | types.MethodWrapperType):
+        return value.__name__
+    if described:  # a class made inside make_model is new for each run, and its contents describe it
+        cls: type = type(value)
+        return cls if is_library_class(cls) else cls.__qualname__
+    return value if isinstance(value, Hashable) else id(value)
+
+
+def _digest(array: Any) -> Hashable:
+    if isinstance(array, np.ndarray):
+        return id(array) if array.nbytes > _LARGEST_HASHED else hashlib.sha1(array.tobytes()).digest()
+    if array.layout is not torch.strided or array.nbytes > _LARGEST_HASHED:
+        return id(array)
+    return _digest(array.detach().cpu().flatten().clone().view(torch.uint8).numpy())

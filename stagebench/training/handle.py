@@ -1,0 +1,341 @@
+"""A run as the user sees it: in progress (`Handle`) and finished (`Run`)."""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from stagebench.training import optimizers
+from stagebench.training.mistakes import reported
+from stagebench.training.reach import Opaque
+from stagebench.training.recipe import (
+    Job,
+    Recipe,
+    call_with,
+    check_count,
+    keywords_of,
+    named_by,
+    parameters_of,
+)
+from stagebench.training.start import Starter, bind_loss, check_model, clip_of
+from stagebench.training.state import RunState, derive_key
+from stagebench.training.streams import Stream, capture
+from stagebench.training.trainer import Lane, Ledger, Trainer
+from stagebench_kernels.errors import InputError
+
+
+@dataclass(frozen=True)
+class Cost:
+    parameters: int  # of the final model
+    flops_per_step: int  # of the last stage's step on a full batch
+    training_flops: int  # of every step and closure call, those of forks and spawned runs included
+    activation_bytes: int  # kept for the backward pass, in the stage that keeps most
+    wall_s: float  # the run's own time, with an equal share of each stack that it was in
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    seed: int
+    config: dict[str, Any]
+    model: nn.Module = field(repr=False)  # in evaluation mode
+    evaluated: nn.Module = field(repr=False)  # the model, unless the idea put other weights forward
+    losses: list[float] = field(repr=False)  # one per step, up to the first that is not finite
+    diverged: bool
+    engine: str  # the slowest that any of its stages needed
+    notes: dict[str, Any] = field(repr=False)
+    observations: list[Any] = field(repr=False)
+    cost: Cost = field(repr=False)
+
+
+class _Diverged(BaseException):
+    """Ends the procedure of a run whose weights are no longer worth looking at."""
+
+
+class Handle(Opaque):
+    """A run in progress, as a procedure or an `after_step` gets it."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        starter: Starter,
+        recipe: Recipe,
+        offered: Mapping[str, Any],
+        lane: Lane,
+        stream: Stream,
+    ) -> None:
+        self.config: dict[str, Any] = {}
+        self.notes: dict[str, Any] = {}  # for the idea's own use; it reaches the finished run
+        self.observations: list[Any] = []
+        self._trainer, self._starter, self._recipe = trainer, starter, recipe
+        self._offered = dict(offered)
+        self._lane, self._state, self._stream = lane, lane.state, stream
+        self._evaluated: nn.Module | None = None
+        self._report: Callable[[float], None] | None = None  # only the main run has one
+        self._training = False
+        self._spawned = 0
+
+    @property
+    def seed(self) -> int:
+        return self._offered["seed"]
+
+    @property
+    def model(self) -> nn.Module:
+        return self._state.model
+
+    @property
+    def evaluated(self) -> nn.Module:
+        """The module that metrics are measured on: the model, until something else is assigned."""
+        return self.model if self._evaluated is None else self._evaluated
+
+    @evaluated.setter
+    def evaluated(self, module: nn.Module) -> None:
+        if not isinstance(module, nn.Module):
+            raise InputError(f"run.evaluated must be a torch.nn.Module, not {type(module).__name__}")
+        self._evaluated = None if module is self.model else module
+
+    @property
+    def data(self) -> tuple[Tensor, ...]:
+        """The training data, which other runs share: do not write to it."""
+        return self._state.data
+
+    @property
+    def step(self) -> int:
+        """The steps taken so far."""
+        return self._state.step
+
+    @property
+    def steps(self) -> int:
+        """The budget: epochs times steps per epoch."""
+        return self._state.steps
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self._state.order.steps_per_epoch
+
+    @property
+    def epochs(self) -> int:
+        return self._recipe.epochs
+
+    @property
+    def losses(self) -> list[float]:
+        return self._state.losses
+
+    @property
+    def diverged(self) -> bool:
+        return self._state.diverged
+
+    def batch(self, step: int | None = None) -> tuple[Tensor, ...]:
+        """A copy of the batch of any step, by default the next."""
+        return self._state.batch(step)
+
+    def train(
+        self, steps: int | None = None, *, epochs: int | None = None, lr_factor: float | Sequence[float] = 1.0
+    ) -> None:
+        """Trains for some steps or epochs; by default for one step per factor, or the rest of the budget.
+
+        `lr_factor` multiplies every group's rate, on top of the schedule. If the run diverges, its procedure
+        ends here; a fork or a spawned run only stops, with `diverged` set.
+        """
+        self._check_idle("train")
+        factors = self._lr_factors(steps, epochs, lr_factor)
+        if len(factors) and not self.diverged:
+            self._training = True
+            with self._trainer.streams.using(self._stream), torch.enable_grad():
+                self._advance(factors)
+            self._training = False
+        if self.diverged and self._report is not None:
+            raise _Diverged
+
+    def fork(self) -> "Handle":
+        """An independent copy, optimiser included, that meets the same batches and random draws."""
+        self._check_idle("fork")
+        state = self._state
+        memo: dict[int, Any] = {}
+        model = copy.deepcopy(state.model, memo)
+        optimizer = optimizers.copy_optimizer(state.optimizer, memo)
+        copied = dataclasses.replace(
+            state, model=model, optimizer=optimizer, losses=[*state.losses], compiled=None
+        )
+        fork = self._offspring(self._recipe, self._offered, copied, self._trainer.streams.copy(self._stream))
+        fork.notes, fork._evaluated = copy.deepcopy((self.notes, self._evaluated), memo)
+        return fork
+
+    def spawn(
+        self, make_model: Any = None, *, loss: Any = None, epochs: int | None = None, **values: Any
+    ) -> "Handle":
+        """A new run on the same data, such as a teacher, with streams of its own. This run pays for it."""
+        self._check_idle("spawn")
+        given = {"make_model": make_model, "loss": loss, "epochs": epochs}
+        changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        recipe = dataclasses.replace(self._recipe, after_step=None, initialise=None, **changes)
+        recipe.check([values])
+        self._spawned += 1
+        job = Job(self.config, derive_key(self._state.seed, "spawn", self._spawned) >> 1)
+        offered, stream = {**self._offered, **values}, Stream()
+        with self._trainer.streams.using(stream):
+            return self._offspring(
+                recipe, offered, self._starter.start(recipe, job, offered, self.data), stream
+            )
+
+    def replace(self, model: nn.Module, source: Callable[[str], Any] | None = None) -> None:
+        """Goes on with another model. A parameter inherits the optimiser state of the one with its name.
+
+        `source(name)` may give another old name, (old name, index) for a part, or None for a fresh start.
+        """
+        self._check_idle("replace")
+        check_model(model).to(self.data[0].device)
+        origins = optimizers.find_origins(dict(self.model.named_parameters()), model, source)
+        self._state.model = model
+        self._rebuild_optimizer(origins)
+
+    def set(self, loss: Callable[..., Tensor] | None = None, **values: Any) -> None:
+        """Changes the loss, or lr, wd, clip or any keyword that the functions name, from the next step on."""
+        self._check_idle("set")
+        recipe = self._recipe if loss is None else dataclasses.replace(self._recipe, loss=loss)
+        recipe.check([values])
+        self._recipe = recipe
+        self._offered.update(values)
+        self._state.loss = bind_loss(recipe.loss, len(self.data), self._offered)
+        self._state.clip = clip_of(self._offered)
+        named = keywords_of(recipe.optimizer, 1) if callable(recipe.optimizer) else list(values)
+        if not values.keys().isdisjoint(["lr", "wd", *named]):
+            self._rebuild_optimizer()
+
+    def _check_idle(self, method: str) -> None:
+        if self._training:
+            raise InputError(f"run.{method} belongs in a procedure, between two calls of run.train")
+
+    def _offspring(
+        self, recipe: Recipe, offered: Mapping[str, Any], state: RunState, stream: Stream
+    ) -> "Handle":
+        handle = Handle(self._trainer, self._starter, recipe, offered, Lane(state, self._lane.ledger), stream)
+        handle.config = self.config
+        return handle
+
+    def _rebuild_optimizer(self, origins: optimizers.Origins | None = None) -> None:
+        if origins is None:
+            origins = {id(parameter): (parameter, ...) for parameter in self.model.parameters()}
+        rebuilt = optimizers.build_optimizer(self._recipe, self.model, self._offered)
+        optimizers.carry_state(self._state.optimizer, rebuilt, origins)
+        self._state.optimizer = rebuilt
+
+    def _lr_factors(self, steps: int | None, epochs: int | None, lr_factor: Any) -> np.ndarray:
+        factors = np.asarray(lr_factor, dtype=np.float64)
+        if steps is not None and epochs is not None:
+            raise InputError("give run.train steps or epochs, not both")
+        if epochs is not None:
+            check_count("epochs", epochs, least=0)
+            steps = epochs * self.steps_per_epoch
+        if steps is None:
+            steps = len(factors) if factors.ndim else max(self.steps - self.step, 0)
+        check_count("steps", steps, least=0)
+        if factors.shape not in ((), (steps,)):
+            raise InputError(f"lr_factor must be one number or {steps}, one per step, not {factors.size}")
+        factors = _checked(np.full(steps, factors), self.step)
+        if (schedule := self._recipe.schedule) is not None:
+            named, planned = named_by(schedule, 2, self._offered), range(self.step, self.step + steps)
+            with reported(schedule):
+                factors *= _checked(
+                    np.array([float(schedule(i, self.steps, **named)) for i in planned]), self.step
+                )
+        return factors
+
+    def _advance(self, factors: np.ndarray) -> None:
+        state, lane, recipe = self._state, self._lane, self._recipe
+        if recipe.procedure is not None and not optimizers.is_current(state.optimizer, self.model):
+            self._rebuild_optimizer()
+        lane.hook = None if recipe.after_step is None else self._bound_hook(recipe.after_step)
+        self._trainer.admit(lane)
+        observed = self._report is not None and recipe.observe is not None
+        end = state.step + len(factors)
+        while state.step < end and not state.diverged:
+            size = self._trainer.chunk_size(lane)
+            if observed:
+                size = min(size, self.steps_per_epoch - state.step % self.steps_per_epoch)
+            self._trainer.advance(lane, factors[state.step - end :][:size])
+            if self._report is not None:
+                self._report(state.step / state.steps)
+            if observed and state.step % self.steps_per_epoch == 0:
+                self._observe()
+        lane.hook = None  # it refers back to this handle
+
+    def _bound_hook(self, after_step: Callable[..., Any]) -> Callable[[], None]:
+        first = [parameter.name for parameter in parameters_of(after_step)[:1]]
+        subject = self if first == ["run"] else self.model
+        named = named_by(after_step, 1, {**self._offered, "run": self, "steps": self.steps, "step": 0})
+
+        def hook() -> None:
+            if "step" in named:
+                named["step"] = self.step - 1
+            with torch.no_grad(), reported(after_step):
+                after_step(subject, **named)
+
+        return hook
+
+    def _observe(self) -> None:
+        if self._recipe.observe is not None and not self.diverged:
+            before = capture(self.data[0].device)
+            with _evaluation_mode(self.evaluated), torch.no_grad():
+                self.observations.append(self._recipe.observe(self))
+            before.restore()
+
+
+def carry_out(
+    trainer: Trainer, starter: Starter, recipe: Recipe, job: Job, report: Callable[[float], None]
+) -> Run:
+    """One whole run. It is called in a coroutine, and leaves the run's `wall_s` to the scheduler."""
+    stream = Stream()
+    trainer.streams.use(stream)
+    with reported():
+        offered = {**(recipe.extras(job.seed) if recipe.extras else {}), **job.config, "seed": job.seed}
+        state = starter.start(recipe, job, offered, starter.data(job, offered))
+        trainer.memory.require(state)
+        lane = Lane(state, Ledger(trainer.admission.candidates(stepwise=False)[0]))
+        run = Handle(trainer, starter, recipe, offered, lane, stream)
+        run.config, run._report = dict(job.config), report
+        with suppress(_Diverged):
+            if recipe.procedure is None:
+                run.train()
+            else:
+                call_with(recipe.procedure, offered, run)
+        if run.step % run.steps_per_epoch or not run.step:
+            run._observe()
+    profile = lane.profile
+    cost = Cost(
+        parameters=sum(parameter.numel() for parameter in run.model.parameters()),
+        flops_per_step=round(profile.flops * state.order.batch_size / profile.rows) if profile else 0,
+        training_flops=round(lane.ledger.flops),
+        activation_bytes=lane.ledger.largest_activations,
+        wall_s=math.nan,
+    )
+    run.model.eval()
+    if run.evaluated is not run.model:
+        run.evaluated.eval()
+    results = (run.losses, run.diverged, lane.ledger.engine, run.notes, run.observations)
+    return Run(job.seed, run.config, run.model, run.evaluated, *results, cost)
+
+
+def _checked(factors: np.ndarray, first_step: int) -> np.ndarray:
+    wrong = np.flatnonzero(~(np.isfinite(factors) & (factors > -1e-12)))
+    if len(wrong):
+        step, factor = first_step + wrong[0], factors[wrong[0]]
+        raise InputError(f"the lr factor of step {step} is {factor}, not a finite number of at least 0")
+    return factors
+
+
+@contextmanager
+def _evaluation_mode(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training

@@ -1,0 +1,206 @@
+"""Builds a run's optimiser, and carries its state over to a fork or to another model."""
+
+import copy
+import numbers
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stagebench.training.mistakes import reported
+from stagebench.training.recipe import Recipe, call_with, check_rate, keywords_of
+from stagebench.training.state import BuiltinOptimizer, Slot
+from stagebench_kernels.errors import InputError
+
+Optimizer = BuiltinOptimizer | list[Any]
+Origins = dict[int, tuple[nn.Parameter, Any]]  # id of a new parameter -> the old one, and an index into it
+
+DEFAULT_LR = 1e-3
+_DEFAULT_WD = {"adam": 0.0, "adamw": 0.01, "sgd": 0.0}  # as in torch.optim
+
+
+def build_optimizer(recipe: Recipe, model: nn.Module, offered: Mapping[str, Any]) -> Optimizer:
+    if isinstance(recipe.optimizer, str):
+        return _builtin(recipe.optimizer, recipe, model, offered)
+    with reported(recipe.optimizer):
+        optimizers = _own(recipe.optimizer, model, offered)
+    # A hook or a procedure may hold on to the object, say through a scheduler, so there it must stay in use.
+    if recipe.after_step is None and recipe.procedure is None and len(optimizers) == 1:
+        return _as_builtin(optimizers[0], model) or optimizers
+    return optimizers
+
+
+def _builtin(rule: str, recipe: Recipe, model: nn.Module, offered: Mapping[str, Any]) -> BuiltinOptimizer:
+    optimizer = BuiltinOptimizer(rule)
+    if rule == "sgd":
+        optimizer.momentum = check_rate("momentum", offered.get("momentum", optimizer.momentum))
+    else:
+        optimizer.eps = check_rate("eps", offered.get("eps", optimizer.eps))
+        betas = offered.get("betas", optimizer.betas)
+        if not (isinstance(betas, tuple | list) and len(betas) == 2 and all(0 <= beta < 1 for beta in betas)):
+            raise InputError(f"betas must be a pair in [0, 1), as in betas=[(0.9, 0.99)], not {betas!r}")
+        optimizer.betas = (float(betas[0]), float(betas[1]))
+    default = (float(offered.get("lr", DEFAULT_LR)), float(offered.get("wd", _DEFAULT_WD[rule])))
+    rates = {}
+    if (groups := recipe.groups) is not None:
+        with reported(groups):
+            rates = _group_rates(call_with(groups, offered, model), model, default)
+    for name, parameter in model.named_parameters():
+        may_thaw = recipe.after_step is not None and parameter.is_floating_point()
+        if parameter.requires_grad or may_thaw:
+            optimizer.slots[name] = _slot(parameter, *rates.get(id(parameter), default))
+    return optimizer
+
+
+def _slot(parameter: nn.Parameter, lr: float, wd: float) -> Slot:
+    return Slot(parameter, lr, wd, parameter.new_zeros(parameter.shape), parameter.new_zeros(parameter.shape))
+
+
+def _group_rates(
+    groups: Any, model: nn.Module, default: tuple[float, float]
+) -> dict[int, tuple[float, float]]:
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    rates = {}
+    for group in [groups] if isinstance(groups, Mapping) else groups:
+        if not isinstance(group, Mapping) or not {"params"} <= set(group) <= {"params", "lr", "wd"}:
+            given = list(group) if isinstance(group, Mapping) else type(group).__name__
+            raise InputError(f"a group is a dict with 'params' and optionally 'lr' and 'wd', not {given}")
+        rate = (check_rate("lr", group.get("lr", default[0])), check_rate("wd", group.get("wd", default[1])))
+        for parameter in [group["params"]] if isinstance(group["params"], Tensor) else group["params"]:
+            if id(parameter) not in names:
+                raise InputError("a group holds something that is not one of the model's parameters")
+            if id(parameter) in rates:
+                raise InputError(f"the parameter {names[id(parameter)]} is in two groups")
+            rates[id(parameter)] = rate
+    return rates
+
+
+def _own(make: Callable[..., Any], model: nn.Module, offered: Mapping[str, Any]) -> list[Any]:
+    named = keywords_of(make, 1)
+    unnamed = {key: offered[key] for key in ("lr", "wd") if key in offered and key not in named}
+    if isinstance(make, type) and issubclass(make, torch.optim.Optimizer):
+        renamed = {"weight_decay": offered["wd"]} if "wd" in offered else {}
+        made = call_with(make, {**offered, **renamed}, model.parameters())
+    else:
+        made = call_with(make, offered, model)
+    optimizers = list(made) if isinstance(made, tuple | list) else [made]
+    if not optimizers or not all(
+        hasattr(each, "step") and hasattr(each, "param_groups") for each in optimizers
+    ):
+        raise InputError(
+            f"optimizer must return a torch.optim.Optimizer or several, not {type(made).__name__}"
+        )
+    stepped = (p for each in optimizers for group in each.param_groups for p in group["params"])
+    if {id(p) for p in stepped if p.requires_grad} - set(map(id, model.parameters())):
+        raise InputError("the optimizer holds a parameter that is not the model's; make it part of the model")
+    for key, value in unnamed.items():
+        option = "weight_decay" if key == "wd" else key
+        groups = optimizers[0].param_groups
+        # Where groups differ, nothing tells which of them meant to follow the grid.
+        if len(optimizers) > 1 or any(
+            option not in each or each[option] != groups[0][option] for each in groups
+        ):
+            raise InputError(
+                f"the grid has {key!r}, so the optimizer function must name it and say where it goes"
+            )
+        for group in groups:
+            group[option] = value
+    return optimizers
+
+
+def _as_builtin(stock: Any, model: nn.Module) -> BuiltinOptimizer | None:
+    """An untouched Adam, AdamW or SGD as the built-in one, which the fast engines fuse into their step."""
+    rule = {torch.optim.Adam: "adam", torch.optim.AdamW: "adamw", torch.optim.SGD: "sgd"}.get(type(stock))
+    hooked = rule and (stock._optimizer_step_pre_hooks or stock._optimizer_step_post_hooks)
+    if rule is None or hooked or stock.state or "step" in vars(stock):
+        return None
+    first = stock.param_groups[0]
+    optimizer = BuiltinOptimizer("adamw" if first.get("decoupled_weight_decay") else rule)
+    optimizer.betas = first.get("betas", optimizer.betas)
+    optimizer.eps, optimizer.momentum = first.get("eps", optimizer.eps), first.get("momentum", 0.0)
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    for group in stock.param_groups:
+        shared = all(
+            group.get(k) == first.get(k) for k in ("betas", "eps", "momentum", "decoupled_weight_decay")
+        )
+        variant = any(group.get(key) for key in ("amsgrad", "nesterov", "dampening", "maximize"))
+        plain = all(isinstance(value, numbers.Real) for value in (group["lr"], *optimizer.betas))
+        if not shared or variant or not plain or any(id(each) not in names for each in group["params"]):
+            return None
+        for each in group["params"]:
+            optimizer.slots[names[id(each)]] = _slot(each, float(group["lr"]), float(group["weight_decay"]))
+    # Clipping covers all of the model's gradients, and the fused step sees only those in its slots.
+    complete = all(name in optimizer.slots for name, each in model.named_parameters() if each.requires_grad)
+    return optimizer if complete else None
+
+
+def is_current(optimizer: Optimizer, model: nn.Module) -> bool:
+    """Whether the slots still match the model, which a procedure may have changed in place."""
+    if not isinstance(optimizer, BuiltinOptimizer):
+        return True
+    parameters = dict(model.named_parameters())
+    return all(name in optimizer.slots for name, each in parameters.items() if each.requires_grad) and all(
+        parameters.get(name) is slot.parameter and slot.first.shape == slot.parameter.shape
+        for name, slot in optimizer.slots.items()
+    )
+
+
+def find_origins(old: Mapping[str, Any], model: nn.Module, source: Callable[[str], Any] | None) -> Origins:
+    """For each of the model's parameters, the old one whose optimiser state it inherits."""
+    kept = {id(parameter) for parameter in old.values()}
+    origins: Origins = {}
+    for name, parameter in model.named_parameters():
+        answer = name if source is None else source(name)
+        old_name, index = answer if isinstance(answer, tuple) else (answer, ...)
+        if answer == name and id(parameter) in kept:
+            origins[id(parameter)] = (parameter, ...)
+        elif old_name in old and old[old_name][index].shape == parameter.shape:
+            origins[id(parameter)] = (old[old_name], index)
+        elif answer not in (name, None):
+            found = (
+                f"the shape {list(old[old_name][index].shape)}" if old_name in old else "no such parameter"
+            )
+            raise InputError(f"{name} {list(parameter.shape)} cannot inherit from {old_name}: found {found}")
+    return origins
+
+
+def carry_state(old: Optimizer, new: Optimizer, origins: Origins) -> None:
+    if isinstance(old, BuiltinOptimizer) and isinstance(new, BuiltinOptimizer):
+        slots = {id(slot.parameter): slot for slot in old.slots.values()}
+        for slot in new.slots.values():
+            parameter, index = origins.get(id(slot.parameter), (None, ...))
+            if (origin := slots.get(id(parameter))) and origin.first[index].shape == slot.first.shape:
+                slot.first.copy_(origin.first[index])
+                slot.second.copy_(origin.second[index])
+                slot.count = origin.count
+        return
+    for before, after in zip(_nested(old), _nested(new), strict=False):
+        for each in (each for group in after.param_groups for each in group["params"]):
+            parameter, index = origins.get(id(each), (None, ...))
+            if parameter is not None and parameter in before.state:
+                entries = before.state[parameter].items()
+                after.state[each] = {key: _inherit(value, parameter, index) for key, value in entries}
+
+
+def _inherit(value: Any, parameter: Tensor, index: Any) -> Any:
+    shaped = isinstance(value, Tensor) and value.shape == parameter.shape
+    return value[index].clone() if shaped else copy.deepcopy(value)
+
+
+def copy_optimizer(optimizer: Optimizer, memo: dict[int, Any]) -> Optimizer:
+    """A deep copy. torch.optim's own would drop a wrapper's attributes, such as its inner optimiser."""
+    originals = list(_nested(optimizer))
+    for original in originals:
+        memo[id(original)] = object.__new__(type(original))
+    for original in originals:
+        vars(memo[id(original)]).update(copy.deepcopy(vars(original), memo))
+    return copy.deepcopy(optimizer, memo)
+
+
+def _nested(optimizer: Optimizer) -> Iterator[Any]:
+    for each in optimizer if isinstance(optimizer, list) else ():
+        yield each
+        yield from _nested(
+            [value for value in vars(each).values() if isinstance(value, torch.optim.Optimizer)]
+        )

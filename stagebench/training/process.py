@@ -1,0 +1,81 @@
+"""What training borrows from the whole process, and gives back: generators, threads and the gradient mode."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from stagebench.training.streams import Streams, capture
+from stagebench_kernels.errors import InputError
+
+_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
+
+
+def _began_as_a_fork() -> bool:
+    try:
+        return bool(
+            int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6]) & _FORKED_WITHOUT_EXEC
+        )
+    except OSError:
+        return False
+
+
+_generators = threading.RLock()  # calls from several threads take turns with the global generators
+_forked = _began_as_a_fork()
+
+
+def _after_fork() -> None:
+    global _generators, _forked
+    _generators, _forked = threading.RLock(), True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def resolve_device(name: str | torch.device) -> torch.device:
+    if str(name).partition(":")[0] not in ("cpu", "cuda"):
+        raise InputError(f"unknown device {name!r}: use cpu or cuda")
+    if str(name).startswith("cpu"):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        cause = "finds no GPU" if torch.version.cuda else "was built without CUDA"
+        raise InputError(
+            f"the device cuda needs an NVIDIA GPU, and PyTorch {torch.__version__} {cause}; use cpu"
+        )
+    torch.cuda.init()
+    index = str(name).partition(":")[2] or str(torch.cuda.current_device())
+    if not index.isdigit() or int(index) >= torch.cuda.device_count():
+        raise InputError(f"there is no device {name}: this machine has {torch.cuda.device_count()} GPUs")
+    return torch.device("cuda", int(index))
+
+
+@contextmanager
+def torch_threads(count: int | None) -> Iterator[None]:
+    """Sets PyTorch's thread count for the block. None leaves it alone."""
+    previous = torch.get_num_threads()
+    if _forked:  # OpenMP's workers do not survive a fork, and it would wait for them for ever
+        count = 1
+    if count is None or count == previous:
+        yield
+        return
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(previous)
+
+
+@contextmanager
+def borrowed(streams: Streams, threads: int) -> Iterator[None]:
+    """Inside, the runs own the process. Outside, the caller finds everything as it was."""
+    with _generators, torch_threads(threads), torch.inference_mode(False), torch.enable_grad():
+        callers = capture(streams.device)
+        try:
+            yield
+        finally:
+            streams.use(None)
+            callers.restore()

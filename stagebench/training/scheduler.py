@@ -1,0 +1,154 @@
+"""Runs each run's Python as a coroutine on the calling thread, and the heavy work beside or between them.
+
+A run waits in one of two ways: for a call on the thread pool (native), or for its turn in a stack (vmap).
+"""
+
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import greenlet
+import torch
+
+from stagebench.training.streams import Streams
+
+_LARGEST_WAVE = 256
+_LARGEST_STACK_BYTES = 1 << 28  # on a CPU, larger stacks only fall out of the caches
+
+Serve = Callable[[list[Any]], list[Any]]  # requests -> their results
+
+
+@dataclass(eq=False)
+class Task:
+    coroutine: Any
+    seconds: float = 0.0  # its own Python, its calls on the pool and its share of each stack
+    bytes: int = 0  # its working memory, once known
+
+
+class Scheduler:
+    def __init__(self, threads: int, streams: Streams, memory: int) -> None:
+        self.stop = threading.Event()
+        self.alone = False  # one run at a time, each to its end, as on the eager engine
+        self.task: Task  # the one that is running
+        self._threads = threads
+        self._streams = streams
+        self._memory = memory // 2
+        cpu = streams.device.type == "cpu"
+        self._stack_memory = min(self._memory, _LARGEST_STACK_BYTES) if cpu else self._memory
+        self._pool: ThreadPoolExecutor | None = None
+        self._tasks: set[Task] = set()
+        self._ready: deque[tuple[Task, Any]] = deque()
+        self._returned: queue.SimpleQueue[tuple[Task, Any]] = queue.SimpleQueue()
+        self._on_pool = 0
+        self._stacks: dict[tuple[Serve, Hashable], list[tuple[Task, Any]]] = {}
+
+    def run(self, bodies: Iterator[Callable[[], Any]]) -> Iterator[tuple[Any, float]]:
+        """Yields what each body returns, and the seconds that it took, in the order that they finish."""
+        body = next(bodies, None)
+        while body is not None or self._tasks:
+            if self._ready:
+                task, answer = self._ready.popleft()
+            # Before the returned runs, or the pool would stand empty while a wave of them is scored.
+            elif body is not None and self._has_room():
+                task, answer = Task(greenlet.greenlet(lambda _, body=body: body())), None
+                self._tasks.add(task)
+                body = next(bodies, None)
+            elif self._stacks and self._returned.empty():
+                self._serve_stacks()
+                continue
+            else:
+                task, answer = self._take_returned()
+            result = self._resume(task, answer)
+            if task.coroutine.dead:
+                self._tasks.remove(task)
+                self._streams.current = None  # nobody will draw from it again
+                yield result, task.seconds
+
+    def close(self) -> None:
+        """Stops the pool and unwinds the unfinished runs."""
+        self.stop.set()
+        if self._pool is not None:
+            self._pool.shutdown(cancel_futures=True)
+        for task in self._tasks:
+            if not task.coroutine.dead:
+                task.coroutine.parent = greenlet.getcurrent()
+                task.coroutine.throw()
+
+    def offload(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls a function that releases the GIL on the pool, and lets other runs go on meanwhile."""
+        task = self.task
+
+        def call() -> None:
+            start = time.perf_counter()
+            try:
+                answer = function(*arguments)
+            except BaseException as error:
+                answer = error
+            self._returned.put((task, (answer, time.perf_counter() - start)))
+
+        if self._pool is None:
+            self._pool = ThreadPoolExecutor(self._threads, thread_name_prefix="stagebench")
+        self._pool.submit(call)
+        if self.alone:  # still on the pool, so that this thread can answer Ctrl-C
+            return _unwrap(self._returned.get()[1][0])
+        self._on_pool += 1
+        return self._suspend()
+
+    def stack(self, serve: Serve, key: Hashable, request: Any) -> Any:
+        """Waits until no run can go on; `serve` then answers all requests with this key in one call."""
+        if self.alone:
+            return serve([request])[0]
+        self._stacks.setdefault((serve, key), []).append((self.task, request))
+        return self._suspend()
+
+    def _has_room(self) -> bool:
+        if not self._tasks:
+            return True
+        sizes = [task.bytes for task in self._tasks]
+        fits = sum(sizes) + max(sizes) <= (self._stack_memory if self._stacks else self._memory)
+        # A thread that finishes finds its next call queued, even while this one is busy with a set-up.
+        return fits and not self.alone and self._on_pool < 2 * self._threads and len(sizes) < _LARGEST_WAVE
+
+    def _take_returned(self) -> tuple[Task, Any]:
+        task, (answer, seconds) = self._returned.get()
+        self._on_pool -= 1
+        task.seconds += seconds
+        return task, answer
+
+    def _serve_stacks(self) -> None:
+        stacks, self._stacks = self._stacks, {}
+        for (serve, _), members in stacks.items():
+            start = time.perf_counter()
+            answers = serve([request for _, request in members])
+            share = (time.perf_counter() - start) / len(members)
+            for (task, _), answer in zip(members, answers, strict=True):
+                task.seconds += share
+                self._ready.append((task, answer))
+
+    def _resume(self, task: Task, answer: Any) -> Any:
+        self.task = task
+        task.coroutine.parent = greenlet.getcurrent()
+        start = time.perf_counter()
+        result = task.coroutine.switch(answer)
+        task.seconds += time.perf_counter() - start
+        return result
+
+    def _suspend(self) -> Any:
+        # Coroutines share the thread's gradient mode and the process's generators.
+        stream, gradients = self._streams.current, torch.is_grad_enabled()
+        torch.set_grad_enabled(True)
+        answer = self.task.coroutine.parent.switch(None)
+        torch.set_grad_enabled(gradients)
+        self._streams.use(stream)
+        return _unwrap(answer)
+
+
+def _unwrap(answer: Any) -> Any:
+    if isinstance(answer, BaseException):
+        raise answer
+    return answer
