@@ -50,22 +50,27 @@ def changed(sources: Sequence[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tens
     return [(now, then) for now, then in sources if not (torch.equal(now, then) or same(now, then))]
 
 
-def record(
-    step: Step,
-    batch_size: int,
-    inside: AbstractContextManager[Any] | None = None,
-) -> Recording:
+def record(step: Step, batch_size: int, inside: AbstractContextManager[Any] | None = None) -> Recording:
     """Raises Unsupported. `inside` is entered within the recorder, so it sees each call first."""
+    return record_sizes(step, [batch_size], inside)[0]
+
+
+def record_sizes(
+    step: Step, batch_sizes: Sequence[int], inside: AbstractContextManager[Any] | None = None
+) -> list[Recording]:
+    """The recordings that one run takes turns with. What any of them writes is a constant in none."""
     if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in step.parameters):
         raise Unsupported("a parameter has a gradient hook")
-    recording, written = _record(step, [], batch_size, inside)
-    if written:
-        # They were taken for constants until the write, so the step is recorded again.
-        buffers = [buffer for buffer in step.buffers if address(buffer) in written]
-        recording, written = _record(step, buffers, batch_size, inside)
-    if written:
-        raise Unsupported("the step writes to a tensor that is no buffer of the model")
-    return recording
+    varying: set[int] = set()
+    while True:
+        buffers = [buffer for buffer in step.buffers if address(buffer) in varying]
+        attempts = [_record(step, buffers, size, inside) for size in batch_sizes]
+        written = {place for _, places in attempts for place in places}
+        if not written:
+            return [recording for recording, _ in attempts]
+        if not written <= set(map(address, step.buffers)):
+            raise Unsupported("the step writes to a tensor that is no buffer of the model")
+        varying |= written  # they were taken for constants until the write, so the step is recorded again
 
 
 def _record(

@@ -14,7 +14,7 @@ from stagebench.training.state import BuiltinOptimizer, RunState
 from stagebench_kernels import _native
 from stagebench_kernels.compiler.binding import Binding, Compiled, as_column, require_exact
 from stagebench_kernels.compiler.planning.plan import build_plan
-from stagebench_kernels.compiler.recording import Recording, Step, changed, record
+from stagebench_kernels.compiler.recording import Recording, Step, changed, record, record_sizes
 from stagebench_kernels.compiler.stand_ins import require_plain
 from stagebench_kernels.errors import Unsupported
 from stagebench_kernels.source import definition_line
@@ -80,7 +80,7 @@ def admit(run: RunState) -> None:
         for tensor in run.data:
             require_plain(tensor)
         columns = list(map(as_column, run.data))
-        recordings = [record(step, size) for size in (full, short) if size]
+        recordings = record_sizes(step, [size for size in (full, short) if size])
         bindings = {each.batch_size: _checked(run, each, step, columns) for each in recordings}
     except Unsupported as refusal:
         raise Unsupported(refusal.reason, refusal.where or definition_line(run.loss.function)) from refusal
