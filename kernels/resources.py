@@ -2,12 +2,18 @@
 
 import math
 import os
+import resource
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 CGROUPS = Path("/sys/fs/cgroup")
 PROC = Path("/proc")
+# Of versions 2 and 1. In version 1, only the keys with `total_` count a group's children, as its usage does.
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", ("active_file", "inactive_file")),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+)
 
 
 def usable_cores() -> int:
@@ -21,15 +27,18 @@ def usable_cores() -> int:
 
 
 def available_memory() -> int:
-    """The bytes that can still be allocated without swapping or meeting the container's limit."""
+    """The bytes that can still be allocated without swapping, within the container's limit and `ulimit`."""
     available = 1024 * _figure(PROC / "meminfo", "MemAvailable:") or _physical_memory()
     for group in _control_groups("memory"):
-        for names in (("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes")):
-            figures = _words(*(group / name for name in names))
+        for limit, usage, cache_keys in _MEMORY_FILES:
+            figures = _words(group / limit, group / usage)
             if len(figures) == 2 and figures[0].isdigit():
                 # Usage includes the file cache, which the kernel gives back on demand.
-                cache = sum(_figure(group / "memory.stat", key) for key in ("active_file", "inactive_file"))
+                cache = sum(_figure(group / "memory.stat", key) for key in cache_keys)
                 available = min(available, int(figures[0]) - int(figures[1]) + cache)
+    for kind, used in ((resource.RLIMIT_AS, "VmSize:"), (resource.RLIMIT_DATA, "VmData:")):  # ulimit -v, -d
+        if (most := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            available = min(available, most - 1024 * _figure(PROC / "self/status", used))
     return max(available, 0)
 
 

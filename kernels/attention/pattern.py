@@ -1,5 +1,6 @@
 """Which keys each query attends to."""
 
+import math
 import operator
 import zlib
 from os import PathLike
@@ -8,11 +9,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from .. import resources
 from ..errors import InputError
 from .table import LARGEST_COUNT, build_table, split_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+# At the peak of building a pattern, its list of pairs included; the finished one keeps 16 and 4.
+_BYTES_PER_PAIR, _BYTES_PER_POSITION = 96, 24
+_NEVER_REFUSED = 1 << 26  # bytes; asking the system takes longer than building a small pattern
 
 
 class Pattern:
@@ -26,12 +32,13 @@ class Pattern:
     def __init__(self, pairs: Any, shape: tuple[int, int]) -> None:
         shape = (_count(shape[0], "the number of queries"), _count(shape[1], "the number of keys"))
         queries, keys = _index_rows(pairs, "pairs")
+        _check_size(len(queries), shape, held=queries.nbytes + keys.nbytes)
         _check_range(queries, shape[0], "query")
         _check_range(keys, shape[1], "key")
         flat = np.sort(queries * shape[1] + keys)
         flat = flat[np.diff(flat, prepend=-1) > 0]
         self._shape = shape
-        self._pair_count = _count(len(flat), "the number of pairs")
+        self._pair_count = len(flat)
         self._array = build_table(*np.divmod(flat, max(shape[1], 1)), shape)
         self._tensor = torch.from_numpy(self._array)
         self._array.flags.writeable = False
@@ -56,7 +63,7 @@ class Pattern:
         """Each of n positions attends to those at most `radius` away, itself included."""
         n = _count(n, "the length")
         radius = min(_count(radius, "the radius"), n)
-        _count(n * (2 * radius + 1) - radius * (radius + 1), "the number of pairs")
+        _check_size(n * (2 * radius + 1) - radius * (radius + 1), (n, n))
         queries = np.arange(n)[:, None]
         keys = queries + np.arange(-radius, radius + 1)
         inside = (keys >= 0) & (keys < n)
@@ -66,7 +73,7 @@ class Pattern:
     def causal(cls, n: int) -> "Pattern":
         """Each of n positions attends to itself and to all before it."""
         n = _count(n, "the length")
-        _count(n * (n + 1) // 2, "the number of pairs")
+        _check_size(n * (n + 1) // 2, (n, n))
         return cls(np.stack(np.tril_indices(n)), (n, n))
 
     @property
@@ -91,6 +98,7 @@ class Pattern:
 
     def to_mask(self) -> torch.Tensor:
         """The boolean [queries, keys] mask, as scaled_dot_product_attention takes it."""
+        _check_memory(math.prod(self._shape), f"a mask of the shape {list(self._shape)}")
         mask = np.zeros(self._shape, dtype=bool)
         mask[tuple(self._pair_array())] = True
         return torch.from_numpy(mask)
@@ -115,6 +123,7 @@ class Pattern:
             return NotImplemented
         if other.shape != self.shape:
             raise InputError(f"patterns of the shapes {self.shape} and {other.shape} cannot be joined")
+        _check_size(self._pair_count + other._pair_count, self._shape)
         return Pattern(np.concatenate([self._pair_array(), other._pair_array()], axis=1), self._shape)
 
     def __eq__(self, other: object) -> bool:
@@ -159,6 +168,20 @@ def _count(value: Any, name: str) -> int:
     return count
 
 
+def _check_size(pairs: int, shape: tuple[int, int], held: int = 0) -> None:
+    """`held` is the bytes that the pairs take already."""
+    _count(pairs, "the number of pairs")
+    needed = _BYTES_PER_PAIR * pairs + _BYTES_PER_POSITION * sum(shape) - held
+    _check_memory(needed, f"building a pattern of {pairs:,} pairs and the shape {list(shape)}")
+
+
+def _check_memory(needed: int, what: str) -> None:
+    if needed > _NEVER_REFUSED and needed > (available := resources.available_memory()):
+        raise InputError(
+            f"{what} needs about {needed / 1e9:.3g} GB of memory, and {available / 1e9:.3g} GB is available"
+        )
+
+
 def _index_rows(indices: Any, name: str) -> np.ndarray:
     try:
         rows = indices.numpy(force=True) if isinstance(indices, torch.Tensor) else np.asarray(indices)
@@ -194,6 +217,7 @@ def _attending_entries(mask: Any) -> np.ndarray:
         mask = (mask.float() if mask.dtype == torch.bfloat16 else mask).numpy()
     if mask.dtype != bool:
         _check_entries(mask, (mask == 0) | (mask == 1))
+    _check_size(int(np.count_nonzero(mask)), mask.shape)
     return np.stack(mask.nonzero())
 
 

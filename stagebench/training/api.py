@@ -1,6 +1,8 @@
 """`stagebench.train`."""
 
 import contextlib
+import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -10,6 +12,8 @@ from stagebench.training.handle import Run
 from stagebench.training.jobs import run_jobs
 from stagebench.training.recipe import Job, Recipe, check_count, expand_grid
 from stagebench_kernels.errors import InputError
+
+MOST_RUNS = 1_000_000
 
 
 def train(
@@ -65,7 +69,9 @@ def train(
         after_step,
         procedure,
     )
-    seeds = _checked_seeds(seeds)
+    if isinstance(grid, Mapping):
+        grid = {key: _listed(values, f"values for {key!r} in the grid") for key, values in grid.items()}
+    seeds = _checked_seeds(seeds, math.prod(map(len, grid.values())) if isinstance(grid, Mapping) else 1)
     jobs = [Job(config, seed) for config in expand_grid(grid) for seed in seeds]
     finished = run_jobs(recipe, jobs, engine=engine, device=device, threads=threads, kept_runs=len(jobs))
     with contextlib.closing(finished):
@@ -73,10 +79,24 @@ def train(
     return [runs[index] for index in range(len(jobs))]
 
 
-def _checked_seeds(seeds: Any) -> list[int]:
+def _listed(values: Any, what: str) -> list[Any]:
+    """Stops at the limit, since a range or a generator can hold more than memory does."""
+    if hasattr(values, "tolist"):
+        values = (values[: MOST_RUNS + 1] if getattr(values, "ndim", 0) else values).tolist()
+    if not isinstance(values, Iterable) or isinstance(values, str):
+        return [values]
+    listed = list(itertools.islice(values, MOST_RUNS + 1))
+    if len(listed) > MOST_RUNS:
+        raise InputError(f"there are too many {what}: one call trains {MOST_RUNS:,} runs at most")
+    return listed
+
+
+def _checked_seeds(seeds: Any, configs: int) -> list[int]:
     if not isinstance(seeds, Iterable) or isinstance(seeds, str):
         raise InputError(f"seeds must list the seeds, as in range(8) or [3], not {seeds!r}")
-    listed = list(seeds.tolist() if hasattr(seeds, "tolist") else seeds)
+    listed = _listed(seeds, "seeds")
+    if (runs := configs * len(listed)) > MOST_RUNS:
+        raise InputError(f"the grid and the seeds make {runs:,} runs; one call trains {MOST_RUNS:,} at most")
     if not listed:
         raise InputError("seeds is empty")
     for seed in listed:

@@ -1,18 +1,22 @@
 """Memory, cores, interrupts, threads and forks."""
 
 import gc
+import itertools
 import multiprocessing
 import os
+import resource
 import signal
 import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
+from stagebench import Pattern
 from stagebench.training.jobs import run_jobs
 from stagebench.training.recipe import Job, Recipe
 from stagebench_kernels import resources
@@ -66,6 +70,58 @@ def test_cores_follow_the_affinity_and_the_quota(container, groups, files, cores
 def test_memory_follows_the_containers_limit(container, groups, files, available):
     container(groups, files)
     assert resources.available_memory() == available
+
+
+def test_a_parents_limit_counts_its_childrens_file_cache_as_free(container):
+    gib = 2**30
+    container(
+        "5:memory:/pod/job",
+        {
+            "memory/pod/memory.limit_in_bytes": str(8 * gib),
+            "memory/pod/memory.usage_in_bytes": str(8 * gib),
+            "memory/pod/memory.stat": f"inactive_file 0\nactive_file 0\n"
+            f"total_inactive_file {6 * gib}\ntotal_active_file {gib}",
+        },
+    )
+    assert resources.available_memory() == 7 * gib
+    assert not short(lambda: nn.Sequential(nn.Linear(4, 64), nn.Linear(64, 64), nn.Linear(64, 2)))[0].diverged
+
+
+@pytest.fixture(params=[(resource.RLIMIT_AS, "VmSize:"), (resource.RLIMIT_DATA, "VmData:")], ids=["-v", "-d"])
+def ulimit(request):
+    """Leaves this process 1 GB more than it has."""
+    kind, key = request.param
+    before = resource.getrlimit(kind)
+    words = Path("/proc/self/status").read_text().split()
+    resource.setrlimit(kind, (1024 * int(words[words.index(key) + 1]) + 10**9, before[1]))
+    yield
+    resource.setrlimit(kind, before)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: short(seeds=range(10**9)), "too many seeds"),
+        (lambda: short(seeds=itertools.count()), "too many seeds"),
+        (lambda: short(grid={"lr": range(10**9)}), "too many values for 'lr'"),
+        (
+            lambda: short(grid=dict.fromkeys(("lr", "wd", "clip"), range(1000)), seeds=[0]),
+            "1,000,000,000 runs",
+        ),
+        (lambda: Pattern.causal(60_000), "1,800,030,000 pairs .* GB of memory"),
+        (lambda: Pattern.band(10**6, 100), "GB of memory"),
+        (lambda: Pattern([[0], [0]], (10**9, 10**9)), "GB of memory"),
+        (lambda: Pattern.from_mask(torch.ones(1, dtype=torch.bool).expand(10**4, 10**4)), "GB of memory"),
+        (lambda: Pattern.band(10**5, 1).to_mask(), "a mask .* 10 GB of memory"),
+    ],
+)
+def test_what_cannot_fit_under_an_address_limit_is_refused(ulimit, call, message):
+    with pytest.raises(InputError, match=message):
+        call()
+
+
+def test_a_large_pattern_that_fits_under_an_address_limit_is_built(ulimit):
+    assert Pattern.causal(1500).pair_count == 1500 * 1501 // 2
 
 
 def test_training_uses_the_cores_that_it_may(container):
