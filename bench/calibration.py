@@ -93,15 +93,13 @@ def make_study(number: int, planted: bool) -> Study:
 def outcomes(study: Study) -> dict[str, Outcome]:
     """What `study.run` reports in each mode. The two strict modes share their runs, to halve the time."""
     data, found = data_of(study.track), {}
-    ledgers = {
-        name: ResultLedger(None, data, Display(study.name, quiet=True)) for name in ("strict", "stage2")
-    }
+    ledgers = {name: ResultLedger(Display(study.name, quiet=True)) for name in ("strict", "stage2")}
     for mode, (name, seeds) in MODES.items():
         options, ledger = Options("native", seeds=seeds, protocol=name, threads=1), ledgers[name]
         protocol = Protocol.of(study, options)
         execute = StudyTrainer(protocol.study, options, data).execute
         evidence = protocol.carry_out(functools.partial(ledger.obtain, execute=execute))
-        effort = Effort(list(ledger.results.values()), reused=0, wall_s=0)
+        effort = Effort(list(ledger.results.values()), reused=[], wall_s=0)
         report = build_report(study_outcome(protocol, evidence, data, Provenance(""), effort, None))
         found[mode] = Outcome.of(report.to_dict())
     return found

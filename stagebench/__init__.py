@@ -27,7 +27,7 @@ if TYPE_CHECKING:  # `as` marks a re-export
     from stagebench_kernels.errors import InputError as InputError
     from stagebench_kernels.permutation import permutation_test as permutation_test
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # The public interface: name -> the module that defines it. Loaded on first use, since most need torch.
 _EXPORTS = {

@@ -49,6 +49,7 @@ def _parser() -> Parser:
     add("--threads", type=int, metavar="N", help="default: all cores that this process may use")
     add("--device", default="cpu", metavar="cpu|cuda", help="cuda trains on the vmap engine (default: cpu)")
     add("--resume", action="store_true", help="reuse the runs saved in DIR, and train only what is missing")
+    add("--trust-saved", action="store_true", help="with --resume: reuse runs of stagebench 0.1.0 unchecked")
     add("--ray", metavar="ADDRESS", help="spread the runs over a Ray cluster; local starts one here")
     return parser
 
@@ -68,6 +69,7 @@ def _options(flags: argparse.Namespace) -> Options:
         device=flags.device,
         resume=flags.resume,
         ray=flags.ray,
+        trust_saved=flags.trust_saved,
     )
 
 

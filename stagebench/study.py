@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from stagebench.runner.result import StudyResult
 
 Grid = Mapping[str, Sequence[Any]]
+MOST_CONFIGS = 100_000  # of an arm
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,6 +121,8 @@ class Study:
                 f"a study's name becomes a folder, so it takes up to 100 letters, digits, spaces and "
                 f"the signs _ . + -, not {self.name!r}"
             )
+        if self.name.casefold() == "index.html":
+            raise InputError("a study cannot be named index.html: that page lists the folder's studies")
         if not isinstance(self.track, Track):
             raise InputError(f"a study's track must be a Track, not a {type(self.track).__name__}")
         for count in ("epochs", "batch_size"):
@@ -139,6 +143,9 @@ class Study:
         check_takes_model("metric", self.metric)
         object.__setattr__(self, "grid", _checked_grid(self.grid, "the study"))
         self._check_arms()
+        for arm in self.arms:
+            if (configs := math.prod(map(len, {**self.grid, **arm.grid}.values()))) > MOST_CONFIGS:
+                raise InputError(f"arm {arm.name!r} has {configs:,} configs; the limit is {MOST_CONFIGS:,}")
 
     @property
     def ideas(self) -> tuple[Arm, ...]:
@@ -168,6 +175,7 @@ class Study:
         threads: int | None = None,
         device: str = "cpu",
         resume: bool = False,
+        trust_saved: bool = False,
         ray: str | None = None,
         quiet: bool = False,
     ) -> "StudyResult":
@@ -178,7 +186,7 @@ class Study:
         from stagebench.runner.options import Options
         from stagebench.runner.session import run_from_python
 
-        options = Options(engine, out, seeds, protocol, controls, threads, device, resume, ray)
+        options = Options(engine, out, seeds, protocol, controls, threads, device, resume, ray, trust_saved)
         return run_from_python(self, options, quiet)
 
     def _check_arms(self) -> None:
@@ -204,6 +212,8 @@ def _checked_grid(grid: Any, owner: str) -> dict[str, tuple[Any, ...]]:
     for key, given in grid.items():
         values = given.tolist() if hasattr(given, "tolist") else given
         values = values if isinstance(values, list | tuple | range) else [values]
+        if values[MOST_CONFIGS : MOST_CONFIGS + 1]:
+            raise InputError(f"the grid of {owner} has over {MOST_CONFIGS:,} values for {key!r}")
         values = tuple(value.item() if hasattr(value, "item") else value for value in values)
         if not values:
             raise InputError(f"the grid of {owner} has no values for {key!r}")
@@ -214,10 +224,15 @@ def _checked_grid(grid: Any, owner: str) -> dict[str, tuple[Any, ...]]:
                     f"strings, booleans, None and tuples of these, so give a name and look the object up in "
                     f"your function"
                 )
-            if values.count(value) > 1:
+        for value, count in Counter(map(_hashable, values)).items():
+            if count > 1:
                 raise InputError(f"the grid of {owner} has {value!r} twice for {key!r}")
         checked[key] = values
     return checked
+
+
+def _hashable(value: Any) -> Any:
+    return tuple(map(_hashable, value)) if isinstance(value, tuple | list) else value
 
 
 def _fits_a_report(value: Any) -> bool:

@@ -19,6 +19,7 @@ from stagebench.runner.reporting import Provenance
 from stagebench.runner.result import closing_table
 from stagebench.runner.session import run_study
 from stagebench.runner.settings import Configured, configure, parse_assignments
+from stagebench.studies import NAMES
 from stagebench_kernels.errors import InputError
 
 
@@ -41,6 +42,7 @@ def prepare(arguments: Sequence[str], assignments: Sequence[str], options: Optio
                 definition = origin.load()
                 with blame(origin.argument, definition):
                     configured = configure(definition, texts)
+            origin.inputs.loaded(origin.path)
         except InputError as error:
             cause = str(error).removeprefix(f"{origin.argument}: ")
             problems[cause] = cause if cause in problems else error  # a bad setting fails them all alike
@@ -70,7 +72,7 @@ def run_all(prepared: Prepared, options: Options, dry_run: bool) -> int:
                     if dry_run:
                         plans.append(plan_study(configured.study, options))
                     else:
-                        results.append(run_study(configured.study, options, provenance))
+                        results.append(run_study(configured.study, options, provenance, origin.inputs))
     except KeyboardInterrupt:
         advice = "" if dry_run else ": the finished runs are saved, and --resume goes on from them"
         print(f"interrupted{advice}", file=sys.stderr)
@@ -123,5 +125,5 @@ def _provenance(
     words += ["--controls"] * options.controls
     for key, text in texts.items():
         words += ["--set", f"{key}={text}"] * (key in configured.keys)
-    file = origin.argument if origin.path else f"stagebench/studies/{origin.argument}.py"
+    file = f"stagebench/studies/{origin.argument}.py" if origin.argument in NAMES else origin.argument
     return Provenance(shlex.join(words), [file], configured.settings)

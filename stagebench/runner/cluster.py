@@ -10,16 +10,18 @@ import ipaddress
 import logging
 import os
 import socket
+import sys
 import uuid
 from collections.abc import Generator, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 from unittest import mock
 from urllib.parse import urlsplit
 
 from stagebench import __version__
+from stagebench.runner.inputs import InputFile, Inputs, user_modules
 from stagebench.runner.jobs import Result, StudyJob
 from stagebench.runner.ledger import Execute
-from stagebench.runner.loading import user_modules
 from stagebench.runner.mistakes import blame
 from stagebench.runner.options import Options
 from stagebench.runner.trainer import Advance, StudyTrainer
@@ -42,11 +44,11 @@ _PATIENCE_S = 5
 
 
 @contextlib.contextmanager
-def on_cluster(trainer: StudyTrainer) -> Iterator[Execute]:
+def on_cluster(trainer: StudyTrainer, inputs: Inputs) -> Iterator[Execute]:
     with blame("cannot send the study to Ray's workers"):
         packed = _packed(trainer)
     with connected(trainer.options):
-        yield _Dispatcher(trainer, ray.put(packed)).execute
+        yield _Dispatcher(trainer, inputs, ray.put(packed)).execute
 
 
 @contextlib.contextmanager
@@ -106,9 +108,11 @@ def _packed(trainer: StudyTrainer) -> bytes:
         signature=study.signature and dataclasses.replace(study.signature, judge=_not_sent),
         math_check=None,
     )
-    options = dataclasses.replace(trainer.options, threads=1, out=None, resume=False, ray=None)
+    options = dataclasses.replace(
+        trainer.options, threads=1, out=None, resume=False, trust_saved=False, ray=None
+    )
     registered = cloudpickle.list_registry_pickle_by_value()
-    modules = {module for module in user_modules().values() if module.__name__ not in registered}
+    modules = {sys.modules[name] for name in user_modules() if sys.modules[name].__name__ not in registered}
     with contextlib.ExitStack() as stack:
         for module in modules:
             with contextlib.suppress(ValueError):  # known under another name than its own
@@ -122,10 +126,11 @@ def _not_sent(*arguments: Any) -> Any:
 
 
 class _Dispatcher:
-    def __init__(self, trainer: StudyTrainer, packed: Any) -> None:
+    def __init__(self, trainer: StudyTrainer, inputs: Inputs, packed: Any) -> None:
         self._task = ray.remote(num_cpus=1, max_retries=RETRIES)(_train_on_worker)
         self._shipment = _Shipment(uuid.uuid4().hex, __version__, packed)
         self._trainer = trainer
+        self._inputs = inputs
         self._sent: dict[int | None, Any] = {}
 
     def execute(
@@ -136,7 +141,12 @@ class _Dispatcher:
             while pending:
                 for finished in ray.wait(list(pending), timeout=_POLL_S)[0]:
                     advance(1)
-                    yield pending.pop(finished), _received(finished)
+                    result, files = _received(finished)
+                    for file in files:  # by this machine's copy, which is what a resumption can check
+                        self._inputs.add(
+                            file.path if file.is_code else file.searched or file.path, file.is_code
+                        )
+                    yield pending.pop(finished), result
         finally:
             for unfinished in pending:
                 ray.cancel(unfinished, force=True)
@@ -148,7 +158,7 @@ class _Dispatcher:
         return self._sent[key]
 
 
-def _received(finished: Any) -> Result:
+def _received(finished: Any) -> tuple[Result, list[InputFile]]:
     try:
         return ray.get(finished)
     except ray.exceptions.RayTaskError as error:
@@ -166,16 +176,18 @@ class _Shipment:
     packed: Any = dataclasses.field(compare=False)  # a reference into Ray's object store
 
 
-def _train_on_worker(shipment: _Shipment, job: StudyJob, splits: Splits) -> Result:
-    trainer = _unpacked(shipment)
+def _train_on_worker(shipment: _Shipment, job: StudyJob, splits: Splits) -> tuple[Result, list[InputFile]]:
+    """Also returns the files that the worker has used for the first time."""
+    trainer, inputs = _unpacked(shipment)
     trainer.data = {job.seed: splits}.__getitem__
-    [(_, result)] = trainer.execute([job], lambda share: None)
-    return result
+    with inputs.watching():
+        [(_, result)] = trainer.execute([job], lambda share: None)
+    return result, list(filter(None, inputs.take_news().values()))
 
 
 @functools.lru_cache(1)
-def _unpacked(shipment: _Shipment) -> StudyTrainer:
+def _unpacked(shipment: _Shipment) -> tuple[StudyTrainer, Inputs]:
     if shipment.version != __version__:
         raise InputError(f"it has stagebench {__version__}, and the driver has {shipment.version}")
     study, options = cloudpickle.loads(ray.get(shipment.packed))
-    return StudyTrainer(study, options, _not_sent)
+    return StudyTrainer(study, options, _not_sent), Inputs(Path())

@@ -48,6 +48,8 @@ class Scored:
 
 @dataclass(frozen=True)
 class Evaluator:
+    """Every model of a seed meets the same random draws."""
+
     study: Study
     arm: Arm
     data: DataOf
@@ -99,10 +101,19 @@ class Evaluator:
     def metric(self, model: nn.Module, seed: int, split: str, checked: bool = False) -> float:
         """`checked` watches for shapes that broadcast, which is slower."""
         metric = self.study.metric or self.study.track.metric or self.study.track.loss
-        columns = [column.to(self.device, copy=True) for column in getattr(self.data(seed), split)]
-        with self._calling("the metric", metric, seed), torch.no_grad():
-            with MetricWatcher(len(columns[0])) if checked else contextlib.nullcontext():
-                value: Any = metric(model, *columns)
+
+        def call(gradients: contextlib.AbstractContextManager[Any]) -> Any:
+            columns = [column.to(self.device, copy=True) for column in getattr(self.data(seed), split)]
+            watcher = MetricWatcher(len(columns[0])) if checked else contextlib.nullcontext()
+            with seeded(seed, "evaluation", self.device), gradients, watcher:
+                return metric(model, *columns)
+
+        with self._blame("the metric", metric):
+            # Most metrics are quicker without a graph, and some call `.numpy()`, which fails with one.
+            try:
+                value = call(torch.no_grad())
+            except RuntimeError:  # it may differentiate, as the residual of a physics-informed model does
+                value = call(_gradients_set_aside(model))
             shape = tuple(getattr(value, "shape", ()))
             if math.prod(shape) != 1 or not hasattr(value, "__float__"):
                 found = f"has the shape {list(shape)}" if shape else f"is a {type(value).__name__}"
@@ -117,18 +128,12 @@ class Evaluator:
             split: tuple(column.to(self.device, copy=True) for column in getattr(splits, split))
             for split in ("train", "validation", "test")
         }
-        with self._calling("the signature", measure, run.seed):
+        with self._blame("the signature", measure), seeded(run.seed, "evaluation", self.device):
             figures = measure(run, dataclasses.replace(splits, **moved))  # type: ignore[arg-type]
             return plain(figures, "what `measure` returns")
 
-    @contextlib.contextmanager
-    def _calling(self, what: str, function: Any, seed: int) -> Iterator[None]:
-        """Every model of a seed meets the same random draws."""
-        with (
-            blame(f"{what} of arm {self.arm.name!r}", function, self.arm.model),
-            seeded(seed, "evaluation", self.device),
-        ):
-            yield
+    def _blame(self, what: str, function: Any) -> contextlib.AbstractContextManager[None]:
+        return blame(f"{what} of arm {self.arm.name!r}", function, self.arm.model)
 
     def _beats(self, value: float, best: float) -> bool:
         if not math.isfinite(value) or not math.isfinite(best):
@@ -141,6 +146,18 @@ class Evaluator:
             return False
         now = self.metric(run.evaluated, run.seed, "validation")
         return math.isfinite(now) and not math.isclose(now, last_validation, rel_tol=1e-5)
+
+
+@contextlib.contextmanager
+def _gradients_set_aside(model: nn.Module) -> Iterator[None]:
+    """A metric that calls `backward` neither sees training's gradients nor adds to them."""
+    kept = [(parameter, parameter.grad) for parameter in model.parameters()]
+    model.zero_grad()
+    try:
+        yield
+    finally:
+        for parameter, gradient in kept:
+            parameter.grad = gradient
 
 
 def _best_of(observations: list[Epoch | None]) -> Epoch | None:

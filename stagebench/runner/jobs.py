@@ -6,10 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+import torch
+
+from stagebench import __version__
 from stagebench_kernels.errors import InputError
 
 # The strict protocol tunes on seeds from here on, which no comparison reaches.
 FIRST_TUNING_SEED = 1_000_000
+VERSIONS = {"stagebench": __version__, "torch": str(torch.__version__), "numpy": np.__version__}
 
 
 @dataclass(frozen=True)
@@ -48,13 +53,8 @@ class Result:
     measured: dict[str, Any] | None = None
     engine_note: str | None = None
     erased_init: bool = False  # whether `copy_init` replaced initial values that looked deliberate
-
-    def to_json(self) -> str:
-        return json.dumps(vars(self))
-
-    @staticmethod
-    def from_json(text: str) -> "Result":
-        return Result(**json.loads(text))
+    versions: dict[str, str] = field(default_factory=dict)  # of the packages that trained it
+    trusted: bool = False  # whether only the user's word says that it belongs to this study
 
 
 def plain(figures: Any, what: str) -> dict[str, Any]:

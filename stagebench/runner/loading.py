@@ -10,7 +10,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from stagebench.runner.mistakes import blame, is_user_file
+from stagebench import studies
+from stagebench.runner.inputs import Inputs, namespace, user_modules
+from stagebench.runner.mistakes import blame
 from stagebench.runner.settings import Definition
 from stagebench.studies import NAMES
 from stagebench.study import Study
@@ -25,28 +27,34 @@ class Origin:
     """Where a study comes from. Each file has its own neighbours, even if two are both `helpers.py`."""
 
     argument: str
-    path: Path | None
+    path: Path
+    inputs: Inputs
     modules: dict[str, types.ModuleType] = field(default_factory=dict)
 
     @contextlib.contextmanager
     def importable(self) -> Iterator[None]:
         """Inside the block, the file and the modules beside it can be imported, as in a script."""
-        if self.path is None:
+        if self.argument in NAMES:
             yield
             return
         known = set(sys.modules)
         sys.modules.update(self.modules)
         sys.path.insert(0, str(self.path.parent))
         try:
-            yield
+            with self.inputs.watching():
+                yield
         finally:
             sys.path.remove(str(self.path.parent))
-            for name in user_modules().keys() - known:
+            own = user_modules().keys() - known
+            # A folder without __init__.py has no file, but keeps the modules that came from it.
+            parents = {name.rsplit(".", depth)[0] for name in own for depth in range(1, name.count(".") + 1)}
+            folders = {name for name in parents - known if "__path__" in namespace(sys.modules.get(name))}
+            for name in own | folders:
                 self.modules[name] = sys.modules.pop(name)
 
     def load(self) -> Definition:
         """Runs the file. Call it inside `importable`."""
-        if self.path is None:
+        if self.argument in NAMES:
             return importlib.import_module(f"stagebench.studies.{self.argument}").study
         module = types.ModuleType(f"study_file_{self.path.stem}".replace(".", "_"))
         module.__file__ = str(self.path)
@@ -65,31 +73,19 @@ class Origin:
         named = getattr(module, "study", None)
         if isinstance(named, Study) or callable(named):
             return named
-        studies = {value for value in vars(module).values() if isinstance(value, Study)}
-        if len(studies) != 1:
+        found = {value for value in vars(module).values() if isinstance(value, Study)}
+        if len(found) != 1:
             raise InputError(f"{self.argument} must define `study`: a Study, or a function that returns one")
-        return studies.pop()
+        return found.pop()
 
 
 def locate(argument: str) -> Origin:
     if argument in NAMES:
-        return Origin(argument, None)
+        path = Path(studies.__file__).with_name(f"{argument}.py")
+        return Origin(argument, path, Inputs(path.parent))
     if not argument.endswith(".py"):
         raise InputError(f"unknown study {argument!r}; choose from {', '.join(NAMES)}, or name a .py file")
     path = Path(argument).absolute()
     if not path.is_file():
         raise InputError(f"there is no file {argument}")
-    return Origin(argument, path)
-
-
-def user_modules() -> dict[str, types.ModuleType]:
-    """The imported modules that are neither installed packages nor ours."""
-    # Through the dict: some packages answer any attribute lookup, or import something to answer it.
-    files = {
-        name: getattr(module, "__dict__", {}).get("__file__") for name, module in sys.modules.copy().items()
-    }
-    return {
-        name: sys.modules[name]
-        for name, file in files.items()
-        if isinstance(file, str) and file.endswith(".py") and Path(file).is_absolute() and is_user_file(file)
-    }
+    return Origin(argument, path, Inputs(path.parent))

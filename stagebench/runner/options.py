@@ -22,6 +22,7 @@ class Options:
     device: str = "cpu"
     resume: bool = False
     ray: str | None = None
+    trust_saved: bool = False
 
     def __post_init__(self) -> None:
         check_choice("engine", self.engine, ENGINES)
@@ -34,6 +35,8 @@ class Options:
             check_count("threads", self.threads)
         if self.resume and self.out is None:
             raise InputError("there is nothing to resume from without an output folder")
+        if self.trust_saved and not self.resume:
+            raise InputError("trusting the saved runs only makes sense when resuming: add --resume")
         if self.ray is not None and self.device != "cpu":
             raise InputError("Ray workers train on their CPUs: leave out either the device or Ray")
 

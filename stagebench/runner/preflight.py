@@ -7,7 +7,7 @@ from typing import Any
 
 from stagebench.runner.arms import source_of
 from stagebench.runner.data import make_data
-from stagebench.runner.fingerprint import data_digest
+from stagebench.runner.digests import data_digest
 from stagebench.runner.grids import grid_of, probing_configs
 from stagebench.runner.mistakes import StudyError
 from stagebench.runner.reporting import judged

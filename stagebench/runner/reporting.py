@@ -1,19 +1,18 @@
 """Hands a study's evidence to the report: per-seed values, sweeps, curves, costs and the signature."""
 
 import platform
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-import numpy as np
 import torch
 
-from stagebench import __version__
 from stagebench.report import outcome
 from stagebench.runner.arms import erased_initialisation
 from stagebench.runner.data import DataOf
-from stagebench.runner.jobs import Result, StudyJob, plain
+from stagebench.runner.jobs import VERSIONS, Result, StudyJob, plain
 from stagebench.runner.mistakes import blame
 from stagebench.runner.protocol import Evidence, Protocol, values_of
 from stagebench.runner.randomness import seeded
@@ -37,8 +36,24 @@ class Effort:
     """What it took, which varies between two runs of one command."""
 
     results: Sequence[tuple[StudyJob, Result]]
-    reused: int
+    reused: Sequence[Result]
     wall_s: float
+    packages: Mapping[str, str] = field(default_factory=dict)  # the versions of those that the study names
+
+    def reused_from(self) -> list[dict[str, Any]]:
+        """The reused runs that were trained under other versions than today's, by those versions."""
+        current = {**self.packages, **VERSIONS}
+        counts: Counter[tuple[Any, bool]] = Counter()
+        for result in self.reused:
+            others = tuple(
+                (name, old) for name, old in result.versions.items() if current.get(name, old) != old
+            )
+            counts[others, result.trusted] += 1
+        return [
+            {"runs": runs, "versions": dict(versions), "trusted": trusted}
+            for (versions, trusted), runs in counts.items()
+            if versions
+        ]
 
 
 def study_outcome(
@@ -80,23 +95,19 @@ def study_outcome(
             isa=", ".join(sorted({result.isa for _, result in effort.results})),
             threads=options.threads or usable_cores(),
             wall_s=effort.wall_s,
-            versions={
-                "stagebench": __version__,
-                "torch": str(torch.__version__),
-                "numpy": np.__version__,
-                "python": platform.python_version(),
-            },
+            versions={**effort.packages, **VERSIONS, "python": platform.python_version()},
             device=options.device,
             details={
                 "runs": len(effort.results),
-                "runs_reused": effort.reused,
+                "runs_reused": len(effort.reused),
+                "reused_from": effort.reused_from(),
                 "ray": options.ray is not None,
             },
         ),
         how_to_run=provenance.how_to_run,
         math_check=math_check,
         constant_prediction=constant_prediction(study, data, seeds),
-        limitations=" ".join([study.limitations, *doubts(protocol, evidence)]).strip(),
+        limitations=" ".join([study.limitations, *doubts(protocol, evidence), *reuse_notes(effort)]).strip(),
         source_files=provenance.files,
     )
 
@@ -118,6 +129,16 @@ def doubts(protocol: Protocol, evidence: Evidence) -> Iterator[str]:
                 f"Arm {arm.name!r} started from the baseline's initial values and gave its very results. "
                 f"If it is about initialisation, give it copy_init=False."
             )
+
+
+def reuse_notes(effort: Effort) -> Iterator[str]:
+    for group in effort.reused_from():
+        versions = ", ".join(f"{name} {version}" for name, version in group["versions"].items())
+        trust = ", on trust that the study's code and data are the same" * group["trusted"]
+        yield (
+            f"{group['runs']} of the {len(effort.results)} runs were trained with other versions "
+            f"({versions}) and reused{trust}. A fresh start may give other figures."
+        )
 
 
 def checked_math(study: Study) -> dict[str, Any] | None:

@@ -5,14 +5,13 @@ import functools
 import shlex
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from stagebench.report.build import build_report
 from stagebench.report.files import write_index, write_report
 from stagebench.runner.data import data_of
-from stagebench.runner.fingerprint import code_digests
+from stagebench.runner.inputs import Inputs
 from stagebench.runner.ledger import Execute, ResultLedger
 from stagebench.runner.loading import LOADING
 from stagebench.runner.options import Options
@@ -24,17 +23,21 @@ from stagebench.runner.reporting import (
     checked_math,
     constant_prediction,
     doubts,
+    reuse_notes,
     study_outcome,
 )
 from stagebench.runner.result import StudyResult
-from stagebench.runner.store import Store
+from stagebench.runner.saved import SavedRuns
+from stagebench.runner.store import Store, writing
 from stagebench.runner.terminal import Display
 from stagebench.runner.trainer import StudyTrainer
 from stagebench.study import Study
 from stagebench_kernels.errors import InputError
 
 
-def run_study(study: Study, options: Options, provenance: Provenance, quiet: bool = False) -> StudyResult:
+def run_study(
+    study: Study, options: Options, provenance: Provenance, inputs: Inputs, quiet: bool = False
+) -> StudyResult:
     started = time.perf_counter()
     check_device(options.device, options.engine)
     protocol = Protocol.of(study, options)
@@ -45,29 +48,37 @@ def run_study(study: Study, options: Options, provenance: Provenance, quiet: boo
         display.say("this study has no controls to run")
     trainer = StudyTrainer(study, options, data_of(study.track), display.say)
     with contextlib.ExitStack() as stack:
-        store = stack.enter_context(_opened(folder)) if folder else None
-        ledger = ResultLedger(store, trainer.data, display)
-        # Before any of the study's functions has run, and has had the chance to change what they refer to.
-        facts = {**code_digests(study), "settings": _settings(protocol, provenance)} if store else {}
-        resumed = options.resume and ledger.resume(facts)
-        if not resumed or options.controls:
+        saved = None
+        if folder is not None:
+            store = stack.enter_context(contextlib.closing(Store(folder)))
+            settings = _settings(protocol, provenance)
+            saved = SavedRuns(store, study, settings, inputs, trainer.data, display)
+            if options.resume:
+                saved.resume(options.trust_saved)
+        ledger = ResultLedger(display, saved)
+        if saved is None or not saved.is_resumed or options.controls:
             check_study(trainer, [*protocol.main_arms, *protocol.controls])
         math_check = checked_math(study)
         constant_prediction(study, trainer.data, [0])
-        execute = stack.enter_context(_executor(trainer))
-        if not resumed:
-            ledger.start(facts)
+        execute = stack.enter_context(_executor(trainer, inputs))
+        if saved is not None:
+            if not saved.is_resumed:
+                saved.start()
+            stack.callback(saved.finish)
 
         with display.showing(sum(protocol.planned_runs().values())):
             evidence = protocol.carry_out(functools.partial(ledger.obtain, execute=execute))
 
-        for doubt in doubts(protocol, evidence):
+        seconds = time.perf_counter() - started
+        effort = Effort(
+            list(ledger.results.values()), ledger.reused, seconds, saved.packages if saved else {}
+        )
+        for doubt in (*doubts(protocol, evidence), *reuse_notes(effort)):
             display.mention(doubt)
-        effort = Effort(list(ledger.results.values()), ledger.reused, time.perf_counter() - started)
         outcome = study_outcome(protocol, evidence, trainer.data, provenance, effort, math_check)
         if folder is None:
             return StudyResult(outcome, build_report(outcome), None)
-        with _writing(folder):
+        with writing(folder):
             for draft in folder.glob(".*report.*.tmp"):  # of a process that was killed while it wrote
                 draft.unlink()
             report = write_report(outcome, folder)
@@ -82,12 +93,16 @@ def run_from_python(study: Study, options: Options, quiet: bool) -> StudyResult:
         )
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     if script is not None and sys.modules["__main__"].__spec__ is None:
-        return run_study(study, options, Provenance(shlex.join(["python", *sys.argv]), [sys.argv[0]]), quiet)
-    chosen = ("engine", "seeds", "protocol", "controls", "device")
-    arguments = [
-        f"{key}={value!r}" for key in chosen if (value := getattr(options, key)) != getattr(Options, key)
-    ]
-    return run_study(study, options, Provenance(f"study.run({', '.join(arguments)})"), quiet)
+        provenance = Provenance(shlex.join(["python", *sys.argv]), [sys.argv[0]])
+    else:
+        chosen = ("engine", "seeds", "protocol", "controls", "device")
+        arguments = [
+            f"{key}={value!r}" for key in chosen if (value := getattr(options, key)) != getattr(Options, key)
+        ]
+        provenance = Provenance(f"study.run({', '.join(arguments)})")
+    inputs = Inputs(Path(script).parent if script else Path())
+    with contextlib.nullcontext() if options.out is None else inputs.watching():
+        return run_study(study, options, provenance, inputs, quiet)
 
 
 def _settings(protocol: Protocol, provenance: Provenance) -> dict[str, Any]:
@@ -100,23 +115,9 @@ def _settings(protocol: Protocol, provenance: Provenance) -> dict[str, Any]:
     return {**provenance.settings, **grids, **own, **machine, "higher_is_better": study.prefers_higher}
 
 
-def _executor(trainer: StudyTrainer) -> contextlib.AbstractContextManager[Execute]:
+def _executor(trainer: StudyTrainer, inputs: Inputs) -> contextlib.AbstractContextManager[Execute]:
     if trainer.options.ray is None:
         return contextlib.nullcontext(trainer.execute)
     from stagebench.runner.cluster import on_cluster
 
-    return on_cluster(trainer)
-
-
-def _opened(folder: Path) -> contextlib.closing[Store]:
-    with _writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-    return contextlib.closing(Store(folder))
-
-
-@contextlib.contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror or error}") from None
+    return on_cluster(trainer, inputs)

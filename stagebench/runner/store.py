@@ -1,80 +1,98 @@
 """The finished runs of a study, in a SQLite file in its folder. They are stored as JSON, never pickled."""
 
 import contextlib
+import errno
+import fcntl
+import hashlib
+import itertools
 import json
+import os
 import sqlite3
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from stagebench.runner.jobs import Result, StudyJob
 from stagebench_kernels.errors import InputError
 
 FILE_NAME = "runs.sqlite"
-FORMAT_VERSION = 1
-
-_CREATE = f"""
-CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL);
-CREATE TABLE runs (job TEXT PRIMARY KEY, result TEXT NOT NULL);
-PRAGMA user_version = {FORMAT_VERSION};
-"""
+FORMAT_VERSION = 2  # format 1 has the same two tables, without the checksums
+FACTS, RUNS = "facts", "runs"
+_KEYS = {FACTS: "name", RUNS: "job"}
+_VALUES = {FACTS: "value", RUNS: "result"}
 
 
 class Store:
-    """`facts` say what the runs were trained from. An open store locks its folder against other processes.
+    """Two tables of JSON values by key: the runs, and the facts that say what they were trained from.
 
-    The lock is SQLite's own, which the system lifts however the process ends.
+    An open store locks its folder against other processes. The lock is SQLite's own, which the system lifts
+    however the process ends.
     """
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / FILE_NAME
-        with self._reported():
+        _check_usable(self.path)
+        with self._reported(), contextlib.ExitStack() as on_failure:
             self._database = sqlite3.connect(self.path, timeout=0, isolation_level=None)
-        try:
-            self._lock_and_create()
-        except BaseException:
-            self.close()
-            raise
-
-    def _lock_and_create(self) -> None:
-        with self._reported():
+            on_failure.callback(self.close)
+            self._database.text_factory = bytes  # damage need not leave valid text
             self._database.execute("PRAGMA locking_mode = EXCLUSIVE")
             # A commit then survives the death of the process without waiting for the disk.
             self._database.execute("PRAGMA journal_mode = WAL")
             self._database.execute("PRAGMA synchronous = NORMAL")
             self._database.executescript("BEGIN EXCLUSIVE; COMMIT;")
-            version = self._database.execute("PRAGMA user_version").fetchone()[0]
-            if version == 0:
-                self._database.executescript(f"BEGIN; {_CREATE} COMMIT;")
-            elif version != FORMAT_VERSION:
+            [[self.format]] = self._database.execute("PRAGMA user_version")
+            if self.format not in range(FORMAT_VERSION + 1):
                 raise InputError(
-                    f"{self.path} has format {version}, and this stagebench reads format {FORMAT_VERSION}: "
-                    f"use the version that wrote it, or another --out"
+                    f"{self.path} has format {self.format}, and this stagebench reads up to format "
+                    f"{FORMAT_VERSION}: use the version that wrote it, or another --out"
                 )
+            on_failure.pop_all()
 
-    def facts(self) -> dict[str, Any]:
+    def count(self) -> int:
+        """The number of runs, damaged ones included."""
         with self._reported():
-            return {name: json.loads(value) for name, value in self._database.execute("SELECT * FROM facts")}
+            if not self._database.execute("SELECT * FROM sqlite_master").fetchall():
+                return 0
+            return self._database.execute(f"SELECT count(*) FROM {RUNS}").fetchone()[0]
 
-    def results(self) -> dict[str, Result]:
+    def read(self, table: str) -> dict[str, Any]:
+        """Leaves out a run that fails its checksum, since it can be trained again. A fact cannot."""
         with self._reported():
-            return {job: Result.from_json(text) for job, text in self._database.execute("SELECT * FROM runs")}
+            rows = self._database.execute(f"SELECT * FROM {table}").fetchall()
+            whole = (
+                rows if self.format == 1 else [row[:2] for row in rows if row[2:] == (_checksum(*row[:2]),)]
+            )
+            if table == FACTS and len(whole) < len(rows):
+                raise ValueError("its record of the study fails the checksum")
+            return {key.decode(): json.loads(value) for key, value in whole}
 
-    def start_over(self, facts: dict[str, Any]) -> None:
-        with self._reported(), self._database:
-            self._database.execute("BEGIN")
-            self._database.execute("DELETE FROM runs")
-            self._database.execute("DELETE FROM facts")
-            for name, value in facts.items():
-                self.add_fact(name, value)
+    def write(self, facts: Mapping[str, Any], runs: Mapping[str, Any], afresh: bool = False) -> None:
+        """All or nothing. With `afresh`, they replace all that the file held."""
+        with self._reported(), self._database as database:
+            database.execute("BEGIN")
+            for table, entries in ((FACTS, facts), (RUNS, runs)):
+                if afresh:
+                    columns = f"{_KEYS[table]} TEXT PRIMARY KEY, {_VALUES[table]} TEXT, checksum TEXT"
+                    database.execute(f"DROP TABLE IF EXISTS {table}")
+                    database.execute(f"CREATE TABLE {table} ({columns})")
+                    database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+                for key, value in entries.items():
+                    text = json.dumps(value)
+                    row = key, text, _checksum(key.encode(), text.encode()).decode()
+                    database.execute(f"INSERT OR REPLACE INTO {table} VALUES (?, ?, ?)", row)
+        self.format = FORMAT_VERSION
 
-    def add_fact(self, name: str, value: Any) -> None:
-        with self._reported():
-            self._database.execute("INSERT OR REPLACE INTO facts VALUES (?, ?)", (name, json.dumps(value)))
-
-    def save(self, job: StudyJob, result: Result) -> None:
-        with self._reported():
-            self._database.execute("INSERT OR REPLACE INTO runs VALUES (?, ?)", (job.key, result.to_json()))
+    def set_aside(self) -> Path:
+        """Copies the file, with what its write-ahead log holds. Returns the `--out` that has the copy."""
+        folder = self.path.parent
+        outs = (folder / "set-aside" / str(number) for number in itertools.count(1))
+        out = next(out for out in outs if not os.path.lexists(out))
+        with writing(out):
+            (out / folder.name).mkdir(parents=True)
+        with self._reported(), contextlib.closing(sqlite3.connect(out / folder.name / FILE_NAME)) as copy:
+            self._database.backup(copy)
+        return out
 
     def close(self) -> None:
         self._database.close()
@@ -83,17 +101,50 @@ class Store:
     def _reported(self) -> Iterator[None]:
         try:
             yield
-        except (sqlite3.Error, json.JSONDecodeError, TypeError) as error:
+        except InputError:
+            raise
+        except (sqlite3.Error, ValueError) as error:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
                 raise InputError(
                     f"another stagebench run is using {self.path}: wait for it, or choose another --out"
                 ) from None
             if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+                _check_usable(self.path)
                 raise InputError(
-                    f"cannot write to {self.path} ({error}). The runs saved so far are safe: "
-                    f"make room on the disk, then add --resume"
+                    f"cannot write to {self.path} ({error}), as on a full disk. The runs saved so far are "
+                    f"safe: make room, then add --resume"
                 ) from None
             if code in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM):
                 raise InputError(f"cannot write to {self.path} ({error}): choose another --out") from None
-            raise InputError(f"{self.path} is damaged ({error}): delete it to start afresh") from None
+            raise InputError(f"{self.path} is damaged ({error}): move it away to start afresh") from None
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write to {path}: {error.strerror or error}") from None
+
+
+def _check_usable(path: Path) -> None:
+    """SQLite reports a missing right or a missing lock service as a full disk, or as another's lock."""
+    with writing(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=path.parent) as trial:
+            try:
+                fcntl.lockf(trial, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                raise InputError(
+                    f"the file system of {path.parent} cannot lock files ({error.strerror}), and the saved "
+                    f"runs need a lock: choose an --out on a local disk"
+                ) from None
+    # Opening the file to find out would lift this process's lock on it.
+    for file in path.parent.glob(f"{FILE_NAME}*"):
+        if not os.access(file, os.W_OK, effective_ids=True) and file.exists():
+            raise InputError(f"cannot write to {file}: {os.strerror(errno.EACCES)}")
+
+
+def _checksum(key: Any, value: Any) -> bytes:
+    return hashlib.sha256(repr((key, value)).encode()).hexdigest().encode()

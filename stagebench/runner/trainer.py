@@ -15,7 +15,7 @@ from stagebench.runner.arms import completed, copy_initial_values, erased_initia
 from stagebench.runner.data import DataOf
 from stagebench.runner.evaluation import Evaluator, Scored
 from stagebench.runner.grids import grid_of
-from stagebench.runner.jobs import Candidate, Result, StudyJob
+from stagebench.runner.jobs import VERSIONS, Candidate, Result, StudyJob
 from stagebench.runner.mistakes import blame
 from stagebench.runner.options import Options
 from stagebench.study import Arm, Study
@@ -169,7 +169,7 @@ class StudyTrainer:
         costs: dict[str, float | None] = dataclasses.asdict(run.cost)
         source = job.candidate.source
         if source is not None and run is self._sources[StudyJob(source, job.seed).key].run:
-            return Result(None, run.engine, _native.active_isa())
+            return Result(None, run.engine, _native.active_isa(), versions=VERSIONS)
         while source is not None and costs["training_flops"] is not None:
             costs["training_flops"] += (
                 self._sources[StudyJob(source, job.seed).key].run.cost.training_flops or 0
@@ -190,6 +190,7 @@ class StudyTrainer:
             measured=evaluator.measure(run) if measures else None,
             engine_note=self._notes.get(arm.name),
             erased_init=(arm.name, job.seed, repr(job.candidate.config)) in self._erased,
+            versions=VERSIONS,
         )
 
 

@@ -32,6 +32,12 @@ def marking(model, x, y):
 """
 
 
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    """Where Ray keeps its access token, which it makes once in a process."""
+    monkeypatch.setenv("HOME", str(tmp_path_factory.getbasetemp()))
+
+
 def test_two_nodes_give_the_local_report_though_one_is_killed_midway(tmp_path, monkeypatch):
     edits = ("import torch\n", "import torch\nimport helper\n"), ("mse),", "mse, metric=helper.marking),")
     argv = [write_study(tmp_path / "study/idea.py", *edits), "--compiled", "--out"]
@@ -42,7 +48,6 @@ def test_two_nodes_give_the_local_report_though_one_is_killed_midway(tmp_path, m
     marks = tmp_path / "marks"
     marks.mkdir()
     monkeypatch.setenv("MARKS", str(marks))
-    monkeypatch.setenv("HOME", str(tmp_path))  # where Ray keeps the cluster's access token
     with loopback_only():
         cluster = Cluster()
         try:
@@ -74,8 +79,7 @@ def test_two_nodes_give_the_local_report_though_one_is_killed_midway(tmp_path, m
     assert without_runtime(report) == without_runtime(read_report(tmp_path / "local"))
 
 
-def test_local_starts_ray_and_a_mistake_on_a_worker_comes_back_with_its_line(tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("HOME", str(tmp_path))
+def test_local_starts_ray_and_a_mistake_on_a_worker_comes_back_with_its_line(tmp_path, capsys):
     file = write_study(
         tmp_path / "idea.py", ("lambda: mlp(nn.Tanh, width)", "lambda seed: mlp(nn.Tanh, [8, 8][seed])")
     )
@@ -83,6 +87,21 @@ def test_local_starts_ray_and_a_mistake_on_a_worker_comes_back_with_its_line(tmp
     err = capsys.readouterr().err
     assert "on a Ray worker" in err and "IndexError" in err and "idea.py:27" in err
     assert not ray.is_initialized()
+
+
+def test_runs_from_ray_resume_without_it_and_remember_a_file_that_only_workers_read(tmp_path, capsys):
+    size = tmp_path / "size.txt"
+    size.write_text("8")
+    model = f"lambda seed: mlp(nn.Tanh, int(open({str(size)!r}).read()) if seed else 8)"
+    file = write_study(tmp_path / "idea.py", ("lambda: mlp(nn.Tanh, width)", model))
+    argv = [file, "--compiled", "--seeds", "2", "--threads", "1", "--out", str(tmp_path)]
+    assert main([*argv, "--ray", "local"]) == 0
+    assert main([*argv, "--resume"]) == 0
+    runtime = read_report(tmp_path)["bench_report"]["runtime"]
+    assert (runtime["runs_reused"], runtime["reused_from"]) == (8, [])
+    size.write_text("4")
+    assert main([*argv, "--resume"]) == 2
+    assert "the data changed (size.txt)" in capsys.readouterr().err
 
 
 def test_an_address_where_nothing_listens_is_refused(tmp_path, capsys):

@@ -26,6 +26,42 @@ def collecting(measure):
     return Signature("", measure, lambda baseline, idea: ({"baseline": baseline, "idea": idea}, True))
 
 
+def residual(model, x, y):
+    """Of the equation du/dx0 = y, as in a physics-informed model."""
+    x.requires_grad_()
+    [slope] = torch.autograd.grad(model(x).sum(), x)
+    return (slope[:, :1] - y).square().mean()
+
+
+def functional_residual(model, x, y):
+    slope = torch.func.grad(lambda x: model(x).sum())(x)
+    return ((slope[:, :1] - y).numpy() ** 2).mean()
+
+
+def gradient_norm(model, x, y):
+    mse(model, x, y).backward()
+    return model[0].weight.grad.norm()
+
+
+def functional_gradient_norm(model, x, y):
+    with torch.enable_grad():
+        return torch.autograd.grad(mse(model, x, y), model[0].weight)[0].norm()
+
+
+@pytest.mark.parametrize("engine", ["eager", "vmap", "native"])
+@pytest.mark.parametrize(
+    "metrics",
+    [(residual, functional_residual), (gradient_norm, functional_gradient_norm)],
+    ids=["x", "weights"],
+)
+def test_a_metric_may_differentiate(engine, metrics):
+    found, expected = (
+        bench_of(tiny_study(metric=metric, higher_is_better=False), engine=engine)["idea"]["per_seed"]
+        for metric in metrics
+    )
+    assert found == pytest.approx(expected, rel=1e-5)
+
+
 def test_stage2_reports_the_test_metric_of_the_last_model():
     study = tiny_study(protocol="stage2")
     runs = train(
@@ -216,6 +252,11 @@ def test_the_result_shows_itself_in_a_terminal_and_in_a_notebook(tmp_path):
         (lambda: Arm("a", mlp()), "builds a new model"),
         (lambda: Arm("a", grid={"act": [nn.ReLU]}), "give a name"),
         (lambda: Arm("a", grid={"lr": [0.1, 0.1]}), "twice"),
+        (lambda: Arm("a", grid={"size": [[1, 2], (1, 2)]}), "twice"),
+        (lambda: Arm("a", grid={"width": range(10**9)}), "over 100,000 values for 'width'"),
+        (lambda: tiny_study(grid=dict.fromkeys(("lr", "wd"), range(10**4))), "100,000,000 configs"),
+        (lambda: tiny_study(name="index.html"), "cannot be named index.html"),
+        (lambda: tiny_study(name="Index.HTML"), "cannot be named index.html"),
         (lambda: tiny_study(name="../up"), "becomes a folder"),
         (lambda: tiny_study(idea=Arm("relu")), "two arms are named"),
         (lambda: tiny_study(idea=[]), "at least one idea"),

@@ -1,0 +1,166 @@
+"""Decides whether a folder's saved runs belong to a study, and adds to them.
+
+The versions of stagebench and of other packages are no part of what a study is. Each run keeps its own.
+"""
+
+import dataclasses
+import json
+import os
+import shlex
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from stagebench.runner.data import DataOf
+from stagebench.runner.digests import References, data_digest
+from stagebench.runner.inputs import InputFile, Inputs, combined, namespace, user_modules
+from stagebench.runner.jobs import Result, StudyJob
+from stagebench.runner.store import FACTS, RUNS, Store
+from stagebench.runner.terminal import Display
+from stagebench.study import Study
+from stagebench_kernels.errors import InputError
+
+_DATA, _FILE = "data of seed ", "file "
+_FORMAT_1_VERSIONS = {"stagebench": "0.1.0"}  # the only release that wrote it
+
+
+class SavedRuns:
+    """A study file is known by its text. A script or a notebook, by what its functions refer to."""
+
+    def __init__(
+        self,
+        store: Store,
+        study: Study,
+        settings: Mapping[str, Any],
+        inputs: Inputs,
+        data: DataOf,
+        display: Display,
+    ) -> None:
+        self._store, self._study, self._inputs, self._data = store, study, inputs, data
+        self._display = display
+        self._digested: set[int] = set()
+        self.results: dict[str, Result] = {}
+        self.is_resumed = False
+        # Before any of the study's functions has run, and has had the chance to change what they refer to.
+        references = _references(study)
+        self.packages = _versions(references.packages)
+        self._states = [references.digest]
+        named = sorted(inputs.words & os.environ.keys())
+        self._facts = {
+            "settings": json.loads(json.dumps(settings)),
+            "source": inputs.source,
+            "functions": combined(references.code),
+            "tensors": combined(references.tensors),
+            "environment": combined({f"{name}={os.environ[name]}" for name in named}),
+        }
+        # Importing a module that is imported already makes no event.
+        imported = user_modules() if references.imports_late and inputs.source is None else {}
+        for file in {*references.files, *(file for name, file in imported.items() if name[:2] != "__")}:
+            inputs.add(file, is_code=True)
+
+    def resume(self, trusted: bool) -> None:
+        """Takes up the saved runs, if any. Refuses if they are of another study."""
+        count = self._store.count()
+        if not count:
+            self._display.mention("no saved runs to resume, starting afresh")
+            return
+        facts, unchecked = self._store.read(FACTS), self._store.format == 1
+        if changes := self._changes(facts, unchecked):
+            raise InputError(
+                f"the {count} saved runs cannot be reused, because {changes}. "
+                f"Undo that, or leave out --resume to set them aside and start afresh"
+            )
+        if unchecked and not trusted:
+            raise InputError(
+                f"the {count} saved runs are from stagebench 0.1.0, whose record of the study's code and "
+                f"data cannot be checked. If neither has changed since, add --trust-saved (trust_saved=True "
+                f"in Python); else leave out --resume to set them aside and start afresh"
+            )
+        added: dict[str, Any] = {"versions": _FORMAT_1_VERSIONS, "trusted": True} if unchecked else {}
+        try:
+            self.results = {key: Result(**run, **added) for key, run in self._store.read(RUNS).items()}
+        except TypeError as error:
+            raise InputError(f"{self._store.path} is damaged ({error}): move it away") from None
+        if damaged := count - len(self.results):
+            self._display.say(f"{self._store.path} is damaged: {damaged} of its runs will be trained again")
+        self._display.mention(f"resuming with {len(self.results)} saved runs")
+        if not unchecked:
+            self._states = list(dict.fromkeys([facts["values"][0], *self._states]))
+            self.is_resumed = True
+
+    def start(self) -> None:
+        """Begins a new file, with the runs that were taken over from an earlier format, if any."""
+        if count := self._store.count():
+            out = self._store.set_aside()
+            way_back = f"to use them again, give --resume --out {shlex.quote(str(out))}"
+            self._display.say(f"the file of {count} earlier runs is set aside in {out}; {way_back}")
+        seeds = {json.loads(key)[0] for key in self.results}
+        facts = self._facts | {"values": self._states} | self._news(seeds)
+        self._store.write(facts, {key: vars(result) for key, result in self.results.items()}, afresh=True)
+
+    def add(self, job: StudyJob, result: Result) -> None:
+        """A run is saved together with the files and the data that it may have used."""
+        result = dataclasses.replace(result, versions=self.packages | result.versions)
+        self._store.write(self._news({job.seed}), {job.key: vars(result)})
+
+    def finish(self) -> None:
+        """A notebook goes on from the values as training left them, such as a counter or a cache."""
+        if self._facts["source"] is None:
+            self._store.write({"values": [*self._states, _references(self._study).digest]}, {})
+
+    def _news(self, seeds: set[int]) -> dict[str, Any]:
+        facts: dict[str, Any] = {f"{_DATA}{s}": data_digest(self._data(s)) for s in seeds - self._digested}
+        self._digested |= seeds
+        return facts | {
+            f"{_FILE}{path!a}": file and vars(file) for path, file in self._inputs.take_news().items()
+        }
+
+    def _changes(self, old: Mapping[str, Any], unchecked: bool) -> str:
+        """What differs between the study that the store has runs of and this one."""
+        new, changes = self._facts, []
+        before, after = old.get("settings", {}), new["settings"]
+        if keys := sorted(key for key in {*before, *after} if before.get(key) != after.get(key)):
+            listed = "; ".join(f"{key}: {before.get(key)} -> {after.get(key)}" for key in keys)
+            changes.append(f"the settings ({listed})")
+        if unchecked:
+            return "".join(f"{change} changed" for change in changes)
+
+        files = [InputFile(**file) for name, file in old.items() if name.startswith(_FILE) and file]
+        files = [file for file in files if self._inputs.has_changed(file)]
+        from_files = old.get("source") is not None and new["source"] is not None
+        same_values = self._states[0] in old.get("values", ())
+        code = "source" if from_files else "functions"
+        if any(file.is_code for file in files) or (
+            old.get(code) != new[code] and (from_files or not same_values)
+        ):
+            changes.insert(0, "the code")
+        digests = {int(name.removeprefix(_DATA)): d for name, d in old.items() if name.startswith(_DATA)}
+        if not all(file.is_code for file in files) or any(
+            data_digest(self._data(seed)) != digest for seed, digest in digests.items()
+        ):
+            changes.append("the data")
+        # A file's values follow from its text, and may hold the time of day. Not so those from elsewhere.
+        from_elsewhere = any(old.get(fact) != new[fact] for fact in ("tensors", "environment"))
+        if not changes and not same_values and (from_elsewhere or not from_files):
+            changes.append("a value that the code refers to")
+        names = sorted({file.searched or file.from_study for file in files})
+        where = f" ({', '.join(names[:3])}{', ...' * (len(names) > 3)})" if names else ""
+        return f"{' and '.join(changes)} changed{where}" if changes else ""
+
+
+def _references(study: Study) -> References:
+    """The data function is left out, since what it returns is digested."""
+    measure = study.signature and study.signature.measure
+    roots: list[Any] = [study.track.loss, study.track.metric, study.metric, measure]
+    for arm in study.arms:
+        # A part that a later release adds leaves the digest alone, as long as the arm does not use it.
+        parts = vars(arm) | {"grid": None, "source": arm.source and arm.source.name}
+        roots.append({name: part for name, part in parts.items() if part is not None})
+    return References(*roots)
+
+
+def _versions(packages: set[str]) -> dict[str, str]:
+    """Of the installed packages that the study's functions name."""
+    named = sorted(packages - sys.stdlib_module_names)
+    found = {name: namespace(sys.modules.get(name)).get("__version__") for name in named}
+    return {name: version for name, version in found.items() if type(version) is str}
