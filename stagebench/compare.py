@@ -11,8 +11,8 @@ from stagebench.command import Parser, command, printable
 from stagebench.statistics import Comparison, Rule, compare_family, mean_of
 from stagebench.statistics.verdicts import DIRECTIONS
 from stagebench.statistics.wording import evidence, figure, next_step, too_few_pairs
-from stagebench.tables import read_table
 from stagebench.tables.arms import PairedArms, paired_arms
+from stagebench.tables.reader import read_table
 from stagebench_kernels.errors import InputError
 
 _SCORE = re.compile(r"(?<![a-z])(acc|accuracy|auc|auroc|f1|r2|bleu|reward)(?![a-z])", re.IGNORECASE)
@@ -21,7 +21,11 @@ _SCORE = re.compile(r"(?<![a-z])(acc|accuracy|auc|auroc|f1|r2|bleu|reward)(?![a-
 def _parser() -> Parser:
     parser = Parser("stagebench compare", __doc__)
     add = parser.add_argument
-    add("file", metavar="FILE", help="CSV, TSV or JSON: a column per arm, or the columns seed, arm and value")
+    add(
+        "file",
+        metavar="FILE",
+        help="CSV, TSV, JSON, Parquet or Excel: a column per arm, or seed, arm and value",
+    )
     add("--baseline", metavar="COLUMN", help="the arm to beat (default: the one named baseline)")
     add("--idea", metavar="COLUMN", action="append", default=[], help="an arm to test; may be repeated")
     add("--higher-is-better", action="store_true", help="as for accuracy; the default suits a loss")
@@ -56,7 +60,7 @@ def main(argv: list[str]) -> int:
     if any(comparison.delta_mean is None for comparison in family):
         raise InputError(f"the values in {options.file} are too large to subtract")
     comparisons = dict(zip(arms.ideas, family, strict=True))
-    for note in (*table.notes, *arms.notes, *_direction_note(table.columns, rule)):
+    for note in (*table.notes, *arms.notes, *_direction_note(table.cells.columns, rule)):
         print(f"note: {printable(note)}", file=sys.stderr)
     if options.json:
         objects = {name: asdict(comparison) for name, comparison in comparisons.items()}

@@ -1,13 +1,15 @@
 """Finds the arms in a table of results, wide or long, and pairs their values by seed."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import polars as pl
+
+from stagebench.statistics.comparison import MOST_PAIRS
 from stagebench_kernels.errors import InputError
 
-from .numbers import is_number, parse_number
-from .table import Table, choose, folded, listed
+from .cells import folded, is_number, parse_numbers
+from .table import Table, choose, listed
 
 _SEED_NAMES = (
     r"(random|rng|run)?[ _-]?seeds?[ _-]?(id|no|number)?",
@@ -30,55 +32,48 @@ class PairedArms:
 
 def paired_arms(table: Table, baseline: str | None, ideas: Sequence[str], value: str | None) -> PairedArms:
     """A table is long if one of its columns names the arm of each row; otherwise each arm has a column."""
-    seed = _named(list(table.columns), _SEED_NAMES)
-    others = [name for name in table.columns if name != seed]
+    seed = _named(table.cells.columns, _SEED_NAMES)
+    others = [name for name in table.cells.columns if name != seed]
     arm = _arm_column(table, others, baseline)
     if arm is None:
         if value is not None:
             raise InputError(f"--value is for a table with an arm column, and {table.source} has none")
-        return _from_wide(table, seed, others, baseline, ideas)
-    if seed is None:
+        # An empty column counts as an arm, so that its missing values are named.
+        arms = [name for name in others if table.number_share[name] or (table.cells[name] == "").all()]
+        baseline, chosen, notes = _roles(table.source, others, arms, baseline, ideas)
+        if seed is None:
+            notes.append(f"{table.source} has no seed column, so each row is taken as a pair")
+        values = _paired(seed, ((name, table, name) for name in (baseline, *chosen)))
+    elif seed is None:
         raise InputError(f"{table.source} has a row per run, so it needs a column named 'seed' to pair them")
-    others.remove(arm)
-    return _from_long(table, seed, arm, _value_column(table, others, value), baseline, ideas)
-
-
-def _from_wide(
-    table: Table, seed: str | None, columns: list[str], baseline: str | None, ideas: Sequence[str]
-) -> PairedArms:
-    # An empty column counts as an arm, so that its missing values are named.
-    numeric = [name for name in columns if table.number_share(name) > 0 or not any(table.columns[name])]
-    baseline, chosen, notes = _roles(table.source, columns, numeric, baseline, ideas)
-    order: Sequence[int] = range(len(table.rows))
-    if seed is None:
-        notes.append(f"{table.source} has no seed column, so each row is taken as a pair")
     else:
-        rows = _rows_by_seed(table, seed, order, "")
-        order = [rows[key] for key in _in_order(rows)]
-    values = {name: table.numbers(name) for name in (baseline, *chosen)}
-    paired = {name: [column[index] for index in order] for name, column in values.items()}
-    return PairedArms(baseline, paired.pop(baseline), paired, notes)
+        value = _value_column(table, [name for name in others if name != arm], value)
+        groups = table.labels(arm).to_frame("arm").with_row_index().group_by("arm", maintain_order=True).all()
+        arms = groups["arm"].to_list()
+        baseline, chosen, notes = _roles(table.source, arms, arms, baseline, ideas)
+        rows = ((name, groups["index"][arms.index(name)].to_numpy()) for name in (baseline, *chosen))
+        values = _paired(seed, ((name, table.only(own), value) for name, own in rows))
+    return PairedArms(baseline, values.pop(baseline), values, notes)
 
 
-def _from_long(
-    table: Table, seed: str, arm: str, value: str, baseline: str | None, ideas: Sequence[str]
-) -> PairedArms:
-    indices: dict[str, list[int]] = {}
-    for index, name in enumerate(table.labels(arm)):
-        indices.setdefault(name, []).append(index)
-    baseline, chosen, notes = _roles(table.source, list(indices), list(indices), baseline, ideas)
-    rows = {name: _rows_by_seed(table, seed, indices[name], f" for {name!r}") for name in (baseline, *chosen)}
-    for name in chosen:
+def _paired(seed: str | None, arms: Iterable[tuple[str, Table, str]]) -> dict[str, list[float]]:
+    """Each arm comes as its name, its rows and its column of values. The first is the baseline."""
+    seeds, values = {}, {}
+    for name, table, column in arms:
+        keys = _seed_keys(table, seed, "" if column == name else f" for {name!r}")
+        seeds[name] = pl.DataFrame({"seed": keys, "row": table.rows})
+        baseline = next(iter(seeds))
         for has, lacks in ((baseline, name), (name, baseline)):
-            for key, index in rows[has].items():
-                if key not in rows[lacks]:
-                    raise InputError(
-                        f"{table.source}, row {table.rows[index]}: seed {key} has a value for {has!r}, but "
-                        f"the one for {lacks!r} is missing"
-                    )
-    order = _in_order(rows[baseline])
-    paired = {name: table.only([own[key] for key in order]).numbers(value) for name, own in rows.items()}
-    return PairedArms(baseline, paired.pop(baseline), paired, notes)
+            if len(alone := seeds[has].join(seeds[lacks], "seed", "anti", maintain_order="left")):
+                key, row = alone.row(0)
+                raise InputError(
+                    f"{table.source}, row {row}: seed {key} has a value for {has!r}, but the one for "
+                    f"{lacks!r} is missing"
+                )
+        # Whole seeds by size, so that the order of the rows changes nothing.
+        pairs = seeds[name].with_columns(value=table.numbers(column)[0])
+        values[name] = pairs.sort(pl.col("seed").str.len_chars(), "seed")["value"].to_list()
+    return values
 
 
 def _roles(
@@ -99,10 +94,11 @@ def _roles(
     if baseline in chosen:
         raise InputError(f"{baseline!r} cannot be both the baseline and an idea")
     if not chosen:
-        chosen = [name for name in names if name != baseline and (name in arms or folded(name) == "idea")]
-        if "idea" in map(folded, chosen) and names is not arms:
-            chosen = [name for name in chosen if "idea" in folded(name)]
-        if left_out := [name for name in names if name != baseline and name not in chosen]:
+        possible = {*arms, *(name for name in names if folded(name) == "idea")} - {baseline}
+        if "idea" in map(folded, possible):
+            possible = {name for name in possible if "idea" in folded(name)}
+        chosen = [name for name in names if name in possible]
+        if left_out := [name for name in names if name != baseline and name not in possible]:
             notes.append(f"left out: {listed(left_out)}; --idea names the arms to compare")
     if not chosen:
         raise InputError(f"{source} has no idea to compare with {baseline!r}; it has {listed(names)}")
@@ -110,66 +106,59 @@ def _roles(
 
 
 def _arm_column(table: Table, columns: list[str], baseline: str | None) -> str | None:
-    wanted = (re.escape(folded(baseline)),) if baseline else _BASELINE_NAMES
+    given = (baseline or "").encode(errors="replace").decode()
+    wanted = [f"{pl.escape_regex(given)}|{pl.escape_regex(folded(given))}"] if given else _BASELINE_NAMES
     if _named(columns, wanted):
         return None
+    cells, share = table.cells, table.number_share
     for name in columns:
-        if _named(list(set(table.columns[name])), wanted) and (
-            table.number_share(name) < 1 or "arm" in folded(name)
-        ):
+        if (share[name] < 1 or "arm" in folded(name)) and _named(cells[name], wanted):
             return name
-    varying = [name for name in columns if len(set(table.columns[name])) > 1]
-    texts = [name for name in varying if table.number_share(name) == 0]
+    texts = [name for name in columns if share[name] == 0 and (cells[name] != cells[name][0]).any()]
     only_text = texts[0] if len(texts) == 1 and len(columns) == 2 else None
     return _named(columns, _ARM_NAMES[:1]) or _named(texts, _ARM_NAMES) or only_text
 
 
 def _value_column(table: Table, columns: list[str], value: str | None) -> str:
     if value is not None:
-        return table.column(value)
-    numeric = [name for name in columns if table.number_share(name) > 0] or columns
+        return choose(value, table.cells.columns, f"{table.source} has no column")
+    numeric = [name for name in columns if table.number_share[name] > 0] or columns
     found = numeric[0] if len(numeric) == 1 else _named(numeric, _VALUE_NAMES)
     if found is None:
         raise InputError(
-            f"name the column of values with --value; {table.source} has {listed(list(table.columns))}"
+            f"name the column of values with --value; {table.source} has {listed(table.cells.columns)}"
         )
     return found
 
 
-def _named(names: list[str], patterns: Sequence[str]) -> str | None:
+def _named(names: list[str] | pl.Series, patterns: Sequence[str]) -> str | None:
     """The one name that fits the first pattern that any fits."""
+    names = pl.Series(names, dtype=pl.String)
     for pattern in patterns:
-        if matches := [name for name in names if re.fullmatch(pattern, folded(name))]:
+        if len(matches := names.filter(names.str.contains(f"(?i)^({pattern})$")).unique()):
             return matches[0] if len(matches) == 1 else None
     return None
 
 
-def _rows_by_seed(table: Table, seed: str, indices: Sequence[int], whose: str) -> dict[str, int]:
-    cells = table.labels(seed)
-    rows: dict[str, int] = {}
-    for index in indices:
-        key = _seed_key(cells[index], table.decimal or ".")
-        if key in rows:
-            raise InputError(
-                f"{table.source}, row {table.rows[index]}: seed {key} is repeated{whose}; it is also in row "
-                f"{table.rows[rows[key]]}"
-            )
-        rows[key] = index
-    if len(texts := [key for key in rows if not is_number(key)]) < len(rows) / 2 and texts:
-        raise InputError(
-            f"{table.where(rows[texts[0]], seed)}: {texts[0]!r} is not a number like the other seeds"
-        )
-    return rows
-
-
-def _seed_key(cell: str, decimal: str) -> str:
+def _seed_keys(table: Table, seed: str | None, whose: str) -> pl.Series:
     """3, 03 and 3.0 are one seed. Digits are kept as they are, since a 64-bit seed does not fit a float."""
-    if cell.isascii() and cell.isdigit():
-        return cell.lstrip("0") or "0"
-    number = parse_number(cell, decimal)
-    return str(int(number)) if number is not None and number.is_integer() else cell
-
-
-def _in_order(rows: dict[str, int]) -> list[str]:
-    """Whole numbers by size, so that the order of the rows changes nothing."""
-    return sorted(rows, key=lambda key: (len(key), key))
+    if len(table.rows) > MOST_PAIRS:
+        raise InputError(
+            f"{table.source} has {len(table.rows):,} rows{whose}: the limit is {MOST_PAIRS:,} pairs"
+        )
+    if seed is None:
+        return pl.Series(table.rows).cast(pl.String)
+    cells = table.labels(seed)
+    numbers = parse_numbers(cells, table.decimal or ".")
+    whole = numbers.set(numbers % 1 != 0, None).cast(pl.Int128, strict=False).cast(pl.String)
+    keys = cells.str.extract("^0*([0-9]+)$").fill_null(whole).fill_null(cells)
+    if len(repeats := keys.filter(~keys.is_first_distinct())):
+        first, again = table.rows[(keys == repeats[0]).arg_true()[:2]]
+        raise InputError(
+            f"{table.source}, row {again}: seed {repeats[0]} is repeated{whose}; it is also in row {first}"
+        )
+    if 0 < len(texts := (~is_number(keys)).arg_true()) < len(keys) / 2:
+        raise InputError(
+            f"{table.where(texts[0], seed)}: {keys[texts[0]]!r} is not a number like the other seeds"
+        )
+    return keys

@@ -4,10 +4,14 @@ import json
 import re
 from typing import Any
 
+import numpy as np
+import polars as pl
+
 from stagebench_kernels.errors import InputError
 
+from .cells import cleaned
 from .source import json_values
-from .table import Table, clean
+from .table import Table
 
 _OPENS_A_LINE = re.compile(r'^[ \t]*(?:\{\s*"|\[\s*[\[{])', re.MULTILINE)
 
@@ -24,12 +28,11 @@ def read_records(text: str, source: str) -> Table:
         raise InputError(
             f'{source} holds no table: write {{"baseline": [...], "idea": [...]}} or a list of records'
         )
-    cells = {
-        clean(name): [*map(_cell, column), *[""] * (length - len(column))] for name, column in columns.items()
-    }
-    if len(cells) < len(columns):
+    names = cleaned(pl.DataFrame([list(map(_cell, columns))])).to_series()
+    if names.is_duplicated().any():
         raise InputError(f"{source} has columns whose names differ only in their spaces")
-    return Table(source, cells, list(range(1, length + 1)))
+    cells = ([*map(_cell, column), *[""] * (length - len(column))] for column in columns.values())
+    return Table(source, cleaned(pl.DataFrame(dict(zip(names, cells, strict=True)))), np.arange(length) + 1)
 
 
 def _columns(value: Any, source: str) -> dict[str, list[Any]]:
@@ -70,4 +73,6 @@ def _from_rows(rows: list[Any], source: str) -> dict[str, list[Any]]:
 
 
 def _cell(value: Any) -> str:
-    return "" if value is None else clean(value) if isinstance(value, str) else json.dumps(value)
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()  # JSON allows half a surrogate pair
+    return "" if value is None else json.dumps(value)

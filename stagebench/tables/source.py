@@ -1,6 +1,6 @@
 """From a file that a user names to its text, or to the JSON in it."""
 
-import codecs
+import io
 import json
 import os
 import re
@@ -9,61 +9,46 @@ from collections.abc import Callable
 from os import PathLike
 from typing import Any
 
+import chardet
+
 from stagebench_kernels.errors import InputError
 
 LARGEST_FILE = 100_000_000
 DEEPEST_JSON = 64
 _MOST_FALSE_STARTS = 100
-_MARKS = (  # UTF-32's little-endian mark starts like UTF-16's, so it comes first
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-_BINARY_FORMATS = {
-    b"PK\x03\x04": "a zip archive, such as an Excel workbook",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"\x1f\x8b": "compressed with gzip",
-    b"\x93NUMPY": "a NumPy array",
-    b"%PDF": "a PDF",
-}
+# Among all encodings, a few accents in a table of numbers would be a guess.
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _JSON_START = re.compile(r'\{\s*"|\[\s*(?:[\[{]|"[^"\n]*"\s*[,\]])')
 
 
-def read_text(path: str | PathLike[str]) -> str:
-    """UTF-8, UTF-16, UTF-32 or Windows-1252, with any line ends turned into newlines."""
+def read_bytes(path: str | PathLike[str]) -> bytes:
     try:
         with open(os.path.expanduser(path), "rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            # A pipe has no size until it is read.
-            raw = b"" if size > LARGEST_FILE else file.read(size or LARGEST_FILE + 1)
+            raw = file.read(LARGEST_FILE + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    if max(size, len(raw)) > LARGEST_FILE:
-        raise InputError(f"{path} is over the limit of {LARGEST_FILE // 10**6} MB for a text file")
-    text = _decode(raw, str(path)).replace("\r\n", "\n").replace("\r", "\n")
-    if not text.strip():
-        raise InputError(f"{path} is empty")
+    if len(raw) > LARGEST_FILE:
+        raise InputError(f"{path} is over the limit of {LARGEST_FILE // 10**6} MB")
+    return raw
+
+
+def as_text(raw: bytes, source: str) -> str:
+    """With any line ends turned into newlines."""
+    # chardet would take the escape of a terminal's colour codes for a sign of binary data.
+    found = chardet.detect(raw.replace(b"\x1b", b" "), include_encodings=_ENCODINGS, max_bytes=LARGEST_FILE)
+    if not found["encoding"]:
+        raise InputError(f"{source} is {found['mime_type']}, not text: save it as UTF-8 text")
+    try:
+        text = io.TextIOWrapper(io.BytesIO(raw), found["encoding"]).read()
+    except UnicodeDecodeError:
+        raise InputError(f"{source} is not text in a known encoding: save it as UTF-8") from None
+    if not text or text.isspace():
+        raise InputError(f"{source} is empty")
     return text
 
 
-def _decode(raw: bytes, source: str) -> str:
-    for start, kind in _BINARY_FORMATS.items():
-        if raw.startswith(start):
-            raise InputError(f"{source} is {kind}, not text: save it as a text file, such as CSV")
-    encodings = [encoding for mark, encoding in _MARKS if raw.startswith(mark)][:1] or ["utf-8", "cp1252"]
-    head = raw[:400]
-    if len(encodings) > 1 and head.count(0) > len(head) // 4:  # UTF-16 without a mark
-        encodings = ["utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"]
-    for encoding in encodings:
-        try:
-            text = raw.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if len(re.findall(r"[\x00-\x08\x0e-\x1a]", text[:4000])) <= min(len(text), 4000) // 20:
-            return text
-    raise InputError(f"{source} is not text in a known encoding: save it as UTF-8")
+def read_text(path: str | PathLike[str]) -> str:
+    return as_text(read_bytes(path), str(path))
 
 
 def json_values(text: str, source: str, parse_float: Callable[[str], float] = float) -> list[Any]:

@@ -1,81 +1,74 @@
 """A table of text cells that can say where each came from."""
 
-import re
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import polars as pl
 
 from stagebench_kernels.errors import InputError
 
-from .numbers import is_number, parse_number
-
-_INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\x00\u200b\u2060\ufeff]")  # colour codes, NULs, zero-width marks
+from .cells import each_cell, folded, is_number, parse_numbers
 
 
 @dataclass(frozen=True)
 class Table:
-    """`rows` has each row's number in the file: its line, or for JSON its place, from 1.
+    """`rows` has each row's number in the file: its line, or for JSON and Parquet its place, from 1.
 
     `decimal` is None if no cell shows which mark the file uses. `notes` say what the reader left out.
     """
 
     source: str
-    columns: dict[str, list[str]]
-    rows: list[int]
+    cells: pl.DataFrame
+    rows: np.ndarray
     decimal: str | None = "."
     notes: tuple[str, ...] = ()
 
     def where(self, index: int, column: str) -> str:
         return f"{self.source}, row {self.rows[index]}, column {column!r}"
 
-    def column(self, name: str) -> str:
-        """The column's name as the file spells it."""
-        return choose(name, list(self.columns), f"{self.source} has no column")
+    def only(self, kept: np.ndarray) -> "Table":
+        """`kept` is a mask or indices. A mask that drops few rows copies little."""
+        cells = self.cells.filter(kept) if kept.dtype == bool else self.cells[kept]
+        return replace(self, cells=cells, rows=self.rows[kept])
 
-    def only(self, indices: Sequence[int]) -> "Table":
-        columns = {name: [cells[index] for index in indices] for name, cells in self.columns.items()}
-        return replace(self, columns=columns, rows=[self.rows[index] for index in indices])
+    @cached_property
+    def number_share(self) -> dict[str, float]:
+        """By column, of the cells that are not empty."""
+        sample = self.cells.gather_every(1 + len(self.rows) // 1000)
+        filled = each_cell(lambda cells: cells != "", sample).sum(1)
+        return dict(zip(sample.columns, each_cell(is_number, sample).sum(1) / filled.clip(1), strict=True))
 
-    def number_share(self, column: str) -> float:
-        """Of the cells that are not empty."""
-        cells = [cell for cell in self.columns[column][:: 1 + len(self.rows) // 1000] if cell]
-        return sum(map(is_number, cells)) / len(cells) if cells else 0.0
-
-    def labels(self, column: str) -> list[str]:
+    def labels(self, column: str) -> pl.Series:
         """The cells as text, none of which may be empty."""
-        cells = self.columns[column]
-        if "" in cells:
-            raise InputError(f"{self.where(cells.index(''), column)}: the value is missing")
-        return cells
+        if (empty := self.cells[column] == "").any():
+            raise InputError(f"{self.where(empty.arg_true()[0], column)}: the value is missing")
+        return self.cells[column]
 
-    def numbers(self, column: str) -> list[float]:
-        numbers = []
-        for index, cell in enumerate(self.labels(column)):
-            number = parse_number(cell, self.decimal or ".")
-            if number is None or (self.decimal is None and "," in cell):
-                raise InputError(f"{self.where(index, column)}: {cell[:60]!r} {self._fault(cell, index)}")
-            numbers.append(number)
+    def numbers(self, *columns: str) -> np.ndarray:
+        """[columns, rows]"""
+        numbers = each_cell(self._parse, map(self.cells.get_column, columns))
+        if (bad := np.isnan(numbers)).any():
+            column, index = divmod(int(bad.argmax()), len(self.rows))
+            cell = self.labels(columns[column])[index]
+            raise InputError(
+                f"{self.where(index, columns[column])}: {cell[:60]!r} {self._fault(cell, index)}"
+            )
         return numbers
 
+    def _parse(self, cells: pl.Series) -> pl.Series:
+        numbers = parse_numbers(cells, self.decimal or ".")
+        return numbers if self.decimal else numbers.set(cells.str.contains(","), None)
+
     def _fault(self, cell: str, index: int) -> str:
-        if index == 0 and not any(is_number(cells[0]) for cells in self.columns.values()):
+        if index == 0 and not is_number(pl.Series(self.cells.row(0))).any():
             return "is not a finite number; if this row holds units or more names, delete it"
-        if not is_number(cell):
+        if not is_number(pl.Series([cell])).item():
             return "is not a finite number"
         if self.decimal is None:
             return "may have a decimal comma or a thousands comma; set the `decimal` option to ',' or '.'"
         return f"does not have the decimal mark {self.decimal!r} of the other numbers"
-
-
-def clean(cell: str) -> str:
-    """Without the differences that a reader cannot see."""
-    if not (cell.isascii() and cell.isprintable()):
-        cell = unicodedata.normalize("NFC", _INVISIBLE.sub("", cell))
-    return " ".join(cell.split())
-
-
-def folded(name: str) -> str:
-    return clean(name).casefold()
 
 
 def choose(name: str, names: Sequence[str], complaint: str) -> str:

@@ -1,25 +1,26 @@
 """Turns the columns of a user's table, or the arrays of an NPZ file, into inputs and targets."""
 
 import os
-import re
 import zipfile
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from os import PathLike
 
 import numpy as np
+import polars as pl
 
-from stagebench.tables import Table
-from stagebench.tables.table import choose, folded
+from stagebench.tables.cells import folded
+from stagebench.tables.reader import read_table
+from stagebench.tables.table import Table, choose
 from stagebench_kernels.errors import InputError
 
 from .splitting import as_array
 
 _MOST_CATEGORIES = 1000
 _FEW_CATEGORIES = 20
-_BROKEN_CELL = re.compile(r"#(N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)|n/a|nan|null|\?", re.IGNORECASE)
-_DATE_OR_AMOUNT = re.compile(r"[^\w\s]?\s?\d[\d.,]*\s?(\D{1,8})?|\d{1,4}([-/. ])\w{1,9}\2\d{1,4}.*")
+_BROKEN_CELL = r"(?i)^(#(N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)|n/a|nan|null|\?)$"
+_DATE_OR_AMOUNT = r"^([^\w\s]?\s?\d[\d.,]*\s?\D{0,8}|\d{1,4}(-\w{1,9}-|/\w{1,9}/|\.\w{1,9}\.| \w{1,9} )\d.*)$"
 
 
 @dataclass(frozen=True)
@@ -53,23 +54,38 @@ class Encoded:
     y: np.ndarray
     names: list[str]
     one_hot: np.ndarray | None = None
+    notes: tuple[str, ...] = ()
 
 
-def encode_table(table: Table, given: Selection, task: str | None) -> Encoded:
-    chosen = given.among(list(table.columns), f"{table.source} has no column")
+@dataclass(frozen=True)
+class _Categories:
+    """As an array of text, each row would take the room of the longest."""
 
-    def read(name: str, is_label: bool = False) -> np.ndarray:
-        if name in chosen.categories:
-            return np.array(table.labels(name))
-        if table.number_share(name) >= (1 if is_label else 0.5):
-            return np.array(table.numbers(name))
-        return _categories(table, name, certain=is_label)
+    levels: np.ndarray
+    codes: np.ndarray
 
-    targets = {
-        name: np.array(table.numbers(name)) if task == "regression" else read(name, task == "classification")
-        for name in chosen.targets
-    }
-    return _join({name: read(name) for name in chosen.features or ()}, targets)
+
+def encode_table(
+    path: str | PathLike[str], given: Selection, task: str | None, decimal: str | None
+) -> Encoded:
+    table = read_table(path, given.targets, decimal)
+    chosen = given.among(table.cells.columns, f"{path} has no column")
+    values: dict[str, np.ndarray | _Categories] = {}
+    names = [*chosen.targets, *(chosen.features or ())]
+    for name in names:
+        role = task if name in chosen.targets else None
+        if role != "regression" and name in chosen.categories:
+            values[name] = _coded(table.labels(name))
+        elif role != "regression" and table.number_share[name] < (1 if role == "classification" else 0.5):
+            values[name] = _coded(_likely_categories(table, name, certain=role == "classification"))
+    if numeric := [name for name in names if name not in values]:
+        values.update(zip(numeric, table.numbers(*numeric), strict=True))
+    notes = table.notes
+    del table  # its text is larger than all that follows
+    targets = {name: values.pop(name) for name in chosen.targets}
+    ys = {name: y.levels[y.codes] if isinstance(y, _Categories) else y.copy() for name, y in targets.items()}
+    encoded = _join({name: values[name] for name in chosen.features or ()}, ys)
+    return replace(encoded, notes=(*notes, *(() if given.features else _row_counter_notes(encoded))))
 
 
 def encode_npz(path: str | PathLike[str], given: Selection) -> Encoded:
@@ -94,56 +110,62 @@ def encode_npz(path: str | PathLike[str], given: Selection) -> Encoded:
     return _join(arrays, targets)
 
 
-def row_counter_notes(encoded: Encoded) -> list[str]:
+def _row_counter_notes(encoded: Encoded) -> list[str]:
     """In a file sorted by its target, a column that numbers the rows gives the target away."""
-    counts_rows = (np.diff(encoded.x, axis=0) == 1).all(axis=0)
     return [
         f"the feature {name!r} only numbers the rows; leave it out with ignore=[{name!r}]"
-        for name, counts in zip(encoded.names, counts_rows, strict=True)
-        if counts
+        for name, column in zip(encoded.names, encoded.x.T, strict=True)
+        if (np.diff(column[:2]) == 1).all() and (np.diff(column) == 1).all()
     ]
 
 
-def _categories(table: Table, name: str, certain: bool) -> np.ndarray:
+def _likely_categories(table: Table, name: str, certain: bool) -> pl.Series:
     """Refuses text that is unlikely to be a category, since one-hot columns of it would train silently."""
     cells = table.labels(name)
+    levels = cells.unique(maintain_order=True)
     advice = f"if these are categories, pass categories=[{name!r}]"
-    first_rows = {cell: index for index, cell in reversed(list(enumerate(cells)))}
+
+    def refusal(cell: str, fault: str) -> InputError:
+        return InputError(f"{table.where(cells.index_of(cell) or 0, name)}: {cell!r} {fault}; {advice}")
+
+    if len(broken := levels.filter(levels.str.contains(_BROKEN_CELL))):
+        raise refusal(broken[0], "marks a missing value")
     spellings: dict[str, str] = {}
-    for cell, index in sorted(first_rows.items(), key=lambda item: item[1]):
-        if _BROKEN_CELL.fullmatch(cell):
-            raise InputError(f"{table.where(index, name)}: {cell!r} marks a missing value; {advice}")
+    for cell in levels if certain else levels.head(_MOST_CATEGORIES):
         if (other := spellings.setdefault(folded(cell), cell)) != cell and len(cell) > 1:
-            raise InputError(f"{table.where(index, name)}: {cell!r} is also spelled {other!r}; {advice}")
+            raise refusal(cell, f"is also spelled {other!r}")
     if not certain:
         advice += f", or leave the column out with ignore=[{name!r}]"
-        amounts = [index for cell, index in first_rows.items() if _DATE_OR_AMOUNT.fullmatch(cell)]
-        if 2 * len(amounts) > len(first_rows):
-            index = min(amounts)
-            raise InputError(f"{table.where(index, name)}: {cells[index]!r} is not a plain number; {advice}")
-        if len(first_rows) > min(_MOST_CATEGORIES, max(_FEW_CATEGORIES, len(cells) // 2)):
+        if 2 * len(amounts := levels.filter(levels.str.contains(_DATE_OR_AMOUNT))) > len(levels):
+            raise refusal(amounts[0], "is not a plain number")
+        if len(levels) > min(_MOST_CATEGORIES, max(_FEW_CATEGORIES, len(cells) // 2)):
             raise InputError(
-                f"{table.source}, column {name!r}: {len(first_rows)} different texts in {len(cells)} rows, "
+                f"{table.source}, column {name!r}: {len(levels)} different texts in {len(cells)} rows, "
                 f"such as {cells[0][:60]!r}, look like names; {advice}"
             )
-    return np.array(cells)
+    return cells
 
 
-def _join(features: dict[str, np.ndarray], targets: dict[str, np.ndarray]) -> Encoded:
+def _coded(cells: pl.Series) -> _Categories:
+    levels = cells.unique().sort()
+    return _Categories(np.array(levels.to_list()), cells.cast(pl.Enum(levels)).to_physical().to_numpy())
+
+
+def _join(features: Mapping[str, np.ndarray | _Categories], targets: dict[str, np.ndarray]) -> Encoded:
     blocks, names, one_hot = [], [], []
     for name, values in features.items():
-        block = values.reshape(len(values), -1)
-        is_category = values.dtype.kind == "U"
-        if is_category and block.shape[1] > 1:
-            raise InputError(f"{name!r} holds categories, so it must have one value per row")
-        if is_category:
-            levels, numbers = np.unique(block, return_inverse=True)
-            block = numbers.reshape(-1, 1) == np.arange(len(levels))
-            names += [f"{name}={level}" for level in levels]
+        if isinstance(values, np.ndarray) and values.dtype.kind == "U":
+            if values.size > len(values):
+                raise InputError(f"{name!r} holds categories, so it must have one value per row")
+            values = _Categories(*np.unique(values, return_inverse=True))
+        if isinstance(values, _Categories):
+            block = values.codes.reshape(-1, 1) == np.arange(len(values.levels))
+            names += [f"{name}={level}" for level in values.levels]
         else:
+            block = values.reshape(len(values), -1)
             names += [name] if block.shape[1] == 1 else [f"{name}[{i}]" for i in range(block.shape[1])]
         blocks.append(block)
-        one_hot += [is_category] * block.shape[1]
+        one_hot += [isinstance(values, _Categories)] * block.shape[1]
     return Encoded(np.hstack(blocks, dtype=np.float64), _targets(targets), names, np.array(one_hot))
 
 

@@ -1,6 +1,7 @@
 """Tracks from a user's own data: arrays, a function of the seed, or a file."""
 
 import functools
+import os
 import sys
 from collections.abc import Callable, Sequence
 from os import PathLike
@@ -8,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from stagebench.command import printable
-from stagebench.tables import read_table
 from stagebench_kernels.errors import InputError
 
-from .columns import Selection, encode_npz, encode_table, row_counter_notes
+from .forks import fork_safe
 from .splitting import Cut, as_array, guess_task, split
 from .supervised import check_task, supervised_track
 from .track import Splits, Track
@@ -93,7 +93,7 @@ def track_from_file(
     ordered: bool = False,
     standardize: bool = True,
 ) -> Track:
-    """A track from a CSV, TSV or NPZ file. `target` names the column or array to predict, or several.
+    """A track from a CSV, TSV, Parquet, Excel or NPZ file. `target` names the column to predict, or several.
 
     features: the input columns, in order. The default is all but the targets and those in `ignore`.
     categories: columns to encode one-hot even though they hold numbers or many values. Other text columns
@@ -104,15 +104,16 @@ def track_from_file(
     """
     if not isinstance(path, str | PathLike):
         raise InputError(f"track_from_file needs a path, not a {type(path).__name__}: see track_from_arrays")
+    from .columns import Selection, encode_npz, encode_table  # other tracks need not wait for Polars
+
     cut = Cut(test, validation, ordered, standardize)
     chosen = Selection(_names(target), _names(features or ()), _names(ignore), _names(categories))
     if Path(path).suffix.lower() == ".npz":
         encoded = encode_npz(path, chosen)
     else:
-        table = read_table(path, chosen.targets, decimal)
-        encoded = encode_table(table, chosen, task)
-        for note in (*table.notes, *(() if features else row_counter_notes(encoded))):
-            print(f"note: {printable(note)}", file=sys.stderr)
+        encoded = fork_safe(functools.partial(encode_table, os.fspath(path), chosen, task, decimal))
+    for note in encoded.notes:
+        print(f"note: {printable(note)}", file=sys.stderr)
     task = task or guess_task(encoded.x, encoded.y)
     check_task(task)
     if task == "classification" and len(chosen.targets) > 1:

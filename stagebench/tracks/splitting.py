@@ -92,7 +92,7 @@ def split(
         y = y.astype(np.float64).reshape(len(y), -1) if y.ndim == 1 else y.astype(np.float64)
     rows = cut.rows(len(x), y if classes and y.ndim == 1 else None)
     if x.dtype.kind != "i":
-        x = x.astype(np.float64).reshape(len(x), -1) if x.ndim == 1 else x.astype(np.float64)
+        x = (x[:, None] if x.ndim == 1 else x).astype(np.float64, copy=False)
         if cut.standardize:
             x, info["x_mean"], info["x_std"] = _standardized(x, rows[0], unscaled)
     if classes is None and cut.standardize:
@@ -144,4 +144,7 @@ def _standardized(
     std[np.ptp(seen, axes, keepdims=True)[0] == 0] = 1
     if unscaled is not None:
         mean[unscaled], std[unscaled] = 0, 1
-    return (values - mean) / std, mean, std
+    del seen
+    scaled = values - mean
+    scaled /= std
+    return scaled, mean, std

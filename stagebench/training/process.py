@@ -36,6 +36,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
+def is_forked() -> bool:
+    return _forked
+
+
 def resolve_device(name: str | torch.device) -> torch.device:
     if str(name).partition(":")[0] not in ("cpu", "cuda"):
         raise InputError(f"unknown device {name!r}: use cpu or cuda")

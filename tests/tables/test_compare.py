@@ -54,6 +54,8 @@ LAYOUTS = {
     "long with seeds as floats": [
         delimited([{**r, "seed": float(r["seed"])} if r["arm"] == "idea" else r for r in LONG])
     ],
+    "long with 128-bit seeds": [delimited([{**row, "seed": 2**127 + row["seed"]} for row in SHUFFLED])],
+    "json with half a surrogate pair": [[{**row, "host\ud800": "\udc00"} for row in WIDE]],
     "json columns": [{"metric": "MSE", "baseline": BASELINE, "idea": IDEA}],
     "json records": [WIDE],
     "json long in a wrapper": [{"results": SHUFFLED}],
@@ -117,6 +119,8 @@ def test_an_assumed_baseline_is_announced_and_names_cannot_steer_the_terminal(ru
         ([WIDE, "--idea", "idea", "--baseline", "idea"], "both"),
         ([WIDE, "--margin", "nan"], "--margin"),
         (["[" * 100_000], "nested"),
+        (["baseline,idea\n" + "1,2\n" * 100_001], "100,001 rows: the limit is 100,000 pairs"),
+        ([WIDE, "--baseline", "\udcff("], "has no arm"),
     ],
 )
 def test_bad_input_is_named(run, arguments, message):

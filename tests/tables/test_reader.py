@@ -2,12 +2,14 @@ import csv
 import io
 import unicodedata
 
+import polars as pl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stagebench.tables import read_table
-from stagebench.tables.numbers import parse_number
+from stagebench.tables.cells import cleaned, parse_numbers
+from stagebench.tables.delimited import read_delimited
+from stagebench.tables.reader import read_table
 from stagebench_kernels.errors import InputError
 
 CLEAN = "city,area,rooms\nSão Paulo,1250.5,3\nNew York,-84.25,2\nOslo,0.125,4\n"
@@ -35,6 +37,12 @@ VARIANTS = {
     "spaces around cells": CLEAN.replace(",", " , "),
     "aligned with spaces": 'city   area  rooms\n"São Paulo" 1250.5 3\n"New York"  -84.25 2\nOslo 0.125   4\n',
     "separator line": "sep=;\n" + EUROPEAN,
+    "separator line beyond ASCII": "sep=§\n" + CLEAN.replace(",", "§"),
+    "spaces around quoted cells": CLEAN.replace("New York", ' "New York" ').replace(",0.125", ', "0.125"'),
+    "line break in a cell": CLEAN.replace("New York", '"New\nYork"'),
+    "colour codes": CLEAN.replace("Oslo", "\x1b[31mOslo\x1b[0m"),
+    "title with one quotation mark": 'Flats with 50" screens\n' + CLEAN,
+    "title that starts like a zlib stream": "x^2 by city\n" + CLEAN,
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "title": "Flats, for sale\n\n" + EUROPEAN,
     "padded title": "Flats,,\nExported,2024-01-31,\n" + CLEAN,
@@ -60,9 +68,9 @@ def table_of(tmp_path, content, **options):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_files_as_people_save_them_give_the_clean_table(tmp_path, variant, expected):
     table = table_of(tmp_path, VARIANTS[variant], expected=expected)
-    assert list(table.columns) == ["city", "area", "rooms"]
-    assert table.labels("city") == ["São Paulo", "New York", "Oslo"]
-    assert (table.numbers("area"), table.numbers("rooms")) == ([1250.5, -84.25, 0.125], [3, 2, 4])
+    assert table.cells.columns == ["city", "area", "rooms"]
+    assert table.labels("city").to_list() == ["São Paulo", "New York", "Oslo"]
+    assert table.numbers("area", "rooms").tolist() == [[1250.5, -84.25, 0.125], [3, 2, 4]]
     assert bool(table.notes) == (variant in ("units", "total"))
 
 
@@ -76,10 +84,15 @@ def test_files_as_people_save_them_give_the_clean_table(tmp_path, variant, expec
         (CLEAN.replace("0.125", "1e999"), "row 4, column 'area'"),
         (CLEAN.replace("0.125", '"0,125"'), "row 4, column 'area'.* decimal mark"),
         ("area;rooms\n1,250;3\n84;2\n", "row 2, column 'area'.*decimal comma or a thousands comma"),
-        (CLEAN.replace("New York", "New York, NY"), "row 3: 4 cells"),
+        (
+            CLEAN.replace("New York", "New York, NY"),
+            "row 3: column 4 has a value, but no name in row 1.*quotation marks",
+        ),
         (CLEAN.replace("New York", '"New York'), "row 3: a quotation mark is never closed"),
+        (CLEAN.replace("São Paulo", '"São\nPaulo"').replace("0.125", "?"), "row 5, column 'area'"),
+        (CLEAN.replace("-84.25,2", "-84.25,2,,,7"), "row 3: column 6 has a value"),
         (CLEAN.replace("rooms", "area"), "two columns are named 'area'"),
-        (CLEAN.replace("rooms", ""), "column 3 has values but no name"),
+        (CLEAN.replace("rooms", ""), "column 3 has a value, but no name in row 1"),
         (BODY, "needs a header"),
         (HEADER, "no rows"),
         (",,\n", "no rows"),
@@ -95,15 +108,15 @@ def test_what_is_wrong_or_ambiguous_is_named(tmp_path, content, message):
 
 def test_the_decimal_option_settles_an_ambiguous_file(tmp_path):
     content = "area;rooms\n1,250;3\n84;2\n"
-    assert table_of(tmp_path, content, decimal=",").numbers("area") == [1.25, 84]
-    assert table_of(tmp_path, content, decimal=".").numbers("area") == [1250, 84]
+    assert table_of(tmp_path, content, decimal=",").numbers("area").tolist() == [[1.25, 84]]
+    assert table_of(tmp_path, content, decimal=".").numbers("area").tolist() == [[1250, 84]]
 
 
 @pytest.mark.parametrize(
     "cell", ["", ".", "-", "e5", "1_000", "1,23,4", "0x10", "1 2", "inf", "2²", "1½", "12 kg"]
 )
 def test_what_only_looks_like_a_number_is_none(cell):
-    assert parse_number(cell, ".") is None
+    assert parse_numbers(pl.Series([cell]), ".").item() is None
 
 
 NUMBERS = st.floats(allow_nan=False, allow_infinity=False)
@@ -117,7 +130,31 @@ def test_whatever_the_csv_module_writes_is_read_back(tmp_path, rows, separator):
     text = io.StringIO()
     csv.writer(text, delimiter=separator).writerows([("x", "label", "y"), *rows])
     table = table_of(tmp_path, text.getvalue())
-    assert list(zip(table.numbers("x"), table.labels("label"), table.numbers("y"), strict=True)) == rows
+    x, y = table.numbers("x", "y")
+    assert list(zip(x, table.labels("label"), y, strict=True)) == rows
+
+
+@given(st.lists(st.lists(st.text(' a",\n', max_size=5), min_size=2, max_size=2), min_size=1))
+def test_loose_quoting_is_read_as_the_csv_module_reads_it(rows):
+    text = "".join(",".join(row) + "\n" for row in rows)
+    raw = list(csv.reader(io.StringIO(text + "end"), skipinitialspace=True))
+    expected = [[" ".join(cell.split()) for cell in row] for row in raw]
+    if raw[-1] != ["end"]:
+        with pytest.raises(InputError, match="never closed"):
+            read_delimited("sep=,\n" + text, "f", None)
+    else:
+        found = cleaned(read_delimited("sep=,\n" + text + "end", "f", None).cells).rows()[2:]
+        assert [list(row) for row in found] == [row + [""] * (len(found[0]) - len(row)) for row in expected]
+
+
+def test_thousands_of_quoted_cells_keep_their_places(tmp_path):
+    table = table_of(tmp_path, "x,label\n" + "".join(f'"{i}","a,""b"""\n' for i in range(2000)))
+    assert table.cells.rows() == [(str(i), 'a,"b"') for i in range(2000)]
+
+
+def test_a_long_title_does_not_widen_a_long_table():
+    grid = read_delimited("words, " * 1000 + "\nx,y\n" + "1,2\n" * 100_000, "f", None)
+    assert grid.cells.width < 100
 
 
 @given(st.text(alphabet='ab1,;. "\n\t#[]{}:`-', max_size=40))
@@ -127,4 +164,4 @@ def test_any_text_gives_a_table_or_a_message(tmp_path, text):
     except InputError as error:
         assert "table.csv" in str(error)
     else:
-        assert {len(cells) for cells in table.columns.values()} <= {len(table.rows)}
+        assert len(table.cells) == len(table.rows)

@@ -1,4 +1,5 @@
 import inspect
+import multiprocessing
 
 import numpy as np
 import pytest
@@ -206,6 +207,22 @@ def test_a_spreadsheets_export_gives_the_clean_files_tensors(tmp_path):
 def test_bad_tables_are_named(tmp_path, text, target, message):
     with pytest.raises(InputError, match=message):
         from_text(tmp_path, text, target)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_worker_reads_a_file_after_its_parent_has(tmp_path):
+    path, expected = tmp_path / "homes.csv", from_text(tmp_path, TABLE, "price").data.train[0].tolist()
+
+    def child():
+        with pytest.raises(InputError, match="no column 'cost'"):
+            track_from_file(path, "cost")
+        assert track_from_file(path, "price").data.train[0].tolist() == expected
+
+    worker = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    worker.start()
+    worker.join(120)
+    worker.kill()
+    assert worker.exitcode == 0
 
 
 def test_npz_files(tmp_path):

@@ -1,0 +1,68 @@
+"""Parquet files and workbooks. Their cells become the text that a CSV of them would hold."""
+
+import io
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+import polars.selectors as cs
+from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+
+from stagebench_kernels.errors import InputError
+
+from .cells import cleaned, folded
+from .source import LARGEST_FILE
+from .table import Table, listed
+
+_MOST_CELLS = LARGEST_FILE // 2  # what the largest CSV can hold
+
+
+def read_parquet(raw: bytes, source: str) -> Table:
+    try:
+        stored = pl.scan_parquet(raw).drop(cs.starts_with("__index_level_"))  # an unnamed index of pandas
+        _check_size(stored.select(pl.len()).collect().item() * len(stored.collect_schema()), source)
+        frame = stored.collect()
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
+        raise InputError(f"cannot read {source} as Parquet: {error}".splitlines()[0]) from None
+    unread = frame.select(cs.nested() | cs.binary() | cs.duration()).columns
+    notes = (f"{source}: left out, as neither numbers nor text: {listed(unread)}",) if unread else ()
+    cells = frame.drop(cs.by_name(unread)).cast(pl.String).fill_null("")
+    if cells.is_empty():
+        raise InputError(f"{source} has no rows with a value in them")
+    return Table(source, cleaned(cells), np.arange(len(cells)) + 1, notes=notes)
+
+
+def read_workbook(raw: bytes, source: str, expected: Sequence[str], decimal: str | None) -> Table:
+    """Every row of the first visible sheet that has the expected names, or else of the first with cells."""
+    try:
+        book = CalamineWorkbook.from_filelike(io.BytesIO(raw))
+        shown = (SheetTypeEnum.WorkSheet, SheetVisibleEnum.Visible)
+        sheets = [book.get_sheet_by_name(s.name) for s in book.sheets_metadata if (s.typ, s.visible) == shown]
+    except CalamineError as error:
+        raise InputError(f"cannot read {source} as an Excel workbook: {error}") from None
+    if not (sheets := [sheet for sheet in sheets if sheet.height]):
+        raise InputError(f"{source} has no rows with a value in them")
+    _check_size(sum(sheet.height * sheet.width for sheet in sheets), source)
+    wanted = set(map(folded, expected))
+    sheet = max(
+        sheets, key=lambda s: any(wanted <= {folded(str(c)) for c in r} for r in s.to_python(nrows=200))
+    )
+    others = [other.name for other in sheets if other is not sheet]
+    notes = (f"{source}: read the sheet {sheet.name!r}, and left out {listed(others)}",) if others else ()
+    rows, (first, _) = sheet.to_python(), sheet.start or (0, 0)
+    if any(isinstance(cell, float) and cell % 1 for row in rows for cell in row):
+        decimal = decimal or "."
+
+    def text(cell: object) -> str:
+        is_number = isinstance(cell, float)
+        return str(cell).removesuffix(".0").replace(".", decimal or ".") if is_number else str(cell)
+
+    columns = [list(map(text, column)) for column in zip(*rows, strict=True)]
+    return Table(
+        source, pl.DataFrame(columns, orient="col"), np.arange(len(rows)) + first + 1, decimal, notes
+    )
+
+
+def _check_size(cells: int, source: str) -> None:
+    if cells > _MOST_CELLS:
+        raise InputError(f"{source} has {cells:,} cells, but the limit is {_MOST_CELLS:,}")

@@ -1,0 +1,75 @@
+"""What a cell's text says, in whole columns at a time: a name, or a number as people write it."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import polars as pl
+
+_INVISIBLE = r"\x1b\[[0-9;]*m|[\x00\u200b\u2060\ufeff]"  # colour codes, NULs, zero-width marks
+_NUMBER = r"^[+-]?([1-9][0-9]{0,2}([T '’][0-9]{3})+|[0-9]*)([D][0-9]*)?([eE][+-]?[0-9]+)? *%?$"
+_BATCH = 250_000
+
+
+def each_cell(function: Callable[[pl.Series], pl.Series], columns: Iterable[pl.Series]) -> np.ndarray:
+    """Floats, [columns, rows]. A call per column would be slow on a table that has thousands."""
+    cells = pl.concat(columns := list(columns))
+    results = np.empty(len(cells))
+    for start in range(0, len(cells), _BATCH):
+        results[start : start + _BATCH] = function(cells.slice(start, _BATCH).rechunk()).to_numpy()
+    return results.reshape(len(columns), -1)
+
+
+def _holding(frame: pl.DataFrame, pattern: str) -> pl.Expr:
+    """The columns in which the pattern occurs. One search of a joined column is quicker than one a cell."""
+    found = frame.select(pl.all().str.join("|").str.contains(pattern))
+    return pl.selectors.by_name([column.name for column in found if column.item()]).as_expr()
+
+
+def cleaned(frame: pl.DataFrame) -> pl.DataFrame:
+    """Without the differences that a reader cannot see."""
+    padded = _holding(frame, "[^!-~]")
+    frame = frame.with_columns(padded.str.strip_chars())
+    odd = _holding(frame.select(padded), "[^ -~]|  ")
+    visible = odd.str.replace_all(_INVISIBLE, "").str.normalize("NFC")
+    return frame.with_columns(visible.str.replace_all(r"[\s\x1c-\x1f]+", " ").str.strip_chars())
+
+
+def folded(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", re.sub(_INVISIBLE, "", name)).split()).casefold()
+
+
+def parse_numbers(cells: pl.Series, decimal: str) -> pl.Series:
+    """Null for anything but a finite number. Thousands may be marked, and 12% is 0.12."""
+    thousands = "," if decimal == "." else "."
+    plain = cells if decimal == "." else cells.str.replace_many([",", "."], [".", ","])
+    numbers = plain.cast(pl.Float64, strict=False)
+    if len(rest := numbers.is_null().arg_true()):
+        # NFKC would read 2² as 22.
+        text = cells[rest].str.replace(r"\p{No}", "?").str.normalize("NFKC").str.replace_all("−", "-")
+        spelled = text.str.contains(_NUMBER.replace("T", thousands).replace("D", decimal))
+        digits = text.str.replace_many({thousands: "", " ": "", "'": "", "’": "", "%": "", decimal: "."})
+        values = digits.cast(pl.Float64, strict=False).to_numpy() / np.where(text.str.ends_with("%"), 100, 1)
+        numbers.scatter(rest, np.where(spelled, values, np.nan))
+    return numbers if numbers.is_finite().all() else numbers.set(~numbers.is_finite(), None)
+
+
+def is_number(cells: pl.Series) -> pl.Series:
+    """Under either decimal mark."""
+    found = parse_numbers(cells, ".").is_not_null()
+    rest = (~found).arg_true()
+    return found.scatter(rest, parse_numbers(cells[rest], ",").is_not_null())
+
+
+def decimal_mark(frame: pl.DataFrame) -> str | None:
+    """The mark that most cells need. None if no cell settles it, as with 1,234 and 56."""
+    votes = 0
+    for rows in frame.iter_slices(1 + 50_000 // frame.width):
+        cells = pl.concat(rows.get_columns(), rechunk=True)
+        cells = cells.filter(cells.str.contains_any([".", ","]))
+        cells = cells.filter(~cells.str.contains("^-?[1-9][0-9]{0,2}[.,][0-9]{3}$"))
+        votes += parse_numbers(cells, ".").count() - parse_numbers(cells, ",").count()
+        if abs(votes) >= 200:
+            break
+    return None if votes == 0 else "." if votes > 0 else ","
