@@ -27,7 +27,8 @@ class CMakeBuild(build_ext):
 
 
 setup(
-    # The import name `kernels` belongs to another package on PyPI.
+    # The import name `kernels` belongs to another package on PyPI. The folder has no __init__.py, or it would
+    # hide that package from whatever runs in the checkout.
     package_dir={"stagebench": "stagebench", "stagebench_kernels": "kernels"},
     packages=[
         *find_packages(include=["stagebench", "stagebench.*"]),

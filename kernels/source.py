@@ -2,8 +2,11 @@
 
 import functools
 import os
+import re
+import stat
 import sys
 import sysconfig
+import tempfile
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
@@ -19,19 +22,36 @@ _LIBRARIES = ("torch", "numpy", "scipy", "numba", "triton", "greenlet", "rich", 
 
 
 @functools.cache
+def is_ours(filename: str) -> bool:
+    """Whether it is a file of the kernels or the engines."""
+    path = Path(filename).resolve()
+    return path.is_relative_to(_KERNELS) or path.is_relative_to(_RUNNER / "training")
+
+
+@functools.cache
 def origin(filename: str) -> int:
     """Whose file this is: the USER's, an installed PACKAGE's, or a LIBRARY's, where no idea has state."""
     if filename.startswith("<"):
         return LIBRARY if filename.startswith("<frozen") else USER
     path = Path(filename).resolve()
-    if path.is_relative_to(_KERNELS) or path.is_relative_to(_RUNNER / "training"):
+    if is_ours(filename):
         return LIBRARY
     for folder, package in zip(path.parts, path.parts[1:], strict=False):
         if folder in ("site-packages", "dist-packages"):
             return LIBRARY if package in _LIBRARIES else PACKAGE
     if path.is_relative_to(_STANDARD_LIBRARY):
         return LIBRARY
-    return PACKAGE if path.is_relative_to(_RUNNER) else USER
+    return PACKAGE if path.is_relative_to(_RUNNER) or _is_generated(path) else USER
+
+
+def _is_generated(path: Path) -> bool:
+    """Some packages write code to a file that `tempfile` names, and import that."""
+    if (
+        not re.search(r"_[a-z0-9_]{8}\.py$", path.name)
+        or path.parent != Path(tempfile.gettempdir()).resolve()
+    ):
+        return False
+    return path.exists() and stat.S_IMODE(path.stat().st_mode) == 0o600
 
 
 def user_line() -> str:

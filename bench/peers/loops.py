@@ -10,7 +10,7 @@ import torch
 
 from bench.models import BATCHES_PER_EPOCH, LEARNING_RATE, Workload
 from stagebench import train
-from stagebench.training.engines.native.admission import forget_plans
+from stagebench.training.engines.native.engine import forget_plans
 
 Job = Callable[[], list[float]]
 

@@ -15,7 +15,7 @@ from stagebench.runner.protocol import Protocol
 from stagebench.runner.terminal import Display
 from stagebench.runner.trainer import StudyTrainer
 from stagebench.study import Study
-from stagebench.training.engines import native
+from stagebench.training.engines.native import execution as native
 from stagebench.training.jobs import rehearse
 from stagebench.training.recipe import Job
 from stagebench.training.state import RunState
@@ -104,7 +104,7 @@ def _profile(study: Study, options: Options) -> TrainingProfile:
 
 
 def _operator_times(lane: Lane) -> list[native.OperatorTime]:
-    if lane.admitted.engine != "native":
+    if lane.engine != "native":
         return _pytorch_times(lane.state)
     assert lane.profile is not None
     return native.profile(lane.state, steps=int(min(max(_TIMED_FLOPS / max(lane.profile.flops, 1), 8), 200)))

@@ -1,12 +1,11 @@
 """Turns an exception in a study's own code into one message that names the part and the user's line."""
 
 import contextlib
-import re
 import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from stagebench.training.mistakes import describe_error, located
+from stagebench.training.mistakes import describe_error
 from stagebench_kernels import source
 from stagebench_kernels.errors import InputError
 
@@ -31,12 +30,10 @@ def blame(what: str, *suspects: Any, catching: Any = (Exception, SystemExit)) ->
     except StudyError:
         raise
     except catching as error:
-        message = describe_error(error)
-        found = re.match(r"([^:]+):\d+: ", message)
-        if found is None or not is_user_file(found[1]):
-            where = _running_line(error) or next(filter(None, map(_users_definition, suspects)), "")
-            message = located(where, message[found.end() :] if found and where else message)
-        raise StudyError(f"{what}: {message}") from error
+        where = error.where if isinstance(error, InputError) else ""
+        if not source.is_users_line(where):
+            where = _running_line(error) or next(filter(None, map(_users_definition, suspects)), where)
+        raise StudyError(f"{what}: {InputError(describe_error(error), where=where)}") from error
 
 
 def _running_line(error: BaseException | None) -> str:

@@ -20,7 +20,7 @@ from stagebench.runner.mistakes import blame
 from stagebench.runner.options import Options
 from stagebench.study import Arm, Study
 from stagebench.training import recipe as recipes
-from stagebench.training.admission import Profiles
+from stagebench.training.admission import Findings
 from stagebench.training.handle import Run
 from stagebench.training.jobs import run_jobs
 from stagebench.training.streams import seed_all
@@ -40,7 +40,7 @@ class StudyTrainer:
     # Sources are trained again rather than loaded: a saved run holds no model.
     _sources: dict[str, Scored] = field(default_factory=dict)
     _notes: dict[str, str] = field(default_factory=dict)
-    _profiles: dict[str, Profiles] = field(default_factory=dict)  # an arm's phases share their trial steps
+    _findings: dict[str, Findings] = field(default_factory=dict)  # an arm's phases share their trial steps
     _erased: set[tuple[str, int, str]] = field(default_factory=set)  # arm, seed and config
 
     def __post_init__(self) -> None:
@@ -104,8 +104,8 @@ class StudyTrainer:
     def run_jobs(
         self, arm: Arm, recipe: recipes.Recipe, jobs: Sequence[recipes.Job], advance: Advance | None = None
     ) -> Generator[tuple[int, Run], None, None]:
-        profiles = self._profiles.setdefault(arm.name, {})
-        return run_jobs(recipe, jobs, progress=advance, profiles=profiles, **self.engine_options(arm))
+        findings = self._findings.setdefault(arm.name, Findings())
+        return run_jobs(recipe, jobs, progress=advance, findings=findings, **self.engine_options(arm))
 
     def blame(self, arm: Arm) -> contextlib.AbstractContextManager[None]:
         """The engines report the user's mistakes as InputErrors. Any other error is ours."""

@@ -1,107 +1,107 @@
 """Picks the fastest engine that is right for a run's step, and says why a faster one is not."""
 
 import operator
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, replace
-from importlib import import_module
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch.nn.modules import module as torch_module
 
-from stagebench.training import streams
-from stagebench.training.fingerprint import outline
-from stagebench.training.guard import Snapshot, Trial, undone
-from stagebench.training.inspection import StepProfile, inspect_forward
-from stagebench.training.state import RunState
+from stagebench.training.engines.eager import Eager
+from stagebench.training.engines.protocol import Engine, Examined
+from stagebench.training.guard.snapshot import Snapshot
+from stagebench.training.guard.trial import Unwatchable
+from stagebench.training.inspection import StepProfile
+from stagebench.training.optimizers import as_builtin
+from stagebench.training.process import modes
+from stagebench.training.replay import Audits, Replay
+from stagebench.training.scheduler import Scheduler
+from stagebench.training.state import BuiltinOptimizer, RunState
+from stagebench.training.trial_step import Trials, Unsettled
 from stagebench_kernels.errors import InputError, Unsupported
-from stagebench_kernels.source import definition_line, failing_line, is_users_line
+from stagebench_kernels.source import definition_line, is_users_line
 
 FASTEST_FIRST = ("native", "vmap", "eager")
-_TRIAL_SEED = 0x5EED_7A1A
-_MOST_REMEMBERED = 256
 
-Profiles = dict[Hashable, StepProfile]  # what the trial of each kind of step showed
+
+@dataclass(eq=False)
+class Findings:
+    """What trials and audits have shown about one recipe. Jobs that share it try each kind of step once."""
+
+    trials: Trials = field(default_factory=Trials)
+    audits: Audits = field(default_factory=dict)
+    mismatch: str = ""  # once an audit has failed late, no fast engine is trusted
 
 
 @dataclass(frozen=True)
 class Admitted:
-    engine: str
+    engine: Engine = field(default_factory=Eager)
+    reasons: tuple[str, ...] = ()  # why the faster engines are not right
+    until: int | None = None  # the step before which the run is admitted again
+    replay: Replay | None = None
     snapshot: Snapshot | None = None  # the Python state that the engine's step stands for
     parts: tuple[Any, ...] = ()  # the run's model, loss and optimiser at that time
+    modes: dict[str, object] = field(default_factory=dict)
 
-    def stands_for(self, state: RunState) -> bool:
-        """Whether a fast engine's step is still the one that the user's code would take."""
-        if self.snapshot is None or not all(map(operator.is_, self.parts, _parts(state))):
-            return False
-        if self.snapshot.change() or _parameter_hook(self.snapshot):
-            return False
-        return self.engine != "native" or not engine_module("native").is_stale(state)
+    @property
+    def note(self) -> str:
+        while_settling = " until the short batch has been taken" * (self.until is not None)
+        return f"training on {self.engine.name}{while_settling}: {'; '.join(self.reasons)}"
 
-
-def _parts(state: RunState) -> tuple[Any, ...]:
-    return state.model, state.loss, state.optimizer
+    def change(self, state: RunState) -> str:
+        """Names what has changed, if a fast engine's step no longer stands for the user's code."""
+        assert self.snapshot is not None
+        if not all(map(operator.is_, self.parts, _parts(state))):
+            return "the model"
+        if name := self.snapshot.change():
+            return f"`{name}`"
+        if _parameter_hook(self.snapshot.parameters.values()) or self.engine.is_stale(state):
+            return "a tensor"
+        return _changed_mode(self.modes)
 
 
 class Admission:
     def __init__(
-        self,
-        engine: str,
-        device: torch.device,
-        announce: Callable[[str], None],
-        model_line: str = "",
-        profiles: Profiles | None = None,
+        self, engine: str, engines: list[Engine], scheduler: Scheduler, findings: Findings, model_line: str
     ) -> None:
+        """`engines` are the fast ones to try, the fastest first."""
         self.engine = engine
+        self.engines = engines
+        self.findings = findings
+        self._scheduler = scheduler
         self._model_line = model_line
-        self._device = device
-        self.announce = announce
-        self._profiles = {} if profiles is None else profiles
-        self._stackable: dict[Hashable, Any] = {}
+        self._modes = modes()
 
-    def candidates(self, stepwise: bool) -> tuple[str, ...]:
-        if self.engine != "compiled":
-            return (self.engine,)
-        # With Python between the steps, building a stack for each costs more than it saves.
-        ruled_out = {"native": self._device.type != "cpu", "vmap": stepwise}
-        return tuple(engine for engine in FASTEST_FIRST if not ruled_out.get(engine))
+    @property
+    def fastest(self) -> str:
+        return self.engines[0].name if self.engines else "eager"
 
-    def admit(self, state: RunState, stepwise: bool, check: Callable[[StepProfile], None]) -> Admitted:
-        """`check` sees the step's profile before a fast engine spends any work on it."""
-        candidates = self.candidates(stepwise)
-        if candidates == ("eager",):
-            if self.engine == "compiled":
-                self.announce("training on eager: an after_step or an optimiser of your own is not stacked")
-            return Admitted("eager")
-        snapshot, where = Snapshot(state), definition_line(state.loss.function)
-        if snapshot.reach.opaque:
-            reason = f"the step can reach {snapshot.reach.opaque}, whose state cannot be checked"
-            return self.refuse(Unsupported(reason, where))
-        if hook := _module_hook(snapshot) or _parameter_hook(snapshot):
-            return self.refuse(Unsupported("the model has a backward hook", definition_line(hook)))
-        if name := snapshot.array_on_weights():
-            return self.refuse(Unsupported(f"the NumPy array `{name}` shares a weight's memory", where))
-        shape = outline(state, snapshot)
-        profile = self._profile(state, snapshot, shape)
-        check(profile)
-        if profile.obstacle is not None:
-            return self.refuse(profile.obstacle)
-        refusals: dict[str, Unsupported] = {}
-        for engine in candidates:
-            try:
-                if engine == "native":
-                    self._admit_native(state, snapshot)
-                elif engine == "vmap":
-                    engine_module("vmap").admit(state, snapshot, shape, self._stackable)
-            except Unsupported as refusal:
-                refusals[engine] = self._at_users_line(refusal)
-                continue
-            if refusals:
-                self.announce(
-                    f"training on {engine}: " + "; ".join(f"not {e}: {r}" for e, r in refusals.items())
-                )
-            return Admitted("eager") if engine == "eager" else Admitted(engine, snapshot, _parts(state))
-        return self.refuse(refusals[self.engine])
+    def admit(
+        self, state: RunState, check: Callable[[StepProfile], None], hooked: bool, fuses: bool, settles: bool
+    ) -> Admitted:
+        """`check` sees the step's profile before a fast engine spends any work on it.
+
+        With `fuses`, the built-in optimiser may stand in for a stock one. With `settles`, a step that changes
+        Python state is taken once on eager, as the state may stay from then on.
+        """
+        if not self.engines:
+            return Admitted()
+        try:
+            step = self._examine(state)
+            check(step.profile)
+            if isinstance(step.profile.obstacle, Unsettled) and settles:
+                return self._settling(state, step.profile.obstacle)
+            if step.profile.obstacle is not None:
+                raise step.profile.obstacle
+        except Unsupported as refusal:
+            return self.refuse(refusal)
+        own = state.optimizer
+        if fuses and isinstance(own, list) and not _reads(step.snapshot, own):
+            state.optimizer = as_builtin(own, state.model) or own
+        admitted = self._fastest(state, step, not hooked and isinstance(state.optimizer, BuiltinOptimizer))
+        if admitted.snapshot is None:
+            state.optimizer = own
+        return admitted
 
     def refuse(self, refusal: Unsupported) -> Admitted:
         """For a step that neither fast engine can take."""
@@ -109,8 +109,52 @@ class Admission:
         if self.engine != "compiled":
             message = f"the {self.engine} engine cannot run this: {refusal}; 'compiled' picks one that can"
             raise InputError(message) from refusal
-        self.announce(f"training on eager: not native or vmap: {refusal}")
-        return Admitted("eager")
+        return Admitted(reasons=(f"not native or vmap: {refusal}",))
+
+    def _examine(self, state: RunState) -> Examined:
+        findings, where = self.findings, definition_line(state.loss.function)
+        if findings.mismatch:
+            raise Unsupported(findings.mismatch, where)
+        if mode := _changed_mode(self._modes):
+            raise Unsupported(f"the run changes {mode}", where)
+        if state.needs is not None and state.needs.graph:
+            raise Unsupported("the optimiser differentiates the gradients", where)
+        if hook := _module_hook(state) or _parameter_hook(state.model.parameters()):
+            raise Unsupported("the model has a backward hook", definition_line(hook))
+        try:
+            step = findings.trials.examine(state)
+        except Unwatchable as opaque:
+            raise Unsupported(f"the step uses {opaque}, whose state cannot be checked", where) from None
+        if name := step.snapshot.array_on_weights():
+            raise Unsupported(f"the NumPy array `{name}` shares a weight's memory", where)
+        return step
+
+    def _settling(self, state: RunState, obstacle: Unsettled) -> Admitted:
+        if not obstacle.on_short_batch:
+            return Admitted(until=state.step + 1)
+        until = state.order.one_of_each_size(state.step)[-1] + 1
+        return Admitted(reasons=(str(self._at_users_line(obstacle)),), until=until)
+
+    def _fastest(self, state: RunState, step: Examined, whole: bool) -> Admitted:
+        refusals: dict[str, Unsupported] = {}
+        tensors = list(step.snapshot.parameters.values()), list(step.snapshot.buffers.values())
+        for engine in self.engines:
+            try:
+                # With Python between the steps, building a stack for each costs more than it saves.
+                if engine.name == "vmap" and self.engine == "compiled" and not whole:
+                    raise Unsupported("an after_step or an optimiser of your own is not stacked")
+                plan = engine.admit(state, step)
+                replay = Replay(engine, plan, state, *tensors, whole, self._scheduler, self.findings.audits)
+                replay.at_start()
+            except Unsupported as refusal:
+                refusals[engine.name] = self._at_users_line(refusal)
+            else:
+                return Admitted(
+                    engine, _reasons(refusals), None, replay, step.snapshot, _parts(state), self._modes
+                )
+        if self.engine != "compiled":
+            return self.refuse(refusals[self.engine])
+        return Admitted(reasons=_reasons(refusals))
 
     def _at_users_line(self, refusal: Unsupported) -> Unsupported:
         """A stock model under a ready-made loss runs no line of the user's, so its definition stands in."""
@@ -118,82 +162,36 @@ class Admission:
             return refusal
         return Unsupported(refusal.reason, self._model_line)
 
-    def _admit_native(self, state: RunState, snapshot: Snapshot) -> None:
-        trial = Trial(snapshot, self._device)
-        try:
-            engine_module("native").admit(state)
-        except Unsupported:
-            trial.undo()
-            raise
-        if effect := trial.effect():
-            trial.undo()
-            raise Unsupported(effect, definition_line(state.loss.function))
 
-    def _profile(self, state: RunState, snapshot: Snapshot, shape: Hashable) -> StepProfile:
-        key = (shape, state.order.rows, state.order.batch_size)
-        profile = self._profiles.get(key)
-        if profile is None:
-            if len(self._profiles) >= _MOST_REMEMBERED:
-                self._profiles.clear()
-            steps = state.order.one_of_each_size(state.step)
-            found = [_dry_step(state, step, snapshot, self._device) for step in steps]
-            profile = self._profiles[key] = replace(
-                found[0], obstacle=found[0].obstacle or found[-1].obstacle
-            )
-        return profile
+def _reasons(refusals: dict[str, Unsupported]) -> tuple[str, ...]:
+    return tuple(f"not {name}: {refusal}" for name, refusal in refusals.items())
 
 
-def engine_module(name: str) -> Any:
-    """Each engine is imported when it is first needed."""
-    return import_module(f".engines.{name}", __package__)
+def _parts(state: RunState) -> tuple[Any, ...]:
+    return state.model, state.loss, state.optimizer
 
 
-def _dry_step(state: RunState, step: int, snapshot: Snapshot, device: torch.device) -> StepProfile:
-    """A real step without its update. It reports mistakes, and finds what only eager gets right."""
-    trained = [parameter for parameter in snapshot.parameters.values() if parameter.requires_grad]
-    where = definition_line(state.loss.function)
-
-    def reseed() -> None:
-        for generator in streams.torch_generators(device):
-            generator.manual_seed(_TRIAL_SEED)
-
-    def backward(loss: Tensor) -> None:
-        torch.autograd.grad(loss, trained, allow_unused=True)
-
-    def find_obstacle(loss: Tensor, trial: Trial) -> Unsupported | None:
-        try:
-            backward(loss)
-        except Exception as error:  # the eager engine will cope with it, or report it
-            return Unsupported(
-                f"a trial of its backward pass raised {type(error).__name__}", failing_line(error) or where
-            )
-        if effect := trial.effect():
-            return Unsupported(
-                effect, trial.locate(lambda: backward(state.compute_loss(state.batch(step)))) or where
-            )
-        trial.undo()
-        reseed()
-        again = state.compute_loss(state.batch(step))
-        if not torch.allclose(again, loss, rtol=1e-6 if loss.is_cpu else 1e-4, atol=0, equal_nan=True):
-            return Unsupported("the loss differs between two calls on the same batch and seed", where)
-        return None
-
-    gradients = [parameter.grad for parameter in trained]
-    with undone(snapshot, device) as trial:
-        reseed()
-        loss, profile = inspect_forward(state, state.batch(step))
-        obstacle = profile.obstacle or find_obstacle(loss, trial)
-    for parameter, gradient in zip(trained, gradients, strict=True):
-        parameter.grad = gradient
-    return replace(profile, obstacle=obstacle)
+def _changed_mode(before: dict[str, object]) -> str:
+    return next((name for name, now in modes().items() if now != before[name]), "")
 
 
-def _module_hook(snapshot: Snapshot) -> Any:
-    return _first(table for m in snapshot.modules for table in (m._backward_hooks, m._backward_pre_hooks))
+def _reads(snapshot: Snapshot, optimizers: list[Any]) -> bool:
+    """Whether the step can see the optimiser's state, which would stand still behind a built-in one."""
+    parts = [part for each in optimizers for part in (each, getattr(each, "state", each), *each.param_groups)]
+    return any(id(part) in snapshot.reach.position for part in parts)
 
 
-def _parameter_hook(snapshot: Snapshot) -> Any:
-    parameters = snapshot.parameters.values()
+def _module_hook(state: RunState) -> Any:
+    shared = torch_module._global_backward_hooks, torch_module._global_backward_pre_hooks
+    return _first(
+        [
+            *shared,
+            *(table for m in state.model.modules() for table in (m._backward_hooks, m._backward_pre_hooks)),
+        ]
+    )
+
+
+def _parameter_hook(parameters: Iterable[Any]) -> Any:
     return _first(table for p in parameters for table in (p._backward_hooks, p._post_accumulate_grad_hooks))
 
 

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from stagebench.training import optimizers
+from stagebench.training.guard.reach import Opaque
 from stagebench.training.mistakes import reported
-from stagebench.training.reach import Opaque
 from stagebench.training.recipe import (
     Job,
     Recipe,
@@ -147,7 +147,7 @@ class Handle(Opaque):
         factors = self._lr_factors(steps, epochs, lr_factor)
         if len(factors) and not self.diverged:
             self._training = True
-            with self._trainer.streams.using(self._stream), torch.enable_grad():
+            with self._trainer.scheduler.streams.using(self._stream), torch.enable_grad():
                 self._advance(factors)
             self._training = False
         if self.diverged and self._report is not None:
@@ -163,7 +163,9 @@ class Handle(Opaque):
         copied = dataclasses.replace(
             state, model=model, optimizer=optimizer, losses=[*state.losses], compiled=None
         )
-        fork = self._offspring(self._recipe, self._offered, copied, self._trainer.streams.copy(self._stream))
+        fork = self._offspring(
+            self._recipe, self._offered, copied, self._trainer.scheduler.streams.copy(self._stream)
+        )
         fork.notes, fork._evaluated = copy.deepcopy((self.notes, self._evaluated), memo)
         return fork
 
@@ -179,7 +181,7 @@ class Handle(Opaque):
         self._spawned += 1
         job = Job(self.config, derive_key(self._state.seed, "spawn", self._spawned) >> 1)
         offered, stream = {**self._offered, **values}, Stream()
-        with self._trainer.streams.using(stream):
+        with self._trainer.scheduler.streams.using(stream):
             return self._offspring(
                 recipe, offered, self._starter.start(recipe, job, offered, self.data), stream
             )
@@ -224,6 +226,10 @@ class Handle(Opaque):
             origins = {id(parameter): (parameter, ...) for parameter in self.model.parameters()}
         rebuilt = optimizers.build_optimizer(self._recipe, self.model, self._offered)
         optimizers.carry_state(self._state.optimizer, rebuilt, origins)
+        if isinstance(rebuilt, list) and list(map(type, rebuilt)) != list(
+            map(type, self._state.own_optimizers)
+        ):
+            self._state.needs = None
         self._state.optimizer = rebuilt
 
     def _lr_factors(self, steps: int | None, epochs: int | None, lr_factor: Any) -> np.ndarray:
@@ -252,6 +258,7 @@ class Handle(Opaque):
         if recipe.procedure is not None and not optimizers.is_current(state.optimizer, self.model):
             self._rebuild_optimizer()
         lane.hook = None if recipe.after_step is None else self._bound_hook(recipe.after_step)
+        optimizers.set_mode(state.optimizer, "train")
         self._trainer.admit(lane)
         observed = self._report is not None and recipe.observe is not None
         end = state.step + len(factors)
@@ -263,7 +270,13 @@ class Handle(Opaque):
             if self._report is not None:
                 self._report(state.step / state.steps)
             if observed and state.step % self.steps_per_epoch == 0:
+                optimizers.set_mode(state.optimizer, "eval")
                 self._observe()
+                optimizers.set_mode(state.optimizer, "train")
+                if state.step < end and not state.diverged:
+                    self._trainer.recheck(lane)
+        self._trainer.finish_stage(lane)
+        optimizers.set_mode(state.optimizer, "eval")
         lane.hook = None  # it refers back to this handle
 
     def _bound_hook(self, after_step: Callable[..., Any]) -> Callable[[], None]:
@@ -288,18 +301,24 @@ class Handle(Opaque):
 
 
 def carry_out(
-    trainer: Trainer, starter: Starter, recipe: Recipe, job: Job, report: Callable[[float], None]
+    trainer: Trainer,
+    starter: Starter,
+    recipe: Recipe,
+    job: Job,
+    report: Callable[[float], None],
+    distrust: str,
 ) -> Run:
     """One whole run. It is called in a coroutine, and leaves the run's `wall_s` to the scheduler."""
     stream = Stream()
-    trainer.streams.use(stream)
+    trainer.scheduler.streams.use(stream)
     with reported():
         offered = {**(recipe.extras(job.seed) if recipe.extras else {}), **job.config, "seed": job.seed}
         state = starter.start(recipe, job, offered, starter.data(job, offered))
         trainer.memory.require(state)
-        lane = Lane(state, Ledger(trainer.admission.candidates(stepwise=False)[0]))
+        lane = Lane(state, Ledger(trainer.admission.fastest, distrust=distrust))
         run = Handle(trainer, starter, recipe, offered, lane, stream)
         run.config, run._report = dict(job.config), report
+        rates = optimizers.scheduled_rates(state.optimizer)
         with suppress(_Diverged):
             if recipe.procedure is None:
                 run.train()
@@ -307,6 +326,11 @@ def carry_out(
                 call_with(recipe.procedure, offered, run)
         if run.step % run.steps_per_epoch or not run.step:
             run._observe()
+    if rates and rates == optimizers.scheduled_rates(state.optimizer) and run.step >= run.steps:
+        trainer.announce(
+            "the optimiser has a learning-rate scheduler, but its rate never changed: nothing steps a "
+            "scheduler for you, so use `schedule`, or step it in `after_step`"
+        )
     profile = lane.profile
     cost = Cost(
         parameters=sum(parameter.numel() for parameter in run.model.parameters()),

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,23 +24,32 @@ _AUTOGRAD_CALLS = ("register_hook", "register_post_accumulate_grad_hook", "retai
 class StepProfile:
     rows: int
     flops: int  # of a step on those rows: 3 times the forward products, or once where no gradient flows
+    operations: int  # in the backward pass
+    elements: int  # that the forward pass's calls return
     activation_bytes: int  # what autograd keeps for the backward pass, parameters aside
     fewest_classes: int | None  # the smallest table that the step looks indices up in
     ignored_labels: frozenset[int]
     obstacle: Unsupported | None  # why only the eager engine is right
 
 
-def inspect_forward(state: RunState, batch: tuple[Tensor, ...]) -> tuple[Tensor, StepProfile]:
+def inspect_forward(
+    state: RunState,
+    batch: tuple[Tensor, ...],
+    inside: Callable[[], AbstractContextManager[Any]] = nullcontext,
+) -> tuple[Tensor, StepProfile]:
     """The loss on this batch, ready for its backward pass, and what computing it showed."""
     watcher = _Watcher(batch)
     with reported(state.loss.function):
-        with watcher:
+        with watcher, inside():
             loss = state.compute_loss(batch)
         check_loss(loss)
+    nodes = backward_nodes(loss)
     profile = StepProfile(
         rows=len(batch[0]),
         flops=watcher.flops,
-        activation_bytes=_saved_bytes(loss, [*state.model.parameters(), *state.model.buffers()]),
+        operations=len(nodes),
+        elements=watcher.elements,
+        activation_bytes=_saved_bytes(nodes, [*state.model.parameters(), *state.model.buffers()]),
         fewest_classes=min(watcher.classes, default=None),
         ignored_labels=frozenset(watcher.ignored),
         obstacle=watcher.obstacle,
@@ -51,6 +61,7 @@ class _Watcher(TorchFunctionMode):
     def __init__(self, batch: tuple[Tensor, ...]) -> None:
         super().__init__()
         self.flops = 0
+        self.elements = 0
         self.classes: set[int] = set()
         self.ignored: set[int] = set()
         self.obstacle: Unsupported | None = None
@@ -77,6 +88,7 @@ class _Watcher(TorchFunctionMode):
         first = result[0] if isinstance(result, tuple) and result else result
         if isinstance(first, Tensor):
             self.flops += forward_flops(name, argument, result) * (3 if first.requires_grad else 1)
+            self.elements += 0 if first._is_view() else first.numel()
             from_targets = any(id(value) in self._targets for value in args)
             if from_targets and not first.requires_grad and first.shape[:1] == (self._rows,):
                 self._targets[id(first)] = first
@@ -120,8 +132,8 @@ class _Watcher(TorchFunctionMode):
             self.classes.update(size for size, part in parts if id(part) in self._targets)
 
 
-def _saved_bytes(loss: Tensor, weights: list[Tensor]) -> int:
-    sizes = {_address(tensor): tensor.untyped_storage().nbytes() for tensor in _saved_tensors(loss)}
+def _saved_bytes(nodes: list[Any], weights: list[Tensor]) -> int:
+    sizes = {_address(tensor): tensor.untyped_storage().nbytes() for tensor in _saved_tensors(nodes)}
     for weight in weights:
         sizes.pop(_address(weight), None)
     return sum(sizes.values())
@@ -131,10 +143,19 @@ def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else 0
 
 
-def _saved_tensors(loss: Tensor) -> Iterator[Tensor]:
+def backward_nodes(loss: Tensor) -> list[Any]:
     nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
     seen = set(nodes)
     for node in nodes:  # grows as it goes
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                nodes.append(following)
+    return nodes
+
+
+def _saved_tensors(nodes: list[Any]) -> Iterator[Tensor]:
+    for node in nodes:
         kind: type = type(node)
         for name in _saved_attributes(kind):
             saved = getattr(node, name)
@@ -142,10 +163,6 @@ def _saved_tensors(loss: Tensor) -> Iterator[Tensor]:
                 tensor = getattr(entry, "data", None)
                 if isinstance(tensor, Tensor) and tensor.layout is torch.strided:
                     yield tensor
-        for following, _ in node.next_functions:
-            if following is not None and following not in seen:
-                seen.add(following)
-                nodes.append(following)
 
 
 @functools.cache

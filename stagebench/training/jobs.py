@@ -11,14 +11,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from stagebench.training.admission import Admission, Profiles
+from stagebench.training.admission import Admission, Findings
+from stagebench.training.engines.choice import fast_engines
 from stagebench.training.handle import Run, carry_out
 from stagebench.training.memory import Memory
 from stagebench.training.process import borrowed, resolve_device
 from stagebench.training.recipe import ENGINES, Job, Recipe, check_count
+from stagebench.training.replay import Mismatch, Unconfirmed
+from stagebench.training.scheduler import Entangled, Scheduler
 from stagebench.training.start import Starter
 from stagebench.training.streams import Streams
-from stagebench.training.trainer import Entangled, Lane, Trainer
+from stagebench.training.trainer import Lane, Trainer
 from stagebench_kernels import resources
 from stagebench_kernels.errors import InputError
 from stagebench_kernels.source import definition_line
@@ -34,15 +37,19 @@ def run_jobs(
     progress: Callable[[float], None] | None = None,
     announce: Callable[[str], None] | None = None,
     kept_runs: int = 1,
-    profiles: Profiles | None = None,
+    findings: Findings | None = None,
+    stands_for_many: bool = False,
 ) -> Generator[tuple[int, Run], None, None]:
     """Yields (index into jobs, run). Only a bounded number of runs is under way; closing it stops them.
 
     `progress` gets increments that add up to 1 for each run. `announce` gets one line for each distinct
     reason for a slower engine; by default it goes to stderr. `kept_runs` is how many finished runs the caller
-    holds at once, for the memory estimate. Calls with the same `profiles` try each kind of step only once.
+    holds at once, for the memory estimate. Calls with the same `findings` try each kind of step only once.
+    With `stands_for_many`, the jobs are a trial, and get the engine that a large job would.
     """
-    make_trainer = _prepare(Trainer, recipe, jobs, engine, device, threads, announce, kept_runs, profiles)
+    make_trainer = _prepare(
+        Trainer, recipe, jobs, engine, device, threads, announce, kept_runs, findings, stands_for_many
+    )
     return _run(make_trainer, recipe, jobs, progress or (lambda _: None))
 
 
@@ -70,7 +77,7 @@ def rehearse(
     trainer = _prepare(_Rehearser, recipe, [job], engine, device, threads, announce, 1)()
     trainer.watch = watch
     [(_, run)] = _run(lambda: trainer, recipe, [job], lambda _: None)
-    return Rehearsal(run.engine, trainer.seconds, trainer.threads if trainer.parallel else 1)
+    return Rehearsal(run.engine, trainer.seconds, trainer.scheduler.threads if trainer.parallel else 1)
 
 
 class _Rehearser(Trainer):
@@ -85,7 +92,13 @@ class _Rehearser(Trainer):
 
     def advance(self, lane: Lane, factors: np.ndarray) -> None:
         state, end = lane.state, lane.state.step + len(factors)
-        step_seconds = self._step_seconds
+        while lane.admitted.until is not None and state.step < end and not state.diverged:
+            super().advance(lane, factors[state.step - end :][:1])
+        step_seconds, steps, factors = (
+            self._step_seconds,
+            len(factors),
+            factors[len(factors) + state.step - end :],
+        )
         if step_seconds is None:
             super().advance(lane, factors[:1])  # pays for imports and first touches
             start, timed = time.perf_counter(), factors[1 : 1 + self._TIMED_STEPS]
@@ -96,13 +109,14 @@ class _Rehearser(Trainer):
                 super().advance(lane, more)
                 step_seconds = (time.perf_counter() - start) / len(more) if len(more) else step_seconds
             self._step_seconds = step_seconds if len(timed) else None
-        self.seconds += step_seconds * len(factors)
+        self.seconds += step_seconds * steps
         self.parallel &= self.uses_pool(lane)
         if not state.diverged:
             if self.watch is not None:
-                self.watch(lane, len(factors))
+                self.watch(lane, steps)
             state.losses += state.losses[-1:] * (end - state.step)
             state.step = end
+            lane.checkpoint = None
 
 
 def _prepare(
@@ -114,7 +128,8 @@ def _prepare(
     threads: int | None,
     announce: Callable[[str], None] | None,
     kept_runs: int,
-    profiles: Profiles | None = None,
+    findings: Findings | None = None,
+    stands_for_many: bool = True,
 ) -> Callable[[], Any]:
     """Checks the arguments at once, and returns a function that makes a trainer of the given kind."""
     if engine not in ENGINES:
@@ -126,11 +141,15 @@ def _prepare(
         check_count("threads", threads)
     recipe.check({id(job.config): job.config for job in jobs}.values())
     once = functools.cache(announce or (lambda line: print(f"stagebench: {line}", file=sys.stderr)))
-    admission, memory = (
-        Admission(engine, device, once, definition_line(recipe.make_model), profiles),
-        Memory(device, kept_runs),
-    )
-    return lambda: kind(recipe, admission, memory, Streams(device), int(threads or resources.usable_cores()))
+    memory, findings = Memory(device, kept_runs), findings or Findings()
+
+    def make_trainer() -> Any:
+        scheduler = Scheduler(int(threads or resources.usable_cores()), Streams(device), memory.available)
+        engines = fast_engines(engine, scheduler, None if stands_for_many else len(jobs))
+        admission = Admission(engine, engines, scheduler, findings, definition_line(recipe.make_model))
+        return kind(recipe, admission, scheduler, memory, once)
+
+    return make_trainer
 
 
 def _run(
@@ -156,25 +175,35 @@ def _run(
         except Entangled as shared:
             trainer = make_trainer()
             trainer.scheduler.alone = True
-            trainer.admission.announce(f"training one run at a time: they share `{shared}`, and change it")
+            trainer.announce(f"training one run at a time: they share `{shared}`, and change it")
+        except Mismatch as mismatch:
+            trainer = make_trainer()
+            trainer.admission.findings.mismatch = str(mismatch)
 
 
 def _schedule(
     trainer: Trainer, recipe: Recipe, jobs: dict[int, Job], report: Callable[[int, float], None]
 ) -> Generator[tuple[int, Run], None, None]:
-    starter = Starter(recipe, trainer.streams.device, trainer.memory)
+    starter = Starter(recipe, trainer.scheduler.streams.device, trainer.memory)
 
     def body(index: int) -> tuple[int, Run]:
-        return index, carry_out(trainer, starter, recipe, jobs[index], functools.partial(report, index))
+        attempt = functools.partial(
+            carry_out, trainer, starter, recipe, jobs[index], functools.partial(report, index)
+        )
+        try:
+            return index, attempt("")
+        except Unconfirmed as unconfirmed:
+            distrust = str(unconfirmed)
+        return index, attempt(distrust)
 
     # Around the native engine PyTorch gets one thread, so that no result depends on the thread count.
-    threads = 1 if trainer.admission.candidates(stepwise=False)[0] == "native" else trainer.threads
+    threads = 1 if trainer.admission.fastest == "native" else trainer.scheduler.threads
     finished = trainer.scheduler.run(functools.partial(body, index) for index in jobs)
     try:
         for _ in jobs:
-            with borrowed(trainer.streams, threads):
+            with borrowed(trainer.scheduler.streams, threads):
                 (index, run), seconds = next(finished)
             yield index, dataclasses.replace(run, cost=dataclasses.replace(run.cost, wall_s=seconds))
     finally:
-        with borrowed(trainer.streams, threads):
+        with borrowed(trainer.scheduler.streams, threads):
             trainer.scheduler.close()

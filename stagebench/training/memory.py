@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stagebench.training.guard import Snapshot, undone
+from stagebench.training.guard.trial import Unwatchable, undone
 from stagebench.training.inspection import inspect_forward
 from stagebench.training.state import RunState
 from stagebench_kernels import resources
@@ -52,14 +52,11 @@ class Memory:
         elements = rows * sum(column[0].numel() for column in state.data)
         if rows <= _SAMPLE_ROWS or elements * weight_bytes < self.available:
             return
-        snapshot = Snapshot(state)
-        if snapshot.reach.opaque:
-            return
         sizes = []
         # A model may insist on its batch size. If it is at fault, the first whole step says so.
-        with suppress(InputError):
+        with suppress(InputError, Unwatchable):
             for count in (_SAMPLE_ROWS // 2, _SAMPLE_ROWS):
-                with undone(snapshot, state.data[0].device):
+                with undone(state):
                     sizes.append(inspect_forward(state, state.rows(np.arange(count)))[1].activation_bytes)
         if len(sizes) == 2:
             per_row = (sizes[1] - sizes[0]) // (_SAMPLE_ROWS // 2)

@@ -1,6 +1,5 @@
 """Turns a failure in the user's code into one message with the user's own line."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,20 +19,20 @@ def reported(function: Any = None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, InputError) and re.match(r".+?:\d+: ", str(error)):
+        found = as_input_error(error, function)
+        if found is error or (not found.where and function is None):
             raise
-        where = failing_line(error) or definition_line(function)
-        if not where and function is None:
-            raise
-        raise InputError(located(where, describe_error(error))) from error
+        raise found from error
 
 
-def describe_error(error: Exception) -> str:
-    return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+def as_input_error(error: Exception, function: Any = None) -> InputError:
+    if isinstance(error, InputError) and error.where:
+        return error
+    return InputError(describe_error(error), where=failing_line(error) or definition_line(function))
 
 
-def located(where: str, message: str) -> str:
-    return f"{where}: {message}" if where else message
+def describe_error(error: BaseException) -> str:
+    return error.cause if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
 
 
 def check_loss(value: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from stagebench.training.mistakes import reported
 from stagebench.training.recipe import Recipe, call_with, check_rate, keywords_of
@@ -17,18 +18,33 @@ Optimizer = BuiltinOptimizer | list[Any]
 Origins = dict[int, tuple[nn.Parameter, Any]]  # id of a new parameter -> the old one, and an index into it
 
 DEFAULT_LR = 1e-3
+_STOCK: dict[str, Any] = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
 _DEFAULT_WD = {"adam": 0.0, "adamw": 0.01, "sgd": 0.0}  # as in torch.optim
 
 
 def build_optimizer(recipe: Recipe, model: nn.Module, offered: Mapping[str, Any]) -> Optimizer:
     if isinstance(recipe.optimizer, str):
-        return _builtin(recipe.optimizer, recipe, model, offered)
+        builtin = _builtin(recipe.optimizer, recipe, model, offered)
+        return [_as_stock(builtin)] if _globally_hooked() else builtin
     with reported(recipe.optimizer):
-        optimizers = _own(recipe.optimizer, model, offered)
-    # A hook or a procedure may hold on to the object, say through a scheduler, so there it must stay in use.
-    if recipe.after_step is None and recipe.procedure is None and len(optimizers) == 1:
-        return _as_builtin(optimizers[0], model) or optimizers
-    return optimizers
+        return _own(recipe.optimizer, model, offered)
+
+
+def _globally_hooked() -> bool:
+    return bool(_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+
+def _as_stock(builtin: BuiltinOptimizer) -> torch.optim.Optimizer:
+    members: dict[tuple[float, float], list[Tensor]] = {}
+    for slot in builtin.slots.values():
+        members.setdefault((slot.lr, slot.wd), []).append(slot.parameter)
+    groups = [{"params": params, "lr": lr, "weight_decay": wd} for (lr, wd), params in members.items()]
+    settings = (
+        {"momentum": builtin.momentum}
+        if builtin.rule == "sgd"
+        else {"betas": builtin.betas, "eps": builtin.eps}
+    )
+    return _STOCK[builtin.rule](groups, **settings)
 
 
 def _builtin(rule: str, recipe: Recipe, model: nn.Module, offered: Mapping[str, Any]) -> BuiltinOptimizer:
@@ -109,11 +125,12 @@ def _own(make: Callable[..., Any], model: nn.Module, offered: Mapping[str, Any])
     return optimizers
 
 
-def _as_builtin(stock: Any, model: nn.Module) -> BuiltinOptimizer | None:
+def as_builtin(optimizers: list[Any], model: nn.Module) -> BuiltinOptimizer | None:
     """An untouched Adam, AdamW or SGD as the built-in one, which the fast engines fuse into their step."""
-    rule = {torch.optim.Adam: "adam", torch.optim.AdamW: "adamw", torch.optim.SGD: "sgd"}.get(type(stock))
+    stock = optimizers[0]
+    rule = next((name for name, cls in _STOCK.items() if type(stock) is cls), None)
     hooked = rule and (stock._optimizer_step_pre_hooks or stock._optimizer_step_post_hooks)
-    if rule is None or hooked or stock.state or "step" in vars(stock):
+    if rule is None or len(optimizers) > 1 or hooked or _globally_hooked() or "step" in vars(stock):
         return None
     first = stock.param_groups[0]
     optimizer = BuiltinOptimizer("adamw" if first.get("decoupled_weight_decay") else rule)
@@ -129,10 +146,37 @@ def _as_builtin(stock: Any, model: nn.Module) -> BuiltinOptimizer | None:
         if not shared or variant or not plain or any(id(each) not in names for each in group["params"]):
             return None
         for each in group["params"]:
-            optimizer.slots[names[id(each)]] = _slot(each, float(group["lr"]), float(group["weight_decay"]))
+            if names[id(each)] in optimizer.slots:  # listed twice, and so updated twice
+                return None
+            slot = _slot(each, float(group["lr"]), float(group["weight_decay"]))
+            optimizer.slots[names[id(each)]], state = slot, stock.state.get(each, {})
+            slot.count = int(state.get("step", 0))
+            for key, moment in (
+                ("momentum_buffer", slot.first),
+                ("exp_avg", slot.first),
+                ("exp_avg_sq", slot.second),
+            ):
+                if state.get(key) is not None:
+                    moment.copy_(state[key].to_dense())
     # Clipping covers all of the model's gradients, and the fused step sees only those in its slots.
     complete = all(name in optimizer.slots for name, each in model.named_parameters() if each.requires_grad)
     return optimizer if complete else None
+
+
+def set_mode(optimizer: Optimizer, mode: str) -> None:
+    """Calls `train` or `eval` where an optimiser has both: it trains other weights than it puts forward."""
+    for each in optimizer if isinstance(optimizer, list) else ():
+        if all(callable(getattr(each, name, None)) for name in ("train", "eval")):
+            with reported(getattr(each, mode)):
+                getattr(each, mode)()
+        else:
+            set_mode(_inner(each), mode)
+
+
+def scheduled_rates(optimizer: Optimizer) -> list[float]:
+    """The rates of the groups that a learning-rate scheduler has left its mark on."""
+    marked = [each for each in _nested(optimizer) if "initial_lr" not in getattr(each, "defaults", ())]
+    return [float(group["lr"]) for each in marked for group in each.param_groups if "initial_lr" in group]
 
 
 def is_current(optimizer: Optimizer, model: nn.Module) -> bool:
@@ -201,6 +245,8 @@ def copy_optimizer(optimizer: Optimizer, memo: dict[int, Any]) -> Optimizer:
 def _nested(optimizer: Optimizer) -> Iterator[Any]:
     for each in optimizer if isinstance(optimizer, list) else ():
         yield each
-        yield from _nested(
-            [value for value in vars(each).values() if isinstance(value, torch.optim.Optimizer)]
-        )
+        yield from _nested(_inner(each))
+
+
+def _inner(wrapper: Any) -> list[Any]:
+    return [value for value in vars(wrapper).values() if isinstance(value, torch.optim.Optimizer)]

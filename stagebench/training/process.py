@@ -57,6 +57,25 @@ def resolve_device(name: str | torch.device) -> torch.device:
     return torch.device("cuda", int(index))
 
 
+def modes() -> dict[str, object]:
+    """The settings under which PyTorch computes. All runs on this thread share them."""
+    return {
+        "autocast": [torch.is_autocast_enabled(device) for device in ("cpu", "cuda")],
+        "the default dtype": torch.get_default_dtype(),
+        "a mode or the default device": (
+            torch._C._len_torch_function_stack(),
+            torch._C._len_torch_dispatch_stack(),
+        ),
+        "the hooks on saved tensors": torch._C._autograd._top_saved_tensors_default_hooks(False),
+        "anomaly detection": torch.is_anomaly_enabled(),
+        "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
+        "the precision of matrix products": [
+            torch._C._get_fp32_precision_getter(each, "matmul") for each in ("mkldnn", "cuda")
+        ],
+        "the attention kernels": (torch._C._get_flash_sdp_enabled(), torch._C._get_math_sdp_enabled()),
+    }
+
+
 @contextmanager
 def torch_threads(count: int | None) -> Iterator[None]:
     """Sets PyTorch's thread count for the block. None leaves it alone."""

@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,10 +18,14 @@ import torch
 
 from stagebench.training.streams import Streams
 
-_LARGEST_WAVE = 256
+LARGEST_WAVE = 256
 _LARGEST_STACK_BYTES = 1 << 28  # on a CPU, larger stacks only fall out of the caches
 
 Serve = Callable[[list[Any]], list[Any]]  # requests -> their results
+
+
+class Entangled(BaseException):
+    """Another run changed Python state that this one reads, so runs cannot take turns."""
 
 
 @dataclass(eq=False)
@@ -34,9 +39,10 @@ class Scheduler:
     def __init__(self, threads: int, streams: Streams, memory: int) -> None:
         self.stop = threading.Event()
         self.alone = False  # one run at a time, each to its end, as on the eager engine
+        self._waits = True
         self.task: Task  # the one that is running
-        self._threads = threads
-        self._streams = streams
+        self.threads = threads
+        self.streams = streams
         self._memory = memory // 2
         cpu = streams.device.type == "cpu"
         self._stack_memory = min(self._memory, _LARGEST_STACK_BYTES) if cpu else self._memory
@@ -66,7 +72,7 @@ class Scheduler:
             result = self._resume(task, answer)
             if task.coroutine.dead:
                 self._tasks.remove(task)
-                self._streams.current = None  # nobody will draw from it again
+                self.streams.current = None  # nobody will draw from it again
                 yield result, task.seconds
 
     def close(self) -> None:
@@ -79,8 +85,24 @@ class Scheduler:
                 task.coroutine.parent = greenlet.getcurrent()
                 task.coroutine.throw()
 
+    @property
+    def takes_turns(self) -> bool:
+        """Whether other runs go on while this one waits."""
+        return self._waits and not self.alone
+
+    @contextmanager
+    def without_waiting(self) -> Iterator[None]:
+        """Inside, the work is done at once, on this thread and in a stack of one."""
+        waits, self._waits = self._waits, False
+        try:
+            yield
+        finally:
+            self._waits = waits
+
     def offload(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Calls a function that releases the GIL on the pool, and lets other runs go on meanwhile."""
+        if not self._waits:
+            return function(*arguments)
         task = self.task
 
         def call() -> None:
@@ -92,7 +114,7 @@ class Scheduler:
             self._returned.put((task, (answer, time.perf_counter() - start)))
 
         if self._pool is None:
-            self._pool = ThreadPoolExecutor(self._threads, thread_name_prefix="stagebench")
+            self._pool = ThreadPoolExecutor(self.threads, thread_name_prefix="stagebench")
         self._pool.submit(call)
         if self.alone:  # still on the pool, so that this thread can answer Ctrl-C
             return _unwrap(self._returned.get()[1][0])
@@ -101,8 +123,8 @@ class Scheduler:
 
     def stack(self, serve: Serve, key: Hashable, request: Any) -> Any:
         """Waits until no run can go on; `serve` then answers all requests with this key in one call."""
-        if self.alone:
-            return serve([request])[0]
+        if not self.takes_turns:
+            return _unwrap(serve([request])[0])
         self._stacks.setdefault((serve, key), []).append((self.task, request))
         return self._suspend()
 
@@ -112,7 +134,7 @@ class Scheduler:
         sizes = [task.bytes for task in self._tasks]
         fits = sum(sizes) + max(sizes) <= (self._stack_memory if self._stacks else self._memory)
         # A thread that finishes finds its next call queued, even while this one is busy with a set-up.
-        return fits and not self.alone and self._on_pool < 2 * self._threads and len(sizes) < _LARGEST_WAVE
+        return fits and not self.alone and self._on_pool < 2 * self.threads and len(sizes) < LARGEST_WAVE
 
     def _take_returned(self) -> tuple[Task, Any]:
         task, (answer, seconds) = self._returned.get()
@@ -140,11 +162,11 @@ class Scheduler:
 
     def _suspend(self) -> Any:
         # Coroutines share the thread's gradient mode and the process's generators.
-        stream, gradients = self._streams.current, torch.is_grad_enabled()
+        stream, gradients = self.streams.current, torch.is_grad_enabled()
         torch.set_grad_enabled(True)
         answer = self.task.coroutine.parent.switch(None)
         torch.set_grad_enabled(gradients)
-        self._streams.use(stream)
+        self.streams.use(stream)
         return _unwrap(answer)
 
 

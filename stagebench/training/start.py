@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stagebench.training.data import as_columns
+from stagebench.training.columns import as_columns
+from stagebench.training.guard.reach import Foreseen
 from stagebench.training.memory import Memory
 from stagebench.training.mistakes import reported
 from stagebench.training.optimizers import build_optimizer
-from stagebench.training.reach import Reach
 from stagebench.training.recipe import Job, Recipe, call_with, keywords_of, named_by
 from stagebench.training.state import BatchOrder, Loss, RunState, derive_key
 from stagebench.training.streams import capture, seed_all
@@ -33,7 +33,7 @@ class Starter:
         self._data = recipe.data if callable(recipe.data) else as_columns(recipe.data, device)
         self._made: OrderedDict[Any, tuple[Tensor, ...]] = OrderedDict()
         self._made_bytes = 0
-        self._callers = Reach([recipe.make_model]).arrays  # what a model might be built around
+        self._callers = Foreseen(recipe.make_model).arrays  # what a model might be built around
         self._callers_storage = {_storage(array) for array in self._callers}
         self._trained: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._watched: set[int] = set()

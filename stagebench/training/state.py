@@ -51,6 +51,13 @@ class BatchOrder:
         first = step - step % self.steps_per_epoch
         return [first, first + self.steps_per_epoch - 1] if self.rows % self.batch_size else [first]
 
+    def another_like(self, step: int, distance: int) -> int:
+        """A step nearby whose batch has the same size, and other rows if there are any."""
+        position, full = step % self.steps_per_epoch, self.rows // self.batch_size
+        if position < full:
+            return step - position + (position + distance) % full
+        return step + distance * self.steps_per_epoch
+
     def rows_before(self, step: int) -> int:
         """How many rows the steps before this one have used."""
         epochs, position = divmod(step, self.steps_per_epoch)
@@ -84,6 +91,14 @@ class BuiltinOptimizer:
 
 
 @dataclass(frozen=True)
+class Needs:
+    """What the user's own optimisers need beyond a bare `step()`."""
+
+    closures: tuple[bool, ...]  # for each of them
+    graph: bool  # gradients that can be differentiated again
+
+
+@dataclass(frozen=True)
 class Loss:
     """The user's loss with the values of the keywords that it names: grid values, a teacher, the seed."""
 
@@ -100,7 +115,7 @@ class Loss:
 @dataclass(eq=False)
 class RunState:
     seed: int
-    key: int  # 64 bits: with the step, it fixes the random draws of the vmap and native engines
+    key: int  # 64 bits: with the step, it fixes the random draws of the native engine
     model: nn.Module  # trained in the modes that it is in; engines never call train() or eval()
     data: tuple[Tensor, ...]  # contiguous, equally long, shared between runs: never written to
     loss: Loss
@@ -111,14 +126,23 @@ class RunState:
     step: int = 0
     losses: list[float] = field(default_factory=list)
     diverged: bool = False
+    needs: Needs | None = None  # unknown until the user's own optimisers have taken a step
     compiled: Any = None  # what the admitting engine keeps; a fork starts without it
+
+    @property
+    def device(self) -> torch.device:
+        return self.data[0].device
+
+    @property
+    def own_optimizers(self) -> list[Any]:
+        return self.optimizer if isinstance(self.optimizer, list) else []
 
     def batch(self, step: int | None = None) -> tuple[Tensor, ...]:
         """A copy of the rows of the given step, by default the next."""
         return self.rows(self.order.indices(self.step if step is None else step))
 
     def rows(self, indices: np.ndarray) -> tuple[Tensor, ...]:
-        index = torch.from_numpy(indices).to(self.data[0].device)
+        index = torch.from_numpy(indices).to(self.device)
         return tuple(column.index_select(0, index) for column in self.data)
 
     def progress(self, step: Any) -> Any:

@@ -1,37 +1,37 @@
 """Advances a run on the engine that admitted it, and keeps account of what that costs."""
 
 import math
-import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from stagebench.training.admission import FASTEST_FIRST, Admission, Admitted, engine_module
-from stagebench.training.data import check_rows
-from stagebench.training.inspection import StepProfile, inspect_forward
+from stagebench.training.admission import FASTEST_FIRST, Admission, Admitted
+from stagebench.training.bad_rows import check_rows
+from stagebench.training.checkpoint import Checkpoint
+from stagebench.training.engines.eager import Eager
+from stagebench.training.explosions import exploded
+from stagebench.training.guard.reach import Foreseen
+from stagebench.training.inspection import StepProfile
 from stagebench.training.memory import Memory
-from stagebench.training.mistakes import reported
+from stagebench.training.needs import Learned, declared_needs, is_stock, take_first_step
+from stagebench.training.plain_step import PlainStep
 from stagebench.training.process import torch_threads
-from stagebench.training.reach import Reach
 from stagebench.training.recipe import Recipe
-from stagebench.training.scheduler import Scheduler
+from stagebench.training.scheduler import Entangled, Scheduler
 from stagebench.training.state import BuiltinOptimizer, RunState
-from stagebench.training.stepping import PlainStep
-from stagebench.training.streams import Streams
-from stagebench_kernels.errors import Unsupported
+from stagebench_kernels.errors import InputError, Unsupported
 from stagebench_kernels.source import definition_line
 
 _FLOPS_PER_CHUNK = 4e10  # a fraction of a second between two reports of progress
 _EAGER_STEPS_PER_CHUNK = 500
 _FLOPS_WORTH_A_THREAD = 2e7  # below this, handing one step to the pool takes as long as the step
 _FREE_READMISSIONS = 8
-
-
-class Entangled(BaseException):
-    """Another run changed Python state that this one reads, so runs cannot take turns."""
+_MOST_SETTLINGS = 2  # for the full batch, and for the short one
+_STEPS_BETWEEN_CHECKPOINTS = 1000  # at least; a divergence is confirmed from the latest
 
 
 @dataclass(eq=False)
@@ -41,6 +41,7 @@ class Ledger:
     engine: str = FASTEST_FIRST[0]  # the slowest so far
     flops: float = 0.0
     largest_activations: int = 0
+    distrust: str = ""  # why it is trained again, on eager
 
 
 @dataclass(eq=False)
@@ -50,193 +51,226 @@ class Lane:
     state: RunState
     ledger: Ledger
     hook: Callable[[], None] | None = None
-    admitted: Admitted = field(default_factory=lambda: Admitted("eager"))
+    admitted: Admitted = field(default_factory=Admitted)
     profile: StepProfile | None = None
     readmissions: int = 0
-    shows_gradients: bool = False  # its hook might read them, which a fused step would not let it
+    settlings: int = 0  # in a row
+    checkpoint: Checkpoint | None = None
+    lr_factors: list[np.ndarray] = field(default_factory=list)  # of the steps since the checkpoint
 
     @property
     def stepwise(self) -> bool:
         """Whether Python has to run between the steps."""
         return self.hook is not None or not isinstance(self.state.optimizer, BuiltinOptimizer)
 
+    @property
+    def engine(self) -> str:
+        return self.admitted.engine.name
+
 
 class Trainer:
     def __init__(
-        self, recipe: Recipe, admission: Admission, memory: Memory, streams: Streams, threads: int
+        self,
+        recipe: Recipe,
+        admission: Admission,
+        scheduler: Scheduler,
+        memory: Memory,
+        announce: Callable[[str], None],
     ) -> None:
         self.admission = admission
+        self.scheduler = scheduler
         self.memory = memory
-        self.streams = streams
-        self.threads = threads
-        self.scheduler = Scheduler(threads, streams, memory.available)
+        self.announce = announce
         self._hook_line = definition_line(recipe.after_step)
         self._optimizer_line = definition_line(recipe.optimizer)
-        hook = Reach([recipe.after_step])
+        # A hook or a procedure may hold on to a stock optimiser, say through a scheduler.
+        self._fuses = recipe.after_step is None and recipe.procedure is None
+        self._needs: Learned = {}
+        self._rows_tried = WeakIdKeyDictionary()  # by data, the profiles of the steps
         # A hook with state of its own may count on seeing one run after another.
-        self.scheduler.alone = hook.writable
-        self._hook_reads_gradients = _names_gradients(hook) or _names_gradients(Reach([recipe.procedure]))
+        scheduler.alone |= bool(admission.engines) and Foreseen(recipe.after_step).keeps_state
 
     def admit(self, lane: Lane) -> None:
         """Needed whenever the user's code may have changed the step."""
-        if lane.admitted.stands_for(lane.state):
+        state = lane.state
+        lane.checkpoint = None
+        if lane.admitted.snapshot is not None and not lane.admitted.change(state):
             return
-        self.memory.require_before_first_step(lane.state)
+        self.memory.require_before_first_step(state)
+        if isinstance(state.optimizer, list) and state.needs is None:
+            if not is_stock(state.optimizer):
+                self._enter(lane, Admitted(until=state.step + 1))
+                return
+            state.needs = declared_needs(state.optimizer)
         lane.profile = None
-        self._enter(
-            lane, self.admission.admit(lane.state, lane.stepwise, lambda found: self._check(lane, found))
-        )
+        if lane.ledger.distrust:
+            self._refuse(lane, lane.ledger.distrust, definition_line(state.loss.function))
+            return
+        try:
+            admitted = self.admission.admit(
+                state,
+                lambda found: self._check(lane, found),
+                lane.hook is not None,
+                self._fuses,
+                lane.settlings < _MOST_SETTLINGS,
+            )
+        except InputError:
+            if not state.step or not exploded(state.model, lambda: state.compute_loss(state.batch())):
+                raise
+            admitted = Admitted(until=state.step + 1)
+        lane.settlings += admitted.until is not None
+        self._enter(lane, admitted)
 
     def chunk_size(self, lane: Lane) -> int:
-        if lane.admitted.engine == "eager" or lane.profile is None:
+        if lane.engine == "eager" or lane.profile is None:
             return min(lane.state.order.steps_per_epoch * 10, _EAGER_STEPS_PER_CHUNK)
         return max(int(_FLOPS_PER_CHUNK / max(lane.profile.flops, 1e5)), 1)
 
     def advance(self, lane: Lane, factors: np.ndarray) -> None:
         """One step for each lr factor, or fewer if the run diverges."""
-        end = lane.state.step + len(factors)
-        while lane.state.step < end and not lane.state.diverged:
-            remaining = factors[lane.state.step - end :]
-            fused = isinstance(lane.state.optimizer, BuiltinOptimizer) and not lane.shows_gradients
-            if lane.admitted.engine == "eager" or not fused:
+        state, end = lane.state, lane.state.step + len(factors)
+        while state.step < end and not state.diverged:
+            remaining, until = factors[state.step - end :], lane.admitted.until
+            if until is not None:
+                self._plain_steps(lane, remaining[: until - state.step])
+                if state.step == until and not state.diverged:
+                    self.admit(lane)
+            elif lane.engine == "eager" or lane.stepwise:
                 self._plain_steps(lane, remaining)
-            elif lane.hook is None:
-                self._fused_steps(lane, remaining)
             else:
-                self._fused_steps(lane, remaining[:1])
-                if self._after_step(lane):
-                    self._readmit(lane)
+                self._fused_steps(lane, remaining)
+
+    def recheck(self, lane: Lane) -> None:
+        """After the user's code has run between two steps."""
+        if lane.admitted.snapshot is not None and (change := lane.admitted.change(lane.state)):
+            self._readmit(lane, change)
+
+    def finish_stage(self, lane: Lane) -> None:
+        if lane.admitted.until is not None and not lane.state.diverged:
+            lane.ledger.engine = "eager"
+        if lane.admitted.replay is not None and not lane.state.diverged:
+            lane.admitted.replay.at_end()
+        lane.checkpoint = None
 
     def uses_pool(self, lane: Lane) -> bool:
         """Whether other runs train on other cores beside this one."""
-        if lane.admitted.engine != "native" or lane.profile is None or self.scheduler.alone:
+        if lane.engine != "native" or lane.profile is None or self.scheduler.alone:
             return False
-        return not lane.stepwise or (self.threads > 1 and lane.profile.flops >= _FLOPS_WORTH_A_THREAD)
+        return not lane.stepwise or (
+            self.scheduler.threads > 1 and lane.profile.flops >= _FLOPS_WORTH_A_THREAD
+        )
 
     def _enter(self, lane: Lane, admitted: Admitted) -> None:
-        lane.admitted = admitted
-        if lane.hook is not None and admitted.snapshot is not None:
-            lane.shows_gradients = self._hook_reads_gradients or _names_gradients(admitted.snapshot.reach)
-        lane.ledger.engine = max(lane.ledger.engine, admitted.engine, key=FASTEST_FIRST.index)
+        lane.admitted, lane.checkpoint = admitted, None
+        if admitted.snapshot is not None:
+            lane.settlings = 0
+        if admitted.engine.name != "vmap":  # a stack may yet turn out too small
+            self._commit(lane)
 
-    def _check(self, lane: Lane, profile: StepProfile) -> None:
-        lane.profile = profile
-        lane.ledger.largest_activations = max(lane.ledger.largest_activations, profile.activation_bytes)
-        task = self.scheduler.task
-        task.bytes = max(task.bytes, self.memory.require(lane.state, profile.activation_bytes))
-        if lane.state.step == 0:
-            check_rows(lane.state, profile)
+    def _commit(self, lane: Lane) -> None:
+        if lane.admitted.reasons:
+            self.announce(lane.admitted.note)
+        if lane.admitted.until is None:
+            lane.ledger.engine = max(lane.ledger.engine, lane.engine, key=FASTEST_FIRST.index)
 
-    def _fused_steps(self, lane: Lane, factors: np.ndarray) -> None:
-        state = lane.state
-        if lane.admitted.engine == "vmap":
-            losses = self._stacked(lane, factors)
-        else:
-            losses = self._native(lane, "train_steps", factors, self.scheduler.stop)
-        self._bill(lane, len(losses))
-        _record(state, losses.tolist())
+    def _refuse(self, lane: Lane, reason: str, where: str) -> None:
+        self._enter(lane, self.admission.refuse(Unsupported(reason, where)))
 
-    def _plain_steps(self, lane: Lane, factors: np.ndarray) -> None:
-        """Returns early if the hook changed the step."""
-        state, changed = lane.state, False
-        with torch_threads(self.threads if lane.admitted.engine == "eager" else None):
-            step = PlainStep(state)
-            for factor in factors.tolist():
-                _record(state, [step(factor, lambda draw: self._backward(lane, draw))])
-                changed = self._after_step(lane)
-                if changed or state.diverged:
-                    break
-            step.finish()
-        if changed:
-            self._readmit(lane)
-
-    def _backward(self, lane: Lane, draw: int) -> Tensor:
-        if draw and lane.admitted.snapshot is not None and not lane.admitted.stands_for(lane.state):
-            reason = (
-                f"the optimiser changes `{lane.admitted.snapshot.change() or 'a tensor'}` before its closure"
-            )
-            self._enter(lane, self.admission.refuse(Unsupported(reason, self._optimizer_line)))
-        return (
-            self._eager_backward(lane)
-            if lane.admitted.engine == "eager"
-            else self._engine_backward(lane, draw)
-        )
-
-    def _eager_backward(self, lane: Lane) -> Tensor:
-        state, profile = lane.state, None
-        if lane.profile is None:
-            loss, profile = inspect_forward(state, state.batch())
-        else:
-            with reported(state.loss.function):
-                loss = state.compute_loss(state.batch())
-        with reported(state.loss.function):
-            loss.backward()
-        if profile is not None:
-            self._check(lane, profile)
-        self._bill(lane, 1)
-        return loss.detach()
-
-    def _engine_backward(self, lane: Lane, draw: int) -> Tensor:
-        self._bill(lane, 1)
-        if lane.admitted.engine == "vmap":
-            return self._stacked(lane, draw)
-        return self._native(lane, "backward", draw)
-
-    def _native(self, lane: Lane, name: str, *arguments: object) -> Any:
-        function = getattr(engine_module("native"), name)
-        if lane.stepwise and not self.uses_pool(lane):
-            return function(lane.state, *arguments)
-        return self._undisturbed(lane, self.scheduler.offload(function, lane.state, *arguments))
-
-    def _stacked(self, lane: Lane, work: np.ndarray | int) -> Any:
-        vmap = engine_module("vmap")
-        request = vmap.Request(lane.state, work)
-        return self._undisturbed(
-            lane, self.scheduler.stack(self._serve, request.stack_key(), (lane, request))
-        )
-
-    def _serve(self, members: list[tuple[Lane, Any]]) -> list[Any]:
-        for lane, _ in members:
-            self._undisturbed(lane, None)
-        with torch_threads(self.threads):
-            return engine_module("vmap").serve([request for _, request in members])
-
-    def _undisturbed(self, lane: Lane, result: Any) -> Any:
-        """Passes the result on, unless other runs changed what this one's step reads while it waited."""
-        assert lane.admitted.snapshot is not None
-        if not self.scheduler.alone and (name := lane.admitted.snapshot.change()):
-            raise Entangled(name)
-        return result
-
-    def _after_step(self, lane: Lane) -> bool:
-        """Calls the hook, and tells whether the admitted step no longer stands for the real one."""
-        if lane.state.diverged or not lane.stepwise:
-            return False
-        if lane.hook is not None:
-            lane.hook()
-        return lane.admitted.engine != "eager" and not lane.admitted.stands_for(lane.state)
-
-    def _readmit(self, lane: Lane) -> None:
+    def _readmit(self, lane: Lane, change: str) -> None:
         lane.readmissions += 1
         if (
             lane.readmissions <= _FREE_READMISSIONS + lane.state.step // 8
             or self.admission.engine != "compiled"
         ):
             self.admit(lane)
+        else:
+            self._refuse(
+                lane, f"{change} changes between most steps", self._hook_line or self._optimizer_line
+            )
+
+    def _check(self, lane: Lane, profile: StepProfile) -> None:
+        lane.profile = profile
+        lane.ledger.largest_activations = max(lane.ledger.largest_activations, profile.activation_bytes)
+        task = self.scheduler.task
+        task.bytes = max(task.bytes, self.memory.require(lane.state, profile.activation_bytes))
+        tried = self._rows_tried.setdefault(lane.state.data[-1], set())
+        if lane.state.step == 0 and (kind := replace(profile, obstacle=None)) not in tried:
+            tried.add(kind)
+            check_rows(lane.state, profile)
+
+    def _fused_steps(self, lane: Lane, factors: np.ndarray) -> None:
+        state, replay = lane.state, lane.admitted.replay
+        assert replay is not None
+        if lane.checkpoint is None or state.step - lane.checkpoint.step >= _STEPS_BETWEEN_CHECKPOINTS:
+            lane.checkpoint, lane.lr_factors = replay.checkpoint(), []
+        try:
+            losses = lane.admitted.engine.train(state, factors)
+        except Unsupported as refusal:
+            self._enter(lane, Admitted(reasons=(*lane.admitted.reasons, f"not {lane.engine}: {refusal}")))
             return
+        self._commit(lane)
+        self._require_undisturbed(lane)
+        self._bill(lane, len(losses))
+        _record(state, losses.tolist())
+        lane.lr_factors.append(factors[: len(losses)])
+        if state.diverged:
+            replay.confirm_divergence(lane.checkpoint, np.concatenate(lane.lr_factors))
+
+    def _plain_steps(self, lane: Lane, factors: np.ndarray) -> None:
+        """Returns early if the step has changed."""
+        state, change = lane.state, ""
+        threads = self.scheduler.threads if lane.engine == "eager" and lane.admitted.until is None else None
+        with torch_threads(threads), PlainStep(state, lambda draw: self._backward(lane, draw)) as step:
+            for factor in factors.tolist():
+                untried = isinstance(state.optimizer, list) and state.needs is None
+                _record(state, [self._first_step(lane, step, factor) if untried else step(factor)])
+                if state.diverged:
+                    break
+                if lane.hook is not None:
+                    lane.hook()
+                if lane.admitted.snapshot is not None and (change := lane.admitted.change(state)):
+                    break
+        if change:
+            self._readmit(lane, change)
+
+    def _first_step(self, lane: Lane, step: PlainStep, factor: float) -> float:
+        flops = lane.ledger.flops
+
+        def attempt() -> float:
+            lane.ledger.flops = flops
+            return step(factor)
+
+        return take_first_step(lane.state, attempt, self._needs)
+
+    def _backward(self, lane: Lane, draw: int) -> Tensor:
+        state = lane.state
+        if draw and lane.admitted.snapshot is not None and (change := lane.admitted.change(state)):
+            self._refuse(lane, f"the optimiser changes {change} before its closure", self._optimizer_line)
+        if lane.profile is None:
+            loss = Eager(inspected=lambda profile: self._check(lane, profile)).backward(state, draw)
+        elif lane.admitted.replay is None:
+            loss = lane.admitted.engine.backward(state, draw)
+        else:
+            self._commit(lane)
+            waits = lane.engine != "native" or self.uses_pool(lane)
+            with nullcontext() if waits else self.scheduler.without_waiting():
+                loss = lane.admitted.replay.confirmed_backward(draw)
+            self._require_undisturbed(lane)
+        self._bill(lane, 1)
+        return loss
+
+    def _require_undisturbed(self, lane: Lane) -> None:
+        """Other runs may have changed what this one's step reads while it waited."""
         assert lane.admitted.snapshot is not None
-        reason = f"`{lane.admitted.snapshot.change() or 'a tensor'}` changes between most steps"
-        self._enter(lane, self.admission.refuse(Unsupported(reason, self._hook_line)))
+        waited = self.uses_pool(lane) or (lane.engine == "vmap" and self.scheduler.takes_turns)
+        if waited and (name := lane.admitted.snapshot.change()):
+            raise Entangled(name)
 
     def _bill(self, lane: Lane, steps: int) -> None:
-        assert lane.profile is not None
-        order, step = lane.state.order, lane.state.step
-        rows = order.rows_before(step + steps) - order.rows_before(step)
-        lane.ledger.flops += lane.profile.flops * rows / lane.profile.rows
-
-
-def _names_gradients(reach: Reach) -> bool:
-    return any(re.search("(?<!no_)(?<!requires_)grad", name) for name in reach.names)
+        if lane.profile is not None:
+            order, step = lane.state.order, lane.state.step
+            rows = order.rows_before(step + steps) - order.rows_before(step)
+            lane.ledger.flops += lane.profile.flops * rows / lane.profile.rows
 
 
 def _record(state: RunState, losses: Sequence[float]) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from stagebench.training.engines.native.admission import step_of
+from stagebench.training.engines.native.engine import step_of
 from stagebench.training.state import BatchOrder, BuiltinOptimizer, Loss, RunState
 from stagebench_kernels.compiler.binding import Binding, as_column, differentiate
 from stagebench_kernels.compiler.planning import plan as planning

@@ -14,6 +14,7 @@ def plain_loop(case, seed=0):
 
 
 def compiled(case, **options):
+    options["engine"] = "vmap" if case.engine == "vmap" else "compiled"  # which stacks no single run
     runs = train(
         case.make_model, case.data, case.loss, grid={"lr": [1e-3]}, shuffle=False, **BUDGET, **options
     )

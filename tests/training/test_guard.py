@@ -625,7 +625,7 @@ def test_one_line_names_the_call_that_ruled_native_out(capsys):
     def loss(model, x, y):
         return torch.fft.rfft(model(x) - y).abs().mean()  # the call
 
-    assert [run.engine for run in short(loss=loss, seeds=range(3))] == ["vmap"] * 3
+    assert [run.engine for run in short(loss=loss, seeds=range(12))] == ["vmap"] * 12
     [line] = capsys.readouterr().err.splitlines()
     assert "training on vmap: not native" in line and "rfft" in line and line_of(__file__, "the call") in line
 

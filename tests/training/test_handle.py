@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from stagebench.training.engines import native
+from stagebench.training.engines.native.engine import Native
 from stagebench_kernels.errors import InputError
 from tests.training.plain import assert_losses, assert_states, loop, mlp, mse, short, table
 
@@ -30,8 +30,8 @@ def test_stages_add_up_to_the_whole_run(engine):
 
 
 def test_an_unchanged_stage_is_not_recorded_again(monkeypatch):
-    steps, admit = [], native.admit
-    monkeypatch.setattr(native, "admit", lambda state: steps.append(state.step) or admit(state))
+    steps, admit = [], Native.admit
+    monkeypatch.setattr(Native, "admit", lambda *given: steps.append(given[1].step) or admit(*given))
 
     def procedure(run):
         for stage in range(6):

@@ -7,7 +7,7 @@ from torch import nn
 
 from stagebench import Pattern
 from stagebench.models import TransformerTiny
-from stagebench.training.engines import vmap
+from stagebench.training.engines.vmap.engine import Vmap
 from stagebench_kernels import resources
 from tests.training.plain import assert_losses, loop, mlp, mse, short, table
 
@@ -74,9 +74,14 @@ MODELS = {
 
 @pytest.fixture
 def stacks(monkeypatch):
-    """The number of runs in each stack that was served."""
-    sizes, serve = [], vmap.serve
-    monkeypatch.setattr(vmap, "serve", lambda requests: sizes.append(len(requests)) or serve(requests))
+    """The number of runs in each stack that was served, the audit's aside."""
+    sizes, serve = [], Vmap._serve
+
+    def counted(engine, requests):
+        sizes.extend([len(requests)] * engine._scheduler.takes_turns)
+        return serve(engine, requests)
+
+    monkeypatch.setattr(Vmap, "_serve", counted)
     return sizes
 
 
@@ -123,6 +128,59 @@ def test_draws_are_each_runs_own_and_rightly_distributed(name, device):
     for across in (0, 1):
         assert values.var(across).mean().sqrt().item() == pytest.approx(deviation, rel=0.25)
     assert torch.equal(drawn([7])[0], values[7])
+
+
+def dropping(layer, call=lambda layer, x: layer(x)):
+    return lambda: Sequence(layer(), call)
+
+
+RANDOM_MODELS = {
+    "dropout": dropping(lambda: nn.Dropout(0.3), lambda layer, x: layer(x.mT)),
+    "channels": dropping(lambda: nn.Dropout1d(0.3)),
+    "encoder": dropping(lambda: encoder(0.2)),
+    "gru": dropping(lambda: nn.GRU(4, 3, 2, batch_first=True, dropout=0.3), lambda layer, x: layer(x)[0]),
+    "learned gamma": dropping(
+        lambda: nn.Linear(4, 4), lambda layer, x: torch.distributions.Gamma(layer(x).exp(), 1).rsample()
+    ),
+    "gumbel": dropping(lambda: nn.Linear(4, 4), lambda layer, x: F.gumbel_softmax(layer(x))),
+}
+
+
+@pytest.mark.parametrize("name", RANDOM_MODELS)
+def test_on_the_cpu_a_run_meets_the_loops_own_draws(name):
+    data = table(20, 6, 4)
+    for run in short(RANDOM_MODELS[name], data, seeds=range(3), engine="vmap"):
+        model, losses = loop(RANDOM_MODELS[name], data, seed=run.seed)
+        assert_losses(run.losses, losses, 1e-3)
+        torch.testing.assert_close(run.model.head.weight, model.head.weight, rtol=1e-3, atol=1e-3)
+
+
+def spectral(model, x, y):
+    return torch.fft.rfft(F.dropout(model(x), 0.2) - y).abs().mean()
+
+
+def test_compiled_takes_vmap_only_where_a_stack_pays(capsys):
+    many, [alone] = short(loss=spectral, seeds=range(16)), short(loss=spectral, seeds=[3])
+    assert {run.engine for run in many} == {"vmap"} and alone.engine == "eager"
+    assert_losses(alone.losses, many[3].losses)
+    assert "not vmap: a stack of these runs would be no faster" in capsys.readouterr().err.splitlines()[1]
+
+
+def test_runs_that_cannot_share_a_stack_go_to_eager_with_one_line(capsys):
+    def make_model(width):
+        return nn.Sequential(nn.Linear(4, width), nn.Linear(width, 2))
+
+    assert {run.engine for run in short(make_model, loss=spectral, grid={"width": range(1, 17)})} == {"eager"}
+    [line] = capsys.readouterr().err.splitlines()
+    assert "training on eager: not native" in line and "no faster" in line
+
+
+def test_a_step_that_is_mostly_arithmetic_is_not_stacked():
+    def make_model():
+        return nn.Sequential(nn.Linear(4, 2048), nn.Tanh(), nn.Linear(2048, 2))
+
+    runs = short(make_model, table(256), spectral, batch_size=256, seeds=range(16))
+    assert {run.engine for run in runs} == {"eager"}
 
 
 def test_rates_share_a_stack_and_shapes_do_not(stacks):

@@ -1,6 +1,1 @@
-"""The native engine: records a step of ordinary PyTorch, plans it, checks it, and runs it in C++."""
-
-from stagebench.training.engines.native.admission import admit, is_stale
-from stagebench.training.engines.native.execution import OperatorTime, backward, profile, train_steps
-
-__all__ = ["OperatorTime", "admit", "backward", "is_stale", "profile", "train_steps"]
+"""The native engine: the compiler records a step of ordinary PyTorch and plans it, and C++ runs it."""

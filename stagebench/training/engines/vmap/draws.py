@@ -1,4 +1,7 @@
-"""Random draws inside a vmap that come from each run's own generator, whatever else is in the stack."""
+"""Random draws inside a vmap that come from each run's own generator, whatever else is in the stack.
+
+They use it as PyTorch's CPU operators would, so that a run meets the same draws on vmap and on eager.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,29 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stagebench.training.state import derive_key
 from stagebench_kernels.errors import Unsupported
 from stagebench_kernels.source import user_line
 
 
 class Draws:
-    def __init__(self, keys: Sequence[int], device: torch.device) -> None:
+    def __init__(self, random_states: Sequence[Tensor], device: torch.device) -> None:
         self.run: Tensor  # the vmap's view of arange(runs)
-        self.used = False
-        self._keys = keys
+        self.count = 0
+        self.generators: list[torch.Generator] = []  # made at the first draw
+        self._random_states = random_states
         self._device = device
-        self._generators: list[torch.Generator] = []
-        self._moment: tuple[Sequence[int], int] | None = None
-
-    def begin(self, steps: Sequence[int], draw: int) -> None:
-        """A step's draws depend on the run's key, its step and the call's number in that step."""
-        self._moment = (steps, draw)
 
     def call(self, function: Callable[..., Tensor], *arguments: Any, **keywords: Any) -> Tensor:
         """What the function, which takes a `generator`, gives each run for its own slice of the arguments."""
         if keywords.pop("generator", None) is not None:
             raise Unsupported("a draw from a generator of its own", user_line())
-        generators, count = self._seeded(), len(arguments)
+        generators, count = self._generators(), len(arguments)
 
         def draw(run: int, values: Sequence[Any]) -> Tensor:
             named = dict(zip(keywords, values[count:], strict=True))
@@ -41,10 +38,11 @@ class Draws:
 
     def like(self, fill: str, tensor: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
         """A new tensor of this one's kind, filled by the in-place method of the given name."""
-        shape, dtype, device = tensor.shape, keywords.pop("dtype", None) or tensor.dtype, tensor.device
+        dtype, device = keywords.pop("dtype", None) or tensor.dtype, tensor.device
+        blank = torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device="meta")
 
         def filled(*values: Any, **named: Any) -> Tensor:
-            return getattr(torch.empty(shape, dtype=dtype, device=device), fill)(*values, **named)
+            return getattr(torch.empty_like(blank, device=device), fill)(*values, **named)
 
         return self.call(filled, *arguments, **keywords)
 
@@ -54,18 +52,17 @@ class Draws:
         """With `mask_dims`, the later dimensions share one draw."""
         if not training or p == 0:
             return tensor
-        shape = [size if mask_dims is None or i < mask_dims else 1 for i, size in enumerate(tensor.shape)]
-        kept = self.call(torch.rand, shape, device=tensor.device) >= p
-        return tensor * (kept.to(tensor.dtype) / (1 - p) if p < 1 else 0)
+        if p == 1:
+            return tensor * 0
+        shared = (slice(None),) * (mask_dims or 0) + (slice(1),) * (tensor.dim() - (mask_dims or 0))
+        mask = tensor if mask_dims is None else tensor[shared].contiguous()
+        return tensor * (self.like("bernoulli_", mask, 1 - p) / (1 - p))
 
-    def _seeded(self) -> list[torch.Generator]:
-        self.used = True
-        self._generators = self._generators or [torch.Generator(self._device) for _ in self._keys]
-        if self._moment is not None:
-            (steps, draw), self._moment = self._moment, None
-            for generator, key, step in zip(self._generators, self._keys, steps, strict=True):
-                generator.manual_seed(derive_key(key, step, draw))
-        return self._generators
+    def _generators(self) -> list[torch.Generator]:
+        self.count += 1
+        if not self.generators:
+            self.generators = [torch.Generator(self._device).set_state(each) for each in self._random_states]
+        return self.generators
 
 
 class _PerRun(torch.autograd.Function):

@@ -1,87 +1,121 @@
-"""Serves the requests of runs that can share a stack."""
+"""Admits a run to a stack, and lets it wait for the others."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
+from torch import Tensor
 
-from stagebench.training.engines.vmap.draws import Draws
-from stagebench.training.engines.vmap.optimizer import make_step, stack_tensors, unflatten
-from stagebench.training.engines.vmap.rules import StackingMode
-from stagebench.training.engines.vmap.stack import Stack, without_loop_warnings
-from stagebench.training.mistakes import reported
-from stagebench.training.state import BuiltinOptimizer, RunState
+from stagebench.training.engines.derandomized import WithoutDropout
+from stagebench.training.engines.protocol import Examined, Mode
+from stagebench.training.engines.vmap import serving
+from stagebench.training.engines.vmap.kinds import Kind, kind_of, overlap
+from stagebench.training.engines.vmap.payoff import stack_pays
+from stagebench.training.engines.vmap.stack import trained_parameters
+from stagebench.training.guard.outline import constants
+from stagebench.training.guard.snapshot import Snapshot
+from stagebench.training.inspection import StepProfile
+from stagebench.training.process import torch_threads
+from stagebench.training.scheduler import LARGEST_WAVE, Entangled, Scheduler
+from stagebench.training.state import RunState
+from stagebench.training.streams import torch_generators
+from stagebench_kernels.errors import Unsupported
+from stagebench_kernels.source import definition_line
 
-_STEPS_BETWEEN_DIVERGENCE_CHECKS = 32  # each check makes a GPU wait for the host
-
-
-@dataclass(frozen=True, eq=False)
-class Request:
-    state: RunState
-    work: np.ndarray | int  # lr factors for whole steps, or the number of a call for one backward pass
-
-    def stack_key(self) -> Hashable:
-        state, order, optimizer = self.state, self.state.order, self.state.optimizer
-        batches = (order.rows, order.batch_size, state.step % order.steps_per_epoch)
-        if isinstance(self.work, int):
-            return state.compiled.kind, batches, self.work
-        assert isinstance(optimizer, BuiltinOptimizer)
-        settings = (optimizer.rule, optimizer.betas, optimizer.eps, optimizer.momentum)
-        return state.compiled.kind, batches, len(self.work), settings
+_MOST_REMEMBERED = 1024
+_SLOWER = "a stack of these runs would be no faster"
 
 
-def serve(requests: Sequence[Request]) -> list[Any]:
-    """For requests with one stack key: each run's losses, or its loss with the gradients added to `.grad`."""
-    states, work = [request.state for request in requests], requests[0].work
-    snapshots = [state.compiled.snapshot for state in states]
-    draws = Draws([state.key for state in states], states[0].data[0].device)
-    try:
-        with reported(), without_loop_warnings(), torch.enable_grad():
-            stack = Stack(states, snapshots, StackingMode(draws))
-            if isinstance(work, int):
-                answers = _backward(stack, work)
-            else:
-                answers = _train(stack, states, np.stack([request.work for request in requests], axis=1))
-            stack.store_buffers()
-            return answers
-    finally:
-        snapshots[0].restore()
+@dataclass(frozen=True)
+class _Compiled:
+    kind: Kind
+    snapshot: Snapshot
+    profile: StepProfile
 
 
-def _backward(stack: Stack, draw: int) -> list[Any]:
-    losses, gradients = stack.losses_and_gradients(0, draw)
-    for run, parameters in enumerate(stack.parameters):
-        for parameter, gradient in zip(parameters, gradients, strict=True):
-            if gradient is not None:
-                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                parameter.grad += gradient[run]
-    return list(losses.unbind())
+class Vmap:
+    name = "vmap"
 
+    def __init__(self, scheduler: Scheduler, must_pay: bool = False, runs: int | None = None) -> None:
+        """With `must_pay`, it declines what eager does as fast. Without `runs`, any stack counts as full."""
+        self._scheduler = scheduler
+        self._must_pay = must_pay
+        self._runs = runs
+        self._kinds: dict[Hashable, Kind | Unsupported] = {}
+        self._mode: Mode = nullcontext
 
-def _train(stack: Stack, states: Sequence[RunState], lr_factors: np.ndarray) -> list[Any]:
-    optimizers: list[Any] = [state.optimizer for state in states]
-    tensors = stack_tensors(optimizers, [state.clip for state in states], lr_factors, stack.weights)
-    update, targets = make_step(optimizers[0], tensors), stack.segments(tensors.gradients)
-    active = states[0].compiled.kind.reached
-    tensors.active.copy_(torch.tensor(active))
-    for index in range(len(lr_factors)):
-        tensors.losses[index], gradients = stack.losses_and_gradients(index)
-        for target, gradient in zip(targets, gradients, strict=True):
-            if gradient is not None:
-                target.copy_(gradient)
-        update(index)
-        if (index + 1) % _STEPS_BETWEEN_DIVERGENCE_CHECKS == 0 and tensors.diverged.all():
-            break
-    stack.store_weights()
-    slots = [list(optimizer.slots.values()) for optimizer in optimizers]
-    unflatten(tensors.first, [[slot.first for slot in row] for row in slots])
-    unflatten(tensors.second, [[slot.second for slot in row] for row in slots])
-    answers = []
-    for row, losses in zip(slots, tensors.losses.T.numpy(force=True), strict=True):
-        updates = int(np.isfinite(losses).cumprod().sum())
-        for slot, moved in zip(row, active, strict=True):
-            slot.count += updates * moved
-        answers.append(losses[: updates + 1])
-    return answers
+    def admit(self, state: RunState, step: Examined) -> Hashable:
+        snapshot, where = step.snapshot, definition_line(state.loss.function)
+        runs = 1 if self._scheduler.alone else self._runs or LARGEST_WAVE
+        # Before the trial, which a step that cannot gain need not pay for.
+        if self._must_pay and not stack_pays(
+            step.profile, step.profile.operations, 0, len(snapshot.parameters), runs, state.steps
+        ):
+            raise Unsupported(_SLOWER)
+        if overlap([*snapshot.parameters.values(), *snapshot.buffers.values()]):
+            raise Unsupported("two parameters or buffers share memory", where)
+        key = (step.outline, constants(snapshot), tuple(trained_parameters(state)))
+        if key not in self._kinds:
+            if len(self._kinds) >= _MOST_REMEMBERED:
+                self._kinds.clear()
+            try:
+                self._kinds[key] = kind_of(state, snapshot)
+            except Unsupported as refusal:
+                self._kinds[key] = Unsupported(refusal.reason, refusal.where or where)
+        kind = self._kinds[key]
+        if isinstance(kind, Unsupported):
+            raise Unsupported(*kind.args)
+        # The size of its stack decides between vmap and eager, and must not decide a run's draws.
+        if self._must_pay and not kind.draws_as_eager:
+            raise Unsupported("its random draws would not be the eager loop's", where)
+        state.compiled = _Compiled(kind, snapshot, step.profile)
+        return key
+
+    def is_stale(self, state: RunState) -> bool:
+        return False
+
+    def train(self, state: RunState, lr_factors: np.ndarray) -> np.ndarray:
+        """Raises Unsupported, with no step taken, if the stack would not pay."""
+        return self._request(state, lr_factors)
+
+    def backward(self, state: RunState, draw: int) -> Tensor:
+        return self._request(state, None)
+
+    @contextmanager
+    def steadied(self, state: RunState) -> Iterator[Mode]:
+        """On a GPU, PyTorch's dropout has its own way to use the generator."""
+        self._mode = nullcontext if state.compiled.kind.draws_as_eager else WithoutDropout
+        try:
+            yield self._mode
+        finally:
+            self._mode = nullcontext
+
+    def _request(self, state: RunState, lr_factors: np.ndarray | None) -> Any:
+        generator = torch_generators(state.device)[-1]
+        request = serving.Request(state, lr_factors, generator.get_state())
+        answer = self._scheduler.stack(self._serve, request.stack_key(), request)
+        generator.set_state(request.random_state)
+        return answer
+
+    def _serve(self, requests: list[serving.Request]) -> list[Any]:
+        first = requests[0]
+        if self._scheduler.takes_turns:
+            for request in requests:
+                if name := request.state.compiled.snapshot.change():
+                    raise Entangled(name)
+            compiled, kind = first.state.compiled, first.state.compiled.kind
+            sizes = (
+                len(compiled.snapshot.parameters),
+                len(requests),
+                1 if first.lr_factors is None else len(first.lr_factors),
+            )
+            if (
+                self._must_pay
+                and self._runs
+                and not stack_pays(compiled.profile, kind.operations, kind.draws, *sizes)
+            ):
+                return [Unsupported(_SLOWER) for _ in requests]
+        with torch_threads(self._scheduler.threads):
+            return serving.serve(requests, self._mode)

@@ -65,7 +65,11 @@ def layers(
     finals = []
     for layer in range(depth):
         if layer:
-            x = draws.dropout(x, dropout, training)
+            x = (
+                draws.dropout(x.movedim(time, 0).contiguous(), dropout, training).movedim(0, time)
+                if dropout
+                else x
+            )
         outputs = []
         for direction in range(directions):
             index = layer * directions + direction

@@ -2,13 +2,14 @@
 
 import functools
 import math
+import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from stagebench.training.engines.vmap import recurrent
 from stagebench.training.engines.vmap.draws import Draws
@@ -30,7 +31,7 @@ class StackingMode(TorchFunctionMode):
             return rule(self.draws, *args, **kwargs)
         if func in _COMPOSITES:
             with self:
-                return redispatch_function(func, types, args, kwargs)
+                return _COMPOSITES[func](*args, **kwargs)
         return func(*args, **kwargs)
 
 
@@ -105,6 +106,20 @@ def _binary_cross_entropy(draws: Draws, input: Tensor, *args: Any, **kwargs: Any
     return F.binary_cross_entropy(input.nan_to_num(0.5), *args, **kwargs) + 0 * input.detach().sum()
 
 
+def _gamma(draws: Draws, input: Tensor) -> Tensor:
+    """The one draw that PyTorch differentiates."""
+    sample = draws.call(torch._standard_gamma, input)
+    if not torch.func.debug_unwrap(input).requires_grad:
+        return sample
+    return sample + (input - input.detach()) * torch._standard_gamma_grad(input.detach(), sample)
+
+
+def _body_of(function: Any) -> Callable[..., Any]:
+    """A copy that does not hand itself to the active mode, which then sees the calls inside."""
+    never = {name: lambda *_: False for name in function.__globals__ if name.startswith("has_torch_function")}
+    return types.FunctionType(function.__code__, function.__globals__ | never, None, function.__defaults__)
+
+
 def _sampler(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda draws, *args, **kwargs: draws.call(function, *args, **kwargs)
 
@@ -120,7 +135,6 @@ def _like(method: str) -> Callable[..., Tensor]:
 _SAMPLERS = (
     *(torch.rand, torch.randn, torch.randint, torch.randperm, torch.normal, torch.poisson),
     *(torch.bernoulli, Tensor.bernoulli, torch.multinomial, Tensor.multinomial),
-    torch._standard_gamma,
 )
 _FILLS = ("uniform_", "normal_", "bernoulli_", "exponential_", "random_")
 
@@ -139,6 +153,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     torch.randn_like: _like("normal_"),
     torch.randint_like: _like("random_"),
     torch.dropout: lambda draws, input, p, train: draws.dropout(input, p, train),
+    torch._standard_gamma: _gamma,
     F.dropout: _dropout,
     F.dropout1d: functools.partial(_dropout, spatial=1),
     F.dropout2d: functools.partial(_dropout, spatial=2),
@@ -149,4 +164,6 @@ _RULES: dict[Any, Callable[..., Any]] = {
     Tensor.requires_grad.__get__: lambda draws, tensor: torch.func.debug_unwrap(tensor).requires_grad,  # type: ignore[attr-defined]
 }
 # Written in Python on top of calls that have a rule.
-_COMPOSITES = (F.multi_head_attention_forward, F.gumbel_softmax)
+_COMPOSITES = {
+    function: _body_of(function) for function in (F.multi_head_attention_forward, F.gumbel_softmax)
+}

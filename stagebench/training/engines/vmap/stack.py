@@ -2,16 +2,17 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from stagebench.training.engines.protocol import Mode
 from stagebench.training.engines.vmap.optimizer import flatten, unflatten
 from stagebench.training.engines.vmap.rules import CheckingMode, StackingMode
-from stagebench.training.guard import Snapshot
+from stagebench.training.guard.snapshot import Snapshot
 from stagebench.training.state import BuiltinOptimizer, RunState
 from stagebench_kernels.attention.pattern import Pattern
 from stagebench_kernels.attention.stack import PatternStack
@@ -46,9 +47,17 @@ class _LossOf(nn.Module):
 class Stack:
     """The first run's modules do the computing. Restore its snapshot afterwards: they are left changed."""
 
-    def __init__(self, states: Sequence[RunState], snapshots: Sequence[Snapshot], mode: StackingMode) -> None:
+    def __init__(
+        self,
+        states: Sequence[RunState],
+        snapshots: Sequence[Snapshot],
+        mode: StackingMode,
+        inside: Mode = nullcontext,
+    ) -> None:
+        self.losses: Tensor  # of the latest step, with their graph
+        self._inside = inside
         self._states = states
-        self._device = states[0].data[0].device
+        self._device = states[0].device
         self._mode = mode
         self._stack_tensors(snapshots)
         self._stack_patterns(snapshots, always=isinstance(mode, CheckingMode))
@@ -60,15 +69,14 @@ class Stack:
             if isinstance(module, nn.RNNBase):  # on a GPU it would ask stacked weights for their address
                 vars(module)["flatten_parameters"] = lambda: None
 
-    def losses_and_gradients(self, elapsed: int, draw: int = 0) -> tuple[Tensor, list[Tensor | None]]:
+    def losses_and_gradients(self, elapsed: int) -> tuple[Tensor, list[Tensor | None]]:
         """Each run's loss, `elapsed` steps after its own, and one stacked gradient per trained parameter."""
         steps = [state.step + elapsed for state in self._states]
-        self._mode.draws.begin(steps, draw)
         progress = self._runs
         if self._states[0].loss.takes_progress:
             values = [state.progress(step) for state, step in zip(self._states, steps, strict=True)]
             progress = torch.tensor(values, dtype=torch.float32, device=self._device)
-        losses = self._batched(self._tensors, self._batch(steps), progress, self._runs)
+        losses = self.losses = self._batched(self._tensors, self._batch(steps), progress, self._runs)
         wanted = [leaf for leaf in self._leaves if leaf.requires_grad]
         found = iter(torch.autograd.grad(losses.sum(), wanted, allow_unused=True))
         return losses.detach(), [next(found) if leaf.requires_grad else None for leaf in self._leaves]
@@ -95,7 +103,7 @@ class Stack:
         for module, name, patterns in self._patterns:
             vars(module)[name] = patterns.select(run)
         named = {name: tensors[index] for name, index in self._names.items()}
-        with self._mode:
+        with self._mode, self._inside():
             return torch.func.functional_call(self._loss, named, (batch, progress), tie_weights=False)
 
     def _stack_tensors(self, snapshots: Sequence[Snapshot]) -> None:

@@ -1,50 +1,17 @@
-"""The training data: its form, and the rows that would break a run long after it has started."""
+"""Finds the rows of the data that would break a run long after it has started."""
 
-from typing import Any
+from contextlib import suppress
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from stagebench.training.guard import Snapshot, undone
+from stagebench.training.guard.trial import Unwatchable, undone
 from stagebench.training.inspection import StepProfile
-from stagebench.training.mistakes import describe_error, located
+from stagebench.training.mistakes import describe_error
 from stagebench.training.state import RunState
 from stagebench_kernels.errors import InputError
 from stagebench_kernels.source import definition_line, failing_line
-
-
-def as_columns(data: Any, device: torch.device) -> tuple[Tensor, ...]:
-    """Contiguous tensors of one length. NumPy's floats become PyTorch's default type, its integers int64."""
-    data = getattr(data, "tensors", data)  # a TensorDataset
-    if isinstance(data, Tensor | np.ndarray):
-        data = (data,)
-    if not isinstance(data, tuple | list) or not data:
-        raise InputError(f"the data must be a tuple of tensors, such as (x, y), not {_describe(data)}")
-    columns = tuple(
-        as_tensor(column, f"data[{index}]").to(device).contiguous() for index, column in enumerate(data)
-    )
-    lengths = [len(column) for column in columns]
-    if len(set(lengths)) > 1:
-        raise InputError(f"the data's tensors must have the same number of rows, but have {lengths}")
-    if not lengths[0]:
-        raise InputError("the data has no rows")
-    return columns
-
-
-def as_tensor(column: Any, what: str) -> Tensor:
-    if isinstance(column, np.ndarray) and column.dtype.kind in "biuf":
-        dtype = {"b": torch.bool, "f": torch.get_default_dtype()}.get(column.dtype.kind, torch.int64)
-        column = torch.from_numpy(np.array(column, order="C")).to(dtype)
-    if not isinstance(column, Tensor) or column.dim() == 0:
-        raise InputError(f"{what} must be a tensor or numeric array of rows, not {_describe(column)}")
-    return column.detach()
-
-
-def _describe(value: Any) -> str:
-    if isinstance(value, Tensor | np.ndarray):
-        return f"one of type {value.dtype} and shape {list(value.shape)}"
-    return "an empty one" if isinstance(value, tuple | list) and not value else type(value).__name__
 
 
 def check_rows(state: RunState, profile: StepProfile) -> None:
@@ -61,12 +28,12 @@ def check_rows(state: RunState, profile: StepProfile) -> None:
             if found := _first_failure(state, rows, must_be_finite=True):
                 row, where, outcome = found
                 value = table[row][bad[row]][0].item()
-                raise InputError(located(where, f"data[{index}] holds {value} in row {row}, and {outcome}"))
+                raise InputError(f"data[{index}] holds {value} in row {row}, and {outcome}", where=where)
         elif found := _first_failure(state, _extreme_rows(table, profile), must_be_finite=False):
             row, where, outcome = found
             low, high = table[row].min().item(), table[row].max().item()
             values = f"{low}" if low == high else f"values from {low} to {high}"
-            raise InputError(located(where, f"data[{index}] holds {values} in row {row}, and {outcome}"))
+            raise InputError(f"data[{index}] holds {values} in row {row}, and {outcome}", where=where)
 
 
 def _may_be_labels(table: Tensor) -> bool:
@@ -95,15 +62,13 @@ def _first_failure(state: RunState, rows: list[int], must_be_finite: bool) -> tu
     # On a GPU, an index out of range is a device-side assertion that ends the process's use of it.
     if not rows or not (must_be_finite or state.data[0].is_cpu):
         return None
-    snapshot = Snapshot(state)
-    if snapshot.reach.opaque:
-        return None
     size = state.order.batch_size
     others = [row for row in range(min(state.order.rows, size + len(rows))) if row not in rows]
 
     def failure(chosen: list[int]) -> tuple[str, str] | None:
-        with undone(snapshot, state.data[0].device):
+        with suppress(Unwatchable), undone(state):
             return _try_step(state, np.resize([*chosen, *others], size), must_be_finite)
+        return None
 
     for start in range(0, len(rows), size):
         group = rows[start : start + size]

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from stagebench.training.guard import Snapshot
-from stagebench.training.reach import PLAIN, is_library_class
+from stagebench.training.guard.access import PLAIN, bases_of
+from stagebench.training.guard.reach import Holder, is_library_class
+from stagebench.training.guard.snapshot import Snapshot
 from stagebench.training.state import RunState
 from stagebench_kernels.attention.pattern import Pattern
 
@@ -23,17 +24,16 @@ def outline(state: RunState, snapshot: Snapshot) -> Hashable:
     holders = [
         # A module's hooks are keyed by a serial number, which says nothing about them.
         (
-            ()
-            if type(holder.target) is OrderedDict and _numbered(holder.contents)
-            else tuple(holder.contents),
-            tuple([_token(value, position) for value in holder.contents.values()]),
+            () if type(holder.target) is OrderedDict and _numbered(holder) else holder.keys,
+            tuple([_token(value, position) for value in holder.values]),
         )
         for holder in snapshot.reach.holders
     ]
     described = {id(holder.owner) for holder in snapshot.reach.holders}
     objects = [_kind(value, id(value) in described) for value in snapshot.reach.objects]
     columns = [(column.shape[1:], column.dtype) for column in state.data]
-    return tuple(holders), tuple(objects), tuple(columns), tuple(state.loss.keywords)
+    batches = state.order.rows, state.order.batch_size
+    return tuple(holders), tuple(objects), tuple(columns), tuple(state.loss.keywords), batches
 
 
 def constants(snapshot: Snapshot) -> Hashable:
@@ -43,36 +43,39 @@ def constants(snapshot: Snapshot) -> Hashable:
         value
         for holder in snapshot.reach.holders
         if id(holder.owner) not in modules
-        for value in holder.contents.values()
+        for value in holder.values
         if type(value) is Pattern
     ]
     return (*patterns, *(_digest(array) for array in snapshot.reach.arrays if not snapshot.owns(array)))
 
 
-def _numbered(contents: dict[Any, Any]) -> bool:
-    return all(type(key) is int and callable(value) for key, value in contents.items())
+def _numbered(holder: Holder) -> bool:
+    return all(type(key) is int for key in holder.keys) and all(map(callable, holder.values))
 
 
 def _token(value: Any, position: dict[int, int]) -> Hashable:
     kind: type = type(value)
-    return (kind, value) if kind in PLAIN else position.get(id(value), kind)
+    return (kind, value) if kind in PLAIN else position.get(id(value), kind.__qualname__)
 
 
 def _kind(value: Any, described: bool) -> Hashable:
-    if isinstance(value, torch.Tensor):
+    cls: Any = type(value)
+    if issubclass(cls, torch.Tensor):
         return value.shape, value.dtype, value.requires_grad
-    if isinstance(value, np.ndarray):
+    if issubclass(cls, np.ndarray):
         return value.shape, value.dtype
-    if isinstance(value, Pattern):
+    if issubclass(cls, Pattern):
         return value.shape, value.pair_count
-    if isinstance(value, types.FunctionType):
+    if cls is types.FunctionType:
         return value.__code__
-    if isinstance(value, types.BuiltinMethodType | types.MethodWrapperType):
+    if cls in (types.BuiltinMethodType, types.MethodWrapperType):
         return value.__name__
-    if described:  # a class made inside make_model is new for each run, and its contents describe it
-        cls: type = type(value)
+    # A class made inside make_model is new for each run, and its contents describe it.
+    if type in bases_of(cls) and not is_library_class(value):
+        return value.__qualname__
+    if described:
         return cls if is_library_class(cls) else cls.__qualname__
-    return value if isinstance(value, Hashable) else id(value)
+    return value if is_library_class(cls) and issubclass(cls, Hashable) else id(value)
 
 
 def _digest(array: Any) -> Hashable:

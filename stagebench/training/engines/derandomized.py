@@ -1,4 +1,4 @@
-"""Takes the randomness out of a step, so that a plan and autograd can be compared on it."""
+"""Takes the randomness out of a step, so that an engine and PyTorch can be compared on it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,8 +16,23 @@ _DROPOUT_ARGUMENT: dict[Any, int] = {
 }
 
 
-class Derandomized(TorchFunctionMode):
-    """Turns dropout off, and answers other draws with the same numbers each time that it is entered anew."""
+class WithoutDropout(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dropout):
+            return args[0] if args else kwargs["input"]
+        if func in _DROPOUT_ARGUMENT:
+            place = _DROPOUT_ARGUMENT[func]
+            if len(args) > place:
+                return func(*args[:place], 0.0, *args[place + 1 :], **kwargs)
+            return func(*args, **{**kwargs, "dropout_p": 0.0})
+        if func in (torch.rand_like, torch.randn_like, torch.randint_like) and args:
+            return func(args[0].contiguous(), *args[1:], **kwargs)  # they fill in the order of memory
+        return func(*args, **kwargs)
+
+
+class Derandomized(WithoutDropout):
+    """Also answers other draws with the same numbers each time that it is entered anew."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -30,13 +45,6 @@ class Derandomized(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in (F.dropout, F.dropout1d, F.dropout2d):
-            return args[0]
-        if func in _DROPOUT_ARGUMENT:
-            place = _DROPOUT_ARGUMENT[func]
-            if len(args) > place:
-                return func(*args[:place], 0.0, *args[place + 1 :], **kwargs)
-            return func(*args, **{**kwargs, "dropout_p": 0.0})
         if func in (torch.rand, torch.randn, torch.randperm, torch.randint):
             return self._draw(func, *args, **kwargs)
         if func in (torch.rand_like, torch.randn_like):
@@ -47,7 +55,7 @@ class Derandomized(TorchFunctionMode):
             return self._bernoulli(func is Tensor.bernoulli_, *args, **kwargs)
         if func is torch.normal:
             return self._normal(*args, **kwargs)
-        return func(*args, **kwargs)
+        return super().__torch_function__(func, types, args, kwargs)
 
     def _bernoulli(self, in_place: bool, x: Tensor, p: Any = None, **_: Any) -> Tensor:
         chance = p if p is not None else 0.5 if in_place else x

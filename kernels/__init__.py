@@ -1,1 +1,0 @@
-"""The compiled kernels under stagebench. Internal: import the public names from `stagebench`."""

@@ -1,0 +1,41 @@
+"""A copy of the numbers that an engine's steps change, to go back to."""
+
+import torch
+from torch import Tensor
+
+from stagebench.training.state import BuiltinOptimizer, RunState
+from stagebench.training.streams import torch_generators
+
+
+class Checkpoint:
+    def __init__(self, state: RunState, weights_and_buffers: list[Tensor]) -> None:
+        self.step = state.step
+        self._state = state
+        self._slots = (
+            list(state.optimizer.slots.values()) if isinstance(state.optimizer, BuiltinOptimizer) else []
+        )
+        self._counts = [slot.count for slot in self._slots]
+        moments = [moment for slot in self._slots for moment in (slot.first, slot.second)]
+        self._tensors = [
+            tensor for tensor in (*weights_and_buffers, *moments) if tensor.layout is torch.strided
+        ]
+        # NumPy keeps the GIL, which a PyTorch operator gives away and may wait long to get back.
+        self._values = [
+            each.numpy(force=True).copy()
+            if each.is_cpu and each.dtype is torch.float32
+            else each.detach().clone()
+            for each in self._tensors
+        ]
+        self._generators = [
+            (generator, generator.get_state()) for generator in torch_generators(state.device)
+        ]
+
+    def restore(self) -> None:
+        self._state.step = self.step
+        for tensor, values in zip(self._tensors, self._values, strict=True):
+            if not torch.equal(tensor, saved := torch.as_tensor(values)):
+                tensor.data.copy_(saved)
+        for slot, count in zip(self._slots, self._counts, strict=True):
+            slot.count = count
+        for generator, saved in self._generators:
+            generator.set_state(saved)

@@ -1,0 +1,133 @@
+"""Records a run's step, leaves its plans on the run, and runs them on the scheduler's threads."""
+
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from stagebench.training.engines.derandomized import Derandomized
+from stagebench.training.engines.native import execution
+from stagebench.training.engines.protocol import Examined, Mode
+from stagebench.training.guard.trial import Trial
+from stagebench.training.scheduler import Scheduler
+from stagebench.training.state import BuiltinOptimizer, RunState
+from stagebench_kernels import _native
+from stagebench_kernels.compiler.binding import Binding, Compiled, as_column, require_exact
+from stagebench_kernels.compiler.planning.plan import build_plan
+from stagebench_kernels.compiler.recording import Recording, Step, changed, record_sizes
+from stagebench_kernels.compiler.stand_ins import require_plain
+from stagebench_kernels.errors import Unsupported
+from stagebench_kernels.source import definition_line
+
+_PLANS_KEPT = 128
+_per_thread = threading.local()  # no lock to share, and none for a fork to inherit
+
+
+def forget_plans() -> None:
+    _per_thread.__dict__.clear()
+
+
+def trained_parameters(run: RunState) -> list[Tensor]:
+    """Those of a built-in optimiser come first, in its order."""
+    if isinstance(run.optimizer, BuiltinOptimizer):
+        stepped: list[Tensor] = [slot.parameter for slot in run.optimizer.slots.values()]
+    else:
+        stepped = [
+            p for optimizer in run.optimizer for group in optimizer.param_groups for p in group["params"]
+        ]
+    wanting = [parameter for parameter in run.model.parameters() if parameter.requires_grad]
+    return list({id(parameter): parameter for parameter in stepped + wanting}.values())
+
+
+def step_of(run: RunState) -> Step:
+    return Step(partial(run.loss, run.model), trained_parameters(run), list(run.model.buffers()), run.data)
+
+
+def _bound(recording: Recording) -> Binding:
+    """Runs share a plan where their recordings are identical."""
+    plans = _per_thread.__dict__.setdefault("plans", OrderedDict())
+    key = _native.active_isa(), recording.fingerprint()
+    plan = plans[key] = plans.pop(key, None) or build_plan(recording)
+    if len(plans) > _PLANS_KEPT:
+        plans.popitem(last=False)
+    binding = Binding.of(plan, recording)
+    for tensor in binding.residents:
+        require_exact(tensor)
+    return binding
+
+
+def _compile(run: RunState, mode: Mode = nullcontext) -> tuple[Compiled, bool]:
+    """The plans of the run's step as it is now, and whether it draws random numbers."""
+
+    def loss(*arguments: Any) -> Tensor:
+        with mode():  # within the recorder, so it sees each call first
+            return run.loss(run.model, *arguments)
+
+    step = replace(step_of(run), loss=loss)
+    full, short = run.order.batch_size, run.order.rows % run.order.batch_size
+    try:
+        for tensor in run.data:
+            require_plain(tensor)
+        columns = list(map(as_column, run.data))
+        recordings = record_sizes(step, [size for size in (full, short) if size])
+        bindings = {each.batch_size: _bound(each) for each in recordings}
+    except Unsupported as refusal:
+        raise Unsupported(refusal.reason, refusal.where or definition_line(run.loss.function)) from refusal
+    except (NotImplementedError, IndexError, TypeError) as error:
+        raise Unsupported(str(error), definition_line(run.loss.function)) from error
+    sources = [source for recording in recordings for source in recording.sources]
+    compiled = Compiled(bindings, columns, sources, [p.requires_grad for p in step.parameters])
+    return compiled, any(each.graph.random_calls for each in recordings)
+
+
+class Native:
+    name = "native"
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._drawing: weakref.WeakSet[RunState] = weakref.WeakSet()
+
+    def admit(self, state: RunState, step: Examined) -> Hashable:
+        state.compiled, trial = None, Trial(step.snapshot, state.device)
+        try:
+            compiled, draws = _compile(state)
+            if effect := trial.effect():
+                raise Unsupported(effect, definition_line(state.loss.function))
+        except Unsupported:
+            trial.undo()
+            raise
+        state.compiled = compiled
+        self._drawing.add(state) if draws else self._drawing.discard(state)
+        # Two models may be recorded alike although PyTorch tells them apart.
+        function: Any = state.loss.function
+        plans = [binding.plan for binding in compiled.bindings.values()]
+        return tuple(plans), getattr(function, "__code__", id(type(function))), type(state.model).__qualname__
+
+    def is_stale(self, state: RunState) -> bool:
+        compiled: Compiled = state.compiled
+        parameters = compiled.bindings[state.order.batch_size].parameters
+        return [p.requires_grad for p in parameters] != compiled.trainable or bool(changed(compiled.sources))
+
+    def train(self, state: RunState, lr_factors: np.ndarray) -> np.ndarray:
+        return self._scheduler.offload(execution.train_steps, state, lr_factors, self._scheduler.stop)
+
+    def backward(self, state: RunState, draw: int) -> Tensor:
+        return self._scheduler.offload(execution.backward, state, draw)
+
+    @contextmanager
+    def steadied(self, state: RunState) -> Iterator[Mode]:
+        if state not in self._drawing:
+            yield nullcontext
+            return
+        compiled, state.compiled = state.compiled, _compile(state, Derandomized)[0]
+        try:
+            yield Derandomized
+        finally:
+            state.compiled = compiled

@@ -1,0 +1,41 @@
+"""What the trainer and the audit ask of an engine."""
+
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from stagebench.training.guard.snapshot import Snapshot
+from stagebench.training.inspection import StepProfile
+from stagebench.training.state import RunState
+
+Mode = Callable[[], AbstractContextManager[Any]]  # entered around each call of the loss
+
+
+class Examined(NamedTuple):
+    """What the guard found out about a step."""
+
+    snapshot: Snapshot
+    outline: Hashable
+    profile: StepProfile
+
+
+class Engine(Protocol):
+    name: str
+
+    def admit(self, state: RunState, step: Examined) -> Hashable:
+        """Raises Unsupported, or returns what is equal for runs that share a plan. Changes no tensor."""
+
+    def is_stale(self, state: RunState) -> bool:
+        """Whether a tensor that the plan took for granted has changed since `admit`."""
+
+    def train(self, state: RunState, lr_factors: np.ndarray) -> np.ndarray:
+        """Whole steps from `state.step`, which it leaves alone, up to the first loss that is not finite."""
+
+    def backward(self, state: RunState, draw: int) -> Tensor:
+        """As `loss.backward()` on the next batch. `draw` counts the calls within a step."""
+
+    def steadied(self, state: RunState) -> AbstractContextManager[Mode]:
+        """Inside, the engine has no randomness of its own, and PyTorch takes its step under the mode."""

@@ -1,0 +1,72 @@
+"""Tries a run's step under vmap, and finds which runs can share a stack."""
+
+import itertools
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from stagebench.training.engines.vmap.draws import Draws
+from stagebench.training.engines.vmap.rules import CheckingMode
+from stagebench.training.engines.vmap.stack import Stack, trained_parameters, without_loop_warnings
+from stagebench.training.guard.snapshot import Snapshot
+from stagebench.training.guard.trial import Trial
+from stagebench.training.inspection import backward_nodes
+from stagebench.training.state import RunState
+from stagebench.training.streams import torch_generators
+from stagebench_kernels.errors import Unsupported
+from stagebench_kernels.source import failing_line
+
+
+@dataclass(frozen=True, eq=False)
+class Kind:
+    """Stands for one step. Runs that have the same object can be stacked."""
+
+    reached: tuple[bool, ...]  # which trained parameters get a gradient
+    operations: int
+    draws: int
+    draws_as_eager: bool
+
+
+def kind_of(state: RunState, snapshot: Snapshot) -> Kind:
+    """Raises Unsupported."""
+    if {each.dtype for each in trained_parameters(state).values()} not in ({torch.float32}, {torch.float64}):
+        raise Unsupported("the parameters are not all float32 or all float64")
+    kinds = [_try(state, step, snapshot) for step in state.order.one_of_each_size(state.step)]
+    if kinds[0].reached != kinds[-1].reached:
+        raise Unsupported("the short batch trains other parameters than the full one")
+    return replace(kinds[0], draws_as_eager=all(kind.draws_as_eager for kind in kinds))
+
+
+def overlap(tensors: list[Tensor]) -> bool:
+    """A stack would give each of them a copy of its own."""
+
+    def span(tensor: Tensor) -> tuple[int, int]:
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.data_ptr(), tensor.data_ptr() + last * tensor.element_size()
+
+    spans = sorted(span(tensor) for tensor in tensors if tensor.layout is torch.strided and tensor.numel())
+    return any(start <= end for (_, end), (start, _) in itertools.pairwise(spans))
+
+
+def _try(state: RunState, step: int, snapshot: Snapshot) -> Kind:
+    generator = torch_generators(state.device)[-1]
+    draws = Draws([generator.get_state()], state.device)
+    mode = CheckingMode(draws, [*snapshot.parameters.values(), *snapshot.buffers.values()])
+    with Trial(snapshot, state.device, values=True), without_loop_warnings():
+        try:
+            stack = Stack([state], [snapshot], mode)
+            losses, gradients = stack.losses_and_gradients(step - state.step)
+        except Exception as error:  # the plain step has worked, so it is vmap that cannot
+            call = "a custom autograd Function" if "autograd.Function" in str(error) else "the step"
+            raise mode.refusal or Unsupported(f"{call} cannot be batched", failing_line(error)) from None
+    if mode.refusal:
+        raise mode.refusal
+    as_eager = True
+    if draws.count:
+        with Trial(snapshot, state.device, values=True):
+            plain = state.compute_loss(state.batch(step), step)
+            as_eager = torch.equal(generator.get_state(), draws.generators[0].get_state())
+            as_eager &= torch.allclose(plain, losses[0], rtol=1e-5, atol=1e-7)
+    reached = tuple(gradient is not None for gradient in gradients)
+    return Kind(reached, len(backward_nodes(stack.losses)), draws.count, as_eager)

@@ -1,0 +1,313 @@
+"""Lists the Python state that the code which ran can name: attributes, containers, cells and globals."""
+
+import enum
+import functools
+import logging
+import random
+import sys
+import types
+import weakref
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Set
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from stagebench.training.guard.access import (
+    ABSENT,
+    CELLS,
+    CLASS,
+    CONTAINERS,
+    FIXED,
+    GLOBALS,
+    MAPPING,
+    PLAIN,
+    SLOTS,
+    Access,
+    attributes_of,
+    bases_of,
+    class_dict,
+    slots_of,
+)
+from stagebench.training.guard.code import Seen, names_in
+from stagebench_kernels.attention.pattern import Pattern
+from stagebench_kernels.source import LIBRARY, USER, origin
+
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_ENDS = (Pattern, enum.Enum, logging.Logger, np.generic, torch.jit.ScriptFunction, torch.dtype, torch.device)
+_MUTABLE = frozenset({dict, OrderedDict, list, set})
+_FILELESS = frozenset({*sys.builtin_module_names, "torch", "numpy"})
+_MOST_HOLDERS = 50_000
+# Built-in objects that only point at others, and the attributes through which they do.
+_WRAPPERS: dict[type, tuple[str, ...]] = {
+    functools.partial: ("func", "args", "keywords"),
+    types.MethodType: ("__func__", "__self__"),
+    types.BuiltinMethodType: ("__self__",),
+    types.MethodWrapperType: ("__self__",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget", "fset"),
+}
+
+
+class Opaque:
+    """Marks a class whose objects change during training in ways that cannot be put back."""
+
+
+class Holder(NamedTuple):
+    """One object's contents when it was reached."""
+
+    owner: Any  # the object that a message names
+    target: Any  # what `access` works on
+    access: Access
+    keys: tuple[Any, ...]
+    values: tuple[Any, ...]
+
+
+def module_origin(module: Any) -> int:
+    namespace = attributes_of(module) or {}
+    if type(file := namespace.get("__file__")) is str:
+        return origin(file)
+    return LIBRARY if str(namespace.get("__name__")).partition(".")[0] in _FILELESS else USER
+
+
+@functools.lru_cache(maxsize=4096)
+def is_library_class(cls: type) -> bool:
+    name = class_dict(cls).get("__module__")
+    module = sys.modules.get(name if type(name) is str else "builtins")
+    return module is not None and module_origin(module) == LIBRARY
+
+
+class Reach:
+    """What the code in `seen` can name from the roots, in an order that is the same for equally built roots.
+
+    A function that never ran is not entered, and an attribute that no code names is not followed.
+    """
+
+    def __init__(self, roots: Iterable[Any], seen: Seen) -> None:
+        self.seen = seen
+        self.objects: list[Any] = []
+        self.position: dict[int, int] = {}
+        self.holders: list[Holder] = []
+        self.empty: list[Any] = []  # empty containers, of which every module has a dozen
+        self.arrays: list[Any] = []  # tensors and NumPy arrays
+        self.generators: list[Any] = []
+        self.opaque = ""  # names something that can be neither compared nor put back
+        self._visited = 0
+        self._instances: list[Holder] = []  # more of their attributes are followed as more code runs
+        self._namespaces: list[Any] = []  # likewise for classes and modules
+        self._unrun: dict[int, list[types.FunctionType]] = defaultdict(list)
+        self._hold(None, tuple(roots), FIXED)
+        for module, names in list(seen.globals.values()):
+            self._hold_globals(module, names)
+        self._follow(map(sys.modules.get, sorted(seen.imports)))
+        self._walk()
+
+    def enter(self, code: types.CodeType, module: dict[str, Any]) -> None:
+        """Takes in what this code adds. It has not run yet, so its state is still as it was."""
+        self._admit(code, module)
+        self._walk()
+
+    def name_of(self, value: Any) -> str:
+        """A name under which the user knows a reached object."""
+        for holder in self.holders:
+            for index, item in enumerate(holder.values):
+                if item is value and holder.owner is not None:
+                    return self.name_in(holder, holder.keys[index] if holder.keys else index)
+        return _title(value)
+
+    def name_in(self, holder: Holder, key: Any) -> str:
+        if holder.access in (GLOBALS, CELLS):
+            return str(key)
+        if holder.access in (CLASS, SLOTS) or (
+            holder.access is MAPPING and holder.owner is not holder.target
+        ):
+            return f"{_title(holder.owner)}.{key}"
+        name = self.name_of(holder.owner)
+        module, _, table = name.rpartition(".")
+        return f"{module}.{key}" if table in ("_parameters", "_buffers", "_modules") else name
+
+    def _admit(self, code: types.CodeType, module: dict[str, Any]) -> None:
+        seen, names, computed = self.seen, names_in(code), self.seen.computes_names
+        new, stored = names.every - seen.names, names.stored - seen.stored
+        seen.add(code, module)
+        self._hold_globals(module, names.globals)
+        self._follow(map(sys.modules.get, sorted(names.imports)))
+        for function in self._unrun.pop(id(code), ()):
+            self._hold_closure(function)
+        for holder in self._instances:
+            if seen.computes_names != computed or not new.isdisjoint(holder.keys):
+                self._follow_named(holder)
+        for namespace in self._namespaces:
+            self._hold_named(namespace, new, stored)
+
+    def _walk(self) -> None:
+        while self._visited < len(self.objects):
+            if len(self.holders) > _MOST_HOLDERS:
+                self.opaque = (
+                    f"over {_MOST_HOLDERS:,} Python objects, `{self.name_of(self.objects[-1])}` among them"
+                )
+                self._visited = len(self.objects)
+                return
+            value: Any = self.objects[self._visited]
+            self._visited += 1
+            cls: Any = type(value)
+            _visitor(cls)(self, value)
+
+    def _note(self, owner: Any, target: Any, access: Access) -> Holder:
+        self.holders.append(holder := Holder(owner, target, access, *access.read(target)))
+        return holder
+
+    def _hold(self, owner: Any, target: Any, access: Access) -> None:
+        self._follow(self._note(owner, target, access).values)
+
+    def _follow(self, values: Iterable[Any]) -> None:
+        position, objects = self.position, self.objects
+        for value in values:
+            kind = type(value)
+            if kind in _MUTABLE and not value:
+                self.empty.append(value)
+            elif kind not in PLAIN and id(value) not in position and value is not ABSENT:
+                position[id(value)] = len(objects)
+                objects.append(value)
+
+    def _follow_named(self, holder: Holder) -> None:
+        names, every = self.seen.names, self.seen.computes_names
+        pairs = zip(holder.keys, holder.values, strict=True)
+        self._follow([value for key, value in pairs if every or key in names])
+
+    def _hold_globals(self, module: dict[str, Any], names: Set[str]) -> None:
+        if names:
+            self._hold(module, (module, tuple(sorted(names))), GLOBALS)
+
+    def _hold_named(self, namespace: Any, names: Set[str], stored: Set[str]) -> None:
+        is_class = issubclass(type(namespace), type)
+        table = class_dict(namespace) if is_class else attributes_of(namespace) or {}
+        if held := (table.keys() & names).union(stored):
+            target = (namespace if is_class else table, tuple(sorted(held)))
+            self._hold(namespace, target, CLASS if is_class else GLOBALS)
+
+    def _hold_closure(self, function: types.FunctionType) -> None:
+        if function.__closure__:
+            self._hold(function, function, CELLS)
+        if function.__defaults__ or function.__kwdefaults__:
+            defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+            self._hold(function, defaults, FIXED)
+
+    def _visit_function(self, function: types.FunctionType) -> None:
+        if id(function.__code__) in self.seen.codes:
+            self._hold_closure(function)
+        else:
+            self._unrun[id(function.__code__)].append(function)
+        if function.__dict__:
+            self._visit_object(function)
+
+    def _visit_class(self, cls: type) -> None:
+        if not is_library_class(cls):
+            self._visit_namespace(cls)
+            # Python calls these without naming them.
+            self._follow(
+                [value for name, value in class_dict(cls).items() if name[:2] == "__" and callable(value)]
+            )
+            self._follow(bases_of(cls))
+
+    def _visit_module(self, module: types.ModuleType) -> None:
+        if module_origin(module) != LIBRARY:
+            self._visit_namespace(module)
+
+    def _visit_namespace(self, namespace: Any) -> None:
+        self._namespaces.append(namespace)
+        self._hold_named(namespace, self.seen.names, self.seen.stored)
+
+    def _visit_object(self, value: Any) -> None:
+        cls: type = type(value)
+        for target, access in ((attributes_of(value), MAPPING), (value if slots_of(cls) else None, SLOTS)):
+            if target is not None:
+                self._instances.append(holder := self._note(value, target, access))
+                self._follow_named(holder)
+        if not is_library_class(cls):
+            self._follow((cls,))
+
+    def _visit_container(self, value: Any, access: Access) -> None:
+        self._hold(value, value, access)
+        if type(value) not in CONTAINERS:
+            self._visit_object(value)
+
+    def _visit_wrapper(self, value: Any, parts: list[Any]) -> None:
+        self._hold(value, tuple([part.__get__(value) for part in parts]), FIXED)
+
+    def _visit_reference(self, reference: Any) -> None:  # recurrent layers keep some
+        self._hold(reference, (weakref.ref.__call__(reference),), FIXED)
+
+    def _visit_array(self, array: Any) -> None:
+        self.arrays.append(array)
+        self._visit_object(array)
+
+    def _visit_generator(self, generator: Any) -> None:
+        # Each run has its own stream of the global ones.
+        shared = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
+        if not any(generator is each for each in shared):
+            self.generators.append(generator)
+
+    def _visit_opaque(self, value: Any) -> None:
+        self.opaque = f"`{self.name_of(value)}` ({type(value).__name__})"
+
+
+class Foreseen(Reach):
+    """For code that is yet to run: all that the user's own functions name. Packages are not entered."""
+
+    def __init__(self, root: Any) -> None:
+        super().__init__([root], Seen(computes_names=True))
+
+    @property
+    def keeps_state(self) -> bool:
+        """Whether the code has anywhere to keep state from one call to the next, classes aside."""
+        containers = any(
+            each.access.write and each.access not in (GLOBALS, CLASS, CELLS) for each in self.holders
+        )
+        stores = not self.seen.names.isdisjoint(("__dict__", "setattr"))
+        rebinds = any(names_in(code).rebinds for code in self.seen.codes.values())
+        return containers or stores or rebinds or bool(self.empty or self.arrays or self.opaque)
+
+    def _visit_function(self, function: types.FunctionType) -> None:
+        codes = [function.__code__] if origin(function.__code__.co_filename) == USER else []
+        for code in codes:  # grows by the nested ones
+            codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+            self._admit(code, function.__globals__)
+        self._hold_closure(function)  # a package's decorator may wrap the user's function
+        if codes and function.__dict__:
+            self._visit_object(function)
+
+
+@functools.lru_cache(maxsize=4096)
+def _visitor(cls: type) -> Callable[[Reach, Any], None]:
+    """Chosen by the class alone: even `isinstance` would ask the object."""
+    bases = bases_of(cls)
+    if base := next((base for base in CONTAINERS if base in bases), None):
+        return functools.partial(Reach._visit_container, access=CONTAINERS[base])
+    if wrapper := next((base for base in _WRAPPERS if base in bases), None):
+        return functools.partial(
+            Reach._visit_wrapper, parts=[vars(wrapper)[name] for name in _WRAPPERS[wrapper]]
+        )
+    methods = {name for base in bases if base is not torch.Tensor for name in class_dict(base)}
+    visitors: list[tuple[Iterable[type], Callable[[Reach, Any], None]]] = [
+        # A tensor that only wraps others has no memory of its own.
+        (
+            (torch.Tensor, np.ndarray),
+            Reach._visit_object if "__torch_dispatch__" in methods else Reach._visit_array,
+        ),
+        ((types.FunctionType,), lambda reach, function: reach._visit_function(function)),
+        ((type,), Reach._visit_class),
+        ((types.ModuleType,), Reach._visit_module),
+        ((weakref.ref,), Reach._visit_reference),
+        (_GENERATORS, Reach._visit_generator),
+        ((Opaque,), Reach._visit_opaque),
+        (_ENDS, lambda reach, value: None),
+    ]
+    default = Reach._visit_opaque if "__next__" in methods else Reach._visit_object
+    return next((visit for kinds, visit in visitors if any(kind in bases for kind in kinds)), default)
+
+
+def _title(value: Any) -> str:
+    return value.__name__ if issubclass(type(value), type | types.FunctionType) else type(value).__name__

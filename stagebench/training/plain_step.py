@@ -1,0 +1,152 @@
+"""One step in plain PyTorch, around any engine's gradients."""
+
+import functools
+import itertools
+import math
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
+
+from stagebench.training.explosions import exploded
+from stagebench.training.mistakes import as_input_error
+from stagebench.training.state import BuiltinOptimizer, RunState, Slot
+from stagebench_kernels.errors import InputError
+
+Backward = Callable[[int], Tensor]  # (which call of this step) -> the loss, with gradients added to `.grad`
+
+
+class OptimizerFailed(InputError):
+    member = 0  # which of the run's optimisers
+
+
+class PlainStep:
+    """Zeroes the gradients, computes them, clips them, and lets the optimisers take their step.
+
+    After its block the run is as every engine leaves it, without gradients.
+    """
+
+    def __init__(self, state: RunState, backward: Backward) -> None:
+        self._state = state
+        self._backward = backward
+        self._parameters = list(state.model.parameters())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._zero_gradients()
+
+    def __call__(self, factor: float) -> float:
+        """Returns the loss before the update. No update is made from a loss that is not finite."""
+        state, draws = self._state, itertools.count()
+
+        def gradients() -> Tensor:
+            self._zero_gradients()
+            with torch.enable_grad():
+                loss = self._backward(next(draws))
+            if state.clip is not None:
+                torch.nn.utils.clip_grad_norm_(self._parameters, state.clip)
+            return loss
+
+        loss = gradients()
+        value = loss.item()
+        if not math.isfinite(value):
+            return value
+        if isinstance(state.optimizer, BuiltinOptimizer):
+            _update(state.optimizer, factor)
+            return value
+        assert state.needs is not None
+        for member, optimizer in enumerate(state.optimizer):
+            closure = [_closure(optimizer, loss, gradients)] if state.needs.closures[member] else []
+            try:
+                with _scaled_lr(optimizer, factor):
+                    optimizer.step(*closure)
+            except Exception as error:
+                if state.step and exploded(state.model, functools.partial(optimizer.step, *closure)):
+                    return math.nan
+                raise _failure(error, optimizer, member) from error
+        return value
+
+    def _zero_gradients(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+
+@torch.no_grad()
+def _update(optimizer: BuiltinOptimizer, factor: float) -> None:
+    """By torch.optim's functions. Its classes import dynamo, which takes seconds."""
+    groups: dict[tuple[float, float], list[Slot]] = {}
+    for slot in optimizer.slots.values():
+        if slot.parameter.grad is not None:
+            groups.setdefault((slot.lr, slot.wd), []).append(slot)
+    for (lr, wd), slots in groups.items():
+        weights: list[Any] = [slot.parameter for slot in slots]
+        tensors: list[Any] = [
+            weights,
+            [weight.grad.to_dense() for weight in weights],
+            [slot.first for slot in slots],
+        ]
+        # PyTorch raises on a step size that its type cannot hold, where the run should simply explode.
+        rate = min(lr * factor, torch.finfo(weights[0].dtype).max * (1 - optimizer.betas[0]) / 2)
+        rates: dict[str, Any] = {"lr": rate, "weight_decay": wd, "maximize": False}
+        if optimizer.rule == "sgd":
+            sgd(*tensors, momentum=optimizer.momentum, dampening=0, nesterov=False, **rates)
+        else:
+            counts = torch.tensor([slot.count for slot in slots], dtype=torch.float64, device="cpu")
+            tensors += [[slot.second for slot in slots], [], list(counts.unbind())]
+            rates |= {"beta1": optimizer.betas[0], "beta2": optimizer.betas[1], "eps": optimizer.eps}
+            rates |= {"decoupled_weight_decay": optimizer.rule == "adamw", "amsgrad": False}
+            adam(*tensors, has_complex=any(map(torch.is_complex, weights)), **rates)  # type: ignore[misc]
+        for slot in slots:
+            slot.count += 1
+
+
+def _failure(error: Exception, optimizer: Any, member: int) -> OptimizerFailed:
+    found = as_input_error(error, optimizer.step)
+    differentiates = any(
+        frame.f_code is torch.autograd.grad.__code__ for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
+    advice = "; if it differentiates the gradients, give the optimiser the attribute `create_graph = True`"
+    failure = OptimizerFailed(found.cause + advice * differentiates, where=found.where)
+    failure.member = member
+    return failure
+
+
+@contextmanager
+def _scaled_lr(optimizer: Any, factor: float) -> Iterator[None]:
+    scaled = [(group, group["lr"], group["lr"] * factor) for group in optimizer.param_groups if factor != 1]
+    for group, _, lr in scaled:
+        group["lr"] = lr
+    yield
+    for group, base, lr in scaled:
+        # An optimiser that adapts its own rate keeps the adaptation.
+        group["lr"] = base if group["lr"] is lr or not factor else group["lr"] / factor
+
+
+def _closure(optimizer: Any, loss: Tensor, gradients: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """Some optimisers expect gradients before their step, and others ask for them with a first call.
+
+    Both kinds get one evaluation at the starting point: a first call made there is answered from memory.
+    """
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    start = [
+        (each.detach().clone(), each.grad if each.grad is None else each.grad.clone()) for each in parameters
+    ]
+
+    def closure() -> Tensor:
+        saved, start[:] = start[:], []
+        if not saved or not all(
+            torch.equal(each, value) for each, (value, _) in zip(parameters, saved, strict=True)
+        ):
+            return gradients()
+        for parameter, (_, gradient) in zip(parameters, saved, strict=True):
+            parameter.grad = gradient
+        return loss
+
+    return closure

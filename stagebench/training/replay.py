@@ -1,0 +1,198 @@
+"""PyTorch audits the fast engines: it replays their steps from the same state, and the results must agree.
+
+A replay is an experiment beside the run, which goes on from where it was, to the bit.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stagebench.training.checkpoint import Checkpoint
+from stagebench.training.engines.eager import Eager
+from stagebench.training.engines.protocol import Engine
+from stagebench.training.outcome import Outcome, difference, outcome_of
+from stagebench.training.scheduler import Scheduler
+from stagebench.training.state import BuiltinOptimizer, RunState
+from stagebench_kernels.errors import InputError, Unsupported
+from stagebench_kernels.source import definition_line
+
+_TOLERANCE = {"cpu": 1e-3, "cuda": 1e-2}  # of a tensor's norm; a GPU's convolutions round to TF32
+# Rounding can, rarely, put a ReLU's input on the other side of zero. A wrong plan fails on any batch.
+_ATTEMPTS = 3
+_NUDGE = 0.1  # of a parameter's size
+_SHAKE = 1e-6
+_STEPS_BEFORE_DIVERGENCE = 2  # a wrong gradient shows in the loss one step later
+_STEPS_AFTER_DIVERGENCE = 4  # and an overflow may come a little later in PyTorch
+
+
+class Mismatch(BaseException):
+    """An engine's plan is wrong, and so is every run on it. The user's `except` must not catch it."""
+
+
+class Unconfirmed(Mismatch):
+    """One run diverged where PyTorch does not."""
+
+
+@dataclass
+class _Audited:
+    step: int  # the latest
+    scale: float
+    mismatch: str = ""
+
+
+Audits = dict[Hashable, _Audited]
+
+
+@dataclass(frozen=True)
+class Replay:
+    """The audit of one run on one engine. `whole` says that the engine takes the update too."""
+
+    engine: Engine
+    plan: Hashable
+    state: RunState
+    parameters: list[Tensor]
+    buffers: list[Tensor]
+    whole: bool
+    scheduler: Scheduler
+    audits: Audits
+
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.state, self.parameters + self.buffers)
+
+    def at_start(self) -> None:
+        """Raises Unsupported, since no run has used the plan yet."""
+        if self._key() not in self.audits:
+            try:
+                self._audit_start()
+            except Mismatch as mismatch:
+                self.audits[self._key()] = _Audited(0, 0, str(mismatch))
+        if (audited := self.audits.get(self._key())) and audited.mismatch:
+            raise Unsupported(audited.mismatch, definition_line(self.state.loss.function))
+
+    def _audit_start(self) -> None:
+        """Also at nudged weights, where neither a gate at zero nor a value taken for a constant can hide."""
+        state, order = self.state, self.state.order
+        steps = order.one_of_each_size(state.step)
+        if state.loss.takes_progress:
+            steps += [order.one_of_each_size(int(share * (state.steps - 1)))[0] for share in (0.618, 1)]
+        with self._aside() as plain:
+            start, scale = self.checkpoint(), self._compare(plain, steps[0], 0)
+            if scale is None:
+                return
+            _displace(self.parameters, lambda weight: _NUDGE * (weight.square().mean().sqrt() + 0.2))
+            nudged = self.checkpoint()
+            for step in steps:
+                with suppress(InputError):  # a nudge may take a weight out of its domain
+                    if self._compare(plain, step, 0) is not None:
+                        continue
+                start.restore()
+                self._compare(plain, step, 0)
+                nudged.restore()
+        self.audits[self._key()] = _Audited(state.step, scale)
+
+    def at_end(self) -> None:
+        """For the first run to get this far. Stages within the budget are audited ever more rarely."""
+        state, audited = self.state, self.audits.get(self._key())
+        if audited is None or not audited.step < min(4 * audited.step + 8, state.steps) <= state.step:
+            return
+        with self._aside() as plain:
+            steps = state.order.one_of_each_size(state.step - 1)
+            if None not in [self._compare(plain, step, audited.scale) for step in steps]:
+                audited.step = state.step
+
+    def confirm_divergence(self, since: Checkpoint, lr_factors: np.ndarray) -> None:
+        """The engine has diverged after these steps from the checkpoint. PyTorch takes over just before."""
+        state, end = self.state, self.checkpoint()
+        since.restore()
+        lead = max(len(lr_factors) - 1 - _STEPS_BEFORE_DIVERGENCE, 0)
+        if lead:
+            with self.scheduler.without_waiting() if self.engine.name == "vmap" else nullcontext():
+                state.step += len(self.engine.train(state, lr_factors[:lead]))
+        losses = Eager().train(state, np.pad(lr_factors[lead:], (0, _STEPS_AFTER_DIVERGENCE), "edge"))
+        end.restore()
+        if math.isfinite(losses[-1]):
+            raise self._unconfirmed()
+
+    def confirmed_backward(self, draw: int) -> Tensor:
+        """The engine's backward pass. If its loss or gradient is not finite, neither may PyTorch's be."""
+        state, trained = self.state, [tensor for tensor in self.parameters if tensor.requires_grad]
+        buffers = [(tensor, tensor.clone()) for tensor in self.buffers]
+        loss = self.engine.backward(state, draw)
+        gradients = [parameter.grad for parameter in trained]
+        norms = torch._foreach_norm([loss, *(each for each in gradients if each is not None)])
+        if math.isfinite(torch.stack(norms).sum()):
+            return loss
+        end = self.checkpoint()
+        for buffer, before in buffers:
+            if not torch.equal(buffer, before):
+                buffer.data.copy_(before)
+        for parameter in trained:
+            parameter.grad = None
+        if not outcome_of(Eager(), state, whole=False).exploding:
+            raise self._unconfirmed()
+        end.restore()
+        for parameter, gradient in zip(trained, gradients, strict=True):
+            parameter.grad = gradient
+        return loss
+
+    def _unconfirmed(self) -> Unconfirmed:
+        return Unconfirmed(f"a run diverged on the {self.engine.name} engine, and does not in PyTorch")
+
+    def _key(self) -> Hashable:
+        optimizer = self.state.optimizer
+        if not self.whole or not isinstance(optimizer, BuiltinOptimizer):
+            return self.plan
+        rates = [(slot.lr > 0, slot.wd > 0) for slot in optimizer.slots.values()]
+        return self.plan, optimizer.rule, optimizer.momentum > 0, self.state.clip is None, *rates
+
+    @contextmanager
+    def _aside(self) -> Iterator[Engine]:
+        start = self.checkpoint()
+        try:
+            with self.scheduler.without_waiting(), self.engine.steadied(self.state) as mode:
+                yield Eager(mode)
+        finally:
+            start.restore()
+
+    def _compare(self, plain: Engine, step: int, scale: float) -> float | None:
+        """Returns the gradient's norm, or None if the run is exploding, so that nothing was learned."""
+        state, before = self.state, self.checkpoint()
+        order, tolerance = state.order, _TOLERANCE[state.device.type]
+
+        def outcome(engine: Engine, step: int, shaken: bool = False) -> Outcome:
+            state.step = step
+            if shaken:
+                _displace(self.parameters, lambda weight: _SHAKE * weight)
+            try:
+                return outcome_of(engine, state, self.whole)
+            finally:
+                before.restore()
+
+        for attempt in range(_ATTEMPTS):
+            at = order.another_like(step, attempt)
+            expected, found = outcome(plain, at), outcome(self.engine, at)
+            if found.exploding and expected.exploding:
+                return None
+            what = difference(found, expected, tolerance, scale)
+            what = what and difference(found, expected, tolerance, scale, outcome(plain, at, shaken=True))
+            if not what:
+                return expected.gradient_norm
+            if found.exploding or expected.exploding:  # no rounding explains that
+                break
+        batch = " on the short batch" * (len(order.indices(step)) < order.batch_size)
+        raise Mismatch(f"the {self.engine.name} engine's {what} differs from PyTorch's{batch}")
+
+
+@torch.no_grad()
+def _displace(tensors: list[Tensor], size: Callable[[Tensor], Tensor]) -> None:
+    generator = torch.Generator().manual_seed(0)
+    for weight in tensors:
+        if weight.requires_grad:
+            weight.data.add_(
+                torch.randn(weight.shape, generator=generator, device="cpu").to(weight) * size(weight)
+            )
