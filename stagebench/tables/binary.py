@@ -1,4 +1,7 @@
-"""Parquet files and workbooks. Their cells become the text that a CSV of them would hold."""
+"""Parquet files and workbooks. Their cells become the text that a CSV of them would hold.
+
+Only cells that are stored as text show a decimal mark, and the numbers are then spelled with it.
+"""
 
 import io
 from collections.abc import Sequence
@@ -10,14 +13,14 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, Shee
 
 from stagebench_kernels.errors import InputError
 
-from .cells import cleaned, folded
+from .cells import cleaned, decimal_mark, folded
 from .source import LARGEST_FILE
 from .table import Table, listed
 
 _MOST_CELLS = LARGEST_FILE // 2  # what the largest CSV can hold
 
 
-def read_parquet(raw: bytes, source: str) -> Table:
+def read_parquet(raw: bytes, source: str, decimal: str | None) -> Table:
     try:
         stored = pl.scan_parquet(raw).drop(cs.starts_with("__index_level_"))  # an unnamed index of pandas
         _check_size(stored.select(pl.len()).collect().item() * len(stored.collect_schema()), source)
@@ -26,10 +29,13 @@ def read_parquet(raw: bytes, source: str) -> Table:
         raise InputError(f"cannot read {source} as Parquet: {error}".splitlines()[0]) from None
     unread = frame.select(cs.nested() | cs.binary() | cs.duration()).columns
     notes = (f"{source}: left out, as neither numbers nor text: {listed(unread)}",) if unread else ()
+    decimal = decimal or decimal_mark(frame.select(cs.string(include_categorical=True).cast(pl.String)))
+    if decimal == ",":
+        frame = frame.with_columns(cs.numeric().cast(pl.String).str.replace(".", ",", literal=True))
     cells = frame.drop(cs.by_name(unread)).cast(pl.String).fill_null("")
     if cells.is_empty():
         raise InputError(f"{source} has no rows with a value in them")
-    return Table(source, cleaned(cells), np.arange(len(cells)) + 1, notes=notes)
+    return Table(source, cleaned(cells), np.arange(len(cells)) + 1, decimal, notes)
 
 
 def read_workbook(raw: bytes, source: str, expected: Sequence[str], decimal: str | None) -> Table:
@@ -39,7 +45,7 @@ def read_workbook(raw: bytes, source: str, expected: Sequence[str], decimal: str
         shown = (SheetTypeEnum.WorkSheet, SheetVisibleEnum.Visible)
         sheets = [book.get_sheet_by_name(s.name) for s in book.sheets_metadata if (s.typ, s.visible) == shown]
     except CalamineError as error:
-        raise InputError(f"cannot read {source} as an Excel workbook: {error}") from None
+        raise InputError(f"{source} is an archive, but no readable Excel workbook: {error}") from None
     if not (sheets := [sheet for sheet in sheets if sheet.height]):
         raise InputError(f"{source} has no rows with a value in them")
     _check_size(sum(sheet.height * sheet.width for sheet in sheets), source)
@@ -50,17 +56,15 @@ def read_workbook(raw: bytes, source: str, expected: Sequence[str], decimal: str
     others = [other.name for other in sheets if other is not sheet]
     notes = (f"{source}: read the sheet {sheet.name!r}, and left out {listed(others)}",) if others else ()
     rows, (first, _) = sheet.to_python(), sheet.start or (0, 0)
-    if any(isinstance(cell, float) and cell % 1 for row in rows for cell in row):
-        decimal = decimal or "."
+    texts = [cell for row in rows for cell in row if isinstance(cell, str)]
+    decimal = decimal or decimal_mark(cleaned(pl.DataFrame({"texts": texts}, {"texts": pl.String})))
 
     def text(cell: object) -> str:
         is_number = isinstance(cell, float)
         return str(cell).removesuffix(".0").replace(".", decimal or ".") if is_number else str(cell)
 
-    columns = [list(map(text, column)) for column in zip(*rows, strict=True)]
-    return Table(
-        source, pl.DataFrame(columns, orient="col"), np.arange(len(rows)) + first + 1, decimal, notes
-    )
+    cells = pl.DataFrame([list(map(text, column)) for column in zip(*rows, strict=True)], orient="col")
+    return Table(source, cells, np.arange(len(rows)) + first + 1, decimal, notes)
 
 
 def _check_size(cells: int, source: str) -> None:

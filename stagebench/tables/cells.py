@@ -65,7 +65,7 @@ def is_number(cells: pl.Series) -> pl.Series:
 def decimal_mark(frame: pl.DataFrame) -> str | None:
     """The mark that most cells need. None if no cell settles it, as with 1,234 and 56."""
     votes = 0
-    for rows in frame.iter_slices(1 + 50_000 // frame.width):
+    for rows in frame.iter_slices(1 + 50_000 // max(1, frame.width)):
         cells = pl.concat(rows.get_columns(), rechunk=True)
         cells = cells.filter(cells.str.contains_any([".", ","]))
         cells = cells.filter(~cells.str.contains("^-?[1-9][0-9]{0,2}[.,][0-9]{3}$"))

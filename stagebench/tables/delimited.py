@@ -18,7 +18,7 @@ _FENCED = re.compile(r"^```[^\n]*\n(.*?)^```", re.DOTALL | re.MULTILINE)
 _CELLS = r'((?:(?:"[^"\n]*(?:""[^"\n]*)*"|[^"S\n]*)[S\n]){0,999}) *(?:"((?:[^"]+|"")*)("?))?([^S\n]*)'
 
 
-def read_delimited(text: str, source: str, decimal: str | None) -> Table:
+def read_delimited(text: str, source: str) -> Table:
     if "```" in text and (fenced := _FENCED.search(text)):
         text = "\n" * text.count("\n", 0, fenced.start(1)) + fenced[1]
     if declared := _SEPARATOR_LINE.match(text):
@@ -44,7 +44,7 @@ def read_delimited(text: str, source: str, decimal: str | None) -> Table:
         missing_columns="insert",
         truncate_ragged_lines=True,
     )
-    return Table(source, cells, np.cumsum(spans) - spans, decimal)
+    return Table(source, cells, np.cumsum(spans) - spans)
 
 
 def _separator(text: str) -> str:

@@ -9,7 +9,7 @@ import polars as pl
 
 from stagebench_kernels.errors import InputError
 
-from .cells import cleaned, decimal_mark, each_cell, folded, is_number
+from .cells import cleaned, each_cell, folded, is_number
 from .table import Table
 
 _NO_VALUES = r"^((:?[-=]{3,}:?|:-+:?|-+:)?(\n|$))+$"  # empty cells, or the line under a Markdown header
@@ -32,8 +32,7 @@ def find_table(grid: Table, expected: Sequence[str]) -> Table:
     body = _data_rows(grid, start)
     if not len(body.rows):
         raise InputError(f"{grid.source} has no rows below its header (row {grid.rows[start]})")
-    cells = _named_columns(body, _names(grid.cells.row(start)), grid.rows[start])
-    return replace(body, cells=cells, decimal=grid.decimal or decimal_mark(cells))
+    return replace(body, cells=_named_columns(body, _names(grid.cells.row(start)), grid.rows[start]))
 
 
 def _header_position(grid: Table, expected: Sequence[str]) -> int:

@@ -117,10 +117,10 @@ def _labels(y: np.ndarray) -> tuple[list[Any], np.ndarray]:
     y = y[:, 0] if y.shape[1:] == (1,) else y
     if y.dtype.kind == "f" and (y != np.round(y)).any():
         raise InputError(f"classification needs labels as targets, not {y[y != np.round(y)][0]}")
-    labels, numbers = np.unique(y, return_inverse=True)
+    labels = np.unique(y)
     if len(labels) < 2:
         raise InputError(f"every row has the label {labels.tolist()[0]!r}, so there is nothing to learn")
-    return labels.tolist(), numbers.reshape(y.shape)
+    return labels.tolist(), np.searchsorted(labels, y)
 
 
 def _place_in_class(labels: np.ndarray) -> np.ndarray:

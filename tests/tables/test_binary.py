@@ -74,7 +74,7 @@ def test_dates_are_not_taken_for_numbers(tmp_path, kind):
 def test_a_damaged_or_empty_file_gets_a_message(tmp_path, kind):
     path = saved(HOMES, tmp_path, kind)
     path.write_bytes(path.read_bytes()[:-40])
-    with pytest.raises(InputError, match=f"(?i)cannot read .* as .*{kind}"):
+    with pytest.raises(InputError, match=r"cannot read .* as Parquet|no readable Excel workbook"):
         read_table(path)
     with pytest.raises(InputError, match="no rows"):
         read_table(saved(HOMES[:0], tmp_path, kind), ["y"])
@@ -92,10 +92,16 @@ def test_the_sheet_with_the_wanted_columns_is_read_and_named(tmp_path):
     assert table.notes[0].endswith("read the sheet 'data', and left out 'about'")
 
 
-def test_the_decimal_mark_of_a_sheets_text_leaves_its_numbers_alone(tmp_path):
-    path = workbook(tmp_path / "book.xlsx", data=[["x", "y"], [1.125, "0,5"], [2, "0,25"]])
-    assert read_table(path).numbers("x").tolist() == [[1.125, 2]]
-    assert read_table(path, decimal=",").numbers("x", "y").tolist() == [[1.125, 2], [0.5, 0.25]]
+@pytest.mark.parametrize("kind", ["parquet", "excel"])
+def test_only_text_shows_the_decimal_mark_and_stored_numbers_keep_their_values(tmp_path, kind):
+    def read(texts, **options):
+        path = saved(pl.DataFrame({"x": [1.125, 0.5], "y": texts}), tmp_path, kind)
+        return read_table(path, **options).numbers("x", "y").tolist()
+
+    assert read(["1,250", "0,25"]) == [[1.125, 0.5], [1.25, 0.25]]
+    assert read(["1,250", "3"], decimal=",") == [[1.125, 0.5], [1.25, 3]]
+    with pytest.raises(InputError, match="decimal comma or a thousands comma"):
+        read(["1,250", "3"])
 
 
 def test_parquet_leaves_out_the_index_of_pandas_and_announces_lists(tmp_path):

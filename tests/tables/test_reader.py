@@ -141,9 +141,9 @@ def test_loose_quoting_is_read_as_the_csv_module_reads_it(rows):
     expected = [[" ".join(cell.split()) for cell in row] for row in raw]
     if raw[-1] != ["end"]:
         with pytest.raises(InputError, match="never closed"):
-            read_delimited("sep=,\n" + text, "f", None)
+            read_delimited("sep=,\n" + text, "f")
     else:
-        found = cleaned(read_delimited("sep=,\n" + text + "end", "f", None).cells).rows()[2:]
+        found = cleaned(read_delimited("sep=,\n" + text + "end", "f").cells).rows()[2:]
         assert [list(row) for row in found] == [row + [""] * (len(found[0]) - len(row)) for row in expected]
 
 
@@ -153,7 +153,7 @@ def test_thousands_of_quoted_cells_keep_their_places(tmp_path):
 
 
 def test_a_long_title_does_not_widen_a_long_table():
-    grid = read_delimited("words, " * 1000 + "\nx,y\n" + "1,2\n" * 100_000, "f", None)
+    grid = read_delimited("words, " * 1000 + "\nx,y\n" + "1,2\n" * 100_000, "f")
     assert grid.cells.width < 100
 
 
