@@ -4,6 +4,7 @@ import numpy as np
 
 operators: dict[str, tuple[str, str]]
 elementwise_functions: list[str]
+integer_functions: list[str]
 
 class Plan:
     def __init__(self, fields: tuple[Any, ...]) -> None: ...

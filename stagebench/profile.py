@@ -48,6 +48,7 @@ def _train_parser() -> Parser:
     add("study", metavar="STUDY", help=f"a .py file, or one of {', '.join(NAMES)}")
     add("--set", action="extend", nargs="+", default=[], metavar="KEY=VALUE", help="as for `run`")
     add("--controls", action="store_true", help="also profile the control arms")
+    add("--graph", action="store_true", help="also print the graph of each step on the native engine")
     return parser
 
 
@@ -85,7 +86,7 @@ def main(argv: list[str]) -> int:
 
     profile: output.Profile | None
     if subject == "train":
-        profile = training.profile_study(flags.study, flags.set, flags.controls)
+        profile = training.profile_study(flags.study, flags.set, flags.controls, flags.graph)
     else:
         if flags.pattern:
             chosen = [patterns.read_pattern(flags.pattern)]

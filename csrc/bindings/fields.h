@@ -11,7 +11,7 @@ namespace stagebench {
 
 using Ints = std::vector<int64_t>;
 using MaybeOffset = std::optional<int64_t>;
-using OperandFields = std::optional<std::tuple<int64_t, int64_t, bool, Ints, Ints>>;
+using OperandFields = std::optional<std::tuple<int64_t, int64_t, bool, Ints, Ints, bool>>;
 using InstructionFields = std::tuple<std::string, std::vector<OperandFields>, Ints, std::vector<double>>;
 using StageFields = std::tuple<int64_t, std::vector<InstructionFields>>;
 using RegionFields = std::tuple<int64_t, int64_t>;
@@ -41,12 +41,12 @@ auto each_of(const std::vector<Item>& items, Convert convert) {
 }
 
 inline Operand to_operand(const OperandFields& fields) {
-  if (!fields) return {0, 0, false, -1, {}, {}};
-  const auto& [offset, advance, sums_slices, shape, strides] = *fields;
+  if (!fields) return {0, 0, false, false, -1, {}, {}};
+  const auto& [offset, advance, sums_slices, shape, strides, integer] = *fields;
   if (shape.size() != strides.size() || shape.size() > kMaxRank) {
     throw std::invalid_argument("invalid plan: an operand has an unsupported rank");
   }
-  Operand operand{offset, advance, sums_slices, static_cast<int>(shape.size()), {}, {}};
+  Operand operand{offset, advance, sums_slices, integer, static_cast<int>(shape.size()), {}, {}};
   std::ranges::copy(shape, operand.shape);
   std::ranges::copy(strides, operand.stride);
   return operand;

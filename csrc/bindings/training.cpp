@@ -27,9 +27,13 @@ void describe_operators(nb::module_& module) {
     operators[(*entry)->name] = nb::make_tuple((*entry)->signature, (*entry)->separable);
   }
   module.attr("operators") = operators;
-  nb::list functions;
-  for (auto name = kernels.elementwise_names; *name; ++name) functions.append(*name);
-  module.attr("elementwise_functions") = functions;
+  const auto listed = [](const char* const* name) {
+    nb::list names;
+    for (; *name; ++name) names.append(*name);
+    return names;
+  };
+  module.attr("elementwise_functions") = listed(kernels.elementwise_names);
+  module.attr("integer_functions") = listed(kernels.integer_names);
 }
 
 }  // namespace

@@ -85,8 +85,7 @@ uint64_t step_key(const Steps& steps, int64_t step) {
 
 void throw_on(Fault fault) {
   if (fault == Fault::kIndexOutOfRange) throw std::out_of_range("an index or class label is out of range");
-  if (fault == Fault::kIntegerTooLarge)
-    throw std::out_of_range("an integer reached 2^24, the native engine's limit");
+  if (fault == Fault::kDivisionByZero) throw std::out_of_range("an integer is divided by zero");
   require(fault == Fault::kNone, "a pattern does not fit the plan");
 }
 

@@ -16,7 +16,7 @@ struct BoundPlan {
   std::vector<std::span<const int32_t>> patterns;
 };
 
-// One tensor of the data set, [rows, width].
+// One tensor of the data set, [rows, width]. Here and in residents, an integer is the bits of two floats.
 struct Column {
   const float* data;
   int64_t rows, width;
@@ -49,7 +49,7 @@ struct Optimizer {
 };
 
 // Both functions throw std::invalid_argument if their arguments do not fit the plans, and
-// std::out_of_range if the data holds an index or an integer that the step cannot take.
+// std::out_of_range if the data holds an index or a divisor that the step cannot take.
 
 // There is a plan for each batch size. Fills `losses`, and returns how many: it stops at one that is not
 // finite, before the update. If `seconds` is not empty, it gains the time of each instruction of the

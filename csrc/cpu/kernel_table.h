@@ -14,11 +14,13 @@ constexpr int kMaxRank = 6;
 // Kernels may read, and discard, this many floats past the end of any operand or of their scratch.
 constexpr int64_t kSlack = 16;
 
-// A strided view into the arena, in floats. An absent optional operand has a rank of -1.
+// A strided view into the arena. Offsets and strides count floats, of which an integer takes two.
+// An absent optional operand has a rank of -1.
 struct Operand {
   int64_t offset;
   int64_t advance;   // added to the offset for each slice of the batch
   bool sums_slices;  // an output that every slice after the first adds to
+  bool integer;      // its elements are int64
   int rank;
   int64_t shape[kMaxRank];
   int64_t stride[kMaxRank];
@@ -32,7 +34,7 @@ struct Instruction {
 };
 
 // What only the data can reveal. A kernel reports it and carries on within bounds.
-enum class Fault { kNone, kIndexOutOfRange, kIntegerTooLarge, kWrongPattern };
+enum class Fault { kNone, kIndexOutOfRange, kDivisionByZero, kWrongPattern };
 
 struct Frame {
   float* arena;
@@ -50,6 +52,7 @@ struct Operator {
   const char* name;
   // "inputs->outputs", a letter per axis. Equal letters have equal lengths, a capital has stride 1 and
   // '?' marks an optional operand. "*" stands for any number of operands of one shape.
+  // Operands hold floats, or with '#' integers, or with '~' either.
   const char* signature;
   // The axes along which the work splits. An output without that axis is the sum over the parts.
   const char* separable;
@@ -80,6 +83,7 @@ struct Update {
 struct KernelTable {
   const Operator* const* operators;      // ends with a null
   const char* const* elementwise_names;  // ends with a null
+  const char* const* integer_names;      // ends with a null
   // Copies the rows of that number from [any, width] to [count, width].
   void (*gather_rows)(float* to, const float* from, int64_t width, const int64_t* rows, int64_t count);
   void (*update)(const Update&);

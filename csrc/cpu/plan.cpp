@@ -28,6 +28,7 @@ int64_t bounded_product(int64_t count, int64_t stride) {
 void check_bounds(const Operand& operand, int64_t slices, int64_t arena_size, std::string_view name) {
   require(operand.rank >= 1 && operand.rank <= kMaxRank, name, "has an operand of an unsupported rank");
   int64_t last = bounded_product(1, operand.offset) + bounded_product(slices - 1, operand.advance);
+  last += operand.integer;
   int64_t elements = 1;
   for (int axis = 0; axis < operand.rank; ++axis) {
     require(operand.shape[axis] >= 1, name, "has an empty operand");
@@ -47,33 +48,39 @@ std::vector<std::string_view> operand_terms(std::string_view signature) {
   return terms;
 }
 
-void check_one_shape(const InstructionSpec& instruction) {
+void check_type(const Operand& operand, std::string_view term, std::string_view name) {
+  const auto marked = [&](char mark) { return term.find(mark) != term.npos; };
+  require(marked('~') || operand.integer == marked('#'), name, "has an operand of the wrong type");
+}
+
+void check_one_shape(const InstructionSpec& instruction, std::string_view term) {
   require(!instruction.operands.empty(), instruction.name, "has no operands");
   const Operand& first = instruction.operands[0];
   for (const Operand& operand : instruction.operands) {
     require(operand.rank > 0 && operand.rank == first.rank &&
                 std::equal(first.shape, first.shape + first.rank, operand.shape),
             instruction.name, "has operands of different shapes");
+    check_type(operand, term, instruction.name);
   }
 }
 
 void check_signature(const InstructionSpec& instruction, std::string_view signature) {
-  if (signature == "*") return check_one_shape(instruction);
+  if (signature.starts_with('*')) return check_one_shape(instruction, signature);
   const std::string& name = instruction.name;
   const std::vector<std::string_view> terms = operand_terms(signature);
   require(terms.size() == instruction.operands.size(), name, "has the wrong number of operands");
   std::map<int, int64_t> lengths;
   for (size_t i = 0; i < terms.size(); ++i) {
     const Operand& operand = instruction.operands[i];
-    const bool optional = terms[i].ends_with('?');
-    if (optional && operand.rank < 0) continue;
-    require(operand.rank == static_cast<int>(terms[i].size()) - optional, name,
-            "has an operand of the wrong rank");
+    if (terms[i].ends_with('?') && operand.rank < 0) continue;
+    const int rank = std::min(terms[i].find_first_of("#~?"), terms[i].size());
+    require(operand.rank == rank, name, "has an operand of the wrong rank");
+    check_type(operand, terms[i], name);
     for (int axis = 0; axis < operand.rank; ++axis) {
       const char letter = terms[i][axis];
       const int64_t length = lengths.emplace(std::tolower(letter), operand.shape[axis]).first->second;
       require(length == operand.shape[axis], name, "has operands whose shapes disagree");
-      require(std::islower(letter) || length == 1 || operand.stride[axis] == 1, name,
+      require(std::islower(letter) || length == 1 || operand.stride[axis] == 1 + operand.integer, name,
               "needs adjacent elements");
     }
   }

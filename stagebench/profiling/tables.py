@@ -41,6 +41,7 @@ def training(profile: TrainingProfile) -> RenderableType:
         if arm.engine != "native":
             heading += "; shown is a plain PyTorch forward and backward pass"
         parts += [plain_text(""), plain_text(heading, "bold"), _operator_table(arm)]
+        parts += [plain_text(line) for graph in arm.graphs for line in ("", *graph.splitlines())]
     return Group(*parts)
 
 

@@ -44,6 +44,7 @@ class ArmProfile:
     steps: int
     total: OperatorProfile
     operators: list[OperatorProfile]  # the slowest first
+    graphs: list[str]  # on request, of each different native step
 
 
 @dataclass(frozen=True)
@@ -57,12 +58,16 @@ class TrainingProfile:
 class _Tally:
     """Sums over all the steps of a run, so that each stage weighs as much as it lasts."""
 
+    with_graphs: bool
+    graphs: list[str] = field(default_factory=list)
     steps: int = 0
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     flops: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     def add(self, lane: Lane, steps: int) -> None:
         self.steps += steps
+        if self.with_graphs and lane.engine == "native":
+            self.graphs = list(dict.fromkeys([*self.graphs, native.graph_text(lane.state)]))
         for name, seconds, flops in _operator_times(lane):
             self.seconds[name] += steps * seconds
             self.flops[name] += steps * flops
@@ -76,25 +81,28 @@ class _Tally:
 
         operators = [mean(name, seconds, self.flops[name]) for name, seconds in self.seconds.items()]
         total = mean("whole step", sum(self.seconds.values()), sum(self.flops.values()))
-        return ArmProfile(arm, engine, self.steps, total, sorted(operators, key=lambda each: -each.seconds))
+        operators.sort(key=lambda each: -each.seconds)
+        return ArmProfile(arm, engine, self.steps, total, operators, self.graphs)
 
 
-def profile_study(argument: str, assignments: Sequence[str], controls: bool) -> TrainingProfile | None:
+def profile_study(
+    argument: str, assignments: Sequence[str], controls: bool, graphs: bool = False
+) -> TrainingProfile | None:
     """None if the study did not load, which has then been reported."""
     options = Options(controls=controls, threads=1)
     for origin, configured, _ in prepare([argument], assignments, options).studies:
         with origin.importable():
-            return _profile(configured.study, options)
+            return _profile(configured.study, options, graphs)
     return None
 
 
-def _profile(study: Study, options: Options) -> TrainingProfile:
+def _profile(study: Study, options: Options, graphs: bool) -> TrainingProfile:
     trainer = StudyTrainer(study, options, data_of(study.track), Display(study.name).say)
     planned = Protocol.of(study, options).planned_runs()
     trials = check_study(trainer, list(planned))
     peak, arms = fma_peak(threads=1), []
     for arm in (arm for arm in study.arms if arm in planned):
-        source, tally = source_of(study, arm), _Tally()
+        source, tally = source_of(study, arm), _Tally(graphs)
         with trainer.blame(arm):
             recipe = trainer.recipe(arm, {SEED: trials[source.name]} if source else None)
             job = Job(first_config(study, arm), SEED)

@@ -1,8 +1,6 @@
 """Runs one step's plan directly, without the engine's own check, and holds it against autograd."""
 
-from contextlib import nullcontext
 from copy import deepcopy
-from unittest import mock
 
 import numpy as np
 import torch
@@ -10,9 +8,9 @@ from torch import nn
 
 from stagebench.training.engines.native.engine import step_of
 from stagebench.training.state import BatchOrder, BuiltinOptimizer, Loss, RunState
-from stagebench_kernels.compiler.binding import Binding, as_column, differentiate
-from stagebench_kernels.compiler.planning import plan as planning
-from stagebench_kernels.compiler.recording import record
+from stagebench_kernels.compiler.cpu.binding import Binding, as_column, differentiate
+from stagebench_kernels.compiler.cpu.plan import build_plan
+from stagebench_kernels.compiler.trace.recording import record
 
 ROUNDING = 2e-5  # of a tensor's largest element: some 170 roundings of fp32
 
@@ -26,9 +24,7 @@ def bound(model, loss, data, slices=None):
     """`slices` overrides the planner's choice, so that small cases reach the sliced paths."""
     run = state_of(model, loss, data)
     recording = record(step_of(run), len(data[0]))
-    forced = mock.patch.object(planning, "_best_schedule", lambda *step: planning._schedule(*step, slices))
-    with forced if slices else nullcontext():
-        return Binding.of(planning.build_plan(recording), recording)
+    return Binding.of(build_plan(recording.graph, slices), recording)
 
 
 def native_step(model, loss, data, slices=None, key=0):

@@ -39,6 +39,15 @@ def filled_by_columns(x):
     return result
 
 
+def rows_written_and_read(x):
+    result = x.tanh()[:, :18].reshape(6, 3, 6) * 1
+    result[:, 0] = x[:, :6].sin()
+    result[:, 1] += result[:, 0].clone() ** 2
+    result[:, 2, ::2] = result[:, 1, 1::2] + result[2, 0, 3:] + result[:, 2, :1]
+    result[1:3] = x[0, :6]
+    return result, result[1, 1:]
+
+
 UNARY = {
     **{
         name: getattr(torch, name)
@@ -71,6 +80,29 @@ UNARY = {
     "masked_fill": lambda x: x.masked_fill(x > 0.3, -2.0),
     "nan_to_num": lambda x: x + torch.nan_to_num(x.detach().log(), nan=3.0),
     "integers": lambda x: x * ((x * 3).long() % 3 + (x * 5).long() // 2),
+    "integers past 2^24": lambda x: x * (((x * 3).long() + 5000) ** 3 * 7919 % 11),
+    "integers that wrap": lambda x: tuple(
+        x * (((x * 9).long() * 123_456_789_012).to(dtype) * 77 % 5)
+        for dtype in (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+    ),
+    "integer division": lambda x: (
+        x * ((n := (x * 9).long()) // -4 + n.div(3, rounding_mode="trunc") + n.fmod(4) + n % -3)
+    ),
+    "bits": lambda x: x * ((n := (x * 9).int()) & 6 | ~n ^ 3),
+    "integer reductions": lambda x: (
+        x * ((n := (x * 9).long() + 2**40).cumsum(1) % 7 + n.sum(0) % 5 + (x > 0).cumsum(0)),
+        x[0] * (n.amax(0) % 9 + n.argmin(0) + n.min(0).values % 4 + n.flip(0)[1] % 3),
+    ),
+    "casts out of range": lambda x: tuple(
+        x * ((x.detach().sign() * 1e30 / (x > -1) * (x < 1)).to(dtype) % 7)
+        for dtype in (torch.int32, torch.int64)
+    ),
+    "empty tensors": lambda x: (
+        torch.cat([x[:0].tanh(), x, x[6:] @ x.T @ x, torch.empty(0)]),
+        x + x[:0].softmax(1).sum(0) + F.layer_norm(x[:0], ROW, x[0]).sum(),
+        x[:, :0] @ x[:0] + x[LABELS[:0]].sum(),
+    ),
+    "rows written and read": rows_written_and_read,
     "detach": lambda x: x * x.detach() + (x.sign() - x).detach(),
     "sum": lambda x: (x.sum(), x.sum(0), x.sum(-1, keepdim=True)),
     "mean": lambda x: (x.mean(), x.mean(0), x.mean(dim=1)),
@@ -81,7 +113,7 @@ UNARY = {
     "any and all": lambda x: x.sum(1) * ((x > 2).any(1).float() + (x > -2).all(1).float()),
     "logsumexp": lambda x: x.logsumexp(1),
     "norms": lambda x: (x.norm(), x.norm(1, dim=1), x.norm(3, dim=0), torch.linalg.norm(x, dim=1)),
-    "cumsum": lambda x: x.cumsum(1),
+    "cumsum": lambda x: (x.cumsum(1), x.cumsum(0), x.t().cumsum(-1)),
     "softmax": lambda x: (x.softmax(1), x.softmax(0), F.log_softmax(x, -1), x.log_softmax(0)),
     "slices": lambda x: (x[:, 2:9], x[1], x[:, ::3], x[..., -1], x[None, 2:, None]),
     "overlapping slices": lambda x: x[:, 1:] - x[:, :-1],
@@ -126,6 +158,10 @@ BINARY = {
     "pow": lambda x, y: (x * x + 0.5) ** y.tanh(),
     "maximum and minimum": lambda x, y: (torch.maximum(x, y), torch.min(x, y), torch.maximum(x, x)),
     "where": lambda x, y: (torch.where(x > y, x, y * 2), torch.where(x > 0, x, 0.0)),
+    "clamp at its bounds": lambda x, y: (
+        (a := x - x.detach() + x.detach().round()).clamp(-1, 1) + a.clamp_min(0) + a.clamp(max=0),
+        a.clamp(b := y - y.detach() + y.detach().round()) + a.clamp_max(b) + a.clamp(b, b.flip(1)),
+    ),
     "clamp by tensors": lambda x, y: (x.clamp(y, y.flip(1)), x.clamp(y, y.detach())),
     "lerp and addcmul": lambda x, y: (torch.lerp(x, y, 0.3), torch.addcmul(x, x, y, value=2)),
     "cat and stack": lambda x, y: (torch.cat([x, y, x], 1), torch.cat([x, y]), torch.stack([x, y], -1)),

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from stagebench_kernels import _native
-from stagebench_kernels.compiler.binding import as_column, as_floats
+from stagebench_kernels.compiler.cpu.binding import as_column, as_floats
 from tests.native.corpus import CORPUS
 from tests.native.harness import bound, native_step, weighed
 from tests.native.operator_table import TABLE
@@ -85,6 +85,7 @@ def first_product(fields):
         (lambda op, size: op[1][0].__setitem__(1, size), "outside the arena"),
         (lambda op, size: op[1][0][4].__setitem__(1, -1), "outside the arena"),
         (lambda op, size: op[1][0][4].__setitem__(1, 2**62), "outside the arena"),
+        (lambda op, size: op[1][0].__setitem__(5, True), "wrong type"),
         (lambda op, size: op[1][0][3].__setitem__(2, 1), "shapes disagree"),
         (lambda op, size: op[1][1][4].__setitem__(2, 0), "adjacent elements"),
     ],
@@ -119,7 +120,7 @@ def test_a_label_out_of_range_is_an_error(label, isa):
         native_step(nn.Linear(3, 3), lambda model, x, y: F.cross_entropy(model(x), y), data)
 
 
-def test_an_integer_too_large_to_be_exact_is_an_error(isa):
-    data = torch.ones(2, 3), torch.tensor([1, 5000])
-    with pytest.raises(IndexError, match=r"2\^24"):
-        native_step(nn.Linear(3, 1), lambda model, x, n: (model(x)[:, 0] * (n * n % 7)).sum(), data)
+def test_an_integer_divided_by_zero_is_an_error(isa):
+    data = torch.ones(2, 3), torch.tensor([1, 0])
+    with pytest.raises(IndexError, match="divided by zero"):
+        native_step(nn.Linear(3, 1), lambda model, x, n: (model(x)[:, 0] * (7 // n)).sum(), data)

@@ -20,7 +20,7 @@ def test_the_table_reaches_every_operator_that_other_tests_do_not():
     for function, shapes in TABLE.values():
         model = nn.ParameterList(torch.ones(shape) for shape in shapes)
         loss = lambda model, x: weighed(function(x + model[0], *list(model)[1:]))  # noqa: B023, E731
-        reached |= {each.op for each in bound(model, loss, (torch.ones(shapes[0]),)).plan.instructions}
+        reached |= {each.op for each in bound(model, loss, (torch.ones(shapes[0]),)).plan.graph.instructions}
     draws = {"uniform", "normal", "dropout_mask", "permutation"}
     assert set(_native.operators) - reached == draws | {"recurrent", "recurrent_backward"}
 

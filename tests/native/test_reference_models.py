@@ -82,5 +82,5 @@ def test_optimisers_with_decay_a_schedule_and_clipping(name, clip, isa):
 
 def test_an_mlp_needs_no_pass_of_its_own_for_bias_or_relu():
     plan = bound(MlpTiny(), mse, data_of((16,), 64)).plan
-    elementwise = [each for each in plan.instructions if each.op == "elementwise"]
+    elementwise = [each for each in plan.graph.instructions if each.op == "elementwise"]
     assert all(torch.Size(view.shape).numel() <= 64 * 6 for each in elementwise for view in each.writes)

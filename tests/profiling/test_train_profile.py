@@ -79,6 +79,16 @@ def test_every_arm_is_profiled_by_operator(capsys, tmp_path):
     assert b"<svg" in (tmp_path / "p.svg").read_bytes()
 
 
+def test_the_graph_of_each_native_stage_is_printed(capsys):
+    assert main(["train", "tiny.py", "--controls", "--graph"]) == 0
+    out = capsys.readouterr().out
+    assert out.count("# as recorded") == out.count("# as it runs") == 3  # the eager arm has none
+    recorded, running = out.split("# as recorded")[1].split("# as it runs")
+    assert "[16, 8] float32 = batch" in recorded and " = relu(" in recorded
+    assert recorded.count("gradient of") == 4
+    assert " = relu(" not in running and "relu=True" in running
+
+
 @pytest.mark.parametrize(
     ("argv", "message"),
     [

@@ -12,7 +12,7 @@ from stagebench import InputError
 from stagebench.training.engines.native import engine as native
 from stagebench.training.engines.native import execution
 from stagebench.training.engines.vmap import rules
-from stagebench_kernels.compiler.lowering import RULES
+from stagebench_kernels.compiler.trace.lowering import RULES
 from tests.training.plain import assert_losses, assert_states, loop, mlp, mse, short, table
 
 

@@ -65,7 +65,7 @@ STAGEBENCH_INLINE Vec silu_slope(Vec x) {
   X(ne, truth(a != b))                       \
   X(gate, b <= 0.0f ? Vec{} : a)             \
   X(where, a != 0.0f ? b : c)                \
-  X(exact, a)
+  X(bce, (b - 1.0f) * at_least(splat(-100.0f), log1p(-a)) - b * at_least(splat(-100.0f), log(a)))
 
 #define ENUMERATE(name, formula) k_##name,
 enum Function { EACH_FUNCTION(ENUMERATE) kFunctionCount };
@@ -86,13 +86,6 @@ void apply(int64_t function, Source first, Source second, Source third, float* t
       store(to + i, formula, lanes);                                                         \
     });
   switch (function) { EACH_FUNCTION(CASE) }
-}
-
-// Integers are held as floats, which are exact only below 2^24.
-void check_exact(const float* values, int64_t count, Fault* fault) {
-  for (int64_t i = 0; i < count; ++i) {
-    if (!(__builtin_fabsf(values[i]) < 16777216.0f)) *fault = Fault::kIntegerTooLarge;
-  }
 }
 
 // Whole rows of the last axis, or a part of one row.
@@ -211,7 +204,6 @@ void run(const Instruction& instruction, const Frame& frame) {
             output < 0 ? nullptr : in_place(operands[output], layouts[output], data[output], block);
         float* result = address ? address : register_of(first_result + i);
         apply(function, values[a], values[b], values[c], result, count);
-        if (function == k_exact) check_exact(result, count, frame.fault);
         if (output >= 0 && !address) scatter(operands[output], data[output], block, result);
         values[first_result + i] = {result, -1};
       }

@@ -13,19 +13,19 @@ void gather_rows(float* to, const float* from, int64_t width, const int64_t* row
 
 namespace {
 
-STAGEBENCH_INLINE int64_t checked(float index, int64_t limit, const Frame& frame) {
-  if (index >= 0 && index < 16777216.0f && static_cast<int64_t>(index) < limit)
-    return static_cast<int64_t>(index);
+STAGEBENCH_INLINE int64_t checked(const float* place, int64_t limit, const Frame& frame) {
+  const int64_t index = read<int64_t>(place);
+  if (index >= 0 && index < limit) return index;
   *frame.fault = Fault::kIndexOutOfRange;
   return 0;
 }
 
 void forward(const Instruction& instruction, const Frame& frame) {
   const auto [table, index, picked] = tensors<3>(instruction, frame).each;
-  const int64_t width = table.shape[2];
+  const int64_t width = table.shape[2] * (1 + instruction.operands[0].integer);
   for (int64_t o = 0; o < index.shape[0]; ++o) {
     for (int64_t j = 0; j < index.shape[1]; ++j) {
-      const float* row = table.at(o, checked(*index.at(o, j), table.shape[1], frame));
+      const float* row = table.at(o, checked(index.at(o, j), table.shape[1], frame));
       if (width == 1) {
         *picked.at(o, j) = *row;
       } else {
@@ -41,7 +41,7 @@ void backward(const Instruction& instruction, const Frame& frame) {
   for (int64_t o = 0; o < index.shape[0]; ++o) {
     if (!dtable.accumulate) fill(dtable.at(o), entries * width, 0.0f);
     for (int64_t j = 0; j < index.shape[1]; ++j) {
-      float* row = dtable.at(o, checked(*index.at(o, j), entries, frame));
+      float* row = dtable.at(o, checked(index.at(o, j), entries, frame));
       if (width == 1) {
         *row += *dpicked.at(o, j);
       } else {
@@ -58,8 +58,8 @@ int64_t prepare_backward(const Instruction& instruction) {
 
 }  // namespace
 
-extern const Operator kLookup{"lookup", "onC,oj->ojC", "oj", 0, 0, no_scratch, forward};
-extern const Operator kLookupBackward{"lookup_backward", "ojC,oj->onC", "oj", 0, 0,
+extern const Operator kLookup{"lookup", "onC~,oj#->ojC~", "oj", 0, 0, same_types, forward};
+extern const Operator kLookupBackward{"lookup_backward", "ojC,oj#->onC", "oj", 0, 0,
                                       prepare_backward,  backward};
 
 }  // namespace stagebench::STAGEBENCH_ISA

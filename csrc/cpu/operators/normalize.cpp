@@ -22,7 +22,11 @@ void forward(const Instruction& instruction, const Frame& frame) {
       const Vec centred = load(in + i * stride + c) - mean[i];
       return centred * centred;
     });
-    store(scale, 1.0f / sqrt(squares / static_cast<float>(width) + instruction.reals[0]));
+    // Where the squares of a row overflow, PyTorch's LayerNorm gives NaN or zeros, by the order of its sums.
+    // Here it is always NaN, which nobody can take for a result. RMS normalisation gives zeros in both.
+    const Vec uncentred = squares + load(mean) * load(mean) * static_cast<float>(width);
+    const Vec spread = instruction.ints[0] ? squares + (uncentred - uncentred) : squares;
+    store(scale, 1.0f / sqrt(spread / static_cast<float>(width) + instruction.reals[0]));
     store(means.data + row, load(mean), rows);
     store(scales.data + row, load(scale), rows);
 

@@ -62,8 +62,8 @@ void permutation(const Instruction& instruction, const Frame& frame) {
   const uint64_t key = stream_key(instruction, frame);
   for (int64_t i = 0; i < out.shape[0]; ++i) {
     const int64_t other = (random_bits(key, i)[0] * static_cast<uint64_t>(i + 1)) >> 32;
-    out.data[i] = out.data[other];
-    out.data[other] = i;
+    write(out.at(i), read<int64_t>(out.at(other)));
+    write(out.at(other), i);
   }
 }
 
@@ -72,6 +72,6 @@ void permutation(const Instruction& instruction, const Frame& frame) {
 extern const Operator kUniform{"uniform", "->N", "n", 1, 0, no_scratch, uniform};
 extern const Operator kNormal{"normal", "->N", "n", 1, 0, no_scratch, normal};
 extern const Operator kDropoutMask{"dropout_mask", "->N", "n", 1, 1, no_scratch, dropout_mask};
-extern const Operator kPermutation{"permutation", "->N", "", 1, 0, no_scratch, permutation};
+extern const Operator kPermutation{"permutation", "->N#", "", 1, 0, no_scratch, permutation};
 
 }  // namespace stagebench::STAGEBENCH_ISA

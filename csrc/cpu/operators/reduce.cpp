@@ -1,4 +1,5 @@
-// Reductions over the middle axis of [outer, reduced, inner], or over the last of [outer, reduced].
+// Reductions and running sums over the middle axis of [outer, reduced, inner], or over the last of [outer,
+// reduced].
 #include "cpu/simd/shuffle.h"
 #include "cpu/simd/tensor.h"
 
@@ -73,22 +74,51 @@ void sum_each_row(const Instruction& instruction, const Frame& frame) {
 }
 
 // As in PyTorch, the first of equal maxima wins and a NaN beats everything.
-void argmax(const Instruction& instruction, const Frame& frame) {
+template <class T>
+void argmax_of(const Instruction& instruction, const Frame& frame) {
   const auto [x, positions] = tensors<2>(instruction, frame).each;
   for (int64_t row = 0; row < x.shape[0]; ++row) {
     int64_t best = 0;
-    float largest = *x.at(row, 0);
+    T largest = read<T>(x.at(row, 0));
     for (int64_t i = 1; i < x.shape[1] && largest == largest; ++i) {
-      if (!(*x.at(row, i) <= largest)) largest = *x.at(row, best = i);
+      if (!(read<T>(x.at(row, i)) <= largest)) largest = read<T>(x.at(row, best = i));
     }
-    *positions.at(row) = best;
+    write(positions.at(row), best);
   }
+}
+
+void argmax(const Instruction& instruction, const Frame& frame) {
+  (instruction.operands[0].integer ? argmax_of<int64_t> : argmax_of<float>)(instruction, frame);
+}
+
+// ints: whether to start from the end. Floats are summed in double precision, as in PyTorch.
+template <class T, class Total>
+void cumsum_of(const Instruction& instruction, const Frame& frame) {
+  const auto [x, sums] = tensors<2>(instruction, frame).each;
+  constexpr int64_t kColumns = 64;
+  for (int64_t outer = 0; outer < x.shape[0]; ++outer) {
+    for (int64_t column = 0; column < x.shape[2]; column += kColumns) {
+      Total totals[kColumns] = {};
+      for (int64_t step = 0; step < x.shape[1]; ++step) {
+        const int64_t row = instruction.ints[0] ? x.shape[1] - 1 - step : step;
+        for (int64_t i = 0; i < smaller(kColumns, x.shape[2] - column); ++i) {
+          write<T>(sums.at(outer, row, column + i), totals[i] += read<T>(x.at(outer, row, column + i)));
+        }
+      }
+    }
+  }
+}
+
+void cumsum(const Instruction& instruction, const Frame& frame) {
+  (instruction.operands[0].integer ? cumsum_of<uint64_t, uint64_t> : cumsum_of<float, double>)(instruction,
+                                                                                               frame);
 }
 
 }  // namespace
 
 extern const Operator kSumColumns{"sum_columns", "orI->oI", "or", 0, 0, no_scratch, sum_columns};
 extern const Operator kSumRows{"sum_rows", "oR->O", "or", 0, 0, no_scratch, sum_each_row};
-extern const Operator kArgmax{"argmax", "or->o", "o", 0, 0, no_scratch, argmax};
+extern const Operator kArgmax{"argmax", "or~->o#", "o", 0, 0, no_scratch, argmax};
+extern const Operator kCumsum{"cumsum", "ori~->ori~", "o", 1, 0, same_types, cumsum};
 
 }  // namespace stagebench::STAGEBENCH_ISA

@@ -8,9 +8,11 @@ namespace stagebench::STAGEBENCH_ISA {
   X(kArgmax)                  \
   X(kAttention)               \
   X(kAttentionBackward)       \
+  X(kCumsum)                  \
   X(kDropoutMask)             \
   X(kElementwise)             \
   X(kGemm)                    \
+  X(kInteger)                 \
   X(kLookup)                  \
   X(kLookupBackward)          \
   X(kNormal)                  \
@@ -35,12 +37,13 @@ EACH_OPERATOR(DECLARE)
 constexpr const Operator* kOperators[] = {EACH_OPERATOR(ADDRESS) nullptr};
 
 extern const char* const kElementwiseNames[];
+extern const char* const kIntegerNames[];
 void gather_rows(float* to, const float* from, int64_t width, const int64_t* rows, int64_t count);
 void update(const Update&);
 double sum_of_squares(const float* values, int64_t count);
 double saturate_fma(int64_t rounds);
 
-constinit const KernelTable kTable{kOperators, kElementwiseNames, gather_rows,
+constinit const KernelTable kTable{kOperators, kElementwiseNames, kIntegerNames, gather_rows,
                                    update,     sum_of_squares,    saturate_fma};
 
 }  // namespace stagebench::STAGEBENCH_ISA

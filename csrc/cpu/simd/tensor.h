@@ -42,6 +42,26 @@ STAGEBENCH_INLINE Tensors<Count> tensors(const Instruction& instruction, const F
   return result;
 }
 
+// An element of either type, from the arena's floats.
+template <class T>
+STAGEBENCH_INLINE T read(const float* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+STAGEBENCH_INLINE void write(float* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+// For an operator whose first input and last output hold elements of one type.
+inline int64_t same_types(const Instruction& instruction) {
+  return instruction.operands[0].integer == instruction.operands[instruction.operand_count - 1].integer
+             ? 0
+             : kInvalid;
+}
+
 inline int64_t no_scratch(const Instruction&) { return 0; }
 
 STAGEBENCH_INLINE void fill(float* to, int64_t count, float value) {

@@ -19,10 +19,10 @@ from stagebench.training.guard.trial import Trial
 from stagebench.training.scheduler import Scheduler
 from stagebench.training.state import BuiltinOptimizer, RunState
 from stagebench_kernels import _native
-from stagebench_kernels.compiler.binding import Binding, Compiled, as_column, require_exact
-from stagebench_kernels.compiler.planning.plan import build_plan
-from stagebench_kernels.compiler.recording import Recording, Step, changed, record_sizes
-from stagebench_kernels.compiler.stand_ins import require_plain
+from stagebench_kernels.compiler.cpu.binding import Binding, Compiled, as_column
+from stagebench_kernels.compiler.cpu.plan import build_plan
+from stagebench_kernels.compiler.trace.recording import Recording, Step, changed, record_sizes
+from stagebench_kernels.compiler.trace.stand_ins import require_plain
 from stagebench_kernels.errors import Unsupported
 from stagebench_kernels.source import definition_line
 
@@ -53,14 +53,11 @@ def step_of(run: RunState) -> Step:
 def _bound(recording: Recording) -> Binding:
     """Runs share a plan where their recordings are identical."""
     plans = _per_thread.__dict__.setdefault("plans", OrderedDict())
-    key = _native.active_isa(), recording.fingerprint()
-    plan = plans[key] = plans.pop(key, None) or build_plan(recording)
+    key = _native.active_isa(), recording.graph
+    plan = plans[key] = plans.pop(key, None) or build_plan(recording.graph)
     if len(plans) > _PLANS_KEPT:
         plans.popitem(last=False)
-    binding = Binding.of(plan, recording)
-    for tensor in binding.residents:
-        require_exact(tensor)
-    return binding
+    return Binding.of(plan, recording)
 
 
 def _compile(run: RunState, mode: Mode = nullcontext) -> tuple[Compiled, bool]:
@@ -77,14 +74,14 @@ def _compile(run: RunState, mode: Mode = nullcontext) -> tuple[Compiled, bool]:
             require_plain(tensor)
         columns = list(map(as_column, run.data))
         recordings = record_sizes(step, [size for size in (full, short) if size])
-        bindings = {each.batch_size: _bound(each) for each in recordings}
+        bindings = {each.graph.batch_size: _bound(each) for each in recordings}
     except Unsupported as refusal:
         raise Unsupported(refusal.reason, refusal.where or definition_line(run.loss.function)) from refusal
     except (NotImplementedError, IndexError, TypeError) as error:
         raise Unsupported(str(error), definition_line(run.loss.function)) from error
     sources = [source for recording in recordings for source in recording.sources]
     compiled = Compiled(bindings, columns, sources, [p.requires_grad for p in step.parameters])
-    return compiled, any(each.graph.random_calls for each in recordings)
+    return compiled, any(each.draws for each in recordings)
 
 
 class Native:

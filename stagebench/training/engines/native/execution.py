@@ -12,8 +12,9 @@ from torch import Tensor
 
 from stagebench.training.state import BuiltinOptimizer, RunState, derive_key
 from stagebench_kernels import _native
-from stagebench_kernels.compiler.binding import Compiled, as_floats, differentiate, lent
-from stagebench_kernels.compiler.planning.plan import flops_of
+from stagebench_kernels.compiler.cpu.binding import Compiled, as_floats, differentiate, lent
+from stagebench_kernels.compiler.cpu.plan import flops_of
+from stagebench_kernels.compiler.ir.text import as_text
 from stagebench_kernels.errors import InputError
 from stagebench_kernels.source import definition_line
 
@@ -92,6 +93,12 @@ def backward(run: RunState, draw: int = 0) -> Tensor:
     return torch.tensor(loss, dtype=torch.float32)
 
 
+def graph_text(run: RunState) -> str:
+    """The full batch's step, before and after the kernels are chosen."""
+    plan = run.compiled.bindings[run.order.batch_size].plan
+    return f"# as recorded, with its gradients\n{as_text(plan.source)}\n\n# as it runs\n{as_text(plan.graph)}"
+
+
 def instruction_times(run: RunState, steps: int) -> list[OperatorTime]:
     """Per step on one core, for each instruction of the full batch's plan. Trains a copy at lr 0."""
     size = run.order.batch_size
@@ -108,7 +115,7 @@ def instruction_times(run: RunState, steps: int) -> list[OperatorTime]:
     )
     rows = np.resize(run.order.epoch(0), steps * size)
     batches = run.compiled.columns, rows, np.full(steps, size), np.zeros(steps, np.float32), run.key, 0
-    parts = [(each.op, flops_of(each)) for each in binding.plan.instructions] + [
+    parts = [(each.op, flops_of(each)) for each in binding.plan.graph.instructions] + [
         ("batch", 0),
         ("optimiser", 0),
     ]

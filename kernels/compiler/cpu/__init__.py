@@ -1,0 +1,1 @@
+"""Hands a scheduled graph and a run's tensors to csrc/cpu."""

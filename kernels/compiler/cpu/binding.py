@@ -1,0 +1,88 @@
+"""A plan together with one run's tensors, and those tensors as the arrays that C++ takes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ... import _native
+from ...attention.pattern import table
+from ..ir.graph import is_wide
+from ..trace.recording import Recording
+from .plan import Plan
+
+
+@dataclass(frozen=True)
+class Binding:
+    plan: Plan
+    residents: list[Tensor]  # the parameters first
+    updated: list[Tensor]  # the buffers that a step writes to
+    patterns: list[np.ndarray]
+
+    @classmethod
+    def of(cls, plan: Plan, recording: Recording) -> "Binding":
+        tensors = recording.tensors
+        updated = [tensor for tensor, each in zip(tensors, plan.graph.residents, strict=True) if each.update]
+        return cls(plan, [tensors[n] for n in plan.residents], updated, list(map(table, recording.patterns)))
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return self.residents[: len(self.plan.has_gradient)]
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """What `admit` leaves on a run."""
+
+    bindings: dict[int, Binding]  # by batch size, the full one first
+    columns: list[np.ndarray]
+    sources: list[tuple[Tensor, Tensor]]
+    trainable: list[bool]
+
+
+def _stored_type(tensor: Tensor) -> torch.dtype:
+    return torch.int64 if is_wide(tensor.dtype) else torch.float32
+
+
+def as_floats(tensor: Tensor) -> np.ndarray:
+    """As the arena holds it: an int64 is the bits of two floats. Shares the tensor's memory where it can."""
+    # Each PyTorch operator gives the GIL away, and a thread of the pool may wait long to get it back.
+    dtype = _stored_type(tensor)
+    array = np.ascontiguousarray((tensor if tensor.dtype == dtype else tensor.to(dtype)).numpy(force=True))
+    return array if dtype == torch.float32 else array.reshape(-1).view(np.float32)
+
+
+def as_column(tensor: Tensor) -> np.ndarray:
+    array = as_floats(tensor)
+    return array.reshape(len(tensor), array.size // len(tensor))
+
+
+@contextmanager
+def lent(bindings: Sequence[Binding], written: Sequence[Tensor]) -> Iterator[list[tuple[Any, ...]]]:
+    """The bindings as C++ takes them. Where it got a copy of a tensor that it writes, that is copied back."""
+    tensors = {id(tensor): tensor for binding in bindings for tensor in binding.residents}
+    arrays = {key: as_floats(tensor) for key, tensor in tensors.items()}
+    try:
+        yield [(b.plan.native, [arrays[id(tensor)] for tensor in b.residents], b.patterns) for b in bindings]
+    finally:
+        for tensor in written:
+            if tensor.dtype != _stored_type(tensor) or not tensor.is_contiguous():
+                stored = torch.from_numpy(arrays[id(tensor)]).view(_stored_type(tensor))
+                tensor.data.copy_(stored.reshape(tensor.shape))
+
+
+def differentiate(
+    binding: Binding, columns: list[np.ndarray], rows: np.ndarray, progress: float, key: int, step: int
+) -> tuple[float, list[Tensor | None]]:
+    """The loss on those rows and each parameter's gradient. Updates the buffers."""
+    wanted = zip(binding.parameters, binding.plan.has_gradient, strict=True)
+    gradients = [np.empty(tuple(parameter.shape) if used else 0, np.float32) for parameter, used in wanted]
+    batch = columns, rows, np.array([len(rows)], np.int64), np.array([progress], np.float32), key, step
+    with lent([binding], binding.updated) as (plan,):
+        loss = _native.differentiate(plan, batch, gradients)
+    found = zip(gradients, binding.plan.has_gradient, strict=True)
+    return loss, [torch.from_numpy(gradient) if used else None for gradient, used in found]

@@ -1,0 +1,1 @@
+"""A step as plain data: typed buffers, views of them, and instructions."""

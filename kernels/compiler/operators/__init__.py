@@ -1,1 +1,0 @@
-"""Each C++ operator as a function of values, next to its gradient."""

@@ -1,0 +1,67 @@
+"""Matrix products."""
+
+from math import prod
+from typing import Any
+
+from ..ir.graph import FLOAT
+from ..ir.strides import broadcast_shape, inverse
+from .reductions import sum_over
+from .table import Result, define
+from .value import Call, Value
+
+
+def product(a: Value, b: Value, bias: Value | None = None) -> Value:
+    """Of [batch, rows, columns] operands. The other two inputs and the ReLU are for the fusion pass."""
+    return a.builder.emit("gemm", a, b, bias, None, None, relu=False)[0]
+
+
+def right_gradient(a: Value, b: Value, g: Value) -> Value:
+    """aᵀ g, laid out like b."""
+    return product(g.transpose(), a).transpose() if b.view.strides[1] == 1 else product(a.transpose(), g)
+
+
+def _results(a: Value, b: Value, bias: Value | None, *_: Any, relu: bool) -> list[Result]:
+    if a.dtype != FLOAT or b.dtype != FLOAT:
+        raise NotImplementedError("a product of integer matrices")
+    if a.shape[2] != b.shape[1] or (bias and not a.shape[2]):
+        raise ValueError(f"shapes {a.shape} and {b.shape} do not multiply")
+    return [Result((*a.shape[:2], b.shape[2]))]
+
+
+def _gradient(call: Call, g: Value) -> list[Value | None]:
+    a, b, bias, _, _ = call.inputs
+    by_bias = sum_over(g, (0, 1)).reshape(*bias.shape) if bias and bias.tracked else None
+    by_b = right_gradient(a, b, g) if b.tracked else None
+    return [product(g, b.transpose()) if a.tracked else None, by_b, by_bias]
+
+
+define("gemm", _results, _gradient, lambda a, b, *_: 2 * prod(a) * b[2])
+
+
+def times_matrix(x: Value, matrix: Value, bias: Value | None = None) -> Value:
+    """x @ matrix + bias. The rows of x are taken in the order in which they lie in memory."""
+    order = (*(axis for axis in x.order if axis != x.rank - 1), x.rank - 1)
+    stored = x.permute(order)
+    rows = stored.reshape(1, prod(stored.shape[:-1]), x.shape[-1])
+    result = product(rows, matrix.unsqueeze(0), bias and bias.expand(matrix.shape[1:]))
+    return result.reshape(*stored.shape[:-1], matrix.shape[1]).permute(inverse(order))
+
+
+def matmul(a: Value, b: Value) -> Value:
+    if b.rank == 1:
+        return matmul(a, b.unsqueeze(1)).select(-1, 0)
+    if b.rank == 2:
+        return times_matrix(a, b)
+    if a.rank == 1:
+        return matmul(a.unsqueeze(0), b).select(-2, 0)
+    batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
+
+    def stacked(x: Value) -> Value:
+        if x.view.strides[-2] == 1 != x.view.strides[-1]:  # any copy then moves whole rows
+            return stacked_as_is(x.transpose()).transpose()
+        return stacked_as_is(x)
+
+    def stacked_as_is(x: Value) -> Value:
+        return x.expand(batch + x.shape[-2:]).reshape(prod(batch), *x.shape[-2:])
+
+    return product(stacked(a), stacked(b)).reshape(*batch, a.shape[-2], b.shape[-1])

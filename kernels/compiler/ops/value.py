@@ -1,0 +1,282 @@
+"""Builds a graph from arithmetic on values. Lowering rules and gradient rules are written with these."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..ir.graph import FLOAT, Buffer, Instruction, is_integer, is_wide
+from ..ir.strides import Shape, View, dense_strides, is_contiguous
+from .table import OPS, Result
+
+COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
+# With integers in, they give integers. All other elementwise functions give floats.
+ON_INTEGERS = COMPARISONS | {
+    *(
+        "copy",
+        "neg",
+        "abs",
+        "sign",
+        "floor",
+        "round",
+        "relu",
+        "add",
+        "sub",
+        "mul",
+        "pow",
+        "minimum",
+        "maximum",
+    ),
+    *("floor_divide", "trunc_divide", "bitwise_and", "bitwise_or", "bitwise_xor", "where"),
+}
+
+
+class Builder:
+    """The buffers and instructions of a graph in the making."""
+
+    def __init__(self, buffers: Sequence[Buffer] = (), instructions: Sequence[Instruction] = ()) -> None:
+        self.buffers = list(buffers)
+        self.instructions = list(instructions)
+        self.tracking = True  # as torch.is_grad_enabled()
+        # What each run brings, and the graph does not hold.
+        self.tensors: dict[int, Tensor] = {}  # by buffer
+        self.constants: dict[int, Value] = {}  # those of them that no step changes
+        self.consulted: list[Tensor] = []  # constants whose values have shaped the instructions
+        self.patterns: list[Any] = []
+        self.draws = 0
+
+    def new(self, shape: Shape, dtype: torch.dtype = FLOAT, order: Shape | None = None) -> Value:
+        self.buffers.append(Buffer(prod(shape), dtype))
+        return Value(self, View(len(self.buffers) - 1, 0, shape, dense_strides(shape, order)), dtype)
+
+    def value(self, view: View, tracked: bool = False) -> Value:
+        return Value(self, view, self.buffers[view.buffer].dtype, tracked)
+
+    def emit(self, op: str, *inputs: Operand | None, **attributes: Any) -> list[Any]:
+        """Appends an instruction, and returns a Value or None for each of its outputs."""
+        results: Sequence[Result | None] = OPS[op].results(*inputs, **attributes)
+        outputs = [result and self.new(*result) for result in results]
+        flows = tuple([isinstance(x, Value) and x.tracked for x in inputs]) if self.tracking else ()
+        floats = [x for x in outputs if x and x.dtype is FLOAT] if True in flows else []
+        for output in floats:
+            output.tracked = True
+        views = tuple([x.view if isinstance(x, Value) else x for x in inputs])
+        made = tuple([x.view if x else None for x in outputs])
+        self.instructions.append(
+            Instruction(op, views, made, tuple(attributes.items()), flows if floats else ())
+        )
+        return outputs
+
+    def full(self, shape: Shape, number: float, dtype: torch.dtype = FLOAT) -> Value:
+        return self.emit("full", number, dtype=dtype)[0].expand(shape)
+
+    def resident(self, tensor: Tensor) -> Value:
+        """A tensor whose values each run supplies when it executes the plan."""
+        value = self.new(tuple(tensor.shape), tensor.dtype)
+        self.tensors[value.view.buffer] = tensor
+        return value
+
+    def constant(self, tensor: Tensor) -> Value:
+        value = self.resident(tensor)
+        self.constants[value.view.buffer] = value
+        return value
+
+    @contextmanager
+    def grad_mode(self, tracking: bool) -> Iterator[None]:
+        before, self.tracking = self.tracking, tracking
+        try:
+            yield
+        finally:
+            self.tracking = before
+
+
+class Call(NamedTuple):
+    """An instruction as its gradient rule sees it."""
+
+    inputs: list[Any]
+    outputs: list[Any]
+    attributes: dict[str, Any]
+
+
+class Value:
+    """A view with its type. `tracked` is requires_grad."""
+
+    __slots__ = ("builder", "dtype", "origin", "shape", "tracked", "view")
+
+    def __init__(self, builder: Builder, view: View, dtype: torch.dtype, tracked: bool = False) -> None:
+        self.builder = builder
+        self.view = view
+        self.shape = view.shape
+        self.dtype = dtype
+        self.tracked = tracked
+        self.origin: Tensor | None = None  # the argument of the recorded call that this stands for
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def order(self) -> Shape:
+        return self.view.order
+
+    @property
+    def is_contiguous(self) -> bool:
+        return is_contiguous(self.shape, self.view.strides)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it holds each element of its buffer once."""
+        covers = self.size == self.builder.buffers[self.view.buffer].size
+        return covers and (self.is_contiguous or self.permute(self.order).is_contiguous)
+
+    def viewing(self, view: View) -> Value:
+        return Value(self.builder, view, self.dtype, self.tracked)
+
+    def restrided(self, shape: Shape, strides: Shape, shift: int = 0) -> Value:
+        return self.viewing(View(self.view.buffer, self.view.offset + shift, shape, strides))
+
+    def detach(self) -> Value:
+        return Value(self.builder, self.view, self.dtype)
+
+    def known(self) -> Tensor | None:
+        """The tensor behind an argument of the recorded call, if it is the same at every step."""
+        if self.origin is None or self.view.buffer not in self.builder.constants:
+            return None
+        self.builder.consulted.append(self.origin)
+        return self.origin
+
+    def to(self, dtype: torch.dtype) -> Value:
+        """A float must lie in the range of an integer type, and be 0 or 1 to become a flag."""
+        return self if dtype == self.dtype else self.builder.emit("cast", self, dtype=dtype)[0]
+
+    def permute(self, order: Sequence[int]) -> Value:
+        return self.viewing(self.view.permuted(order))
+
+    def transpose(self, first: int = -2, second: int = -1) -> Value:
+        order = list(range(self.rank))
+        order[first], order[second] = order[second], order[first]
+        return self.permute(order)
+
+    def move(self, source: int, destination: int) -> Value:
+        order = list(range(self.rank))
+        order.insert(destination % self.rank, order.pop(source))
+        return self.permute(order)
+
+    def narrow(self, axis: int, start: int, length: int) -> Value:
+        shape = list(self.shape)
+        shape[axis] = length
+        return self.restrided(tuple(shape), self.view.strides, start * self.view.strides[axis])
+
+    def select(self, axis: int, index: int) -> Value:
+        shape, strides = list(self.shape), list(self.view.strides)
+        shift = index % shape.pop(axis) * strides.pop(axis)
+        return self.restrided(tuple(shape), tuple(strides), shift)
+
+    def unsqueeze(self, axis: int) -> Value:
+        axis %= self.rank + 1
+        return self.reshape(*self.shape[:axis], 1, *self.shape[axis:])
+
+    def expand(self, shape: Shape) -> Value:
+        return self if shape == self.shape else self.viewing(self.view.expanded(shape))
+
+    def reshape(self, *shape: int) -> Value:
+        """A view if strides allow it, and otherwise a copy. One length may be -1."""
+        if -1 in shape:
+            shape = tuple([self.size // -prod(shape) if n == -1 else n for n in shape])
+        if prod(shape) != self.size:
+            raise ValueError(f"shape {self.shape} does not reshape to {shape}")
+        view = self.view.reshaped(shape)
+        return self.clone().reshape(*shape) if view is None else self.viewing(view)
+
+    def clone(self) -> Value:
+        """A contiguous copy."""
+        return self.builder.emit("contiguous", self)[0]
+
+    def contiguous(self) -> Value:
+        return self if self.is_contiguous else self.clone()
+
+    def apply(self, function: str, *others: Operand) -> Value:
+        return apply(function, self, *others)
+
+    def where(self, chosen: Operand, otherwise: Operand) -> Value:
+        return apply("where", self, chosen, otherwise)
+
+    def with_gradient_of(self, other: Value) -> Value:
+        """These numbers, whose gradient goes to the other value instead."""
+        return apply("through", self.detach(), other) if other.tracked else self.detach()
+
+    def zeros(self) -> Value:
+        return self.builder.full(self.shape, 0, self.dtype)
+
+    def __neg__(self) -> Value:
+        return apply("neg", self)
+
+    def __add__(self, other: Operand) -> Value:
+        return apply("add", self, other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Value:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return apply("mul", self, other)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return apply("div", other, self)
+
+    def __lt__(self, other: Operand) -> Value:
+        return apply("lt", self, other)
+
+    def __le__(self, other: Operand) -> Value:
+        return apply("le", self, other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return apply("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Value:
+        return apply("le", other, self)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+Operand = Value | float
+
+
+def result_type(operands: Sequence[Operand]) -> torch.dtype:
+    if any(x.dtype.is_floating_point if isinstance(x, Value) else isinstance(x, float) for x in operands):
+        return FLOAT
+    widest = torch.bool
+    for x in operands:
+        if isinstance(x, Value) and (x.rank or not any(isinstance(y, Value) and y.rank for y in operands)):
+            widest = torch.promote_types(widest, x.dtype)
+    all_flags = all(x.dtype == torch.bool if isinstance(x, Value) else isinstance(x, bool) for x in operands)
+    return torch.int64 if widest == torch.bool and not all_flags else widest
+
+
+def apply(function: str, *operands: Operand) -> Value:
+    """An elementwise function, with PyTorch's broadcasting and promotion of types."""
+    values = [x for x in operands if isinstance(x, Value)]
+    if {x.dtype for x in values} != {FLOAT}:
+        dtype = result_type(operands[function == "where" :]) if function in ON_INTEGERS else FLOAT
+        if dtype == torch.bool and function == "add":
+            function = "maximum"
+        if not is_integer(dtype):
+            operands = tuple(
+                [x.to(FLOAT) if isinstance(x, Value) and is_wide(x.dtype) else x for x in operands]
+            )
+    return values[0].builder.emit(function, *operands)[0]

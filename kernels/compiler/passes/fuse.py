@@ -1,0 +1,163 @@
+"""Folds elementwise steps into the epilogues of matrix products, and chains the rest."""
+
+from collections import defaultdict
+from collections.abc import Sequence, Set
+
+from ..ir.graph import Graph, Instruction
+from ..ir.strides import Shape, View, merged_shape
+from ..ops.elementwise import FUNCTIONS
+
+_MAX_VALUES = 48  # kMaxValues in elementwise.cpp
+_MAX_RANK = 6
+
+
+def _uses(instructions: Sequence[Instruction]) -> tuple[dict[int, list[int]], dict[int, list[int]]]:
+    """By buffer, the positions of its readers and of its writers."""
+    readers, writers = defaultdict(list), defaultdict(list)
+    for position, instruction in enumerate(instructions):
+        for view in instruction.reads:
+            readers[view.buffer].append(position)
+        for view in instruction.writes:
+            writers[view.buffer].append(position)
+    return readers, writers
+
+
+def _like(view: View | float | None, product: View) -> View | None:
+    """The operand of an elementwise step as the epilogue would address it."""
+    reshaped = view.reshaped(product.shape) if isinstance(view, View) else None
+    return reshaped if reshaped and (reshaped.strides[2] == 1 or reshaped.shape[2] == 1) else None
+
+
+def _with_epilogue(gemm: Instruction, step: Instruction, argument: int) -> Instruction | None:
+    """The epilogue adds, then applies the ReLU, then gates."""
+    (a, b, bias, addend, gate), (product,), relu = gemm.inputs, gemm.writes, gemm.attribute("relu")
+    output = _like(step.outputs[0], product)
+    if output is None or _like(step.inputs[argument], product) != product.reshaped(product.shape):
+        return None
+    other = _like(step.inputs[1 - argument], product) if len(step.inputs) == 2 else None
+    if step.op == "add" and other and not (addend or relu or gate):
+        addend = other
+    elif step.op == "relu" and not gate:
+        relu = True
+    elif step.op == "gate" and argument == 0 and other and not gate:
+        gate = other
+    elif step.op != "copy":
+        return None
+    return Instruction("gemm", (a, b, bias, addend, gate), (output,), (("relu", relu),))
+
+
+def fuse_epilogues(graph: Graph, from_batch: Set[int]) -> Graph:
+    """`from_batch` holds the products that will be summed over slices of the batch, which must stay bare."""
+    instructions, results = graph.instructions, graph.results
+    readers, writers = _uses(instructions)
+    fused: dict[int, Instruction] = dict(enumerate(instructions))
+    for position, step in enumerate(instructions):
+        for argument, view in enumerate(step.inputs if step.op in FUNCTIONS else ()):
+            if not isinstance(view, View) or view.buffer in results or view.buffer in from_batch:
+                continue
+            if len(readers[view.buffer]) != 1 or len(writers[view.buffer]) != 1:
+                continue
+            (source,) = writers[view.buffer]
+            if fused[source].op == "gemm" and (merged := _with_epilogue(fused[source], step, argument)):
+                fused[position] = merged
+                del fused[source]
+                break
+    return graph._replace(instructions=tuple(fused.values()))
+
+
+def _reshaped(step: Instruction, shape: Shape) -> Instruction | None:
+    operands = [x.reshaped(shape) if isinstance(x, View) else x for x in (*step.inputs, *step.outputs)]
+    output = operands[-1]
+    if None in operands or not isinstance(output, View):
+        return None
+    return Instruction(step.op, tuple(operands[:-1]), (output,))
+
+
+def _simplest(view: View) -> View:
+    """Equal for views of the same elements in the same order."""
+    return view.reshaped(merged_shape(view.shape, [view.strides])) or view
+
+
+def _joined(first: list[Instruction], second: list[Instruction]) -> list[Instruction] | None:
+    """One chain, if each element of the second needs only the same element of the first."""
+    made = {view.buffer: _simplest(view) for step in first for view in step.writes}
+    if any(
+        made[view.buffer] != _simplest(view) for step in second for view in step.reads if view.buffer in made
+    ):
+        return None
+    steps = first + second
+    outside = {_simplest(x) if isinstance(x, View) else x for step in steps for x in step.inputs}
+    if len(outside - set(made.values())) + 2 * len(steps) > _MAX_VALUES:
+        return None
+    for shape in sorted((first[0].writes[0].shape, second[0].writes[0].shape), key=len, reverse=True):
+        reshaped = [step for each in steps if (step := _reshaped(each, shape))]
+        if len(reshaped) == len(steps):
+            return reshaped
+    return None
+
+
+def chain_elementwise(graph: Graph) -> Graph:
+    """Moves each elementwise step down to its first reader, where that is elementwise too."""
+    instructions, results = graph.instructions, graph.results
+    readers, writers = _uses(instructions)
+    home = list(range(len(instructions)))  # the position of the chain that each step is in
+    chains = {position: [step] for position, step in enumerate(instructions) if step.op in FUNCTIONS}
+    members = {position: [position] for position in chains}
+
+    def can_move(source: int, position: int) -> bool:
+        buffers = [view.buffer for step in chains[source] for view in step.writes]
+        waiting = (home[reader] for buffer in buffers for reader in readers[buffer])
+        return all(len(writers[buffer]) == 1 for buffer in buffers) and all(
+            at == source or at >= position for at in waiting
+        )
+
+    for position in list(chains):
+        made = [writers[view.buffer] for view in instructions[position].reads]
+        sources = {home[each[0]] for each in made if len(each) == 1}
+        for source in sorted([source for source in sources if source in chains], reverse=True):
+            if can_move(source, position) and (joined := _joined(chains[source], chains[position])):
+                chains[position] = joined
+                del chains[source]
+                for member in members[source]:
+                    home[member] = position
+                members[position] += members.pop(source)
+
+    def escapes(buffer: int, position: int) -> bool:
+        return buffer in results or any(home[reader] != position for reader in readers[buffer])
+
+    output = []
+    for position, instruction in enumerate(instructions):
+        if position in chains:
+            kept = {
+                view.buffer
+                for step in chains[position]
+                for view in step.writes
+                if escapes(view.buffer, position)
+            }
+            output.append(_as_one(chains[position], kept))
+        elif instruction.op not in FUNCTIONS:
+            output.append(instruction)
+    return graph._replace(instructions=tuple(output))
+
+
+def _as_one(chain: list[Instruction], kept: Set[int]) -> Instruction:
+    """Each step is (function, arguments, output or None). Arguments count the inputs, then the steps."""
+    views = [view for step in chain for view in step.reads + step.writes]
+    shape = merged_shape(views[0].shape, [view.strides for view in views])
+    if len(shape) > _MAX_RANK:
+        raise NotImplementedError(f"a tensor of more than {_MAX_RANK} axes")
+    steps = [step for each in chain if (step := _reshaped(each, shape))]
+    made = [step.writes[0] for step in steps]
+    inputs = list(dict.fromkeys(view for step in steps for view in step.reads if view not in made))
+    reals = list(dict.fromkeys(x for step in steps for x in step.inputs if isinstance(x, float)))
+    outputs = [view for view in made if view.buffer in kept]
+    numbers: dict[object, int] = {value: number for number, value in enumerate((*inputs, *reals, *made))}
+    program = [
+        (
+            step.op,
+            tuple([numbers[x] for x in step.inputs]),
+            outputs.index(result) if result in outputs else None,
+        )
+        for step, result in zip(steps, made, strict=True)
+    ]
+    return Instruction("elementwise", (*inputs, *reals), tuple(outputs), (("steps", tuple(program)),))

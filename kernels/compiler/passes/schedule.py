@@ -1,0 +1,44 @@
+"""Chooses into how many slices the batch is split, and so the final order and place of everything."""
+
+from typing import NamedTuple
+
+from ..ir.graph import Graph
+from .arena import Arena, lay_out
+from .fuse import chain_elementwise, fuse_epilogues
+from .slice import Scheduled, slice_instructions, stages_of
+
+# The activations that one slice may keep, in floats. It is not read from the machine, so that sums are
+# split in the same places everywhere.
+SLICE_BUDGET = 128 * 1024
+
+
+class Schedule(NamedTuple):
+    graph: Graph  # fused, and in the order of execution
+    slices: int
+    stages: list[list[Scheduled]]
+    arena: Arena
+
+
+def in_slices(graph: Graph, slices: int) -> Schedule:
+    sliced = slice_instructions(graph, slices)
+    summed = {access.view.buffer for each in sliced for access in each.present() if access.sums_slices}
+    graph = chain_elementwise(fuse_epilogues(graph, summed))
+    stages = stages_of(slice_instructions(graph, slices))
+    graph = graph._replace(instructions=tuple([each.instruction for stage in stages for each in stage]))
+    return Schedule(graph, slices, stages, lay_out(graph, stages, slices))
+
+
+def best_schedule(graph: Graph) -> Schedule:
+    """The fewest slices whose activations fit the budget, if slicing frees a good part of the arena."""
+    batch = graph.batch_size
+    whole = in_slices(graph, 1)
+    if whole.arena.size <= SLICE_BUDGET or batch == 1:
+        return whole
+    finest = in_slices(graph, batch)
+    activations = finest.arena.slice_floats * batch
+    if activations < whole.arena.size / 4:
+        return whole
+    slices = next(
+        n for n in range(1, batch + 1) if batch % n == 0 and (activations <= n * SLICE_BUDGET or n == batch)
+    )
+    return {1: whole, batch: finest}.get(slices) or in_slices(graph, slices)

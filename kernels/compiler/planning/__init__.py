@@ -1,1 +1,0 @@
-"""From a recording to a plan that C++ runs: differentiate, fuse, slice the batch, lay out the arena."""

@@ -1,0 +1,1 @@
+"""From PyTorch calls to a graph."""

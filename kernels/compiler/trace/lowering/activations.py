@@ -1,0 +1,86 @@
+"""Activation functions."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ...ops import rows
+from ...ops.value import Operand, Value
+from .table import lowers, require, require_float32
+
+lowers("relu", F.relu)(lambda x: x.apply("relu"))
+lowers(F.silu)(lambda x: x.apply("silu"))
+lowers(torch.special.expit)(lambda x: x.apply("sigmoid"))
+lowers(F.softsign)(lambda x: x / (x.apply("abs") + 1.0))
+lowers(F.tanhshrink)(lambda x: x - x.apply("tanh"))
+lowers(F.threshold)(lambda x, threshold, value: (x <= threshold).where(value, x))
+
+
+@lowers(F.leaky_relu, F.leaky_relu_)
+def leaky_relu(x: Value, negative_slope: Operand = 0.01) -> Value:
+    return (x > 0.0).where(x, x * negative_slope)
+
+
+@lowers("prelu")
+def prelu(x: Value, weight: Value) -> Value:
+    return leaky_relu(x, weight.reshape(-1, *[1] * (x.rank - 2)))
+
+
+@lowers(F.elu, F.elu_)
+def elu(x: Value, alpha: float = 1.0) -> Value:
+    positive = x > 0.0
+    return positive.where(x, positive.where(0.0, x).apply("expm1") * alpha)
+
+
+@lowers(F.hardtanh)
+def hardtanh(x: Value, min_val: float = -1.0, max_val: float = 1.0) -> Value:
+    return (x <= min_val).where(min_val, (x >= max_val).where(max_val, x))
+
+
+@lowers(F.hardsigmoid)
+def hardsigmoid(x: Value) -> Value:
+    return (hardtanh(x, -3.0, 3.0) + 3.0) * (1 / 6)
+
+
+@lowers(F.gelu)
+def gelu(x: Value, approximate: str = "none") -> Value:
+    if approximate == "none":
+        return x.apply("gelu")
+    return x * (x * (x * x * 0.044715 + 1.0) * math.sqrt(8 / math.pi)).apply("sigmoid")
+
+
+@lowers(F.logsigmoid)
+def log_sigmoid(x: Value) -> Value:
+    return x.apply("minimum", 0.0) - (-x.apply("abs")).apply("exp").apply("log1p")
+
+
+@lowers(F.softplus)
+def softplus(x: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
+    return (x * beta > threshold).where(x, log_sigmoid(x * -beta) * (-1.0 / beta))
+
+
+@lowers(F.glu)
+def glu(x: Value, dim: int = -1) -> Value:
+    half = x.shape[dim] // 2
+    return x.narrow(dim, 0, half) * x.narrow(dim, half, half).apply("sigmoid")
+
+
+def _softmax(x: Value, dim: int | None, dtype: Any, logarithm: bool) -> Value:
+    require(dim is not None, "a softmax without `dim`")
+    require_float32(dtype)
+    return rows.softmax(x, dim or 0, logarithm)
+
+
+lowers("softmax", F.softmax)(lambda x, dim=None, dtype=None, _stacklevel=0: _softmax(x, dim, dtype, False))
+lowers("log_softmax", F.log_softmax)(
+    lambda x, dim=None, dtype=None, _stacklevel=0: _softmax(x, dim, dtype, True)
+)
+
+
+lowers(F.mish)(lambda x: x * softplus(x).apply("tanh"))
+lowers(F.relu6)(lambda x: hardtanh(x, 0.0, 6.0))
+lowers(F.hardswish)(lambda x: x * hardsigmoid(x))
+lowers(F.celu)(lambda x, alpha=1.0: elu(x / alpha) * alpha)
+lowers(F.selu, torch.selu)(lambda x: elu(x, 1.6732632423543772) * 1.0507009873554805)

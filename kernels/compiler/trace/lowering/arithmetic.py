@@ -1,0 +1,152 @@
+"""Elementwise arithmetic, comparisons and casts."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...ir.graph import FLOAT, is_integer, is_wide
+from ...ops.value import Operand, Value, apply, result_type
+from .conventions import beyond_range
+from .table import lowers, require
+
+for _name in "abs cos erf exp expm1 floor log log1p round sigmoid sign sin sqrt tanh".split():  # noqa: SIM905
+    lowers(_name)(partial(lambda name, x: apply(name, x), _name))
+for _name in ("eq", "ne", "lt", "le", "minimum", "maximum"):
+    lowers(_name)(partial(lambda name, a, other: apply(name, a, other), _name))
+
+lowers(Tensor.__eq__)(lambda a, other: apply("eq", a, other))
+lowers(Tensor.__ne__)(lambda a, other: apply("ne", a, other))
+lowers("gt")(lambda a, other: apply("lt", other, a))
+lowers("ge")(lambda a, other: apply("le", other, a))
+lowers("neg", "negative")(lambda x: -x)
+lowers("mul", "multiply")(lambda a, other: a * other)
+lowers("rsub", Tensor.__rsub__)(lambda a, other: other - a)
+lowers(Tensor.__rdiv__)(lambda a, other: other / a)
+lowers("square")(lambda x: x * x)
+lowers("reciprocal")(lambda x: 1.0 / x)
+lowers("rsqrt")(lambda x: 1.0 / x.apply("sqrt"))
+lowers("ceil")(lambda x: -(-x).apply("floor"))
+lowers("log2")(lambda x: x.apply("log") * (1 / math.log(2)))
+lowers("log10")(lambda x: x.apply("log") * (1 / math.log(10)))
+lowers("tan")(lambda x: x.apply("sin") / x.apply("cos"))
+lowers("cosh")(lambda x: (x.apply("exp") + (-x).apply("exp")) * 0.5)
+lowers("sinh")(lambda x: (x.apply("expm1") - (-x).apply("expm1")) * 0.5)
+lowers("lerp")(lambda start, end, weight: start + weight * (end - start))
+lowers("addcmul")(lambda x, a, b, *, value=1: x + a * b * value)
+lowers("addcdiv")(lambda x, a, b, *, value=1: x + a / b * value)
+lowers("isnan")(lambda x: x.apply("ne", x))
+lowers("isinf")(lambda x: x.apply("abs").apply("eq", math.inf))
+lowers("isfinite")(lambda x: x.apply("abs") < math.inf)
+lowers(torch.where)(lambda condition, input, other: condition.where(input, other))
+lowers(Tensor.where)(lambda x, condition, other: condition.where(x, other))
+lowers("logical_not")(lambda x: x.apply("eq", 0))
+lowers("logical_and")(lambda a, b: truth(a) * truth(b))
+lowers("logical_or")(lambda a, b: truth(a) + truth(b))
+lowers("logical_xor")(lambda a, b: truth(a).apply("ne", truth(b)))
+
+
+def truth(x: Value) -> Value:
+    return x.apply("ne", 0)
+
+
+def _bitwise(on_flags: str, on_integers: str, a: Operand, other: Operand) -> Value:
+    return apply(on_flags if result_type((a, other)) == torch.bool else on_integers, a, other)
+
+
+lowers("bitwise_not", Tensor.__invert__)(lambda x: x.apply("eq", False) if x.dtype == torch.bool else -1 - x)
+lowers("bitwise_and", Tensor.__and__, Tensor.__iand__)(partial(_bitwise, "minimum", "bitwise_and"))
+lowers("bitwise_or", Tensor.__or__, Tensor.__ior__)(partial(_bitwise, "maximum", "bitwise_or"))
+lowers("bitwise_xor", Tensor.__xor__, Tensor.__ixor__)(partial(_bitwise, "ne", "bitwise_xor"))
+
+
+@lowers("add")
+def add(a: Operand, other: Operand, *, alpha: float = 1) -> Value:
+    return apply("add", a, other if alpha == 1 else other * alpha)
+
+
+@lowers("sub", "subtract")
+def subtract(a: Operand, other: Operand, *, alpha: float = 1) -> Value:
+    return apply("sub", a, other if alpha == 1 else other * alpha)
+
+
+@lowers("div", "divide", "true_divide")
+def divide(a: Operand, other: Operand, *, rounding_mode: str | None = None) -> Value:
+    if rounding_mode is None:
+        return apply("div", a, other)
+    require(is_integer(result_type((a, other))), "rounded division of floats")
+    return apply(f"{rounding_mode}_divide", a, other)
+
+
+lowers("floor_divide", Tensor.__floordiv__)(partial(divide, rounding_mode="floor"))
+lowers("remainder")(lambda a, other: a - divide(a, other, rounding_mode="floor") * other)
+lowers(Tensor.__rfloordiv__)(lambda a, other: divide(other, a, rounding_mode="floor"))
+lowers("fmod")(lambda a, other: a - divide(a, other, rounding_mode="trunc") * other)
+
+
+@lowers("pow", Tensor.__pow__, Tensor.__ipow__)
+def power(base: Operand, exponent: Operand) -> Value:
+    if isinstance(base, Value) and not isinstance(exponent, Value):
+        if exponent in (2, 3, 4) and result_type((base, exponent)) == result_type((base, base)):
+            square = base * base
+            return square if exponent == 2 else square * (base if exponent == 3 else square)
+        if exponent in (0.5, -0.5):
+            return base.apply("sqrt") if exponent > 0 else 1.0 / base.apply("sqrt")
+    return apply("pow", base, exponent)
+
+
+lowers(Tensor.__rpow__)(lambda exponent, base: power(base, exponent))
+
+
+@lowers("masked_fill")
+def masked_fill(x: Value, mask: Value, value: Operand) -> Value:
+    return cast(mask.where(value, x), x.dtype)
+
+
+@lowers("nan_to_num")
+def nan_to_num(x: Value, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Value:
+    largest = torch.finfo(FLOAT).max
+    x = x.apply("ne", x).where(nan, x)
+    x = x.apply("eq", math.inf).where(largest if posinf is None else posinf, x)
+    return x.apply("eq", -math.inf).where(-largest if neginf is None else neginf, x)
+
+
+def cast(x: Value, dtype: torch.dtype) -> Value:
+    if dtype == x.dtype:
+        return x
+    if dtype == torch.bool:
+        return truth(x)
+    require(dtype == FLOAT or (is_integer(dtype) and not dtype.is_complex), f"a cast to {dtype}")
+    if dtype == FLOAT or not x.dtype.is_floating_point:
+        return x.to(dtype)
+    require(x.dtype == FLOAT, f"a tensor in {x.dtype}")
+    wide = dtype if is_wide(dtype) else torch.int32
+    limit, (undefined, above, below) = 2.0 ** (8 * wide.itemsize - 1), beyond_range(wide)
+    outside = (x > 0.0).where(above, (x < 0.0).where(below, undefined))
+    return (x.apply("abs") < limit).where(x.to(wide), outside).to(dtype)
+
+
+@lowers(Tensor.to)
+def to(x: Value, *targets: Any, non_blocking: bool = False, copy: bool = False, **named: Any) -> Value:
+    result = x
+    for target in (*targets, *named.values()):
+        if isinstance(target, Value | torch.dtype):
+            result = cast(x, target.dtype if isinstance(target, Value) else target)
+        elif target is not None:
+            require(torch.device(target).type == "cpu", f"a move to {target}")
+    return result.clone() if copy else result
+
+
+lowers(Tensor.float)(lambda x: cast(x, FLOAT))
+lowers(Tensor.long)(lambda x: cast(x, torch.int64))
+lowers(Tensor.int)(lambda x: cast(x, torch.int32))
+lowers(Tensor.bool)(lambda x: cast(x, torch.bool))
+lowers(Tensor.type_as)(lambda x, other: cast(x, other.dtype))
+lowers(Tensor.type, torch.as_tensor)(lambda x, dtype=None, device=None: to(x, dtype, device))
+lowers(Tensor.cpu, "positive")(lambda x: x)
+lowers("clone")(lambda x, *, memory_format=None: x.apply("copy"))
+lowers(Tensor.copy_)(lambda x, src, non_blocking=False: cast(src, x.dtype).expand(x.shape).apply("copy"))
+lowers(Tensor.fill_)(lambda x, value: cast(x.zeros() + value, x.dtype))
+lowers(Tensor.zero_)(lambda x: x.zeros())

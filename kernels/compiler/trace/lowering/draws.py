@@ -1,0 +1,89 @@
+"""Random draws and dropout."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...ir.graph import FLOAT
+from ...ops import draws
+from ...ops.value import Builder, Operand, Value
+from .arithmetic import cast
+from .table import lowers, require, require_float32
+
+
+def _fresh(
+    builder: Builder,
+    distribution: str,
+    *lengths: Any,
+    size: Any = None,
+    dtype: Any = None,
+    device: Any = None,
+) -> Value:
+    require_float32(dtype)
+    shape = size if size is not None else lengths if isinstance(lengths[0], int) else lengths[0]
+    return draws.draw(builder, distribution, tuple(shape))
+
+
+def _like(distribution: str, x: Value, dtype: Any = None) -> Value:
+    require_float32(dtype or x.dtype)
+    return draws.draw_like(x, distribution)
+
+
+_draws = {"varies": True, "takes_builder": True}
+lowers(torch.rand, **_draws)(lambda builder, *args, **kwargs: _fresh(builder, "uniform", *args, **kwargs))
+lowers(torch.randn, **_draws)(lambda builder, *args, **kwargs: _fresh(builder, "normal", *args, **kwargs))
+lowers(torch.rand_like, varies=True)(lambda x, *, dtype=None, device=None: _like("uniform", x, dtype))
+lowers(torch.randn_like, varies=True)(lambda x, *, dtype=None, device=None: _like("normal", x, dtype))
+lowers(Tensor.uniform_, varies=True)(lambda x, low=0.0, to=1.0: _like("uniform", x) * (to - low) + low)
+lowers(Tensor.normal_, varies=True)(lambda x, mean=0.0, std=1.0: _like("normal", x) * std + mean)
+
+
+@lowers(torch.randperm, varies=True, takes_builder=True)
+def randperm(builder: Builder, n: int, *, dtype: Any = None, device: Any = None) -> Value:
+    return cast(draws.draw(builder, "permutation", (n,)), dtype or torch.int64)
+
+
+@lowers(torch.randint, varies=True, takes_builder=True)
+def randint(builder: Builder, *given: Any, dtype: Any = None, device: Any = None, **named: Any) -> Value:
+    rest = [named.pop(name) for name in ("low", "high", "size") if name in named]
+    require(not named, "these arguments")
+    arguments: list[Any] = [0, *given, *rest]
+    low, high, size = arguments[-3:]
+    require(high - low <= 2**16, "random integers from more than 65,536 values")
+    steps = (draws.draw(builder, "uniform", tuple(size)) * float(high - low)).apply("floor")
+    return cast(steps.to(torch.int64) + low, dtype or torch.int64)
+
+
+@lowers(torch.normal, varies=True, takes_builder=True)
+def normal(
+    builder: Builder, mean: Operand, std: Operand = 1.0, size: Any = None, *, device: Any = None
+) -> Value:
+    if size is None:
+        sizes = [x.shape for x in (mean, std) if isinstance(x, Value)]
+        size = max(sizes, key=len)
+        require(all(shape == size for shape in sizes), "a mean and a std of different shapes")
+    require(not any(isinstance(x, Value) and x.tracked for x in (mean, std)), "a learned mean or std")
+    return draws.draw(builder, "normal", tuple(size)) * std + mean
+
+
+@lowers(torch.bernoulli, Tensor.bernoulli, varies=True)
+def bernoulli(x: Value, p: Operand | None = None) -> Value:
+    return (draws.draw_like(x, "uniform") < (x if p is None else p)).to(x.dtype)
+
+
+@lowers(F.dropout, varies=True)
+def dropout(x: Value, p: float = 0.5, training: bool = True) -> Value:
+    return draws.dropout(x, p if training else 0.0)
+
+
+@lowers(F.dropout1d, F.dropout2d, varies=True)
+def channel_dropout(x: Value, p: float = 0.5, training: bool = True) -> Value:
+    require(x.rank >= 3 and x.dtype == FLOAT, "channel dropout without a batch")
+    if not training or p == 0:
+        return x
+    return x * draws.draw(x.builder, "dropout_mask", (*x.shape[:2], *[1] * (x.rank - 2)), p=float(p))
+
+
+lowers(Tensor.bernoulli_, varies=True)(lambda x, p=0.5: bernoulli(x, p))

@@ -1,0 +1,197 @@
+"""Linear, normalisation and recurrent layers, and the matrix products."""
+
+from collections.abc import Sequence
+from functools import partial
+from math import prod
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ...ir.graph import FLOAT
+from ...ops import recurrent, rows
+from ...ops.draws import dropout
+from ...ops.movement import concatenate
+from ...ops.products import matmul, times_matrix
+from ...ops.reductions import mean_over, sum_over
+from ...ops.value import Value
+from .table import Updated, lowers, require
+
+lowers("matmul", "mm", "bmm", "mv", "dot")(lambda a, other: matmul(a, other))
+lowers("outer")(lambda a, b: a.unsqueeze(1) * b)
+lowers("addmm", "baddbmm")(
+    lambda x, a, b, *, beta=1, alpha=1: matmul(a, b) * alpha + (x * beta if beta else 0.0)
+)
+
+
+@lowers(F.linear)
+def linear(input: Value, weight: Value, bias: Value | None = None) -> Value:
+    if weight.rank == 2 and (bias is None or bias.rank <= 1):
+        return times_matrix(input, weight.transpose(), bias)
+    return matmul(input, weight.transpose() if weight.rank == 2 else weight) + (bias or 0.0)
+
+
+def _arranged(x: Value, letters: str, *groups: str) -> Value:
+    """Sums out the letters that no group has, and makes one axis of each group."""
+    wanted = "".join(groups)
+    x = sum_over(x, [axis for axis, letter in enumerate(letters) if letter not in wanted])
+    lengths = dict(zip(letters, x.shape, strict=True))
+    order = sorted(range(x.rank), key=lambda axis: wanted.find(letters[axis]))
+    return x.permute(order).reshape(*(prod(lengths[letter] for letter in group) for group in groups))
+
+
+@lowers(torch.einsum)
+def einsum(equation: str, *operands: Value) -> Value:
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    terms = inputs.split(",")
+    if "..." in inputs:
+        ranks = [x.rank - len(term.replace("...", "")) for x, term in zip(operands, terms, strict=True)]
+        hidden = "0123456789"[: max(ranks)]
+        terms = [term.replace("...", hidden[max(ranks) - n :]) for term, n in zip(terms, ranks, strict=True)]
+        output = output.replace("...", hidden)
+    require(
+        arrow and all(len(set(term)) == len(term) for term in terms), "an einsum that is implicit or diagonal"
+    )
+    lengths = {
+        letter: n
+        for x, term in zip(operands, terms, strict=True)
+        for letter, n in zip(term, x.shape, strict=True)
+    }
+    result, letters = operands[0], terms[0]
+    for index, (x, term) in enumerate(zip(operands[1:], terms[1:], strict=True), start=2):
+        needed = output + "".join(terms[index:])
+        batch = "".join(c for c in letters if c in term and c in needed)
+        inner = "".join(c for c in letters if c in term and c not in needed)
+        left = "".join(c for c in letters if c not in term and c in needed)
+        right = "".join(c for c in term if c not in letters and c in needed)
+        product = matmul(
+            _arranged(result, letters, batch, left, inner), _arranged(x, term, batch, inner, right)
+        )
+        letters = batch + left + right
+        result = product.reshape(*(lengths[c] for c in letters))
+    return _arranged(result, letters, *output)
+
+
+def _normalized(
+    x: Value, shape: Sequence[int], weight: Value | None, bias: Value | None, eps: float, centre: bool
+) -> Value:
+    flat = x.reshape(*x.shape[: x.rank - len(shape)], prod(shape))
+    return rows.normalize(flat, weight, bias, float(eps), centre).reshape(*x.shape)
+
+
+@lowers(F.layer_norm)
+def layer_norm(
+    x: Value,
+    normalized_shape: Sequence[int],
+    weight: Value | None = None,
+    bias: Value | None = None,
+    eps: float = 1e-5,
+) -> Value:
+    return _normalized(x, normalized_shape, weight, bias, eps, centre=True)
+
+
+@lowers(F.rms_norm, torch.rms_norm)
+def rms_norm(
+    x: Value, normalized_shape: Sequence[int], weight: Value | None = None, eps: float | None = None
+) -> Value:
+    return _normalized(
+        x, normalized_shape, weight, None, torch.finfo(FLOAT).eps if eps is None else eps, centre=False
+    )
+
+
+def _per_channel(values: Value, x: Value) -> Value:
+    return values.reshape(-1, *[1] * (x.rank - 2))
+
+
+def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
+    x = x * _per_channel(weight, x) if weight else x
+    return x + _per_channel(bias, x) if bias else x
+
+
+@lowers(F.group_norm)
+def group_norm(
+    x: Value, num_groups: int, weight: Value | None = None, bias: Value | None = None, eps: float = 1e-5
+) -> Value:
+    groups = rows.normalize(x.reshape(x.shape[0], num_groups, -1), None, None, float(eps), centre=True)
+    return _affine(groups.reshape(*x.shape), weight, bias)
+
+
+@lowers(F.batch_norm, varies=True)
+def batch_norm(
+    x: Value,
+    running_mean: Value | None,
+    running_var: Value | None,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Updated:
+    writes = []
+    if training:
+        axes = [0, *range(2, x.rank)]
+        count = x.size // x.shape[1]
+        require(count > 1, "BatchNorm on a batch of one")
+        mean = mean_over(x, axes)
+        centred = x - mean
+        variance = mean_over(centred * centred, axes)
+        with x.builder.grad_mode(False):
+            for running, new in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
+                if running:
+                    writes.append((running, running * (1.0 - momentum) + new.reshape(-1) * momentum))
+    else:
+        assert running_mean and running_var
+        centred, variance = x - _per_channel(running_mean, x), _per_channel(running_var, x)
+    return Updated(_affine(centred * (1.0 / (variance + eps).apply("sqrt")), weight, bias), writes)
+
+
+def _recurrent_layers(
+    cell: int,
+    x: Value,
+    state: Any,
+    parameters: Sequence[Value],
+    has_biases: bool,
+    layers: int,
+    drop: float,
+    training: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Value, ...]:
+    require(isinstance(has_biases, bool), "a packed sequence")
+    each, directions = 4 if has_biases else 2, 2 if bidirectional else 1
+    require(len(parameters) == each * layers * directions, "an LSTM with projections")
+    hidden, memory = state if cell == recurrent.LSTM else (state, None)
+    if not hidden.tracked and (known := hidden.known()) is not None and not known.any():
+        hidden = None
+    x = x if batch_first else x.transpose(0, 1)
+    last_hidden, last_memory = [], []
+    for layer in range(layers):
+        outputs = []
+        x = dropout(x, drop if layer and training else 0.0)
+        for reverse in range(directions):
+            index = layer * directions + reverse
+            weights = recurrent.Weights(*parameters[index * each : (index + 1) * each])
+            start = hidden and hidden.select(0, index), memory and memory.select(0, index)
+            states, final = recurrent.recurrent(cell, x, weights, *start, reverse=bool(reverse))
+            outputs.append(states)
+            last_hidden.append(states.select(1, 0 if reverse else -1).unsqueeze(0))
+            last_memory += [final.unsqueeze(0)] if final else []
+        x = concatenate(outputs, 2) if bidirectional else outputs[0]
+    finals = [concatenate(parts, 0) for parts in (last_hidden, last_memory) if parts]
+    return x if batch_first else x.transpose(0, 1), *finals
+
+
+def _recurrent_cell(cell: int, x: Value, state: Any, *parameters: Any) -> Any:
+    hidden, memory = state if cell == recurrent.LSTM else (state, None)
+    states, final = recurrent.recurrent(cell, x.unsqueeze(1), recurrent.Weights(*parameters), hidden, memory)
+    return (states.select(1, 0), final) if final else states.select(1, 0)
+
+
+for _name, _cell in (
+    ("gru", recurrent.GRU),
+    ("lstm", recurrent.LSTM),
+    ("rnn_tanh", recurrent.TANH),
+    ("rnn_relu", recurrent.RELU),
+):
+    lowers(_name, varies=True)(partial(_recurrent_layers, _cell))
+    lowers(_name + "_cell")(partial(_recurrent_cell, _cell))

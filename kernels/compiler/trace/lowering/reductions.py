@@ -1,0 +1,178 @@
+"""Sums, means, extremes and norms."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...ir.graph import FLOAT
+from ...ir.strides import broadcast_shape
+from ...ops.movement import gather
+from ...ops.reductions import argmax, cumsum, mean_over, sum_over
+from ...ops.value import Value, apply
+from .arithmetic import cast, power, truth
+from .bounds import clamp
+from .table import lowers, require, require_float32
+
+Dims = int | Sequence[int] | None
+
+
+def _axes(x: Value, dim: Dims) -> list[int]:
+    if x.rank == 0:
+        return []
+    axes = [dim] if isinstance(dim, int) else dim or range(x.rank)
+    return sorted(axis % x.rank for axis in axes)
+
+
+def _reduce(
+    operator: Callable[[Value, list[int]], Value],
+    x: Value,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    axis: Dims = None,
+    keepdims: bool = False,
+) -> Value:
+    axes = _axes(x, dim if axis is None else axis)
+    result = operator(cast(x, dtype) if dtype else x, axes)
+    result = cast(result, dtype or result.dtype)
+    kept = [n for axis, n in enumerate(result.shape) if keepdim or keepdims or axis not in axes]
+    return result.reshape(*kept)
+
+
+def _extremes(sign: int, x: Value, axes: list[int]) -> Value:
+    """The largest or the smallest. Ties share the gradient evenly."""
+    result = x.detach()
+    for axis in axes:
+        result = gather(result, axis, _position(sign, result, axis, keepdim=True))
+    if not x.tracked:
+        return result
+    winners = x.apply("eq", result)
+    return result.with_gradient_of(sum_over(winners * x, axes) / sum_over(winners.to(FLOAT), axes))
+
+
+_largest, _smallest = partial(_extremes, 1), partial(_extremes, -1)
+
+
+def _log_sum_exp(x: Value, axes: list[int]) -> Value:
+    largest = _largest(x.detach(), axes)
+    shift = (largest.apply("abs") < math.inf).where(largest, 0.0)
+    return sum_over((x - shift).apply("exp"), axes).apply("log") + shift
+
+
+lowers("sum")(partial(_reduce, sum_over))
+lowers("mean")(partial(_reduce, mean_over))
+lowers("amax")(partial(_reduce, _largest))
+lowers("amin")(partial(_reduce, _smallest))
+lowers("logsumexp")(partial(_reduce, _log_sum_exp))
+lowers("any")(partial(_reduce, lambda x, axes: truth(sum_over(truth(x), axes))))
+lowers("all")(partial(_reduce, lambda x, axes: sum_over(x.apply("eq", 0), axes).apply("eq", 0)))
+
+
+def _position(sign: int, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+    if dim is None:
+        require(not keepdim, "keepdim without `dim`")
+        x, dim = x.reshape(-1), 0
+    positions = argmax(x if sign > 0 else -x if x.dtype == FLOAT else -1 - x.to(torch.int64), dim)
+    return positions if keepdim else positions.select(dim, 0)
+
+
+def _extreme(sign: int, x: Value, dim: int | Value | None = None, keepdim: bool = False) -> Any:
+    if isinstance(dim, Value):
+        return apply("maximum" if sign > 0 else "minimum", x, dim)
+    if dim is None:
+        return _reduce(_largest if sign > 0 else _smallest, x)
+    positions = _position(sign, x, dim, keepdim=True)
+    pair: Any = [each if keepdim else each.select(dim, 0) for each in (gather(x, dim, positions), positions)]
+    return (torch.return_types.max if sign > 0 else torch.return_types.min)(pair)
+
+
+lowers("argmax")(partial(_position, 1))
+lowers("argmin")(partial(_position, -1))
+lowers("max")(partial(_extreme, 1))
+lowers("min")(partial(_extreme, -1))
+
+
+def _spread(
+    root: bool,
+    x: Value,
+    dim: Any = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Value:
+    if isinstance(dim, bool):
+        dim, unbiased = None, dim
+
+    def operator(x: Value, axes: list[int]) -> Value:
+        centred = x - mean_over(x, axes)
+        count = math.prod(x.shape[axis] for axis in axes) - (unbiased if correction is None else correction)
+        squares = sum_over(centred * centred, axes)
+        if not root:
+            return squares / max(count, 0)
+        # PyTorch sums in double precision. Here, where the squares overflow, they are scaled down.
+        scale = (squares < math.inf).where(1.0, 2.0**-64)
+        scaled = centred * scale
+        return _root(sum_over(scaled * scaled, axes) / max(count, 0)) / scale
+
+    return _reduce(operator, x, dim, keepdim)
+
+
+def _root(x: Value, degree: float = 2) -> Value:
+    """With a gradient of zero at zero, as norms have in PyTorch."""
+    zero = x.apply("eq", 0.0)
+    return zero.where(0.0, power(zero.where(1.0, x), 1 / degree))
+
+
+lowers("var")(partial(_spread, False))
+lowers("std")(partial(_spread, True))
+
+
+@lowers(torch.linalg.vector_norm)
+def vector_norm(
+    x: Value, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+) -> Value:
+    require_float32(dtype)
+    require(ord >= 1, f"a norm of order {ord}")
+    if ord in (1, math.inf):
+        return _reduce(sum_over if ord == 1 else _largest, x.apply("abs"), dim, keepdim)
+    return _root(_reduce(sum_over, x * x if ord == 2 else power(x.apply("abs"), ord), dim, keepdim), ord)
+
+
+@lowers(torch.norm, Tensor.norm)
+def norm(x: Value, p: Any = "fro", dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    require(p != "nuc", "the nuclear norm")
+    return vector_norm(x, 2 if p in ("fro", None) else p, dim, keepdim, dtype=dtype)
+
+
+@lowers(torch.linalg.norm)
+def linalg_norm(x: Value, ord: Any = None, dim: Dims = None, keepdim: bool = False) -> Value:
+    require(ord in (None, "fro") or len(_axes(x, dim)) == 1, f"the matrix norm of order {ord}")
+    return norm(x, ord, dim, keepdim)
+
+
+@lowers(F.normalize)
+def normalize(x: Value, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) -> Value:
+    return x / clamp(vector_norm(x, p, dim, keepdim=True), eps)
+
+
+@lowers(F.cosine_similarity)
+def cosine_similarity(x1: Value, x2: Value, dim: int = 1, eps: float = 1e-8) -> Value:
+    def unit(x: Value) -> Value:
+        length = vector_norm(x, 2, dim, keepdim=True)
+        return x / length.apply("maximum", eps).with_gradient_of(length)  # autograd does not see this bound
+
+    first, second = (unit(x.expand(broadcast_shape(x1.shape, x2.shape))) for x in (x1, x2))
+    return _reduce(sum_over, first * second, dim)
+
+
+@lowers("cumsum")
+def cumulative_sum(x: Value, dim: int, *, dtype: torch.dtype | None = None) -> Value:
+    sums = cumsum(cast(x, dtype or x.dtype).reshape(*x.shape or (1,)), dim).reshape(*x.shape)
+    return cast(sums, dtype or sums.dtype)

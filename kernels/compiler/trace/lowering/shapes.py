@@ -1,0 +1,113 @@
+"""Calls that rearrange elements into a new tensor. Views need no rule: the recorder reads their strides."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...ir.strides import broadcast_shape
+from ...ops.movement import concatenate, take
+from ...ops.value import Value
+from .table import lowers, require
+
+
+def _integers(arguments: Sequence[Any]) -> tuple[int, ...]:
+    return tuple(arguments[0] if isinstance(arguments[0], Sequence) else arguments)
+
+
+@lowers(torch.cat, torch.concat, torch.concatenate)
+def cat(tensors: Sequence[Value], dim: int = 0, *, axis: int | None = None) -> Value:
+    rank = max(x.rank for x in tensors)  # PyTorch lets an empty vector stand among tensors of any shape
+    return concatenate([x for x in tensors if x.rank == rank], dim if axis is None else axis)
+
+
+@lowers(torch.stack)
+def stack(tensors: Sequence[Value], dim: int = 0) -> Value:
+    return concatenate([x.unsqueeze(dim) for x in tensors], dim)
+
+
+lowers(torch.hstack)(lambda tensors: concatenate(tensors, 1 if tensors[0].rank > 1 else 0))
+
+
+@lowers(torch.broadcast_tensors)
+def broadcast_tensors(*tensors: Value) -> tuple[Value, ...]:
+    shape = broadcast_shape(*(x.shape for x in tensors))
+    return tuple(x.expand(shape) for x in tensors)
+
+
+@lowers(Tensor.repeat)
+def repeat(x: Value, *repeats: Any) -> Value:
+    counts = _integers(repeats)
+    x = x.reshape(*[1] * (len(counts) - x.rank), *x.shape)
+    for axis, count in enumerate(counts):
+        if count > 1:
+            spread = x.unsqueeze(axis).expand((*x.shape[:axis], count, *x.shape[axis:]))
+            x = spread.reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])
+    return x.clone()
+
+
+@lowers("repeat_interleave")
+def repeat_interleave(x: Value, repeats: int, dim: int | None = None) -> Value:
+    require(isinstance(repeats, int), "a tensor of repeats")
+    if dim is None:
+        x, dim = x.reshape(-1), 0
+    return _reorder(x, dim, torch.arange(x.shape[dim]).repeat_interleave(repeats))
+
+
+def _reorder(x: Value, axis: int, positions: Tensor) -> Value:
+    return take(x, axis, x.builder.constant(positions))
+
+
+@lowers("flip")
+def flip(x: Value, *axes: Any, dims: Any = None) -> Value:
+    for axis in _integers(axes or (dims,)):
+        x = _reorder(x, axis, torch.arange(x.shape[axis]).flip(0))
+    return x
+
+
+@lowers("roll")
+def roll(x: Value, shifts: Any, dims: Any = None) -> Value:
+    if dims is None:
+        return roll(x.reshape(-1), shifts, 0).reshape(*x.shape)
+    for shift, axis in zip(_integers((shifts,)), _integers((dims,)), strict=True):
+        x = _reorder(x, axis, torch.arange(x.shape[axis]).roll(shift))
+    return x
+
+
+@lowers(F.pad)
+def pad(x: Value, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Value:
+    require(mode == "constant", f"{mode} padding")
+    for axis, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True), start=1):
+        kept = x.narrow(-axis, max(-before, 0), x.shape[-axis] + min(before, 0) + min(after, 0))
+
+        def border(length: int, like: Value = kept, axis: int = -axis) -> list[Value]:
+            shape = like.narrow(axis, 0, length).shape
+            return (
+                [
+                    like.builder.full(
+                        shape, bool(value) if like.dtype == torch.bool else value or 0, like.dtype
+                    )
+                ]
+                if length > 0
+                else []
+            )
+
+        x = concatenate([*border(before), kept, *border(after)], -axis)
+    return x
+
+
+def _keep(x: Value, where: Tensor) -> Value:
+    return x.builder.constant(where).where(x, False)
+
+
+lowers("tril")(lambda x, diagonal=0: _keep(x, torch.ones(x.shape[-2:], dtype=torch.bool).tril(diagonal)))
+lowers("triu")(lambda x, diagonal=0: _keep(x, torch.ones(x.shape[-2:], dtype=torch.bool).triu(diagonal)))
+
+
+@lowers("diag")
+def diag(x: Value) -> Value:
+    if x.rank == 1:
+        return _keep(x.expand(x.shape * 2), torch.eye(x.size, dtype=torch.bool))
+    return x.restrided((min(x.shape),), (sum(x.view.strides),))

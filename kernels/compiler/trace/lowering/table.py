@@ -1,0 +1,63 @@
+"""Which rule serves which PyTorch function.
+
+A rule takes the function's arguments under their PyTorch names, with a Value for each tensor. Arguments that
+it does not list rule the call out, as does NotImplementedError. It returns its own argument only where
+PyTorch does too. The recorder handles in-place spellings and `inplace=`.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from ...ops.value import Value
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Rule(NamedTuple):
+    lower: Callable[..., Any]
+    varies: bool  # the call cannot be worked out once, even from constants
+    takes_builder: bool
+
+
+class Updated(NamedTuple):
+    """What a rule returns if the call also writes to some of its arguments."""
+
+    result: Value
+    writes: list[tuple[Value, Value]]  # (argument, new contents)
+
+
+RULES: dict[Callable[..., Any], Rule] = {}
+
+
+def _spellings(name: str) -> list[Callable[..., Any]]:
+    found = [getattr(owner, each, None) for owner in (torch, Tensor) for each in (name, name + "_")]
+    functions = [function for function in found if callable(function)]
+    if not functions:
+        raise LookupError(f"PyTorch has no {name}")
+    return functions
+
+
+def lowers(
+    *targets: str | Callable[..., Any], varies: bool = False, takes_builder: bool = False
+) -> Callable[[Function], Function]:
+    """A name stands for torch.name, Tensor.name and their in-place forms."""
+
+    def register(lower: Function) -> Function:
+        for target in targets:
+            for function in _spellings(target) if isinstance(target, str) else [target]:
+                RULES[function] = Rule(lower, varies, takes_builder)
+        return lower
+
+    return register
+
+
+def require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise NotImplementedError(otherwise)
+
+
+def require_float32(dtype: torch.dtype | None) -> None:
+    require((dtype or torch.get_default_dtype()) == torch.float32, f"a result in {dtype}")

@@ -1,0 +1,175 @@
+"""Runs the loss once on stand-in tensors, and turns its PyTorch calls into a graph. Nothing is computed."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ...errors import Unsupported
+from ...source import user_line
+from ..ir.graph import FLOAT
+from ..ops.value import Value
+from . import calls
+from .lowering import RULES, Rule, Updated
+from .lowering.arithmetic import cast
+from .stand_ins import StandIns, address, require_ordinary
+
+
+class Recorder(TorchFunctionMode):
+    def __init__(self, stand_ins: StandIns) -> None:
+        super().__init__()
+        self.stand_ins = stand_ins
+        self.builder = stand_ins.builder
+        self.refusal: Unsupported | None = None  # kept, in case the user's code swallows it
+        self.sources: dict[int, tuple[Tensor, Tensor]] = {}  # what constants came from, with copies
+        self.random_state = torch.get_rng_state()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if not args and "input" in kwargs:
+            args = (kwargs.pop("input"),)
+        # A further tensor, as in full_like(x, x.mean()), is there for its value.
+        if func in calls.METADATA and not list(calls.tensors_in((*args[1:], *kwargs.values()))):
+            return self._made_here(func(*args, **kwargs), ())
+        try:
+            return self._record(func, args, kwargs)
+        except Exception as error:
+            # PyTorch has run this step, so whatever went wrong is a limit of the recorder.
+            detail = str(error) if isinstance(error, NotImplementedError) else "these arguments"
+            if any(tensor.layout != torch.strided for tensor in calls.tensors_in(args)):
+                detail = "a sparse tensor"
+            self.refusal = self.refusal or Unsupported(f"`{calls.name_of(func)}`: {detail}", user_line())
+            raise self.refusal from error
+
+    def remember_source(self, tensor: Tensor) -> None:
+        if id(tensor) not in self.sources and address(tensor) not in self.stand_ins.made_here:
+            self.sources[id(tensor)] = tensor, tensor.detach().clone()
+
+    def _record(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensors = list(calls.tensors_in((args, tuple(kwargs.values()))))
+        rule = RULES.get(func)
+        in_place = bool(kwargs.get("inplace")) or calls.writes_first_argument(func)
+        target = kwargs.get("out") if not in_place else args[0]
+        writes_outside = target is not None and address(target) not in self.stand_ins.made_here
+        if not (writes_outside or (rule and rule.varies) or any(map(self.stand_ins.varies, tensors))):
+            return self._fold(func, args, kwargs, tensors)
+
+        self._require_ordinary_autograd()
+        self.builder.tracking = torch.is_grad_enabled()
+        if func in calls.VIEWS or (func == Tensor.__getitem__ and calls.is_plain_index(args[1])):
+            return self._view(func, args, kwargs)
+        if func == Tensor.__setitem__ and calls.is_plain_index(args[1]):
+            return self._assign(*args)
+        if rule is None:
+            reads = func in calls.READS_VALUES
+            raise NotImplementedError("Python reads a value that varies" if reads else "no native operator")
+        return self._lower(func, rule, args, kwargs, in_place)
+
+    def _require_ordinary_autograd(self) -> None:
+        if not torch._C._is_fwd_grad_enabled():
+            raise NotImplementedError("inside a custom autograd.Function or inference mode")
+        if torch.is_autocast_enabled("cpu"):
+            raise NotImplementedError("under autocast")
+        if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
+            raise NotImplementedError("under checkpointing or hooks on saved tensors")
+
+    def _fold(self, func: Callable[..., Any], args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        """Works a call on constants out now."""
+        if kwargs.get("generator") is not None:
+            raise NotImplementedError("a draw from a generator of its own")
+        if func not in calls.VIEWS:
+            for tensor in tensors:
+                self.remember_source(tensor)
+        result = func(*args, **kwargs)
+        if self._drew():
+            raise NotImplementedError("no native operator for this random draw")
+        if func in calls.VIEWS and any(
+            address(each) != address(tensors[0]) for each in calls.tensors_in(result)
+        ):
+            self.remember_source(tensors[0])
+        return self._made_here(result, tensors)
+
+    def _drew(self) -> bool:
+        return not torch.equal(torch.get_rng_state(), self.random_state)
+
+    def _made_here(self, result: Any, arguments: Any) -> Any:
+        if isinstance(result, Tensor | list | tuple) and not isinstance(result, torch.Size):
+            for tensor in calls.tensors_in(result):
+                if all(address(tensor) != address(argument) for argument in arguments):
+                    self.stand_ins.made_here[address(tensor)] = tensor
+        return result
+
+    def _view(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        base, others = args[0], (*args[1:], *kwargs.values())
+        shapes_only = calls.name_of(func).endswith("_as")
+        if not shapes_only and any(
+            isinstance(each, torch.dtype) or list(calls.tensors_in(each)) for each in others
+        ):
+            raise NotImplementedError("a tensor or a type as an argument")
+        require_ordinary(base)
+        result = calls.FORGIVING.get(func, func)(*args, **kwargs)
+        if not self.stand_ins.varies(base):
+            return result
+        if isinstance(result, Tensor) and address(result) != address(base):
+            return self.stand_ins.stand_in(self.stand_ins.value_of(base).clone().reshape(*result.shape))
+        for view in calls.tensors_in(result):
+            self.stand_ins.note_view(view, base, func in calls.DETACHES or not self.builder.tracking)
+        return result
+
+    def _assign(self, tensor: Tensor, index: Any, contents: Any) -> None:
+        part = tensor[index]
+        self.stand_ins.note_view(part, tensor, detached=False)
+        func = Tensor.copy_ if isinstance(contents, Tensor) else Tensor.fill_
+        self._lower(func, RULES[func], (part, contents), {}, in_place=True)
+
+    def _lower(
+        self, func: Callable[..., Any], rule: Rule, args: Any, kwargs: dict[str, Any], in_place: bool
+    ) -> Any:
+        kwargs.pop("inplace", None)
+        for unused in ("out", "generator", "requires_grad"):
+            given = kwargs.pop(unused, None)
+            if given is not None and given is not False:
+                raise NotImplementedError(f"the argument `{unused}`")
+        if rule.varies and self._drew():
+            raise NotImplementedError("the step seeds the random generator")
+        lifted = self._lift(func, args)
+        named = {name: self._lift(func, each) for name, each in kwargs.items()}
+        first_new = len(self.builder.buffers)
+        result = rule.lower(*([self.builder] if rule.takes_builder else []), *lifted, **named)
+        if isinstance(result, Updated):
+            for argument, contents in result.writes:
+                assert argument.origin is not None
+                self.stand_ins.overwrite(argument.origin, contents, fresh=True)
+            result = result.result
+        if not in_place:
+            return self._expose(result, first_new)
+        if result is not lifted[0]:
+            contents = cast(result, args[0].dtype)
+            self.stand_ins.overwrite(args[0], contents, fresh=contents.view.buffer >= first_new)
+        return None if func == Tensor.__setitem__ else args[0]
+
+    def _lift(self, func: Callable[..., Any], item: Any) -> Any:
+        if isinstance(item, Tensor):
+            value = self.stand_ins.value_of(item)
+            if item.dtype != FLOAT and (item.is_floating_point() or item.is_complex()):
+                scalar = item.dtype == torch.float64 and item.ndim == 0
+                if item.is_complex() or not (scalar or func in calls.CASTS):
+                    raise NotImplementedError(f"a tensor in {item.dtype}")
+                return value.to(FLOAT) if scalar and func not in calls.CASTS else value
+            return value
+        if isinstance(item, list | tuple):
+            return (list if isinstance(item, list) else tuple)([self._lift(func, each) for each in item])
+        return item.item() if isinstance(item, np.generic) else item
+
+    def _expose(self, result: Any, first_new: int) -> Any:
+        if isinstance(result, tuple):
+            return type(result)([self._expose(each, first_new) for each in result])
+        if not isinstance(result, Value):
+            return result
+        if result.origin is not None:
+            return result.origin
+        shared = result.view.buffer < first_new
+        return self.stand_ins.stand_in(result.clone() if shared or not result.is_whole else result)

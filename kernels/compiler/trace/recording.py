@@ -1,0 +1,115 @@
+"""A step, recorded for one batch size."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...errors import Unsupported
+from ..ir.graph import FLOAT, Graph, Resident
+from ..ops.value import Builder
+from .recorder import Recorder
+from .stand_ins import StandIns, address
+
+
+@dataclass(frozen=True)
+class Step:
+    """What there is to record."""
+
+    loss: Callable[[tuple[Tensor, ...], Tensor], Tensor]  # (batch, progress)
+    parameters: list[Tensor]
+    buffers: list[Tensor]  # the tensors that it may write to
+    data: tuple[Tensor, ...]  # a batch has their types, and rows of their shapes
+
+
+@dataclass(frozen=True)
+class Recording:
+    graph: Graph  # recordings with equal graphs can share a plan
+    tensors: list[Tensor]  # one for each of its residents
+    patterns: list[Any]
+    draws: bool  # whether the step draws random numbers
+    sources: list[tuple[Tensor, Tensor]]  # tensors that constants came from, and what they held
+
+
+def changed(sources: Sequence[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+    def same(now: Tensor, then: Tensor) -> bool:
+        return now.shape == then.shape and bool(((now == then) | (now != now) & (then != then)).all())
+
+    return [(now, then) for now, then in sources if not (torch.equal(now, then) or same(now, then))]
+
+
+def record(step: Step, batch_size: int) -> Recording:
+    """Raises Unsupported."""
+    return record_sizes(step, [batch_size])[0]
+
+
+def record_sizes(step: Step, batch_sizes: Sequence[int]) -> list[Recording]:
+    """The recordings that one run takes turns with. What any of them writes is a constant in none."""
+    if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in step.parameters):
+        raise Unsupported("a parameter has a gradient hook")
+    varying: set[int] = set()
+    while True:
+        buffers = [buffer for buffer in step.buffers if address(buffer) in varying]
+        attempts = [_record(step, buffers, size) for size in batch_sizes]
+        written = {place for _, places in attempts for place in places}
+        if not written:
+            return [recording for recording, _ in attempts]
+        if not written <= set(map(address, step.buffers)):
+            raise Unsupported("the step writes to a tensor that is no buffer of the model")
+        varying |= written  # they were taken for constants until the write, so the step is recorded again
+
+
+def _record(step: Step, buffers: list[Tensor], batch_size: int) -> tuple[Recording, dict[int, Tensor]]:
+    builder = Builder()
+    stand_ins = StandIns(builder)
+    recorder = Recorder(stand_ins)
+    try:
+        trained = [stand_ins.keep(parameter, trained=True) for parameter in step.parameters]
+        homes = [stand_ins.keep(buffer, trained=False) for buffer in buffers]
+        columns = [builder.new((batch_size, *column.shape[1:]), column.dtype) for column in step.data]
+        progress = builder.new(())
+        batch, clock = tuple(map(stand_ins.stand_in, columns)), stand_ins.stand_in(progress)
+        with torch.enable_grad(), recorder:
+            result = step.loss(batch, clock)
+        loss, updates = stand_ins.value_of(result).reshape(), list(map(stand_ins.value_of, buffers))
+    except Exception as error:
+        if recorder.refusal is None:
+            raise Unsupported(str(error) or type(error).__name__) from error
+        raise recorder.refusal from recorder.refusal.__cause__
+    finally:
+        drew = not torch.equal(torch.get_rng_state(), recorder.random_state)
+        if drew:
+            torch.set_rng_state(recorder.random_state)
+        overwritten = changed(list(recorder.sources.values()))
+        for tensor, before in overwritten:
+            tensor.data.copy_(before)
+
+    if recorder.refusal:
+        raise recorder.refusal
+    if drew or overwritten:
+        raise Unsupported("the step changes the random generator or a tensor behind the recorder's back")
+    if loss.dtype != FLOAT or not loss.tracked:
+        raise Unsupported("the loss is no float32 function of the parameters")
+    residents = {value.view.buffer: Resident(value.view, "parameter") for value in trained}
+    for home, update in zip(homes, updates, strict=True):
+        if update.tracked:
+            raise Unsupported("a buffer keeps a step's autograd graph")
+        residents[home.view.buffer] = Resident(
+            home.view, "state", None if update.view == home.view else update.view
+        )
+    for buffer, value in builder.constants.items():
+        residents[buffer] = Resident(value.view, "foreign" if value.tracked else "constant")
+    for tensor in builder.consulted:
+        recorder.remember_source(tensor)
+    graph = Graph(
+        tuple(builder.buffers),
+        tuple(builder.instructions),
+        tuple([column.view for column in columns]),
+        progress.view,
+        tuple(residents.values()),
+        loss.view,
+    )
+    tensors, sources = [builder.tensors[buffer] for buffer in residents], list(recorder.sources.values())
+    return Recording(graph, tensors, builder.patterns, builder.draws > 0, sources), stand_ins.written
