@@ -21,14 +21,15 @@ from rich import progress
 from torch import nn
 
 from stagebench import Arm, Splits, Study, Track
+from stagebench.options import Options
 from stagebench.report.build import build_report
-from stagebench.runner.data import data_of
-from stagebench.runner.ledger import ResultLedger
-from stagebench.runner.options import Options
+from stagebench.runner.ledger import Ledger
+from stagebench.runner.progress import Display
 from stagebench.runner.protocol import Protocol
-from stagebench.runner.reporting import Effort, Provenance, study_outcome
-from stagebench.runner.terminal import Display
-from stagebench.runner.trainer import StudyTrainer
+from stagebench.runner.provenance import of_call
+from stagebench.runner.reporting import study_outcome
+from stagebench.runner.seeding import data_of
+from stagebench.runner.worker import Worker
 
 ROWS = 256  # of each split
 MARGIN = 0.1  # at 5%, most of these noisy studies go on to 64 seeds, and take twice the time
@@ -93,14 +94,14 @@ def make_study(number: int, planted: bool) -> Study:
 def outcomes(study: Study) -> dict[str, Outcome]:
     """What `study.run` reports in each mode. The two strict modes share their runs, to halve the time."""
     data, found = data_of(study.track), {}
-    ledgers = {name: ResultLedger(Display(study.name, quiet=True)) for name in ("strict", "stage2")}
+    ledgers = {name: Ledger(Display(study.name, quiet=True)) for name in ("strict", "stage2")}
     for mode, (name, seeds) in MODES.items():
         options, ledger = Options("native", seeds=seeds, protocol=name, threads=1), ledgers[name]
         protocol = Protocol.of(study, options)
-        execute = StudyTrainer(protocol.study, options, data).execute
-        evidence = protocol.carry_out(functools.partial(ledger.obtain, execute=execute))
-        effort = Effort(list(ledger.results.values()), reused=[], wall_s=0)
-        report = build_report(study_outcome(protocol, evidence, data, Provenance(""), effort, None))
+        worker = Worker(protocol.study, options)
+        worker.data = data
+        evidence = protocol.carry_out(functools.partial(ledger.obtain, execute=worker.execute))
+        report = build_report(study_outcome(protocol, evidence, data, of_call(options), ledger, None))
         found[mode] = Outcome.of(report.to_dict())
     return found
 

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from stagebench.version import __version__ as __version__
+
 if TYPE_CHECKING:  # `as` marks a re-export
     from stagebench.gain import Cyclic as Cyclic
     from stagebench.gain import Dihedral as Dihedral
@@ -26,8 +28,6 @@ if TYPE_CHECKING:  # `as` marks a re-export
     from stagebench_kernels.attention import sparse_attention as sparse_attention
     from stagebench_kernels.errors import InputError as InputError
     from stagebench_kernels.permutation import permutation_test as permutation_test
-
-__version__ = "0.2.0"
 
 # The public interface: name -> the module that defines it. Loaded on first use, since most need torch.
 _EXPORTS = {

@@ -8,7 +8,7 @@ import platform
 import sys
 
 from stagebench.command import Parser, command
-from stagebench.runner.options import Options
+from stagebench.options import Options
 from stagebench.studies import NAMES
 from stagebench_kernels.errors import InputError
 

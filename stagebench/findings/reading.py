@@ -2,14 +2,14 @@
 
 from collections import deque
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Final
 
 from stagebench.statistics import best_index
 from stagebench.statistics.verdicts import DIRECTIONS
 
 from .fields import Field, shown
 
-BENCH_VERSION = 1
+BENCH_VERSION: Final = 1
 
 
 @dataclass(frozen=True)

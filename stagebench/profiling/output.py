@@ -9,7 +9,7 @@ import torch
 from stagebench.profiling import tables
 from stagebench.profiling.attention import AttentionProfile
 from stagebench.profiling.training import TrainingProfile
-from stagebench.runner.tables import show
+from stagebench.runner.printout import show
 from stagebench_kernels import _native
 from stagebench_kernels.errors import InputError
 

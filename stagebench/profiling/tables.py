@@ -5,7 +5,7 @@ from rich.console import Group, RenderableType
 from stagebench.profiling.attention import AttentionProfile, Crossover, FormProfile
 from stagebench.profiling.measuring import Timing
 from stagebench.profiling.training import ArmProfile, OperatorProfile, TrainingProfile
-from stagebench.runner.tables import new_table, plain_text
+from stagebench.runner.printout import new_table, plain_text
 from stagebench_kernels import _native
 
 _SMALLEST_SHARE = 0.005  # of a step's time, for a row of its own

@@ -4,17 +4,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from stagebench.options import Options
 from stagebench.profiling.measuring import traced
-from stagebench.runner.arms import source_of
 from stagebench.runner.batch import prepare
-from stagebench.runner.data import data_of
 from stagebench.runner.grids import first_config
-from stagebench.runner.options import Options
+from stagebench.runner.inheritance import source_of
 from stagebench.runner.preflight import SEED, check_study
+from stagebench.runner.progress import Display
 from stagebench.runner.protocol import Protocol
-from stagebench.runner.terminal import Display
-from stagebench.runner.trainer import StudyTrainer
-from stagebench.study import Study
+from stagebench.runner.worker import Worker
+from stagebench.spec import StudySpec
 from stagebench.training.engines.native import execution as native
 from stagebench.training.jobs import rehearse
 from stagebench.training.recipe import Job
@@ -96,17 +95,17 @@ def profile_study(
     return None
 
 
-def _profile(study: Study, options: Options, graphs: bool) -> TrainingProfile:
-    trainer = StudyTrainer(study, options, data_of(study.track), Display(study.name).say)
+def _profile(study: StudySpec, options: Options, graphs: bool) -> TrainingProfile:
+    worker = Worker(study, options, Display(study.name).say)
     planned = Protocol.of(study, options).planned_runs()
-    trials = check_study(trainer, list(planned))
+    trials = check_study(worker, list(planned))
     peak, arms = fma_peak(threads=1), []
     for arm in (arm for arm in study.arms if arm in planned):
         source, tally = source_of(study, arm), _Tally(graphs)
-        with trainer.blame(arm):
-            recipe = trainer.recipe(arm, {SEED: trials[source.name]} if source else None)
+        with worker.blame(arm):
+            recipe = worker.recipe(arm, {SEED: trials[source.name]} if source else None)
             job = Job(first_config(study, arm), SEED)
-            rehearsal = rehearse(recipe, job, watch=tally.add, **trainer.engine_options(arm))
+            rehearsal = rehearse(recipe, job, watch=tally.add, **worker.engine_options(arm))
         arms.append(tally.profile(arm.name, rehearsal.engine, peak))
     return TrainingProfile(study.name, peak, arms)
 

@@ -9,7 +9,8 @@ from stagebench.statistics.summary import Values, finite_or_none
 from stagebench.statistics.wording import config_text, figure, interval_text, signed
 
 from .axes import axis_over, tick_label
-from .outcome import ArmOutcome, Trial
+from .outcome import ArmOutcome
+from .schema import SweepEntry
 
 WIDTH, HEIGHT = 380, 230
 LEFT, RIGHT, TOP, BOTTOM = 56, 370, 10, 192
@@ -93,7 +94,7 @@ def sweep_chart(arms: Sequence[ArmOutcome]) -> Chart | None:
         return None
     rates = sorted({trial.cfg["lr"] for trial in trials})
     x = axis_over(rates, LEFT, RIGHT, log_from=2)
-    y = axis_over(_finite([mean_of(trial.per_seed) for trial in trials]), BOTTOM, TOP, _LOG_FROM)
+    y = axis_over(_finite([trial.mean for trial in trials]), BOTTOM, TOP, _LOG_FROM)
     x_ticks: list[tuple[float, str]] = []
     for rate in rates:
         if not x_ticks or x.at(rate) - x_ticks[-1][0] >= 52:  # the width of a label
@@ -103,7 +104,7 @@ def sweep_chart(arms: Sequence[ArmOutcome]) -> Chart | None:
         for _, group in groupby(sorted(arm.sweep, key=lambda t: (_other_keys(t), t.cfg["lr"])), _other_keys):
             points = []
             for trial in group:
-                mean = mean_of(trial.per_seed)
+                mean = trial.mean
                 point = (x.at(trial.cfg["lr"]), TOP if mean is None else y.at(mean))
                 points += [] if mean is None else [point]
                 style = _dot_style(index, mean) + (" chosen" if trial.cfg == arm.best_cfg else "")
@@ -146,7 +147,7 @@ def _dot_style(index: int, value: float | None) -> str:
     return arm_style(index) + (" diverged" if value is None else "")
 
 
-def _other_keys(trial: Trial) -> str:
+def _other_keys(trial: SweepEntry) -> str:
     return config_text({key: value for key, value in trial.cfg.items() if key != "lr"})
 
 

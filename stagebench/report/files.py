@@ -18,6 +18,8 @@ def write_report(outcome: StudyOutcome, folder: Path) -> Report:
     """If this fails, as on a full disk, the earlier report is left whole."""
     report = build_report(outcome)
     texts = (_json(report.to_dict()), _json(report.bench_report.to_dict()), report_page(report, outcome))
+    for draft in folder.glob(".*report.*.tmp"):  # of a process that was killed while it wrote
+        draft.unlink()
     _replace_files(folder, dict(zip(FILES, texts, strict=True)))
     return report
 

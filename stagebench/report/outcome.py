@@ -7,13 +7,7 @@ from typing import Any
 from stagebench.statistics import Rule
 from stagebench.statistics.summary import Values
 
-
-@dataclass(frozen=True)
-class Trial:
-    """One config of a sweep, with the metric that tuned it, one value per tuning seed."""
-
-    cfg: Mapping[str, Any]
-    per_seed: Values
+from .schema import MechanismSignature, SweepEntry
 
 
 @dataclass(frozen=True)
@@ -36,28 +30,19 @@ class Costs:
 
 
 @dataclass(frozen=True)
-class MeasuredSignature:
-    """`observed` may hold tensors, arrays and NumPy scalars."""
-
-    prediction: str
-    observed: Mapping[str, Any]
-    confirmed: bool
-
-
-@dataclass(frozen=True)
 class ArmOutcome:
     """`per_seed` is the test metric of `best_cfg`, in the order of the protocol's seeds."""
 
     name: str
-    best_cfg: Mapping[str, Any]
-    sweep: Sequence[Trial]
+    best_cfg: dict[str, Any]
+    sweep: list[SweepEntry]
     per_seed: Values
     engine: str
     engine_note: str | None = None  # what ruled out a faster engine
     costs: Costs = Costs()
     curves: Curves = Curves()
-    signature: MeasuredSignature | None = None  # of an idea
-    best_epochs: Sequence[int | None] | None = None  # per seed, where the best epoch is the one tested
+    signature: MechanismSignature | None = None  # of an idea
+    best_epochs: list[int | None] | None = None  # per seed, where the best epoch is the one tested
 
 
 @dataclass(frozen=True)
@@ -79,7 +64,7 @@ class RuntimeOutcome:
     isa: str | None
     threads: int
     wall_s: float
-    versions: Mapping[str, str]
+    versions: dict[str, str]
     device: str = "cpu"
     details: Mapping[str, Any] = field(default_factory=dict)  # anything else that varies between runs
 
@@ -99,8 +84,7 @@ class StudyOutcome:
     runtime: RuntimeOutcome
     how_to_run: str
     controls: Sequence[ArmOutcome] = ()
-    math_check: Mapping[str, Any] | None = None
+    math_check: dict[str, Any] | None = None
     constant_prediction: float | None = None  # the test metric of a model that ignores its input
-    description: str = ""
     limitations: str = ""  # the study's own; those of the protocol are added
     source_files: Sequence[str] = ()

@@ -37,7 +37,6 @@ def report_page(report: Report, outcome: StudyOutcome) -> str:
         "report.html",
         report=report,
         bench=bench,
-        description=outcome.description,
         headline=prose.headline(bench),
         arms=arms,
         all_arms=arms_by_key(outcome),

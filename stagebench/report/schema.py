@@ -1,12 +1,15 @@
 """The format of report.json. `python -m stagebench.report.schema` prints it as the JSON Schema that ships."""
 
 import json
+import math
+from collections.abc import Mapping
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from stagebench.statistics import Comparison
+from stagebench.statistics import Comparison, mean_of
 from stagebench.statistics.sequential import Look
+from stagebench.statistics.summary import Values
 
 Config = dict[str, Any]
 
@@ -14,9 +17,34 @@ Config = dict[str, Any]
 class _Part(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _fit_for_json(cls, fields: Any) -> Any:
+        return _plain(fields)
+
     def to_dict(self) -> dict[str, Any]:
         """As in the file: an optional part that the study lacks is left out."""
-        return self.model_dump(mode="json", exclude_unset=True)
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+
+def _plain(value: Any) -> Any:
+    """What strict JSON can hold, so that no figure a study returns can cost it its report."""
+    if isinstance(value, _Part):
+        return value
+    if isinstance(value, Comparison | Look):
+        value = vars(value)
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {_plain(str(key)): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, int):
+        return value
+    # A file name that is not UTF-8 reaches Python with lone surrogates, which no file can hold.
+    return str(getattr(value, "__name__", value)).encode(errors="backslashreplace").decode()
 
 
 class SweepEntry(_Part):
@@ -25,6 +53,10 @@ class SweepEntry(_Part):
     cfg: Config
     mean: float | None
     per_seed: list[float | None]
+
+    @staticmethod
+    def of(cfg: Mapping[str, Any], values: Values) -> "SweepEntry":
+        return SweepEntry(cfg=dict(cfg), mean=mean_of(values), per_seed=list(values))
 
 
 class Results(_Part):

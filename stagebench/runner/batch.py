@@ -8,18 +8,18 @@ import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from rich.console import Group, RenderableType
+
 from stagebench.command import BAD_INPUT, INTERRUPTED, print_error
-from stagebench.runner import tables
-from stagebench.runner.dry_run import plan_study
+from stagebench.options import Options
+from stagebench.runner import cluster, printout
+from stagebench.runner.dry_run import plan_table
 from stagebench.runner.loading import Origin, locate
 from stagebench.runner.mistakes import blame
-from stagebench.runner.options import Options
 from stagebench.runner.preflight import check_device
-from stagebench.runner.reporting import Provenance
-from stagebench.runner.result import closing_table
+from stagebench.runner.provenance import Provenance, of_command
 from stagebench.runner.session import run_study
 from stagebench.runner.settings import Configured, configure, parse_assignments
-from stagebench.studies import NAMES
 from stagebench_kernels.errors import InputError
 
 
@@ -48,7 +48,10 @@ def prepare(arguments: Sequence[str], assignments: Sequence[str], options: Optio
             problems[cause] = cause if cause in problems else error  # a bad setting fails them all alike
             prepared.failed.append(origin.argument)
         else:
-            prepared.studies.append((origin, configured, _provenance(origin, configured, texts, options)))
+            assigned = {key: text for key, text in texts.items() if key in configured.keys}
+            prepared.studies.append(
+                (origin, configured, of_command(origin, assigned, configured.settings, options))
+            )
     for problem in problems.values():
         print_error(problem)
     if not prepared.failed:
@@ -62,35 +65,27 @@ def prepare(arguments: Sequence[str], assignments: Sequence[str], options: Optio
 
 def run_all(prepared: Prepared, options: Options, dry_run: bool) -> int:
     failed = list(prepared.failed)
-    plans, results = [], []
+    tables: list[RenderableType] = []
     status = 0
     on_ray = options.ray is not None and prepared.studies and not dry_run
     try:
-        with _cluster(options) if on_ray else contextlib.nullcontext():
+        # One connection for all studies, since each new one gets new workers, which import torch again.
+        with cluster.connected(options) if on_ray else contextlib.nullcontext():
             for origin, configured, provenance in prepared.studies:
                 with origin.importable(), _surviving(configured.study.name, failed):
                     if dry_run:
-                        plans.append(plan_study(configured.study, options))
+                        tables.append(plan_table(configured.study, options))
                     else:
-                        results.append(run_study(configured.study, options, provenance, origin.inputs))
+                        tables.append(run_study(configured.study, options, provenance))
     except KeyboardInterrupt:
         advice = "" if dry_run else ": the finished runs are saved, and --resume goes on from them"
         print(f"interrupted{advice}", file=sys.stderr)
         status = INTERRUPTED
-    if plans:
-        tables.show(tables.plan_table(plans))
-    if results:
-        tables.show(closing_table(results))
+    if tables:
+        printout.show(Group(*tables))
     if failed and len(prepared.studies) + len(prepared.failed) > 1:
         print(f"not done: {shlex.join(failed)}", file=sys.stderr)
     return status or (BAD_INPUT if failed else 0)
-
-
-def _cluster(options: Options) -> contextlib.AbstractContextManager[None]:
-    """One connection for all studies, since each new one gets new workers, which import torch again."""
-    from stagebench.runner.cluster import connected
-
-    return connected(options)
 
 
 @contextlib.contextmanager
@@ -110,20 +105,3 @@ def _check_keys(texts: Mapping[str, str], keys: list[str]) -> None:
         if key not in keys:
             hint = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(key, keys, n=1))
             raise InputError(f"unknown setting {key!r}; choose from {', '.join(keys)}.{hint}")
-
-
-def _provenance(
-    origin: Origin, configured: Configured, texts: Mapping[str, str], options: Options
-) -> Provenance:
-    """The command leaves out what cannot change the result: the folder, the threads, Ray and resuming."""
-    argument = f"./{origin.argument}" if origin.argument.startswith("-") else origin.argument
-    words = ["python", "-m", "stagebench.run", argument]
-    words += ["--compiled"] if options.engine == "compiled" else ["--engine", options.engine]
-    for flag in ("seeds", "protocol", "device"):
-        if getattr(options, flag) != getattr(Options, flag):
-            words += [f"--{flag}", str(getattr(options, flag))]
-    words += ["--controls"] * options.controls
-    for key, text in texts.items():
-        words += ["--set", f"{key}={text}"] * (key in configured.keys)
-    file = f"stagebench/studies/{origin.argument}.py" if origin.argument in NAMES else origin.argument
-    return Provenance(shlex.join(words), [file], configured.settings)

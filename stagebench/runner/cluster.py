@@ -1,4 +1,4 @@
-"""`--ray`: the same trainer, one run per task, on the workers of a Ray cluster.
+"""`--ray`: one run per task, on the workers of a Ray cluster.
 
 The study and its data travel by value, so a worker needs stagebench but none of the user's files.
 """
@@ -6,34 +6,28 @@ The study and its data travel by value, so a worker needs stagebench but none of
 import contextlib
 import dataclasses
 import functools
+import importlib
 import ipaddress
 import logging
 import os
+import pickle
 import socket
 import sys
 import uuid
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 from urllib.parse import urlsplit
 
-from stagebench import __version__
-from stagebench.runner.inputs import InputFile, Inputs, user_modules
-from stagebench.runner.jobs import Result, StudyJob
-from stagebench.runner.ledger import Execute
+from stagebench.options import Options
 from stagebench.runner.mistakes import blame
-from stagebench.runner.options import Options
-from stagebench.runner.trainer import Advance, StudyTrainer
+from stagebench.runner.runs import Result, StudyJob
+from stagebench.runner.saving.inputs import InputFile, Inputs, user_modules
+from stagebench.runner.worker import Advance, Execute, Finished, Worker
 from stagebench.tracks.track import Splits
+from stagebench.version import __version__
 from stagebench_kernels.errors import InputError
 from stagebench_kernels.resources import usable_cores
-
-try:
-    import ray
-    from ray import cloudpickle
-except ImportError:
-    raise InputError("--ray needs Ray: pip install ray") from None
 
 RETRIES = 10  # of a run whose worker died
 LOOPBACK = "127.0.0.1"
@@ -44,11 +38,36 @@ _PATIENCE_S = 5
 
 
 @contextlib.contextmanager
-def on_cluster(trainer: StudyTrainer, inputs: Inputs) -> Iterator[Execute]:
+def dispatching(worker: Worker, inputs: Inputs) -> Iterator[Execute]:
+    ray = _ray()
     with blame("cannot send the study to Ray's workers"):
-        packed = _packed(trainer)
-    with connected(trainer.options):
-        yield _Dispatcher(trainer, inputs, ray.put(packed)).execute
+        packed = _packed(worker)
+    with connected(worker.options):
+        task = ray.remote(num_cpus=1, max_retries=RETRIES)(_train_on_worker)
+        shipment = _Shipment(uuid.uuid4().hex, __version__, ray.put(packed))
+        sent = functools.cache(lambda seed: ray.put(worker.data(seed)))
+        by_seed = callable(worker.study.track.data)
+
+        def execute(jobs: Sequence[StudyJob], advance: Advance) -> Finished:
+            pending = {task.remote(shipment, job, sent(job.seed if by_seed else 0)): job for job in jobs}
+            try:
+                while pending:
+                    for finished in ray.wait(list(pending), timeout=_POLL_S)[0]:
+                        advance(1)
+                        yield pending.pop(finished), _received(finished, inputs)
+            finally:
+                for unfinished in pending:
+                    ray.cancel(unfinished, force=True)
+
+        yield execute
+
+
+def _ray() -> Any:
+    """Ray is optional, and slow to import."""
+    try:
+        return importlib.import_module("ray")
+    except ImportError:
+        raise InputError("--ray needs Ray: pip install ray") from None
 
 
 @contextlib.contextmanager
@@ -59,6 +78,8 @@ def loopback_only() -> Iterator[None]:
     dashboard and usage statistics off it starts the dashboard's server, which asks cloud metadata addresses
     where it is. No setting prevents that, so the server is not started; tasks do not need it.
     """
+    from unittest import mock
+
     from ray._private import node, ray_constants
 
     environment = {"RAY_USAGE_STATS_ENABLED": "0", ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
@@ -72,6 +93,7 @@ def loopback_only() -> Iterator[None]:
 
 @contextlib.contextmanager
 def connected(options: Options) -> Iterator[None]:
+    ray = _ray()
     if ray.is_initialized():  # the caller's session, which is theirs to end
         yield
         return
@@ -99,8 +121,8 @@ def _reach(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
         return ipaddress.ip_address(connection.getpeername()[0])
 
 
-def _packed(trainer: StudyTrainer) -> bytes:
-    study = trainer.study
+def _packed(worker: Worker) -> bytes:
+    study = worker.study
     # The data goes separately, seed by seed. The judge and the math check run here.
     study = dataclasses.replace(
         study,
@@ -108,9 +130,8 @@ def _packed(trainer: StudyTrainer) -> bytes:
         signature=study.signature and dataclasses.replace(study.signature, judge=_not_sent),
         math_check=None,
     )
-    options = dataclasses.replace(
-        trainer.options, threads=1, out=None, resume=False, trust_saved=False, ray=None
-    )
+    options = dataclasses.replace(worker.options, threads=1)
+    cloudpickle = _ray().cloudpickle
     registered = cloudpickle.list_registry_pickle_by_value()
     modules = {sys.modules[name] for name in user_modules() if sys.modules[name].__name__ not in registered}
     with contextlib.ExitStack() as stack:
@@ -125,48 +146,19 @@ def _not_sent(*arguments: Any) -> Any:
     raise RuntimeError("this part of the study stays on the driver")
 
 
-class _Dispatcher:
-    def __init__(self, trainer: StudyTrainer, inputs: Inputs, packed: Any) -> None:
-        self._task = ray.remote(num_cpus=1, max_retries=RETRIES)(_train_on_worker)
-        self._shipment = _Shipment(uuid.uuid4().hex, __version__, packed)
-        self._trainer = trainer
-        self._inputs = inputs
-        self._sent: dict[int | None, Any] = {}
-
-    def execute(
-        self, jobs: Sequence[StudyJob], advance: Advance
-    ) -> Generator[tuple[StudyJob, Result], None, None]:
-        pending = {self._task.remote(self._shipment, job, self._data(job.seed)): job for job in jobs}
-        try:
-            while pending:
-                for finished in ray.wait(list(pending), timeout=_POLL_S)[0]:
-                    advance(1)
-                    result, files = _received(finished)
-                    for file in files:  # by this machine's copy, which is what a resumption can check
-                        self._inputs.add(
-                            file.path if file.is_code else file.searched or file.path, file.is_code
-                        )
-                    yield pending.pop(finished), result
-        finally:
-            for unfinished in pending:
-                ray.cancel(unfinished, force=True)
-
-    def _data(self, seed: int) -> Any:
-        key = seed if callable(self._trainer.study.track.data) else None
-        if key not in self._sent:
-            self._sent[key] = ray.put(self._trainer.data(seed))
-        return self._sent[key]
-
-
-def _received(finished: Any) -> tuple[Result, list[InputFile]]:
+def _received(finished: Any, inputs: Inputs) -> Result:
+    ray = _ray()
     try:
-        return ray.get(finished)
+        result, files = ray.get(finished)
     except ray.exceptions.RayTaskError as error:
         cause = error.cause
         text = str(cause) if isinstance(cause, InputError) else f"{type(cause).__name__}: {cause}"
         raise InputError(f"on a Ray worker: {text}") from None
     except ray.exceptions.RayError as error:
         raise InputError(f"Ray gave up on a run; the finished ones are saved for --resume. {error}") from None
+    for file in files:  # by this machine's copy, which is what a resumption can check
+        inputs.add(file.path if file.is_code else file.searched or file.path, file.is_code)
+    return result
 
 
 @dataclasses.dataclass(frozen=True)
@@ -178,16 +170,16 @@ class _Shipment:
 
 def _train_on_worker(shipment: _Shipment, job: StudyJob, splits: Splits) -> tuple[Result, list[InputFile]]:
     """Also returns the files that the worker has used for the first time."""
-    trainer, inputs = _unpacked(shipment)
-    trainer.data = {job.seed: splits}.__getitem__
+    worker, inputs = _unpacked(shipment)
+    worker.data = {job.seed: splits}.__getitem__
     with inputs.watching():
-        [(_, result)] = trainer.execute([job], lambda share: None)
+        [(_, result)] = worker.execute([job], lambda share: None)
     return result, list(filter(None, inputs.take_news().values()))
 
 
 @functools.lru_cache(1)
-def _unpacked(shipment: _Shipment) -> tuple[StudyTrainer, Inputs]:
+def _unpacked(shipment: _Shipment) -> tuple[Worker, Inputs]:
     if shipment.version != __version__:
         raise InputError(f"it has stagebench {__version__}, and the driver has {shipment.version}")
-    study, options = cloudpickle.loads(ray.get(shipment.packed))
-    return StudyTrainer(study, options, _not_sent), Inputs(Path())
+    study, options = pickle.loads(_ray().get(shipment.packed))
+    return Worker(study, options), Inputs(Path())

@@ -12,11 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from stagebench.runner.data import DataOf
-from stagebench.runner.jobs import FIRST_TUNING_SEED, plain
 from stagebench.runner.mistakes import blame
-from stagebench.runner.randomness import seeded
-from stagebench.study import Arm, Study
+from stagebench.runner.runs import FIRST_TUNING_SEED, plain
+from stagebench.runner.seeding import DataOf, seeded
+from stagebench.spec import Arm, StudySpec
 from stagebench.training.broadcasts import MetricWatcher
 from stagebench.training.handle import Handle, Run
 from stagebench_kernels.errors import InputError
@@ -50,7 +49,7 @@ class Scored:
 class Evaluator:
     """Every model of a seed meets the same random draws."""
 
-    study: Study
+    study: StudySpec
     arm: Arm
     data: DataOf
     device: str

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from stagebench.study import Arm, Grid, Study
+from stagebench.spec import Arm, Grid, StudySpec
 from stagebench.training.recipe import check_rate, expand_grid
 
 COMMON_KEYS = ("lr", "wd", "clip")  # that every arm takes
@@ -13,11 +13,11 @@ EDGE_FACTOR = 3
 DOWN, UP = -1, 1
 
 
-def grid_of(study: Study, arm: Arm) -> Grid:
+def grid_of(study: StudySpec, arm: Arm) -> Grid:
     return {**study.grid, **arm.grid}
 
 
-def first_config(study: Study, arm: Arm) -> dict[str, Any]:
+def first_config(study: StudySpec, arm: Arm) -> dict[str, Any]:
     return expand_grid(grid_of(study, arm))[0]
 
 

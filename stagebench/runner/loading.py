@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from stagebench import studies
-from stagebench.runner.inputs import Inputs, namespace, user_modules
 from stagebench.runner.mistakes import blame
+from stagebench.runner.saving.inputs import Inputs, namespace, user_modules
 from stagebench.runner.settings import Definition
+from stagebench.spec import StudySpec
 from stagebench.studies import NAMES
-from stagebench.study import Study
 from stagebench_kernels.errors import InputError
 
 # Set while a study file's top level runs, where `study.run()` would train everything once too often.
@@ -31,10 +31,14 @@ class Origin:
     inputs: Inputs
     modules: dict[str, types.ModuleType] = field(default_factory=dict)
 
+    @property
+    def is_built_in(self) -> bool:
+        return self.argument in NAMES
+
     @contextlib.contextmanager
     def importable(self) -> Iterator[None]:
         """Inside the block, the file and the modules beside it can be imported, as in a script."""
-        if self.argument in NAMES:
+        if self.is_built_in:
             yield
             return
         known = set(sys.modules)
@@ -54,7 +58,7 @@ class Origin:
 
     def load(self) -> Definition:
         """Runs the file. Call it inside `importable`."""
-        if self.argument in NAMES:
+        if self.is_built_in:
             return importlib.import_module(f"stagebench.studies.{self.argument}").study
         module = types.ModuleType(f"study_file_{self.path.stem}".replace(".", "_"))
         module.__file__ = str(self.path)
@@ -71,21 +75,20 @@ class Origin:
 
     def _definition(self, module: types.ModuleType) -> Definition:
         named = getattr(module, "study", None)
-        if isinstance(named, Study) or callable(named):
+        if isinstance(named, StudySpec) or callable(named):
             return named
-        found = {value for value in vars(module).values() if isinstance(value, Study)}
+        found = {value for value in vars(module).values() if isinstance(value, StudySpec)}
         if len(found) != 1:
             raise InputError(f"{self.argument} must define `study`: a Study, or a function that returns one")
         return found.pop()
 
 
 def locate(argument: str) -> Origin:
-    if argument in NAMES:
-        path = Path(studies.__file__).with_name(f"{argument}.py")
-        return Origin(argument, path, Inputs(path.parent))
-    if not argument.endswith(".py"):
+    if argument not in NAMES and not argument.endswith(".py"):
         raise InputError(f"unknown study {argument!r}; choose from {', '.join(NAMES)}, or name a .py file")
-    path = Path(argument).absolute()
+    path = (
+        Path(studies.__file__).with_name(f"{argument}.py") if argument in NAMES else Path(argument).absolute()
+    )
     if not path.is_file():
         raise InputError(f"there is no file {argument}")
     return Origin(argument, path, Inputs(path.parent))

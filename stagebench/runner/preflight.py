@@ -5,14 +5,14 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from stagebench.runner.arms import source_of
-from stagebench.runner.data import make_data
-from stagebench.runner.digests import data_digest
 from stagebench.runner.grids import grid_of, probing_configs
+from stagebench.runner.inheritance import source_of
 from stagebench.runner.mistakes import StudyError
 from stagebench.runner.reporting import judged
-from stagebench.runner.trainer import StudyTrainer
-from stagebench.study import Arm
+from stagebench.runner.saving.digests import data_digest
+from stagebench.runner.seeding import make_data
+from stagebench.runner.worker import Worker
+from stagebench.spec import Arm
 from stagebench.training.handle import Run
 from stagebench.training.process import resolve_device
 from stagebench.training.recipe import Job, expand_grid
@@ -29,70 +29,70 @@ def check_device(device: str, engine: str) -> None:
     resolve_device(device)
 
 
-def check_study(trainer: StudyTrainer, arms: Sequence[Arm]) -> dict[str, Run]:
+def check_study(worker: Worker, arms: Sequence[Arm]) -> dict[str, Run]:
     """Returns the trial run of each arm and of its sources."""
-    study = trainer.study
-    if data_digest(make_data(study.track, SEED)) != data_digest(trainer.data(SEED)):
+    study = worker.study
+    if data_digest(make_data(study.track, SEED)) != data_digest(worker.data(SEED)):
         raise StudyError(
             f"track {study.track.name!r} gave other data when asked again for seed {SEED}, so the arms would "
             f"not be paired: draw from the seed, as in np.random.default_rng(seed)"
         )
     runs: dict[str, Run] = {}
     for arm in arms:
-        _try_arm(trainer, arm, runs)
+        _try_arm(worker, arm, runs)
     if study.signature is not None:
-        _try_signature(trainer, runs)
+        _try_signature(worker, runs)
     return runs
 
 
-def _try_arm(trainer: StudyTrainer, arm: Arm, runs: dict[str, Run]) -> Run:
+def _try_arm(worker: Worker, arm: Arm, runs: dict[str, Run]) -> Run:
     if arm.name not in runs:
-        source = source_of(trainer.study, arm)
+        source = source_of(worker.study, arm)
         if source is not None:
-            _try_arm(trainer, source, runs)
+            _try_arm(worker, source, runs)
         try:
-            run = _trial(trainer, arm, runs, whole=False)
+            run = _trial(worker, arm, runs, whole=False)
         except StudyError:
             if source is None:
                 raise
-            runs[source.name] = _trial(trainer, source, runs, whole=True)  # the arm may need a real one
-            run = _trial(trainer, arm, runs, whole=False)
+            runs[source.name] = _trial(worker, source, runs, whole=True)  # the arm may need a real one
+            run = _trial(worker, arm, runs, whole=False)
         if not run.diverged:
             for split in ("validation", "test"):
-                trainer.evaluator(arm).metric(run.evaluated, SEED, split, checked=True)
+                worker.evaluator(arm).metric(run.evaluated, SEED, split, checked=True)
         runs[arm.name] = run
     return runs[arm.name]
 
 
-def _trial(trainer: StudyTrainer, arm: Arm, runs: dict[str, Run], whole: bool) -> Run:
+def _trial(worker: Worker, arm: Arm, runs: dict[str, Run], whole: bool) -> Run:
     """One step, unless the whole run is wanted or the arm has a procedure, which cannot be cut short.
 
     It tries each value of the arm's own keywords, and returns the run of the first config.
     """
-    source = source_of(trainer.study, arm)
+    source = source_of(worker.study, arm)
     if source is not None and runs[source.name].diverged:
         return runs[source.name]
-    grid = grid_of(trainer.study, arm)
-    with trainer.blame(arm):
-        recipe = trainer.recipe(arm, {SEED: runs[source.name]} if source else None)
-        recipe.check(expand_grid(grid), columns=len(trainer.data(SEED).train))
+    grid = grid_of(worker.study, arm)
+    with worker.blame(arm):
+        recipe = worker.recipe(arm, {SEED: runs[source.name]} if source else None)
+        recipe.check(expand_grid(grid), columns=len(worker.data(SEED).train))
         if recipe.procedure is None and not whole:
             recipe = dataclasses.replace(recipe, procedure=operator.methodcaller("train", 1))
         jobs = [Job(config, SEED) for config in probing_configs(grid)[: 1 if whole else None]]
-        return dict(trainer.run_jobs(arm, recipe, jobs))[0]
+        return dict(worker.run_jobs(arm, recipe, jobs))[0]
 
 
-def _try_signature(trainer: StudyTrainer, runs: dict[str, Run]) -> None:
-    study = trainer.study
+def _try_signature(worker: Worker, runs: dict[str, Run]) -> None:
+    study = worker.study
     assert study.signature is not None
 
     def measured(arm: Arm) -> list[dict[str, Any]]:
         """Two equal seeds, or none if the trial diverged."""
-        measure, run = trainer.evaluator(arm).measure, runs[arm.name]
+        measure, run = worker.evaluator(arm).measure, runs[arm.name]
         try:
             return [] if run.diverged else [measure(run)] * 2
         except StudyError:  # perhaps only because one step is not a trained model
-            run = _trial(trainer, arm, runs, whole=True)
+            run = _trial(worker, arm, runs, whole=True)
             return [] if run.diverged else [measure(run)] * 2
 
     baseline = measured(study.baseline)

@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
+from stagebench.options import Options
 from stagebench.runner import grids
-from stagebench.runner.arms import source_of
-from stagebench.runner.jobs import FIRST_TUNING_SEED, Candidate, Result, StudyJob
-from stagebench.runner.options import Options
+from stagebench.runner.inheritance import source_of
+from stagebench.runner.runs import FIRST_TUNING_SEED, Candidate, Result, StudyJob
+from stagebench.spec import Arm, Grid, StudySpec
 from stagebench.statistics import LOOKS, Rule, best_index, is_clear, mean_of
 from stagebench.statistics.comparison import differences
 from stagebench.statistics.precision import half_width
-from stagebench.study import Arm, Grid, Study
 from stagebench.training.recipe import expand_grid
 
 TUNING_SEEDS = 4
@@ -57,11 +57,11 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Protocol:
-    study: Study
+    study: StudySpec
     options: Options
 
     @staticmethod
-    def of(study: Study, options: Options) -> "Protocol":
+    def of(study: StudySpec, options: Options) -> "Protocol":
         return Protocol(replace(study, protocol=options.protocol or study.protocol), options)
 
     @property

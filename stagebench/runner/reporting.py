@@ -1,59 +1,26 @@
 """Hands a study's evidence to the report: per-seed values, sweeps, curves, costs and the signature."""
 
 import platform
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import time
+from collections.abc import Iterable, Iterator
 from statistics import fmean
 from typing import Any
 
 import torch
 
 from stagebench.report import outcome
-from stagebench.runner.arms import erased_initialisation
-from stagebench.runner.data import DataOf
-from stagebench.runner.jobs import VERSIONS, Result, StudyJob, plain
+from stagebench.report.schema import MechanismSignature, SweepEntry
+from stagebench.runner.inheritance import erased_initialisation
+from stagebench.runner.ledger import Ledger
 from stagebench.runner.mistakes import blame
 from stagebench.runner.protocol import Evidence, Protocol, values_of
-from stagebench.runner.randomness import seeded
-from stagebench.study import Arm, Signature, Study
+from stagebench.runner.provenance import Provenance
+from stagebench.runner.runs import Result, plain
+from stagebench.runner.seeding import DataOf, seeded
+from stagebench.spec import Arm, Signature, StudySpec
 from stagebench_kernels.resources import usable_cores
 
 _SLOWEST_FIRST = ("eager", "vmap", "native")
-
-
-@dataclass(frozen=True)
-class Provenance:
-    """How a study was asked for."""
-
-    how_to_run: str
-    files: Sequence[str] = ()
-    settings: Mapping[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Effort:
-    """What it took, which varies between two runs of one command."""
-
-    results: Sequence[tuple[StudyJob, Result]]
-    reused: Sequence[Result]
-    wall_s: float
-    packages: Mapping[str, str] = field(default_factory=dict)  # the versions of those that the study names
-
-    def reused_from(self) -> list[dict[str, Any]]:
-        """The reused runs that were trained under other versions than today's, by those versions."""
-        current = {**self.packages, **VERSIONS}
-        counts: Counter[tuple[Any, bool]] = Counter()
-        for result in self.reused:
-            others = tuple(
-                (name, old) for name, old in result.versions.items() if current.get(name, old) != old
-            )
-            counts[others, result.trusted] += 1
-        return [
-            {"runs": runs, "versions": dict(versions), "trusted": trusted}
-            for (versions, trusted), runs in counts.items()
-            if versions
-        ]
 
 
 def study_outcome(
@@ -61,16 +28,15 @@ def study_outcome(
     evidence: Evidence,
     data: DataOf,
     provenance: Provenance,
-    effort: Effort,
-    math_check: Mapping[str, Any] | None,
+    ledger: Ledger,
+    math_check: dict[str, Any] | None,
 ) -> outcome.StudyOutcome:
     study, options = protocol.study, protocol.options
     seeds = range(len(evidence.compared[study.baseline.name]))
 
     def of_arm(arm: Arm) -> outcome.ArmOutcome:
-        return _arm_outcome(
-            study, arm, evidence, [r for job, r in effort.results if job.candidate.arm == arm.name]
-        )
+        runs = [result for job, result in ledger.results.values() if job.candidate.arm == arm.name]
+        return _arm_outcome(study, arm, evidence, runs)
 
     return outcome.StudyOutcome(
         name=study.name,
@@ -92,22 +58,22 @@ def study_outcome(
         ideas=[of_arm(arm) for arm in study.ideas],
         controls=[of_arm(arm) for arm in protocol.controls],
         runtime=outcome.RuntimeOutcome(
-            isa=", ".join(sorted({result.isa for _, result in effort.results})),
+            isa=", ".join(sorted({result.isa for _, result in ledger.results.values()})),
             threads=options.threads or usable_cores(),
-            wall_s=effort.wall_s,
-            versions={**effort.packages, **VERSIONS, "python": platform.python_version()},
+            wall_s=time.perf_counter() - ledger.started,
+            versions={**ledger.versions, "python": platform.python_version()},
             device=options.device,
             details={
-                "runs": len(effort.results),
-                "runs_reused": len(effort.reused),
-                "reused_from": effort.reused_from(),
+                "runs": len(ledger.results),
+                "runs_reused": len(ledger.reused),
+                "reused_from": ledger.reused_from(),
                 "ray": options.ray is not None,
             },
         ),
         how_to_run=provenance.how_to_run,
         math_check=math_check,
         constant_prediction=constant_prediction(study, data, seeds),
-        limitations=" ".join([study.limitations, *doubts(protocol, evidence), *reuse_notes(effort)]).strip(),
+        limitations=" ".join([study.limitations, *doubts(protocol, evidence), *reuse_notes(ledger)]).strip(),
         source_files=provenance.files,
     )
 
@@ -131,24 +97,24 @@ def doubts(protocol: Protocol, evidence: Evidence) -> Iterator[str]:
             )
 
 
-def reuse_notes(effort: Effort) -> Iterator[str]:
-    for group in effort.reused_from():
+def reuse_notes(ledger: Ledger) -> Iterator[str]:
+    for group in ledger.reused_from():
         versions = ", ".join(f"{name} {version}" for name, version in group["versions"].items())
         trust = ", on trust that the study's code and data are the same" * group["trusted"]
         yield (
-            f"{group['runs']} of the {len(effort.results)} runs were trained with other versions "
+            f"{group['runs']} of the {len(ledger.results)} runs were trained with other versions "
             f"({versions}) and reused{trust}. A fresh start may give other figures."
         )
 
 
-def checked_math(study: Study) -> dict[str, Any] | None:
+def checked_math(study: StudySpec) -> dict[str, Any] | None:
     if study.math_check is None:
         return None
     with blame("the math check", study.math_check), seeded(0, "math check"):
         return plain(study.math_check(), "what it returns")
 
 
-def constant_prediction(study: Study, data: DataOf, seeds: Iterable[int]) -> float | None:
+def constant_prediction(study: StudySpec, data: DataOf, seeds: Iterable[int]) -> float | None:
     constant = study.track.constant
     if constant is None or study.metric is not None:  # the track's figure is in the track's metric
         return None
@@ -156,21 +122,22 @@ def constant_prediction(study: Study, data: DataOf, seeds: Iterable[int]) -> flo
         return fmean(float(constant(data(seed))) for seed in seeds)
 
 
-def judged(signature: Signature, baseline: list[Any], idea: list[Any]) -> outcome.MeasuredSignature:
+def judged(signature: Signature, baseline: list[Any], idea: list[Any]) -> MechanismSignature:
     if not idea:
-        return outcome.MeasuredSignature(signature.prediction, {}, confirmed=False)
+        return MechanismSignature(prediction=signature.prediction, observed={}, confirmed=False)
     with blame("the signature's judge", signature.judge), seeded(0, "judge"):
         answer = signature.judge(baseline, idea)
         if not isinstance(answer, tuple) or len(answer) != 2:
             raise TypeError(
                 "it must return a pair: a dict of figures, and whether they confirm the prediction"
             )
-        return outcome.MeasuredSignature(
-            signature.prediction, plain(answer[0], "its figures"), bool(answer[1])
-        )
+        observed, confirmed = plain(answer[0], "its figures"), bool(answer[1])
+    return MechanismSignature(prediction=signature.prediction, observed=observed, confirmed=confirmed)
 
 
-def _arm_outcome(study: Study, arm: Arm, evidence: Evidence, all_runs: list[Result]) -> outcome.ArmOutcome:
+def _arm_outcome(
+    study: StudySpec, arm: Arm, evidence: Evidence, all_runs: list[Result]
+) -> outcome.ArmOutcome:
     sweep, compared = evidence.sweeps[arm.name], evidence.compared[arm.name]
     slowest = min(compared, key=lambda result: _SLOWEST_FIRST.index(result.engine))
     signature = None
@@ -182,8 +149,8 @@ def _arm_outcome(study: Study, arm: Arm, evidence: Evidence, all_runs: list[Resu
         signature = judged(study.signature, [a for a, _ in whole], [b for _, b in whole])
     return outcome.ArmOutcome(
         name=arm.name,
-        best_cfg=sweep.best.config,
-        sweep=[outcome.Trial(candidate.config, values_of(results)) for candidate, results in sweep.trials],
+        best_cfg=dict(sweep.best.config),
+        sweep=[SweepEntry.of(candidate.config, values_of(results)) for candidate, results in sweep.trials],
         per_seed=values_of(compared),
         engine=slowest.engine,
         engine_note=slowest.engine_note,

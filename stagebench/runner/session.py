@@ -2,43 +2,62 @@
 
 import contextlib
 import functools
-import shlex
-import sys
-import time
+import html
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from stagebench.options import Options
 from stagebench.report.build import build_report
 from stagebench.report.files import write_index, write_report
-from stagebench.runner.data import data_of
-from stagebench.runner.inputs import Inputs
-from stagebench.runner.ledger import Execute, ResultLedger
+from stagebench.report.outcome import StudyOutcome
+from stagebench.report.page import report_page
+from stagebench.report.schema import Report
+from stagebench.runner import cluster, printout, reporting
+from stagebench.runner.ledger import Ledger
 from stagebench.runner.loading import LOADING
-from stagebench.runner.options import Options
 from stagebench.runner.preflight import check_device, check_study
+from stagebench.runner.progress import Display
 from stagebench.runner.protocol import Protocol
-from stagebench.runner.reporting import (
-    Effort,
-    Provenance,
-    checked_math,
-    constant_prediction,
-    doubts,
-    reuse_notes,
-    study_outcome,
-)
-from stagebench.runner.result import StudyResult
-from stagebench.runner.saved import SavedRuns
-from stagebench.runner.store import Store, writing
-from stagebench.runner.terminal import Display
-from stagebench.runner.trainer import StudyTrainer
-from stagebench.study import Study
+from stagebench.runner.provenance import Provenance, of_call
+from stagebench.runner.saving.resumption import SavedRuns
+from stagebench.runner.saving.store import Store, writing
+from stagebench.runner.worker import Execute, Worker
+from stagebench.spec import StudySpec
 from stagebench_kernels.errors import InputError
 
 
-def run_study(
-    study: Study, options: Options, provenance: Provenance, inputs: Inputs, quiet: bool = False
-) -> StudyResult:
-    started = time.perf_counter()
+@dataclass(eq=False)
+class StudyResult:
+    """A finished study. It prints as the closing table, and a notebook shows it as the HTML report."""
+
+    _outcome: StudyOutcome
+    _report: Report
+    folder: Path | None  # of the report's files, if they were written
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """The contents of report.json."""
+        return self._report.to_dict()
+
+    @property
+    def verdict(self) -> str:
+        """`helps`, `harms`, `no_effect` or `inconclusive`, for the first idea."""
+        return self._report.practical_verdict
+
+    def __rich__(self) -> printout.RenderableType:
+        return printout.closing_table(self._report, self.folder)
+
+    def __repr__(self) -> str:
+        return printout.as_text(self)
+
+    def _repr_html_(self) -> str:
+        # In a frame, so that the page's styles and the notebook's leave each other alone.
+        page = html.escape(report_page(self._report, self._outcome))
+        return f'<iframe sandbox srcdoc="{page}" style="width: 100%; height: 48rem; border: 0"></iframe>'
+
+
+def run_study(study: StudySpec, options: Options, provenance: Provenance, quiet: bool = False) -> StudyResult:
     check_device(options.device, options.engine)
     protocol = Protocol.of(study, options)
     study = protocol.study
@@ -46,63 +65,46 @@ def run_study(
     display = Display(study.name, quiet)
     if options.controls and not study.controls:
         display.say("this study has no controls to run")
-    trainer = StudyTrainer(study, options, data_of(study.track), display.say)
+    worker, ledger, saved = Worker(study, options, display.say), Ledger(display), None
     with contextlib.ExitStack() as stack:
-        saved = None
         if folder is not None:
             store = stack.enter_context(contextlib.closing(Store(folder)))
             settings = _settings(protocol, provenance)
-            saved = SavedRuns(store, study, settings, inputs, trainer.data, display)
+            saved = ledger.saved = SavedRuns(store, study, settings, provenance.inputs, worker.data, display)
             if options.resume:
                 saved.resume(options.trust_saved)
-        ledger = ResultLedger(display, saved)
         if saved is None or not saved.is_resumed or options.controls:
-            check_study(trainer, [*protocol.main_arms, *protocol.controls])
-        math_check = checked_math(study)
-        constant_prediction(study, trainer.data, [0])
-        execute = stack.enter_context(_executor(trainer, inputs))
-        if saved is not None:
-            if not saved.is_resumed:
-                saved.start()
-            stack.callback(saved.finish)
+            check_study(worker, [*protocol.main_arms, *protocol.controls])
+        math_check = reporting.checked_math(study)
+        reporting.constant_prediction(study, worker.data, [0])
+        execute: Execute = worker.execute
+        if options.ray is not None:
+            execute = stack.enter_context(cluster.dispatching(worker, provenance.inputs))
+        if saved is not None:  # only now, so that a study that fails its checks moves nothing
+            stack.enter_context(saved.in_use())
 
         with display.showing(sum(protocol.planned_runs().values())):
             evidence = protocol.carry_out(functools.partial(ledger.obtain, execute=execute))
 
-        seconds = time.perf_counter() - started
-        effort = Effort(
-            list(ledger.results.values()), ledger.reused, seconds, saved.packages if saved else {}
-        )
-        for doubt in (*doubts(protocol, evidence), *reuse_notes(effort)):
+        for doubt in (*reporting.doubts(protocol, evidence), *reporting.reuse_notes(ledger)):
             display.mention(doubt)
-        outcome = study_outcome(protocol, evidence, trainer.data, provenance, effort, math_check)
+        outcome = reporting.study_outcome(protocol, evidence, worker.data, provenance, ledger, math_check)
         if folder is None:
             return StudyResult(outcome, build_report(outcome), None)
         with writing(folder):
-            for draft in folder.glob(".*report.*.tmp"):  # of a process that was killed while it wrote
-                draft.unlink()
             report = write_report(outcome, folder)
             write_index(folder.parent)
         return StudyResult(outcome, report, folder)
 
 
-def run_from_python(study: Study, options: Options, quiet: bool) -> StudyResult:
+def run_from_python(study: StudySpec, options: Options, quiet: bool) -> StudyResult:
     if LOADING.get():
         raise InputError(
             'the command runs the study itself: put this call under `if __name__ == "__main__":`'
         )
-    script = getattr(sys.modules.get("__main__"), "__file__", None)
-    if script is not None and sys.modules["__main__"].__spec__ is None:
-        provenance = Provenance(shlex.join(["python", *sys.argv]), [sys.argv[0]])
-    else:
-        chosen = ("engine", "seeds", "protocol", "controls", "device")
-        arguments = [
-            f"{key}={value!r}" for key in chosen if (value := getattr(options, key)) != getattr(Options, key)
-        ]
-        provenance = Provenance(f"study.run({', '.join(arguments)})")
-    inputs = Inputs(Path(script).parent if script else Path())
-    with contextlib.nullcontext() if options.out is None else inputs.watching():
-        return run_study(study, options, provenance, inputs, quiet)
+    provenance = of_call(options)
+    with contextlib.nullcontext() if options.out is None else provenance.inputs.watching():
+        return run_study(study, options, provenance, quiet)
 
 
 def _settings(protocol: Protocol, provenance: Provenance) -> dict[str, Any]:
@@ -113,11 +115,3 @@ def _settings(protocol: Protocol, provenance: Provenance) -> dict[str, Any]:
     own = {key: getattr(study, key) for key in ("epochs", "batch_size", "margin", "protocol")}
     machine = {"engine": protocol.options.engine, "device": protocol.options.device}
     return {**provenance.settings, **grids, **own, **machine, "higher_is_better": study.prefers_higher}
-
-
-def _executor(trainer: StudyTrainer, inputs: Inputs) -> contextlib.AbstractContextManager[Execute]:
-    if trainer.options.ray is None:
-        return contextlib.nullcontext(trainer.execute)
-    from stagebench.runner.cluster import on_cluster
-
-    return on_cluster(trainer, inputs)

@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from stagebench.runner.grids import COMMON_KEYS
-from stagebench.study import Arm, Study
+from stagebench.spec import Arm, StudySpec
 from stagebench_kernels.errors import InputError
 
-Definition = Study | Callable[..., Study]
+Definition = StudySpec | Callable[..., StudySpec]
 
 _FIELDS = ("epochs", "batch_size", "margin")
 _WORDS = {"true": True, "false": False, "none": None}
@@ -20,7 +20,7 @@ _KINDS = {bool: "true or false", int: "a whole number", float: "a finite number"
 
 @dataclasses.dataclass(frozen=True)
 class Configured:
-    study: Study
+    study: StudySpec
     settings: dict[str, Any]  # the keywords of the study's function and of its data's, with their values
     keys: list[str]  # all that `--set` can change here
 
@@ -37,9 +37,9 @@ def parse_assignments(assignments: Sequence[str]) -> dict[str, str]:
 
 def configure(definition: Definition, texts: Mapping[str, str]) -> Configured:
     """The study with those of `texts` applied that it knows."""
-    own = {} if isinstance(definition, Study) else _changed(_defaults(definition), texts)
-    study = definition if isinstance(definition, Study) else definition(**own)
-    if not isinstance(study, Study):
+    own = {} if isinstance(definition, StudySpec) else _changed(_defaults(definition), texts)
+    study = definition if isinstance(definition, StudySpec) else definition(**own)
+    if not isinstance(study, StudySpec):
         raise InputError(f"the function `study` must return a Study, not a {type(study).__name__}")
     texts = {key: text for key, text in texts.items() if key not in own}
 

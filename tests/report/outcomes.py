@@ -6,12 +6,11 @@ from stagebench.report.outcome import (
     ArmOutcome,
     Costs,
     Curves,
-    MeasuredSignature,
     ProtocolOutcome,
     RuntimeOutcome,
     StudyOutcome,
-    Trial,
 )
+from stagebench.report.schema import MechanismSignature, SweepEntry
 from stagebench.statistics import Rule
 
 
@@ -22,7 +21,7 @@ def arm(name, level, n=8, seed=0, **changes):
     fields = {
         "best_cfg": {"lr": 0.003},
         "sweep": [
-            Trial({"lr": lr}, level * factor * rng.normal(1, 0.01, 4))
+            SweepEntry.of({"lr": lr}, level * factor * rng.normal(1, 0.01, 4))
             for lr, factor in ((0.001, 1.3), (0.003, 1.0), (0.01, 1.6))
         ],
         "per_seed": (level * rng.normal(1, 0.05, n)).tolist(),
@@ -35,7 +34,11 @@ def arm(name, level, n=8, seed=0, **changes):
 
 def outcome(n=8, protocol="strict", auto_seeds=False, **changes):
     """A clear win with nothing to warn about."""
-    signature = MeasuredSignature("Fewer dead units.", {"dead": np.float32(0.25), "each": np.arange(3)}, True)
+    signature = MechanismSignature(
+        prediction="Fewer dead units.",
+        observed={"dead": np.float32(0.25), "each": np.arange(3)},
+        confirmed=True,
+    )
     fields = {
         "name": "gelu",
         "track": "table",

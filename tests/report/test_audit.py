@@ -9,7 +9,8 @@ import pytest
 from stagebench import audit
 from stagebench.findings import audit_report
 from stagebench.report.build import build_report
-from stagebench.report.outcome import Costs, Trial
+from stagebench.report.outcome import Costs
+from stagebench.report.schema import SweepEntry
 from stagebench.statistics import Rule
 from tests.report.outcomes import arm, full_outcome, outcome
 from tests.statistics.references import REFERENCES
@@ -97,7 +98,7 @@ def test_the_spelling_with_results_inside_the_sweep():
     assert codes(report) == ["grid_edge"]
 
 
-FLAT = [Trial({"lr": lr}, [mean]) for lr, mean in ((0.001, 0.91), (0.003, 0.9), (0.01, 0.92))]
+FLAT = [SweepEntry.of({"lr": lr}, [mean]) for lr, mean in ((0.001, 0.91), (0.003, 0.9), (0.01, 0.92))]
 
 
 @pytest.mark.parametrize(

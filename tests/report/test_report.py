@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from stagebench.findings.fields import ERROR_CODES
 from stagebench.report.build import FILES, build_report
 from stagebench.report.files import write_index, write_report
-from stagebench.report.outcome import Curves, MeasuredSignature, RuntimeOutcome, Trial
+from stagebench.report.outcome import Curves, RuntimeOutcome
 from stagebench.report.page import report_page
-from stagebench.report.schema import json_schema
+from stagebench.report.schema import MechanismSignature, SweepEntry, json_schema
 from tests.report.outcomes import arm, full_outcome, outcome
 
 SCHEMA = json.loads(files("stagebench.report").joinpath("report.schema.json").read_text())
@@ -80,7 +80,7 @@ def test_ideas_and_controls_are_two_corrected_families():
 
 
 def test_a_diverged_run_is_null_and_lowers_the_confidence(tmp_path):
-    signature = MeasuredSignature("", {"gain": math.inf}, False)
+    signature = MechanismSignature(prediction="", observed={"gain": math.inf}, confirmed=False)
     write_report(
         outcome(ideas=[arm("gelu", 0.3, per_seed=[math.nan] + [0.1] * 7, signature=signature)]), tmp_path
     )
@@ -133,13 +133,11 @@ def test_users_text_stays_text(tmp_path):
         text,
         0.3,
         best_cfg=cfg,
-        sweep=[Trial(cfg, [1.0])],
+        sweep=[SweepEntry.of(cfg, [1.0])],
         engine_note=text,
-        signature=MeasuredSignature(text, {text: [text]}, True),
+        signature=MechanismSignature(prediction=text, observed={text: [text]}, confirmed=True),
     )
-    fields = dict.fromkeys(
-        ("name", "track", "model", "metric", "how_to_run", "description", "limitations"), text
-    )
+    fields = dict.fromkeys(("name", "track", "model", "metric", "how_to_run", "limitations"), text)
     write_report(outcome(ideas=[idea], **fields), tmp_path / "a #1")
     for page in (tmp_path / "a #1" / "report.html", write_index(tmp_path)):
         html = page.read_text(encoding="utf-8")
@@ -169,7 +167,7 @@ def test_any_values_give_a_consistent_report_and_charts_inside_their_frames(firs
             1,
             per_seed=values,
             best_cfg={"lr": lr},
-            sweep=[Trial({"lr": lr}, values[:2])],
+            sweep=[SweepEntry.of({"lr": lr}, values[:2])],
             curves=curves,
         )
 

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stagebench import Arm
+from stagebench.options import Options
 from stagebench.runner import grids
-from stagebench.runner.jobs import FIRST_TUNING_SEED, Result
-from stagebench.runner.options import Options
 from stagebench.runner.protocol import Protocol
 from stagebench.runner.reporting import doubts
+from stagebench.runner.runs import FIRST_TUNING_SEED, Result
 from tests.runner.tiny import mse, tiny_study
 
 RATES = [0.001, 0.003, 0.01]

@@ -11,7 +11,7 @@ import pytest
 
 from bench.kills import kills, running
 from stagebench.run import main
-from stagebench.runner.store import Store
+from stagebench.runner.saving.store import Store
 from tests.runner.tiny import read_report, without_runtime, write_study
 
 

@@ -17,7 +17,7 @@ import pytest
 
 from stagebench import InputError, __version__, audit
 from stagebench.run import main
-from stagebench.runner.jobs import VERSIONS
+from stagebench.runner.runs import VERSIONS
 from tests.runner.tiny import bench_of, read_report, tiny_study, without_runtime, write_study
 
 RELEASED = Path(__file__).with_name("released")

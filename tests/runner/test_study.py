@@ -11,8 +11,8 @@ from torch import nn
 
 import stagebench
 from stagebench import Arm, InputError, Signature, Splits, Study, Track, train
-from stagebench.runner.arms import copy_initial_values
-from stagebench.runner.data import make_data
+from stagebench.runner.inheritance import copy_initial_values
+from stagebench.runner.seeding import make_data
 from tests.runner.tiny import bench_of, mlp, mse, tiny_study
 
 
@@ -335,4 +335,4 @@ def test_type_checkers_see_every_public_name():
     nodes = ast.walk(ast.parse(Path(stagebench.__file__).read_text()))
     imports = [node for node in nodes if isinstance(node, ast.ImportFrom)]
     seen = {name.asname: node.module for node in imports for name in node.names if name.asname}
-    assert seen == stagebench._EXPORTS
+    assert seen == stagebench._EXPORTS | {"__version__": "stagebench.version"}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stagebench import __version__
+from stagebench.version import __version__
 from stagebench_kernels.errors import InputError
 
 # The strict protocol tunes on seeds from here on, which no comparison reaches.

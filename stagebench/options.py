@@ -28,7 +28,7 @@ class Options:
         check_choice("engine", self.engine, ENGINES)
         check_choice("device", self.device, DEVICES)
         if self.protocol is not None:
-            check_protocol(self.protocol)
+            check_choice("protocol", self.protocol, PROTOCOLS)
         if self.seeds != "auto" and (type(self.seeds) is not int or not 1 <= self.seeds <= MOST_SEEDS):
             raise InputError(f"seeds takes a whole number from 1 to {MOST_SEEDS} or auto, not {self.seeds!r}")
         if self.threads is not None:
@@ -40,6 +40,6 @@ class Options:
         if self.ray is not None and self.device != "cpu":
             raise InputError("Ray workers train on their CPUs: leave out either the device or Ray")
 
-
-def check_protocol(protocol: str) -> None:
-    check_choice("protocol", protocol, PROTOCOLS)
+    def chosen(self, *names: str) -> dict[str, object]:
+        """Those of the named options that are not at their default."""
+        return {name: getattr(self, name) for name in names if getattr(self, name) != getattr(Options, name)}

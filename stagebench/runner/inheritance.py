@@ -6,12 +6,12 @@ import math
 import torch
 from torch import nn
 
-from stagebench.study import Arm, Study
+from stagebench.spec import Arm, StudySpec
 
 _INHERITED = ("model", "loss", "optimizer", "groups", "schedule", "after_step", "procedure", "source")
 
 
-def completed(study: Study, arm: Arm) -> Arm:
+def completed(study: StudySpec, arm: Arm) -> Arm:
     """The arm with nothing left out that the baseline or the track can supply."""
     inherited = {part: getattr(study.baseline, part) for part in _INHERITED if getattr(arm, part) is None}
     if _precedes_baseline(study, arm):  # the baseline's training leans on this arm, so it is no pattern
@@ -22,11 +22,11 @@ def completed(study: Study, arm: Arm) -> Arm:
     return dataclasses.replace(arm, loss=arm.loss or study.track.loss, optimizer=arm.optimizer or "adam")
 
 
-def source_of(study: Study, arm: Arm) -> Arm | None:
+def source_of(study: StudySpec, arm: Arm) -> Arm | None:
     return arm.source or (None if _precedes_baseline(study, arm) else study.baseline.source)
 
 
-def _precedes_baseline(study: Study, arm: Arm) -> bool:
+def _precedes_baseline(study: StudySpec, arm: Arm) -> bool:
     source = study.baseline.source
     while source is not None and source is not arm:
         source = source.source

@@ -15,12 +15,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stagebench import studies
 from stagebench_kernels import source
 
-_BUILT_IN_STUDIES = os.path.join(os.path.dirname(studies.__file__), "")
+_RUNNER = Path(__file__).parents[1]
+_BUILT_IN_STUDIES = os.path.join(_RUNNER.with_name("studies"), "")
 # What is opened under these is not opened by the study, whoever called them.
-_NOT_THE_STUDY = ("<frozen importlib", linecache.__file__, os.path.join(os.path.dirname(__file__), ""))
+_NOT_THE_STUDY = ("<frozen importlib", linecache.__file__, os.path.join(_RUNNER, ""))
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/etc/")
 _WRITING = os.O_WRONLY | os.O_TRUNC | os.O_APPEND
 

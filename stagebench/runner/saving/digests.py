@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stagebench.runner.inputs import is_study_code, namespace, nested_code
+from stagebench.runner.saving.inputs import is_study_code, namespace, nested_code
 from stagebench.tracks.track import Splits
 from stagebench_kernels.attention import Pattern
 

@@ -3,21 +3,22 @@
 The versions of stagebench and of other packages are no part of what a study is. Each run keeps its own.
 """
 
+import contextlib
 import dataclasses
 import json
 import os
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from stagebench.runner.data import DataOf
-from stagebench.runner.digests import References, data_digest
-from stagebench.runner.inputs import InputFile, Inputs, combined, namespace, user_modules
-from stagebench.runner.jobs import Result, StudyJob
-from stagebench.runner.store import FACTS, RUNS, Store
-from stagebench.runner.terminal import Display
-from stagebench.study import Study
+from stagebench.runner.progress import Display
+from stagebench.runner.runs import Result, StudyJob
+from stagebench.runner.saving.digests import References, data_digest
+from stagebench.runner.saving.inputs import InputFile, Inputs, combined, namespace, user_modules
+from stagebench.runner.saving.store import FACTS, RUNS, Store
+from stagebench.runner.seeding import DataOf
+from stagebench.spec import StudySpec
 from stagebench_kernels.errors import InputError
 
 _DATA, _FILE = "data of seed ", "file "
@@ -30,7 +31,7 @@ class SavedRuns:
     def __init__(
         self,
         store: Store,
-        study: Study,
+        study: StudySpec,
         settings: Mapping[str, Any],
         inputs: Inputs,
         data: DataOf,
@@ -88,7 +89,19 @@ class SavedRuns:
             self._states = list(dict.fromkeys([facts["values"][0], *self._states]))
             self.is_resumed = True
 
-    def start(self) -> None:
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Runs may be added inside the block."""
+        if not self.is_resumed:
+            self._start()
+        try:
+            yield
+        finally:
+            if self._facts["source"] is None:
+                # A notebook goes on from the values as training left them, such as a counter or a cache.
+                self._store.write({"values": [*self._states, _references(self._study).digest]}, {})
+
+    def _start(self) -> None:
         """Begins a new file, with the runs that were taken over from an earlier format, if any."""
         if count := self._store.count():
             out = self._store.set_aside()
@@ -102,11 +115,6 @@ class SavedRuns:
         """A run is saved together with the files and the data that it may have used."""
         result = dataclasses.replace(result, versions=self.packages | result.versions)
         self._store.write(self._news({job.seed}), {job.key: vars(result)})
-
-    def finish(self) -> None:
-        """A notebook goes on from the values as training left them, such as a counter or a cache."""
-        if self._facts["source"] is None:
-            self._store.write({"values": [*self._states, _references(self._study).digest]}, {})
 
     def _news(self, seeds: set[int]) -> dict[str, Any]:
         facts: dict[str, Any] = {f"{_DATA}{s}": data_digest(self._data(s)) for s in seeds - self._digested}
@@ -148,7 +156,7 @@ class SavedRuns:
         return f"{' and '.join(changes)} changed{where}" if changes else ""
 
 
-def _references(study: Study) -> References:
+def _references(study: StudySpec) -> References:
     """The data function is left out, since what it returns is digested."""
     measure = study.signature and study.signature.measure
     roots: list[Any] = [study.track.loss, study.track.metric, study.metric, measure]

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from stagebench.runner.arms import completed, copy_initial_values, erased_initialisation
-from stagebench.runner.data import DataOf
+from stagebench.options import Options
 from stagebench.runner.evaluation import Evaluator, Scored
 from stagebench.runner.grids import grid_of
-from stagebench.runner.jobs import VERSIONS, Candidate, Result, StudyJob
+from stagebench.runner.inheritance import completed, copy_initial_values, erased_initialisation
 from stagebench.runner.mistakes import blame
-from stagebench.runner.options import Options
-from stagebench.study import Arm, Study
+from stagebench.runner.runs import VERSIONS, Candidate, Result, StudyJob
+from stagebench.runner.seeding import data_of
+from stagebench.spec import Arm, StudySpec
 from stagebench.training import recipe as recipes
 from stagebench.training.admission import Findings
 from stagebench.training.handle import Run
@@ -28,14 +28,16 @@ from stagebench_kernels import _native
 from stagebench_kernels.errors import InputError
 
 Advance = Callable[[float], None]
+Finished = Generator[tuple[StudyJob, Result], None, None]
+# Trains the jobs, calls `advance` with each share of a run done, and yields results as they come.
+Execute = Callable[[Sequence[StudyJob], Advance], Finished]
 Sources = Mapping[int, Run]  # by seed
 
 
 @dataclass
-class StudyTrainer:
-    study: Study
+class Worker:
+    study: StudySpec
     options: Options
-    data: DataOf
     announce: Callable[[str], None] = lambda line: None
     # Sources are trained again rather than loaded: a saved run holds no model.
     _sources: dict[str, Scored] = field(default_factory=dict)
@@ -44,11 +46,10 @@ class StudyTrainer:
     _erased: set[tuple[str, int, str]] = field(default_factory=set)  # arm, seed and config
 
     def __post_init__(self) -> None:
+        self.data = data_of(self.study.track)
         self.arms = {arm.name: completed(self.study, arm) for arm in self.study.arms}
 
-    def execute(
-        self, jobs: Sequence[StudyJob], advance: Advance
-    ) -> Generator[tuple[StudyJob, Result], None, None]:
+    def execute(self, jobs: Sequence[StudyJob], advance: Advance) -> Finished:
         with contextlib.closing(self._train(jobs, advance, as_sources=False)) as finished:
             for job, scored in finished:
                 yield job, self._result(job, scored)
@@ -133,7 +134,7 @@ class StudyTrainer:
     def _train(
         self, jobs: Sequence[StudyJob], advance: Advance | None, as_sources: bool
     ) -> Generator[tuple[StudyJob, Scored], None, None]:
-        for group in grouped(jobs):
+        for group in _grouped(jobs):
             arm = self.arms[group[0].candidate.arm]
             sources = self._trained_sources(group[0].candidate.source, {job.seed for job in group})
             for job in group:
@@ -194,7 +195,7 @@ class StudyTrainer:
         )
 
 
-def grouped(jobs: Sequence[StudyJob]) -> list[list[StudyJob]]:
+def _grouped(jobs: Sequence[StudyJob]) -> list[list[StudyJob]]:
     """Jobs that one recipe serves: those of one arm and one source."""
     groups: dict[str, list[StudyJob]] = {}
     for job in jobs:
