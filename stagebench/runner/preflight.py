@@ -79,7 +79,8 @@ def _trial(worker: Worker, arm: Arm, runs: dict[str, Run], whole: bool) -> Run:
         if recipe.procedure is None and not whole:
             recipe = dataclasses.replace(recipe, procedure=operator.methodcaller("train", 1))
         jobs = [Job(config, SEED) for config in probing_configs(grid)[: 1 if whole else None]]
-        return dict(worker.run_jobs(arm, recipe, jobs))[0]
+        # So few runs may get another engine than the study's will, so that is no news.
+        return dict(worker.run_jobs(arm, recipe, jobs, announce=lambda line: None))[0]
 
 
 def _try_signature(worker: Worker, runs: dict[str, Run]) -> None:

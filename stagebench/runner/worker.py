@@ -103,10 +103,10 @@ class Worker:
         }
 
     def run_jobs(
-        self, arm: Arm, recipe: recipes.Recipe, jobs: Sequence[recipes.Job], advance: Advance | None = None
+        self, arm: Arm, recipe: recipes.Recipe, jobs: Sequence[recipes.Job], **overrides: Any
     ) -> Generator[tuple[int, Run], None, None]:
         findings = self._findings.setdefault(arm.name, Findings())
-        return run_jobs(recipe, jobs, progress=advance, findings=findings, **self.engine_options(arm))
+        return run_jobs(recipe, jobs, findings=findings, **self.engine_options(arm) | overrides)
 
     def blame(self, arm: Arm) -> contextlib.AbstractContextManager[None]:
         """The engines report the user's mistakes as InputErrors. Any other error is ours."""
@@ -149,7 +149,7 @@ class Worker:
                 if any(evaluator.watches(job.seed) for job in group):
                     recipe = dataclasses.replace(recipe, observe=evaluator.observe)
                 pairs = [recipes.Job(job.candidate.config, job.seed) for job in group]
-                runs = self.run_jobs(arm, recipe, pairs, advance)
+                runs = self.run_jobs(arm, recipe, pairs, progress=advance)
                 with contextlib.closing(runs):
                     for index, run in runs:
                         yield group[index], evaluator.score(run)
