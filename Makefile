@@ -6,13 +6,17 @@ PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest -q
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run test lint types bench bench-once bench-check bench-baseline sanitize test-neon test-sixteen-lanes release-check
+.PHONY: run test test-libraries lint types bench bench-once bench-check bench-baseline sanitize test-neon test-sixteen-lanes release-check
 
 run: $(INSTALLED)
 	$(BIN)/python -m stagebench.run --compiled
 
 test: .venv/dev
 	OMP_NUM_THREADS=1 $(PYTEST) -n 2 --dist loadfile
+
+# Unchanged models and optimisers from public packages.
+test-libraries: .venv/libraries
+	OMP_NUM_THREADS=1 $(PYTEST) -n 2 --dist loadfile tests/libraries
 
 lint: types
 	$(BIN)/ruff check .
@@ -74,12 +78,16 @@ $(INSTALLED): pyproject.toml setup.py constraints.txt CMakeLists.txt $(CXX_SOURC
 	$(PIP_INSTALL) --editable .
 	touch $@
 
-# These two leave the package alone, since installing an extra would build it again.
+# These leave the package alone, since installing an extra would build it again.
 .venv/dev: $(INSTALLED)
 	$(PIP_INSTALL) "pip>=25.1"
 	$(PIP_INSTALL) --group dev
 	touch $@
 
-.venv/bench: .venv/dev
+.venv/libraries: .venv/dev
+	$(PIP_INSTALL) --group libraries
+	touch $@
+
+.venv/bench: .venv/libraries
 	$(PIP_INSTALL) jax
 	touch $@

@@ -6,15 +6,19 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
+import greenlet
 import pytest
 
 from bench import main_job
 from bench.models import GAIN_SPARSE, REFERENCE
 from bench.peers import loops
 from bench.throughput import run_count, share_of_peak, steps_to_last
+from stagebench import run
+from stagebench.training.replay import Replay
 
 MLP = REFERENCE["MLP"]
 
@@ -74,3 +78,29 @@ def test_the_main_job(race, tmp_path):
     race.record("the main job: share of time outside the kernels", native["outside"], at_most=0.15)
     race.record("the main job: share of core time outside the kernels", native["outside_per_core"])
     race.note("the main job: seconds", native["wall_s"])
+
+
+def test_the_audits_share_of_the_main_job(race, tmp_path, monkeypatch):
+    """Its whole time counts, although the kernels go on meanwhile on the other threads."""
+    spans, depth = [], Counter()
+
+    def timed(method):
+        def call(*arguments):
+            start, task = time.perf_counter(), greenlet.getcurrent()
+            depth[task] += 1
+            try:
+                return method(*arguments)
+            finally:
+                depth[task] -= 1
+                spans.append(0 if depth[task] else time.perf_counter() - start)
+
+        return call
+
+    for name in ("at_start", "at_end", "checkpoint", "confirm_divergence"):
+        monkeypatch.setattr(Replay, name, timed(getattr(Replay, name)))
+    size = [] if race.timed else ["joint_missingness", "--seeds", "2", "--set", "epochs=2"]
+    seconds = race(
+        {"job": lambda: run.main([*size, "--compiled", "--out", str(tmp_path)])}, rounds=1, warm_up=False
+    )
+    assert spans
+    race.record("the main job: share of time in PyTorch's audit", sum(spans) / seconds["job"], at_most=0.03)

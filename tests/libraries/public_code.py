@@ -1,6 +1,7 @@
 """Tiny models and optimisers from public packages, unchanged. The tests' study files import this too."""
 
 import importlib
+import sys
 from collections import namedtuple
 from importlib import metadata
 
@@ -13,7 +14,8 @@ Case = namedtuple("Case", "make_model data loss engine")
 
 def import_torchvision():
     """One built for CUDA finds none of its own operators beside a CPU torch, and then fails on these two."""
-    if "+cpu" in torch.__version__ and "+cpu" not in metadata.version("torchvision"):
+    mismatched = "+cpu" in torch.__version__ and "+cpu" not in metadata.version("torchvision")
+    if mismatched and "torchvision" not in sys.modules:
         for name in ("nms", "qnms"):
             torch.library.define(f"torchvision::{name}", "(Tensor dets, Tensor scores, float iou) -> Tensor")
     importlib.import_module("torchvision")
@@ -21,7 +23,7 @@ def import_torchvision():
 
 import_torchvision()
 
-import timm  # noqa: E402
+import timm.optim  # noqa: E402
 import torch_geometric.nn as geometric  # noqa: E402
 import transformers  # noqa: E402
 import x_transformers  # noqa: E402
@@ -87,21 +89,21 @@ _VIT = {"img_size": 16, "patch_size": 8, "embed_dim": 16, "depth": 1}
 _GRAPH = (torch.arange(ROWS), LABELS)
 _NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 
-# `engine` is the fastest that takes it, which `compiled` may pass over where a stack would not pay.
+# `engine` is what `compiled` picks for two runs.
 MODELS = {
     "llama": Case(llama, (TOKENS,), own_loss, "eager"),
     "gpt2": Case(lambda: causal("gpt2", **_NO_DROPOUT), (TOKENS,), own_loss, "eager"),
-    "bert": Case(bert, (TOKENS, LABELS), lambda model, x, y: model(x, labels=y).loss, "eager"),
-    "vit": Case(vision("vit_tiny_patch16_224", **_VIT, num_heads=2), (IMAGES, LABELS), classify, "vmap"),
+    "bert": Case(bert, (TOKENS, LABELS), lambda model, x, y: model(x, labels=y).loss, "native"),
+    "vit": Case(vision("vit_tiny_patch16_224", **_VIT, num_heads=2), (IMAGES, LABELS), classify, "eager"),
     "convnext": Case(
         vision("convnext_atto", depths=(1, 1, 1, 1), dims=(8, 8, 8, 8), patch_size=1),
         (IMAGES, LABELS),
         classify,
-        "vmap",
+        "eager",
     ),
-    "gcn": Case(lambda: geometric.GCN(5, 8, 2, 3), _GRAPH, classify_nodes, "vmap"),
-    "cached gcn": Case(cached_gcn, _GRAPH, classify_nodes, "vmap"),
-    "gat": Case(lambda: geometric.GAT(5, 8, 2, 3), _GRAPH, classify_nodes, "vmap"),
+    "gcn": Case(lambda: geometric.GCN(5, 8, 2, 3), _GRAPH, classify_nodes, "eager"),
+    "cached gcn": Case(cached_gcn, _GRAPH, classify_nodes, "eager"),
+    "gat": Case(lambda: geometric.GAT(5, 8, 2, 3), _GRAPH, classify_nodes, "eager"),
     "geometric linear": Case(lambda: geometric.Linear(5, 3), (NODES, LABELS), classify, "native"),
     "decoder": Case(decoder, (TOKENS,), next_token, "native"),
     "rotary decoder": Case(
