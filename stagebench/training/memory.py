@@ -62,6 +62,14 @@ class Memory:
             per_row = (sizes[1] - sizes[0]) // (_SAMPLE_ROWS // 2)
             self.require(state, sizes[1] + per_row * (rows - _SAMPLE_ROWS))
 
+    def require_weights(self, trained_bytes: int) -> None:
+        """Before the optimiser's state is allocated."""
+        if _COPIES_OF_A_WEIGHT * trained_bytes > self.available:
+            raise InputError(
+                f"training this model needs at least {_size(_COPIES_OF_A_WEIGHT * trained_bytes)} of memory, "
+                f"and {_size(self.available)} is available"
+            )
+
     @contextmanager
     def watching_construction(self) -> Iterator[None]:
         """A layer registers its weights before it fills them, and so before they take any memory."""
@@ -72,10 +80,7 @@ class Memory:
             if type(parameter) is torch.nn.Parameter and parameter.layout is torch.strided:
                 total += parameter.nbytes
             if total > self.available:
-                raise InputError(
-                    f"training this model needs at least {_size(_COPIES_OF_A_WEIGHT * total)} of memory, "
-                    f"and {_size(self.available)} is available"
-                )
+                self.require_weights(total)
 
         with torch.nn.modules.module.register_module_parameter_registration_hook(count):
             yield

@@ -61,6 +61,7 @@ class Starter:
             with self._memory.watching_construction() if watch else nullcontext():
                 model = call_with(recipe.make_model, offered)
             model = self._own(check_model(model), data)
+        self._memory.require_weights(sum(each.nbytes for each in model.parameters() if each.requires_grad))
         if recipe.initialise is not None:
             before = capture(self._device)
             recipe.initialise(model, job)

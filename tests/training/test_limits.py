@@ -139,11 +139,12 @@ def wide():
     ("options", "message"),
     [
         ({"make_model": lambda: nn.Linear(10_000, 10_000)}, "needs at least 1.6 GB of memory, and 100 MB"),
+        ({"make_model": lambda: nn.Linear(4, 2_000_000)}, "needs at least 160 MB of memory, and 100 MB"),
         ({"make_model": wide, "data": table(10**6), "batch_size": 10**6}, "needs about 160 GB.* 100 MB is"),
         ({"make_model": wide, "seeds": range(1000)}, "560 MB for the results of 1000 finished runs"),
         ({"epochs": 10**11}, "needs about 9.6 TB"),
     ],
-    ids=["weights", "activations", "results", "steps"],
+    ids=["weights", "moments", "activations", "results", "steps"],
 )
 def test_a_job_that_cannot_fit_is_refused_with_the_estimate(engine, options, message, monkeypatch):
     monkeypatch.setattr(resources, "available_memory", lambda: 10**8)

@@ -24,7 +24,14 @@ def assert_matches_the_loop(build, engines, **options):
     assert [run.engine for run in runs] == 2 * [engines]
 
 
-class Touchy(dict):
+class Aloof(type):
+    def __eq__(cls, other):
+        raise AssertionError("compared")
+
+    __hash__ = type.__hash__
+
+
+class Touchy(dict, metaclass=Aloof):
     """As a lazy registry or a proxy: any look inside it has consequences."""
 
     def refuse(self, *arguments):
@@ -37,7 +44,7 @@ class Touchy(dict):
         return {"tanh": nn.Tanh, "gain": 2.0}[name]
 
 
-REGISTRY = Touchy(unused=[])
+REGISTRY = Touchy(unused=[], lazy=nn.UninitializedParameter())
 
 
 def test_no_method_of_a_foreign_object_is_called_to_look_inside_it(engine):

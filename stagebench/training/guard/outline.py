@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stagebench.training.guard.access import PLAIN, bases_of
+from stagebench.training.guard.access import PLAIN
 from stagebench.training.guard.reach import Holder, is_library_class
 from stagebench.training.guard.snapshot import Snapshot
 from stagebench.training.state import RunState
@@ -61,17 +61,17 @@ def _token(value: Any, position: dict[int, int]) -> Hashable:
 def _kind(value: Any, described: bool) -> Hashable:
     cls: Any = type(value)
     if issubclass(cls, torch.Tensor):
-        return value.shape, value.dtype, value.requires_grad
+        return (value.shape, value.dtype, value.requires_grad) if described else None  # else it is lazy
     if issubclass(cls, np.ndarray):
         return value.shape, value.dtype
     if issubclass(cls, Pattern):
         return value.shape, value.pair_count
     if cls is types.FunctionType:
         return value.__code__
-    if cls in (types.BuiltinMethodType, types.MethodWrapperType):
+    if issubclass(cls, types.BuiltinMethodType | types.MethodWrapperType):
         return value.__name__
     # A class made inside make_model is new for each run, and its contents describe it.
-    if type in bases_of(cls) and not is_library_class(value):
+    if type.__subclasscheck__(type, cls) and not is_library_class(value):
         return value.__qualname__
     if described:
         return cls if is_library_class(cls) else cls.__qualname__

@@ -35,7 +35,17 @@ from stagebench_kernels.attention.pattern import Pattern
 from stagebench_kernels.source import LIBRARY, USER, origin
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
-_ENDS = (Pattern, enum.Enum, logging.Logger, np.generic, torch.jit.ScriptFunction, torch.dtype, torch.device)
+_ENDS = (
+    Pattern,
+    enum.Enum,
+    logging.Logger,
+    np.generic,
+    torch.nn.UninitializedParameter,
+    torch.nn.UninitializedBuffer,
+    torch.jit.ScriptFunction,
+    torch.dtype,
+    torch.device,
+)
 _MUTABLE = frozenset({dict, OrderedDict, list, set})
 _FILELESS = frozenset({*sys.builtin_module_names, "torch", "numpy"})
 _MOST_HOLDERS = 50_000
@@ -283,15 +293,15 @@ class Foreseen(Reach):
 @functools.lru_cache(maxsize=4096)
 def _visitor(cls: type) -> Callable[[Reach, Any], None]:
     """Chosen by the class alone: even `isinstance` would ask the object."""
-    bases = bases_of(cls)
-    if base := next((base for base in CONTAINERS if base in bases), None):
+    if base := next((base for base in CONTAINERS if issubclass(cls, base)), None):
         return functools.partial(Reach._visit_container, access=CONTAINERS[base])
-    if wrapper := next((base for base in _WRAPPERS if base in bases), None):
+    if wrapper := next((base for base in _WRAPPERS if issubclass(cls, base)), None):
         return functools.partial(
             Reach._visit_wrapper, parts=[vars(wrapper)[name] for name in _WRAPPERS[wrapper]]
         )
-    methods = {name for base in bases if base is not torch.Tensor for name in class_dict(base)}
-    visitors: list[tuple[Iterable[type], Callable[[Reach, Any], None]]] = [
+    methods = {name for base in bases_of(cls) if base is not torch.Tensor for name in class_dict(base)}
+    visitors: list[tuple[tuple[type, ...], Callable[[Reach, Any], None]]] = [
+        (_ENDS, lambda reach, value: None),
         # A tensor that only wraps others has no memory of its own.
         (
             (torch.Tensor, np.ndarray),
@@ -303,10 +313,9 @@ def _visitor(cls: type) -> Callable[[Reach, Any], None]:
         ((weakref.ref,), Reach._visit_reference),
         (_GENERATORS, Reach._visit_generator),
         ((Opaque,), Reach._visit_opaque),
-        (_ENDS, lambda reach, value: None),
     ]
     default = Reach._visit_opaque if "__next__" in methods else Reach._visit_object
-    return next((visit for kinds, visit in visitors if any(kind in bases for kind in kinds)), default)
+    return next((visit for kinds, visit in visitors if issubclass(cls, kinds)), default)
 
 
 def _title(value: Any) -> str:
