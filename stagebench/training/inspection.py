@@ -82,7 +82,8 @@ class _Watcher(TorchFunctionMode):
             return args[position] if position < len(args) else kwargs.get(keyword, default)
 
         self._check_shapes(name.strip("_"), argument)
-        self._note_obstacle(name)
+        if func is not torch.autograd.grad:  # which can be recorded, unlike reading `.grad`
+            self._note_obstacle(name)
         result = func(*args, **kwargs)
         self._note_lookup(name, argument, result)
         first = result[0] if isinstance(result, tuple) and result else result

@@ -51,6 +51,21 @@ def test_minus_infinity_does_not_spread_backwards_through_cumsum():
     assert_trains_like_the_loop(make_model, (x, y), epochs=1)
 
 
+INFINITIES = {
+    "huber": lambda h: F.huber_loss(h, torch.zeros_like(h), reduction="none").clamp(max=3),
+    "prelu": lambda h: F.prelu(h, h[0, :1].tanh()).clamp(max=3),
+    "clamp": lambda h: (h - h * 2).clamp(min=-3).exp().nan_to_num(),
+}
+
+
+@pytest.mark.parametrize("name", INFINITIES)
+def test_a_branch_that_is_not_taken_leaks_no_nan(name):
+    x, y = table(400)
+    x[123, 2] = 99.0
+    make_model = with_head(lambda h, x: INFINITIES[name](h + torch.where(x == 99.0, torch.inf, 0.0)))
+    assert_trains_like_the_loop(make_model, (x, y), epochs=1)
+
+
 KINKS = {
     "clamp from below": lambda w: w.clamp(min=0),
     "clamp from above": lambda w: w.clamp(-1, 0),
@@ -106,6 +121,20 @@ def test_a_huge_input_that_the_loop_survives(norm):
     assert_trains_like_the_loop(with_head(lambda h, _: norm(h)), (x, y), epochs=1)
 
 
+def test_a_learned_target_of_zero_in_kl_div_diverges_if_the_loop_does():
+    x, y = table(400)
+    x[123, 2] = 99.0
+
+    def loss(model, x, y):
+        target = model(x.tanh()).masked_fill(x[:, 1:3] == 99.0, -torch.inf).softmax(1)
+        return F.kl_div(y.log_softmax(1), target, reduction="batchmean")
+
+    (run,) = short(mlp, (x, y), loss, engine="native", epochs=1)
+    _, losses = loop(mlp, (x, y), loss, epochs=1)
+    assert run.diverged == math.isnan(losses[-1])
+    assert_losses(run.losses, losses[: len(run.losses)])
+
+
 def test_a_last_batch_of_one_row_leaves_empty_slices():
     assert_trains_like_the_loop(with_head(lambda h, _: h * torch.cat([h[1:], h[:1]])), table(41))
 
@@ -147,6 +176,16 @@ def test_a_counter_keeps_counting_past_2_to_the_24():
         return model
 
     assert_trains_like_the_loop(make_model, table(41))
+
+
+def test_a_variance_overflow_that_pytorch_may_survive_gives_the_loops_result():
+    x, y = table(400)
+    x[123, 0] = 1e20
+    make_model = lambda: nn.Sequential(nn.Linear(4, 16), nn.LayerNorm(16), nn.Linear(16, 2))  # noqa: E731
+    (run,) = short(make_model, (x, y), epochs=1)
+    _, losses = loop(make_model, (x, y), epochs=1)
+    assert run.diverged == math.isnan(losses[-1])
+    assert_losses(run.losses, losses[: len(run.losses)])
 
 
 def test_a_cast_to_integers_in_a_config_that_explodes():

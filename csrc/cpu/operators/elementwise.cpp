@@ -30,41 +30,43 @@ STAGEBENCH_INLINE Vec silu_slope(Vec x) {
   return s * (1.0f + x * (1.0f - s));
 }
 
-#define EACH_FUNCTION(X)                     \
-  X(copy, a)                                 \
-  X(neg, -a)                                 \
-  X(abs, abs(a))                             \
-  X(sign, truth(a > 0.0f) - truth(a < 0.0f)) \
-  X(floor, floor(a))                         \
-  X(round, round(a))                         \
-  X(sqrt, sqrt(a))                           \
-  X(exp, exp(a))                             \
-  X(expm1, expm1(a))                         \
-  X(log, log(a))                             \
-  X(log1p, log1p(a))                         \
-  X(sin, sin(a))                             \
-  X(cos, cos(a))                             \
-  X(tanh, tanh(a))                           \
-  X(sigmoid, sigmoid(a))                     \
-  X(erf, erf(a))                             \
-  X(relu, at_least(Vec{}, a))                \
-  X(gelu, gelu(a))                           \
-  X(gelu_slope, gelu_slope(a))               \
-  X(silu, a* sigmoid(a))                     \
-  X(silu_slope, silu_slope(a))               \
-  X(add, a + b)                              \
-  X(sub, a - b)                              \
-  X(mul, a* b)                               \
-  X(div, a / b)                              \
-  X(pow, power(a, b))                        \
-  X(minimum, b != b ? b : at_most(b, a))     \
-  X(maximum, b != b ? b : at_least(b, a))    \
-  X(lt, truth(a < b))                        \
-  X(le, truth(a <= b))                       \
-  X(eq, truth(a == b))                       \
-  X(ne, truth(a != b))                       \
-  X(gate, b <= 0.0f ? Vec{} : a)             \
-  X(where, a != 0.0f ? b : c)                \
+#define EACH_FUNCTION(X)                                  \
+  X(copy, a)                                              \
+  X(neg, -a)                                              \
+  X(abs, abs(a))                                          \
+  X(sign, truth(a > 0.0f) - truth(a < 0.0f))              \
+  X(floor, floor(a))                                      \
+  X(round, round(a))                                      \
+  X(sqrt, sqrt(a))                                        \
+  X(exp, exp(a))                                          \
+  X(expm1, expm1(a))                                      \
+  X(log, log(a))                                          \
+  X(log1p, log1p(a))                                      \
+  X(sin, sin(a))                                          \
+  X(cos, cos(a))                                          \
+  X(tanh, tanh(a))                                        \
+  X(sigmoid, sigmoid(a))                                  \
+  X(log_sigmoid, at_most(Vec{}, a) - log1p(exp(-abs(a)))) \
+  X(erf, erf(a))                                          \
+  X(relu, at_least(Vec{}, a))                             \
+  X(gelu, gelu(a))                                        \
+  X(gelu_slope, gelu_slope(a))                            \
+  X(silu, a* sigmoid(a))                                  \
+  X(silu_slope, silu_slope(a))                            \
+  X(add, a + b)                                           \
+  X(elu, a > 0.0f ? a : b * expm1(a))                     \
+  X(sub, a - b)                                           \
+  X(mul, a* b)                                            \
+  X(div, a / b)                                           \
+  X(pow, power(a, b))                                     \
+  X(minimum, b != b ? b : at_most(b, a))                  \
+  X(maximum, b != b ? b : at_least(b, a))                 \
+  X(lt, truth(a < b))                                     \
+  X(le, truth(a <= b))                                    \
+  X(eq, truth(a == b))                                    \
+  X(ne, truth(a != b))                                    \
+  X(gate, b <= 0.0f ? Vec{} : a)                          \
+  X(where, a != 0.0f ? b : c)                             \
   X(bce, (b - 1.0f) * at_least(splat(-100.0f), log1p(-a)) - b * at_least(splat(-100.0f), log(a)))
 
 #define ENUMERATE(name, formula) k_##name,

@@ -20,7 +20,7 @@ def _share(g: Any, ahead: Any, behind: Any) -> Any:
 
 def _by_base(g: Any, y: Any, base: Any, exponent: Any) -> Any:
     if not isinstance(exponent, Value):
-        return g * (exponent * base.apply("pow", exponent - 1.0)) if exponent else g.zeros()
+        return g * (exponent * base.apply("pow", exponent - 1.0)) if exponent else _flat(g)
     return exponent.apply("eq", 0.0).where(0.0, g * (exponent * base.apply("pow", exponent - 1.0)))
 
 
@@ -39,8 +39,13 @@ def _silu_curvature(g: Any, y: Any, x: Any) -> Any:
     return g * s * (1.0 - s) * (2.0 + x * (1.0 - 2.0 * s))
 
 
+def _elu_slope(g: Any, y: Any, x: Any, alpha: float) -> Any:
+    """As in autograd, it has no curvature at zero."""
+    return (x > 0.0).where(g, g * alpha * (x >= 0.0).where(0.0, x).apply("exp"))
+
+
 def _flat(g: Any, *_: Any) -> Any:
-    return g.zeros()
+    return g.restrided((0,), (1,))  # an empty gradient counts as zero, and costs nothing
 
 
 # For each argument: gradient(g, result, *arguments).
@@ -60,6 +65,7 @@ _DERIVATIVES: dict[str, tuple[Callable[..., Any] | None, ...]] = {
     "cos": (lambda g, y, x: -g * x.apply("sin"),),
     "tanh": (lambda g, y, x: g * (1.0 - y * y),),
     "sigmoid": (lambda g, y, x: g * (1.0 - y) * y,),
+    "log_sigmoid": (lambda g, y, x: g * (-x).apply("sigmoid"),),
     "erf": (lambda g, y, x: g * (2 / math.sqrt(math.pi)) * (-x * x).apply("exp"),),
     "relu": (lambda g, y, x: g.apply("gate", y),),
     "gelu": (lambda g, y, x: g * x.apply("gelu_slope"),),
@@ -74,6 +80,7 @@ _DERIVATIVES: dict[str, tuple[Callable[..., Any] | None, ...]] = {
         lambda g, y, x, target: g * ((-x).apply("log1p") - x.apply("log")),
     ),
     "add": (lambda g, y, a, b: g, lambda g, y, a, b: g),
+    "elu": (_elu_slope, None),
     "sub": (lambda g, y, a, b: g, lambda g, y, a, b: -g),
     "mul": (lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
     "div": (lambda g, y, a, b: g / b, lambda g, y, a, b: -g * (y / b)),

@@ -37,6 +37,7 @@ VIEWS = (
 )
 # Our layouts need not be PyTorch's, so a `view` that it allows may need a copy here.
 FORGIVING: dict[Any, Callable[..., Tensor]] = {Tensor.view: Tensor.reshape, Tensor.view_as: Tensor.reshape_as}
+REQUIRES_GRAD = frozenset({Tensor.requires_grad_, vars(torch._C.TensorBase)["requires_grad"].__set__})
 READS_VALUES = _functions(
     "item tolist numpy __bool__ __float__ __int__ __index__ __array__ __format__ __repr__"
 )

@@ -12,6 +12,7 @@ from ...errors import Unsupported
 from ...source import user_line
 from ..ir.graph import FLOAT
 from ..ops.value import Value
+from ..passes.differentiate import append_gradients
 from . import calls
 from .lowering import RULES, Rule, Updated
 from .lowering.arithmetic import cast
@@ -31,6 +32,9 @@ class Recorder(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if not args and "input" in kwargs:
             args = (kwargs.pop("input"),)
+        if kwargs.get("requires_grad") and func not in calls.REQUIRES_GRAD:
+            made = self.__torch_function__(func, types, args, kwargs | {"requires_grad": False})
+            return self.__torch_function__(Tensor.requires_grad_, types, (made,))
         # A further tensor, as in full_like(x, x.mean()), is there for its value.
         if func in calls.METADATA and not list(calls.tensors_in((*args[1:], *kwargs.values()))):
             return self._made_here(func(*args, **kwargs), ())
@@ -50,6 +54,13 @@ class Recorder(TorchFunctionMode):
 
     def _record(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensors = list(calls.tensors_in((args, tuple(kwargs.values()))))
+        for tensor in tensors:
+            self.stand_ins.adopt(tensor)
+        if func in calls.REQUIRES_GRAD and all((*args[1:], *kwargs.values())):
+            self.stand_ins.make_leaf(args[0])
+            return args[0] if func == Tensor.requires_grad_ else None
+        if func is torch.autograd.grad:
+            return self._gradients(*args, **kwargs)
         rule = RULES.get(func)
         in_place = bool(kwargs.get("inplace")) or calls.writes_first_argument(func)
         target = kwargs.get("out") if not in_place else args[0]
@@ -67,6 +78,23 @@ class Recorder(TorchFunctionMode):
             reads = func in calls.READS_VALUES
             raise NotImplementedError("Python reads a value that varies" if reads else "no native operator")
         return self._lower(func, rule, args, kwargs, in_place)
+
+    def _gradients(self, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> Any:
+        """torch.autograd.grad, which has made tuples of the first two."""
+        self._require_ordinary_autograd()
+        if options.get("is_grads_batched"):
+            raise NotImplementedError("the argument `is_grads_batched`")
+        again, first_new = bool(options.get("create_graph")), len(self.builder.buffers)
+        wanted = list(map(self.stand_ins.target_of, inputs))
+        given = [grad_outputs] if isinstance(grad_outputs, Tensor) else grad_outputs or [None] * len(outputs)
+        self.builder.tracking = again
+        pairs = zip(*self._lift(torch.autograd.grad, (outputs, given)), strict=True)
+        seeds = [(y.view, g or self.builder.full(y.shape, 1.0)) for y, g in pairs if y.tracked]
+        found = append_gradients(self.builder, seeds, wanted, again)
+        # PyTorch has run this step, so where it must give a gradient and none flows, it gave zeros.
+        if options.get("materialize_grads") or not options.get("allow_unused"):
+            found = [g or self.builder.full(x.shape, 0.0) for g, x in zip(found, wanted, strict=True)]
+        return self._expose(tuple([g and g.apply("copy") for g in found]), first_new)
 
     def _require_ordinary_autograd(self) -> None:
         if not torch._C._is_fwd_grad_enabled():

@@ -4,66 +4,15 @@ What varies from step to step is an uninitialised stand-in with its value's stri
 their storage, so views and in-place writes alias as they do in PyTorch. Any other tensor is a constant.
 """
 
-from dataclasses import dataclass
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from ..ir.graph import FLOAT
-from ..ir.strides import Shape, View, dense_strides
-from ..ops.movement import Mosaic, assemble
+from ..ir.strides import View
+from ..ops.movement import Mosaic
 from ..ops.value import Builder, Value
-
-
-@dataclass
-class _Storage:
-    contents: Value  # any whole view of its latest buffer
-    keepalive: Tensor  # or another storage could take its address
-    trained: bool = False
-    pending: Mosaic | None = None  # parts that were written since
-    # Empty, but depends on all that was written. In autograd a part that is not read gets zeros, not None.
-    link: Value | None = None
-
-    @property
-    def tracked(self) -> bool:
-        return (self.link or self.contents).tracked
-
-    def _linked(self, size: int, base: Value | None, parts: list[Any]) -> Value:
-        builder = self.contents.builder
-        with builder.grad_mode(True):  # the writes are recorded late, under whatever mode reads them
-            links = [((0, (0,), (1,)), self.link)] if self.link else []
-            return assemble(builder, size, self.contents.dtype, base, parts + links)
-
-    def settle(self) -> None:
-        """Puts the pending parts into a new buffer."""
-        if self.pending:
-            size = self.contents.size
-            self.contents = self._linked(
-                size, self.contents.restrided((size,), (1,)), list(self.pending.parts.items())
-            )
-            self.pending = self.link = None
-
-    def read(self, offset: int, shape: Shape, strides: Shape) -> Value:
-        """A part comes from where it was written, so that `out[:, t]` does not copy all of `out`."""
-        if self.pending and 0 not in shape:
-            view = View(self.contents.view.buffer, offset, shape, strides)
-            if part := self.contents.viewing(view) if self.pending.misses(view) else self.pending.get(view):
-                return self._linked(part.size, None, [((0, shape, dense_strides(shape)), part)]).reshape(
-                    *shape
-                )
-        self.settle()
-        return self.contents.viewing(View(self.contents.view.buffer, offset, shape, strides))
-
-    def write(self, view: View, part: Value) -> None:
-        if 0 not in view.shape and not (self.pending and self.pending.put(view, part)):
-            self.settle()
-            self.pending = Mosaic(self.contents.size)
-            self.pending.put(view, part)
-        self.pending = self.pending or Mosaic(self.contents.size)
-        nothing = [((0, (0,), (1,)), each.restrided((0,), (1,))) for each in (self.contents, part)]
-        self.link = self._linked(0, None, nothing)
+from .storage import Storage
 
 
 def address(tensor: Tensor) -> int:
@@ -80,17 +29,30 @@ def require_ordinary(tensor: Tensor) -> None:
         raise NotImplementedError("the result of a custom autograd.Function or a backward hook")
 
 
+def _flat(tensor: Tensor) -> Tensor:
+    """Its whole storage."""
+    return tensor.detach().as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
+
+
 class StandIns:
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self.made_here: dict[int, Tensor] = {}  # constants that the step itself creates, by address
         self.written: dict[int, Tensor] = {}  # tensors from before the step that it writes to
-        self._storages: dict[int, _Storage] = {}
-        self._detached: dict[int, Tensor] = {}
+        self._storages: dict[int, Storage] = {}
+        # These three go by the id of a tensor, which `_bases` or a storage keeps alive.
+        self._bases: dict[int, tuple[Tensor, Tensor]] = {}  # each view, with what it was taken from
+        self._detached: set[int] = set()
+        self._leaves: dict[
+            int, Storage
+        ] = {}  # after `requires_grad_`, autograd parts a tensor from its aliases
         self._constants: dict[tuple[int, int], Value] = {}
 
+    def _storage(self, tensor: Tensor) -> Storage | None:
+        return self._leaves.get(id(tensor)) or self._storages.get(address(tensor))
+
     def varies(self, tensor: Tensor) -> bool:
-        return address(tensor) in self._storages
+        return address(tensor) in self._storages or id(tensor) in self._leaves
 
     def keep(self, tensor: Tensor, trained: bool) -> Value:
         """Makes a parameter, or a buffer that the step updates, a resident."""
@@ -102,7 +64,7 @@ class StandIns:
             raise NotImplementedError(f"a parameter or buffer in {tensor.dtype}")
         value = self.builder.resident(tensor)
         value.tracked = trained and tensor.requires_grad
-        self._storages[address(tensor)] = _Storage(value, tensor, trained)
+        self._storages[address(tensor)] = Storage(value, tensor, "a parameter is changed in place" * trained)
         return value
 
     def stand_in(self, value: Value) -> Tensor:
@@ -111,22 +73,28 @@ class StandIns:
         tensor = torch.empty_strided(
             value.shape, value.view.strides, dtype=value.dtype, requires_grad=value.tracked
         )
-        self._storages[address(tensor)] = _Storage(value, tensor)
+        self._storages[address(tensor)] = Storage(value, tensor)
         return tensor
 
     def note_view(self, view: Tensor, base: Tensor, detached: bool) -> None:
-        if view is not base and (detached or id(base) in self._detached):
-            self._detached[id(view)] = view
+        if view is not base:
+            self._bases[id(view)] = view, base
+            if detached or id(base) in self._detached:
+                self._detached.add(id(view))
+            if id(base) in self._leaves:
+                self._leaves[id(view)] = self._leaves[id(base)]
 
     def value_of(self, tensor: Tensor) -> Value:
         require_ordinary(tensor)
-        storage = self._storages.get(address(tensor))
+        storage = self._storage(tensor)
         if storage is None:
             known = self._constant(tensor)
             value = known.viewing(known.view)
         else:
-            value = storage.read(int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
+            value = storage.read(tensor)
             value.tracked = value.tracked and id(tensor) not in self._detached
+            if value.tracked and self.builder.tracking:
+                storage.readers.append(tensor)
         value.origin = tensor
         return value
 
@@ -139,35 +107,78 @@ class StandIns:
                 tensor.detach().clone() if address(tensor) in self.made_here else tensor
             )
             value.origin = tensor  # keeps its id from being reused
-            # Nobody can read the gradient of the step's own leaf, such as the zero that starts a penalty.
-            value.tracked = tensor.requires_grad and not (
-                tensor.is_leaf and address(tensor) in self.made_here
-            )
+            value.tracked = tensor.requires_grad
             self._constants[key] = value
         return self._constants[key]
 
     def overwrite(self, tensor: Tensor, contents: Value, fresh: bool) -> None:
         """An in-place write. `fresh` says that no tensor stands for the contents' buffer."""
-        if not self.varies(tensor):
-            self._start_varying(tensor)
-        storage, tracking = self._storages[address(tensor)], self.builder.tracking
-        if storage.trained:
-            raise NotImplementedError("a parameter is changed in place")
+        storage, tracking = self._storage(tensor) or self._start_varying(tensor), self.builder.tracking
+        if storage.read_only:
+            raise NotImplementedError(storage.read_only)
         if storage.tracked and (id(tensor) in self._detached or not tracking):
             raise NotImplementedError("an in-place change that autograd does not see")
-        view = View(
-            storage.contents.view.buffer, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
-        )
-        contents = contents if tracking else contents.detach()
-        same_layout = contents.shape == view.shape and contents.permute(view.order).is_contiguous
-        if fresh and same_layout and contents.is_whole and storage.contents.viewing(view).is_whole:
-            storage.contents, storage.pending, storage.link = contents, None, None
-        else:
-            storage.write(view, contents.expand(view.shape))
+        storage.write(tensor, contents if tracking else contents.detach(), fresh)
 
-    def _start_varying(self, tensor: Tensor) -> None:
+    def _start_varying(self, tensor: Tensor) -> Storage:
         if address(tensor) not in self.made_here:
             self.written[address(tensor)] = tensor
-        elements = tensor.untyped_storage().nbytes() // tensor.element_size()
-        flat = self.builder.constant(tensor.detach().as_strided((elements,), (1,), 0).clone())
-        self._storages[address(tensor)] = _Storage(flat, tensor)
+        storage = self._storages[address(tensor)] = Storage(
+            self.builder.constant(_flat(tensor).clone()), tensor
+        )
+        return storage
+
+    def adopt(self, tensor: Tensor) -> None:
+        """`Variable(x)` and `nn.Parameter(x)` detach without a call that the recorder could see."""
+        storage = self._storages.get(address(tensor))
+        if storage and (tensor is storage.keepalive or id(tensor) in self._bases):
+            return
+        if (
+            id(tensor) in self._leaves
+            or not tensor.is_leaf
+            or not (storage or address(tensor) in self.made_here)
+        ):
+            return
+        if storage and (tensor.requires_grad or storage.keepalive.requires_grad):
+            self.note_view(tensor, storage.keepalive, detached=True)
+        if tensor.requires_grad:
+            self.make_leaf(tensor)
+
+    def make_leaf(self, tensor: Tensor) -> None:
+        """As `tensor.requires_grad_()`. It gets a buffer of its own, which gathers only its gradient."""
+        storage, made_here = self._storage(tensor), address(tensor) in self.made_here
+        if storage.tracked and id(tensor) not in self._detached if storage else tensor.requires_grad:
+            return
+        require_plain(tensor)
+        if tensor.dtype != FLOAT:
+            raise NotImplementedError(f"a tensor in {tensor.dtype}")
+        reason = "a tensor is changed in place after `requires_grad_`"
+        if storage := storage or (self._start_varying(tensor) if made_here else None):
+            storage.read_only = storage.read_only or reason
+            tensor.requires_grad_()
+        leaf = (storage.flat() if storage else self.builder.constant(_flat(tensor))).detach().clone()
+        leaf.tracked = True
+        self._leaves[id(tensor)] = Storage(leaf, tensor, reason)
+        self._detached.discard(id(tensor))
+
+    def target_of(self, tensor: Tensor) -> View:
+        """The view whose gradient is the tensor's. A buffer gathers the gradients of all its views."""
+        storage = self._storage(tensor)
+        if storage is None or not storage.tracked:
+            raise NotImplementedError(
+                "by a tensor from outside the step; use `.detach().requires_grad_()` on it"
+            )
+        storage.flat()
+        view, own = storage.view_of(tensor), Mosaic(storage.contents.size)
+        own.put(view, storage.contents)
+        others = (
+            [] if tensor is storage.keepalive else [x for x in storage.readers if not self._is_of(x, tensor)]
+        )
+        if storage.bypassed or view.repeated_axes or not all(own.misses(storage.view_of(x)) for x in others):
+            raise NotImplementedError("by a view whose elements the step also reads through another tensor")
+        return view
+
+    def _is_of(self, view: Tensor, base: Tensor) -> bool:
+        while view is not base and id(view) in self._bases:
+            view = self._bases[id(view)][1]
+        return view is base

@@ -13,6 +13,7 @@ from .table import lowers, require, require_float32
 lowers("relu", F.relu)(lambda x: x.apply("relu"))
 lowers(F.silu)(lambda x: x.apply("silu"))
 lowers(torch.special.expit)(lambda x: x.apply("sigmoid"))
+lowers(F.logsigmoid)(lambda x: x.apply("log_sigmoid"))
 lowers(F.softsign)(lambda x: x / (x.apply("abs") + 1.0))
 lowers(F.tanhshrink)(lambda x: x - x.apply("tanh"))
 lowers(F.threshold)(lambda x, threshold, value: (x <= threshold).where(value, x))
@@ -20,7 +21,9 @@ lowers(F.threshold)(lambda x, threshold, value: (x <= threshold).where(value, x)
 
 @lowers(F.leaky_relu, F.leaky_relu_)
 def leaky_relu(x: Value, negative_slope: Operand = 0.01) -> Value:
-    return (x > 0.0).where(x, x * negative_slope)
+    positive = x > 0.0
+    learned = isinstance(negative_slope, Value)  # its gradient must not see an infinite x times zero
+    return positive.where(x, (positive.where(0.0, x) if learned else x) * negative_slope)
 
 
 @lowers("prelu")
@@ -30,8 +33,7 @@ def prelu(x: Value, weight: Value) -> Value:
 
 @lowers(F.elu, F.elu_)
 def elu(x: Value, alpha: float = 1.0) -> Value:
-    positive = x > 0.0
-    return positive.where(x, positive.where(0.0, x).apply("expm1") * alpha)
+    return x.apply("elu", float(alpha))
 
 
 @lowers(F.hardtanh)
@@ -51,14 +53,9 @@ def gelu(x: Value, approximate: str = "none") -> Value:
     return x * (x * (x * x * 0.044715 + 1.0) * math.sqrt(8 / math.pi)).apply("sigmoid")
 
 
-@lowers(F.logsigmoid)
-def log_sigmoid(x: Value) -> Value:
-    return x.apply("minimum", 0.0) - (-x.apply("abs")).apply("exp").apply("log1p")
-
-
 @lowers(F.softplus)
 def softplus(x: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
-    return (x * beta > threshold).where(x, log_sigmoid(x * -beta) * (-1.0 / beta))
+    return (x * beta > threshold).where(x, (x * -beta).apply("log_sigmoid") * (-1.0 / beta))
 
 
 @lowers(F.glu)

@@ -1,5 +1,6 @@
 """The loss functions of torch.nn.functional."""
 
+import math
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -11,7 +12,7 @@ from ...ops.movement import gather, take
 from ...ops.reductions import mean_over, sum_over
 from ...ops.rows import softmax
 from ...ops.value import Value
-from .activations import log_sigmoid
+from .conventions import slopes
 from .table import lowers, require
 
 
@@ -58,8 +59,11 @@ def huber(
     x: Value, target: Value, reduction: str = "mean", delta: float = 1.0, weight: Value | None = None
 ) -> Value:
     require(weight is None, "weights")
-    size = (x - target).apply("abs")
-    return _reduced((size < delta).where(size * size * 0.5, (size - 0.5 * delta) * delta), reduction)
+    error = x - target
+    size = error.apply("abs")
+    far = size > delta
+    near = far.where(0.0, error)  # or the branch not taken would multiply an infinity by zero
+    return _reduced(far.where((size - 0.5 * delta) * delta, near * near * 0.5), reduction)
 
 
 @_loss(F.smooth_l1_loss)
@@ -75,7 +79,7 @@ def bce_with_logits(
     reduction: str = "mean",
     pos_weight: Value | None = None,
 ) -> Value:
-    surprise = -log_sigmoid(x)
+    surprise = -x.apply("log_sigmoid")
     losses = (1.0 - target) * x + (surprise * ((pos_weight - 1.0) * target + 1.0) if pos_weight else surprise)
     return _reduced(losses * weight if weight else losses, reduction)
 
@@ -92,6 +96,8 @@ def kl_divergence(x: Value, target: Value, reduction: str = "mean", log_target: 
         losses = target.apply("exp") * (target - x)
     else:
         losses = target * target.apply("eq", 0.0).where(1.0, target).apply("log") - target * x
+        if target.tracked and math.isnan(sum(slopes("xlogy", (0.0, 0.0)))):  # at a target of zero
+            losses = losses.with_gradient_of(target * target.apply("log") - target * x)
     return _sum(losses) / x.shape[0] if reduction == "batchmean" else _reduced(losses, reduction)
 
 

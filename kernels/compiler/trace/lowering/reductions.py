@@ -45,15 +45,17 @@ def _reduce(
     return result.reshape(*kept)
 
 
-def _extremes(sign: int, x: Value, axes: list[int]) -> Value:
+def _extremes(sign: int, x: Value, axes: list[int], nan_wins: bool = False) -> Value:
     """The largest or the smallest. Ties share the gradient evenly."""
     result = x.detach()
     for axis in axes:
         result = gather(result, axis, _position(sign, result, axis, keepdim=True))
     if not x.tracked:
         return result
-    winners = x.apply("eq", result)
-    return result.with_gradient_of(sum_over(winners * x, axes) / sum_over(winners.to(FLOAT), axes))
+    winners = x.apply("eq", result) + x.apply("ne", x) if nan_wins else x.apply("eq", result)
+    return result.with_gradient_of(
+        sum_over(winners.where(x, 0.0) if nan_wins else winners * x, axes) / sum_over(winners.to(FLOAT), axes)
+    )
 
 
 _largest, _smallest = partial(_extremes, 1), partial(_extremes, -1)
@@ -86,7 +88,7 @@ def _extreme(sign: int, x: Value, dim: int | Value | None = None, keepdim: bool 
     if isinstance(dim, Value):
         return apply("maximum" if sign > 0 else "minimum", x, dim)
     if dim is None:
-        return _reduce(_largest if sign > 0 else _smallest, x)
+        return _reduce(partial(_extremes, sign, nan_wins=True), x)
     positions = _position(sign, x, dim, keepdim=True)
     pair: Any = [each if keepdim else each.select(dim, 0) for each in (gather(x, dim, positions), positions)]
     return (torch.return_types.max if sign > 0 else torch.return_types.min)(pair)
@@ -113,13 +115,11 @@ def _spread(
     def operator(x: Value, axes: list[int]) -> Value:
         centred = x - mean_over(x, axes)
         count = math.prod(x.shape[axis] for axis in axes) - (unbiased if correction is None else correction)
-        squares = sum_over(centred * centred, axes)
-        if not root:
-            return squares / max(count, 0)
         # PyTorch sums in double precision. Here, where the squares overflow, they are scaled down.
-        scale = (squares < math.inf).where(1.0, 2.0**-64)
+        scale = (sum_over(centred * centred, axes) < math.inf).where(1.0, 2.0**-64)
         scaled = centred * scale
-        return _root(sum_over(scaled * scaled, axes) / max(count, 0)) / scale
+        variance = sum_over(scaled * scaled, axes) / max(count, 0)
+        return (_root(variance) if root else variance / scale) / scale
 
     return _reduce(operator, x, dim, keepdim)
 
