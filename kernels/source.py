@@ -36,6 +36,10 @@ def origin(filename: str) -> int:
     path = Path(filename).resolve()
     if is_ours(filename):
         return LIBRARY
+    # Wherever they are, as after `pip install --target` or a build from source.
+    roots = [vars(sys.modules[name]).get("__path__", ()) for name in _LIBRARIES if name in sys.modules]
+    if any(path.is_relative_to(Path(folder).resolve()) for folders in roots for folder in folders):
+        return LIBRARY
     for folder, package in zip(path.parts, path.parts[1:], strict=False):
         if folder in ("site-packages", "dist-packages"):
             return LIBRARY if package in _LIBRARIES else PACKAGE

@@ -49,6 +49,7 @@ _ENDS = (
 _MUTABLE = frozenset({dict, OrderedDict, list, set})
 _FILELESS = frozenset({*sys.builtin_module_names, "torch", "numpy"})
 _MOST_HOLDERS = 50_000
+_MOST_FORESEEN = 500  # functions, the nearest first: a library in a checkout counts as the user's own
 # Built-in objects that only point at others, and the attributes through which they do.
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     functools.partial: ("func", "args", "keywords"),
@@ -149,7 +150,7 @@ class Reach:
         for holder in self._instances:
             if seen.computes_names != computed or not new.isdisjoint(holder.keys):
                 self._follow_named(holder)
-        for namespace in self._namespaces:
+        for namespace in self._namespaces if new or stored else ():
             self._hold_named(namespace, new, stored)
 
     def _walk(self) -> None:
@@ -281,10 +282,12 @@ class Foreseen(Reach):
         return containers or stores or rebinds or bool(self.empty or self.arrays or self.opaque)
 
     def _visit_function(self, function: types.FunctionType) -> None:
-        codes = [function.__code__] if origin(function.__code__.co_filename) == USER else []
+        entered = origin(function.__code__.co_filename) == USER and len(self.seen.codes) < _MOST_FORESEEN
+        codes = [function.__code__] if entered else []
         for code in codes:  # grows by the nested ones
             codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-            self._admit(code, function.__globals__)
+            if id(code) not in self.seen.codes:
+                self._admit(code, function.__globals__)
         self._hold_closure(function)  # a package's decorator may wrap the user's function
         if codes and function.__dict__:
             self._visit_object(function)
