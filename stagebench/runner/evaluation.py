@@ -17,6 +17,7 @@ from stagebench.runner.runs import FIRST_TUNING_SEED, plain
 from stagebench.runner.seeding import DataOf, seeded
 from stagebench.spec import Arm, StudySpec
 from stagebench.training.broadcasts import MetricWatcher
+from stagebench.training.explosions import exploded
 from stagebench.training.handle import Handle, Run
 from stagebench_kernels.errors import InputError
 
@@ -107,12 +108,20 @@ class Evaluator:
             with seeded(seed, "evaluation", self.device), gradients, watcher:
                 return metric(model, *columns)
 
-        with self._blame("the metric", metric):
+        def measured() -> Any:
             # Most metrics are quicker without a graph, and some call `.numpy()`, which fails with one.
             try:
-                value = call(torch.no_grad())
+                return call(torch.no_grad())
             except RuntimeError:  # it may differentiate, as the residual of a physics-informed model does
-                value = call(_gradients_set_aside(model))
+                return call(_gradients_set_aside(model))
+
+        with self._blame("the metric", metric):
+            try:
+                value = measured()
+            except Exception:
+                if checked or not exploded(model, measured):
+                    raise
+                return math.nan
             shape = tuple(getattr(value, "shape", ()))
             if math.prod(shape) != 1 or not hasattr(value, "__float__"):
                 found = f"has the shape {list(shape)}" if shape else f"is a {type(value).__name__}"

@@ -336,3 +336,15 @@ def test_type_checkers_see_every_public_name():
     imports = [node for node in nodes if isinstance(node, ast.ImportFrom)]
     seen = {name.asname: node.module for node in imports for name in node.names if name.asname}
     assert seen == stagebench._EXPORTS | {"__version__": "stagebench.version"}
+
+
+@pytest.mark.parametrize("protocol", ["strict", "stage2"])
+def test_a_metric_that_raises_on_an_exploded_model_ranks_its_config_last(protocol):
+    def metric(model, x, y):
+        out = model(x)
+        return torch.nn.functional.binary_cross_entropy((out * out - out * out).sigmoid(), (y > 0).float())
+
+    options = {"metric": metric, "higher_is_better": False, "epochs": 1, "batch_size": 10_000}
+    bench = bench_of(tiny_study(grid={"lr": [0.01, 1e30]}, protocol=protocol, **options))
+    assert bench["baseline"]["best_cfg"]["lr"] <= 0.01  # strict extends the grid at its edge
+    assert [entry["mean"] for entry in bench["baseline"]["sweep"] if entry["cfg"]["lr"] == 1e30] == [None]
