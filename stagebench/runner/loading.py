@@ -12,10 +12,11 @@ from pathlib import Path
 
 from stagebench import studies
 from stagebench.runner.mistakes import blame
-from stagebench.runner.saving.inputs import Inputs, namespace, user_modules
+from stagebench.runner.saving.inputs import Inputs, user_modules
 from stagebench.runner.settings import Definition
 from stagebench.spec import StudySpec
 from stagebench.studies import NAMES
+from stagebench.training.guard.access import namespace
 from stagebench_kernels.errors import InputError
 
 # Set while a study file's top level runs, where `study.run()` would train everything once too often.

@@ -20,15 +20,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from stagebench.runner.saving.inputs import is_study_code, namespace, nested_code
+from stagebench.runner.saving.inputs import is_study_code
 from stagebench.tracks.track import Splits
+from stagebench.training.guard.access import attributes_of, bases_of, class_dict, namespace
+from stagebench.training.guard.code import nested_code
 from stagebench_kernels.attention import Pattern
 
 # Types and objects go by their id here, since a class may define what equals it.
 _ATOMS = set(map(id, (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)))
 _SEEDED_FOR_EACH_RUN = set(map(id, (random._inst, np.random.mtrand._rand, torch.default_generator)))
 _SURROUNDINGS = (logging.Logger, type(os.environ))  # they lead to the whole process
-_BUILT_IN_ACCESS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _IMPORTERS = {"import_module", "__import__"}
 _SORTING_STEPS = 50  # how far to look into a set's members to put them in order
 
@@ -114,7 +115,7 @@ class References:
         if not self._is_new(cls):
             return []
         # Python keeps caches and line numbers under names with two underscores.
-        members = _of_class(cls, "__dict__").items()
+        members = class_dict(cls).items()
         own = [item for item in members if not item[0].startswith("__") or callable(item[1])]
         return [_of_class(cls, "__bases__"), *own]
 
@@ -222,15 +223,18 @@ def _rebuilt_from(value: Any) -> list[Any]:
 
 
 def _attributes(value: Any) -> list[Any]:
-    """From its dict and its slots."""
+    """From its slots, those of built-in types too, and from its dict."""
     found: dict[Any, Any] = {}
-    for base in _of_class(type(value), "__mro__"):
-        for name, member in _of_class(base, "__dict__").items():
-            if name == "__dict__" and type(member) in _BUILT_IN_ACCESS:
-                found.update(dict.items(member.__get__(value)))
-            elif type(member) is types.MemberDescriptorType and name not in ("__weakref__", "__module__"):
+    for base in bases_of(type(value)):
+        for name, member in class_dict(base).items():
+            if type(member) is types.MemberDescriptorType and name not in (
+                "__dict__",
+                "__weakref__",
+                "__module__",
+            ):
                 with contextlib.suppress(AttributeError):  # not assigned yet
                     found[name] = member.__get__(value)
+    found |= attributes_of(value) or {}
     return [(name, item) for name, item in found.items() if not _is_bookkeeping(name, item)]
 
 

@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from stagebench.training.guard.access import namespace
+from stagebench.training.guard.code import nested_code
 from stagebench_kernels import source
 
 _RUNNER = Path(__file__).parents[1]
@@ -140,19 +142,6 @@ def user_modules() -> dict[str, str]:
         if type(file) is str and file.endswith(".py") and os.path.isabs(file)
         if source.origin(file) == source.USER
     }
-
-
-def namespace(module: Any) -> dict[str, Any]:
-    """Some packages answer any attribute lookup, or import something to answer it."""
-    is_module = issubclass(type(module), types.ModuleType)
-    return vars(types.ModuleType)["__dict__"].__get__(module) if is_module else {}
-
-
-def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from nested_code(constant)
 
 
 @functools.cache

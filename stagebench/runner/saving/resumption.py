@@ -15,10 +15,11 @@ from typing import Any
 from stagebench.runner.progress import Display
 from stagebench.runner.runs import Result, StudyJob
 from stagebench.runner.saving.digests import References, data_digest
-from stagebench.runner.saving.inputs import InputFile, Inputs, combined, namespace, user_modules
+from stagebench.runner.saving.inputs import InputFile, Inputs, combined, user_modules
 from stagebench.runner.saving.store import FACTS, RUNS, Store
 from stagebench.runner.seeding import DataOf
 from stagebench.spec import StudySpec
+from stagebench.training.guard.access import namespace
 from stagebench_kernels.errors import InputError
 
 _DATA, _FILE = "data of seed ", "file "

@@ -113,6 +113,11 @@ CELLS = _through(_cells)
 SLOTS = _through(_slots)
 
 
+def namespace(module: Any) -> dict[str, Any]:
+    """Some packages answer any attribute lookup, or import something to answer it."""
+    return attributes_of(module) or {}
+
+
 def attributes_of(value: Any) -> dict[str, Any] | None:
     cls: Any = type(value)
     getter = _dict_getter(cls)

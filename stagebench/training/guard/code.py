@@ -37,6 +37,13 @@ def names_in(code: types.CodeType) -> Names:
     return Names(every, named, used("IMPORT_NAME"), used("STORE_ATTR"), rebinds)
 
 
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from nested_code(constant)
+
+
 @dataclass(eq=False)
 class Seen:
     codes: dict[int, types.CodeType] = field(default_factory=dict)  # by id: two modules may hold equal code

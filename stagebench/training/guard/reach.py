@@ -28,9 +28,10 @@ from stagebench.training.guard.access import (
     attributes_of,
     bases_of,
     class_dict,
+    namespace,
     slots_of,
 )
-from stagebench.training.guard.code import Seen, names_in
+from stagebench.training.guard.code import Seen, names_in, nested_code
 from stagebench_kernels.attention.pattern import Pattern
 from stagebench_kernels.source import LIBRARY, USER, origin
 
@@ -77,10 +78,10 @@ class Holder(NamedTuple):
 
 
 def module_origin(module: Any) -> int:
-    namespace = attributes_of(module) or {}
-    if type(file := namespace.get("__file__")) is str:
+    names = namespace(module)
+    if type(file := names.get("__file__")) is str:
         return origin(file)
-    return LIBRARY if str(namespace.get("__name__")).partition(".")[0] in _FILELESS else USER
+    return LIBRARY if str(names.get("__name__")).partition(".")[0] in _FILELESS else USER
 
 
 @functools.lru_cache(maxsize=4096)
@@ -107,7 +108,7 @@ class Reach:
         self.opaque = ""  # names something that can be neither compared nor put back
         self._visited = 0
         self._instances: list[Holder] = []  # more of their attributes are followed as more code runs
-        self._namespaces: list[Any] = []  # likewise for classes and modules
+        self._scopes: list[Any] = []  # likewise for classes and modules
         self._unrun: dict[int, list[types.FunctionType]] = defaultdict(list)
         self._hold(None, tuple(roots), FIXED)
         for module, names in list(seen.globals.values()):
@@ -150,8 +151,8 @@ class Reach:
         for holder in self._instances:
             if seen.computes_names != computed or not new.isdisjoint(holder.keys):
                 self._follow_named(holder)
-        for namespace in self._namespaces if new or stored else ():
-            self._hold_named(namespace, new, stored)
+        for scope in self._scopes if new or stored else ():
+            self._hold_named(scope, new, stored)
 
     def _walk(self) -> None:
         while self._visited < len(self.objects):
@@ -192,12 +193,12 @@ class Reach:
         if names:
             self._hold(module, (module, tuple(sorted(names))), GLOBALS)
 
-    def _hold_named(self, namespace: Any, names: Set[str], stored: Set[str]) -> None:
-        is_class = issubclass(type(namespace), type)
-        table = class_dict(namespace) if is_class else attributes_of(namespace) or {}
+    def _hold_named(self, scope: Any, names: Set[str], stored: Set[str]) -> None:
+        is_class = issubclass(type(scope), type)
+        table = class_dict(scope) if is_class else namespace(scope)
         if held := (table.keys() & names).union(stored):
-            target = (namespace if is_class else table, tuple(sorted(held)))
-            self._hold(namespace, target, CLASS if is_class else GLOBALS)
+            target = (scope if is_class else table, tuple(sorted(held)))
+            self._hold(scope, target, CLASS if is_class else GLOBALS)
 
     def _hold_closure(self, function: types.FunctionType) -> None:
         if function.__closure__:
@@ -216,7 +217,7 @@ class Reach:
 
     def _visit_class(self, cls: type) -> None:
         if not is_library_class(cls):
-            self._visit_namespace(cls)
+            self._visit_scope(cls)
             # Python calls these without naming them.
             self._follow(
                 [value for name, value in class_dict(cls).items() if name[:2] == "__" and callable(value)]
@@ -225,11 +226,11 @@ class Reach:
 
     def _visit_module(self, module: types.ModuleType) -> None:
         if module_origin(module) != LIBRARY:
-            self._visit_namespace(module)
+            self._visit_scope(module)
 
-    def _visit_namespace(self, namespace: Any) -> None:
-        self._namespaces.append(namespace)
-        self._hold_named(namespace, self.seen.names, self.seen.stored)
+    def _visit_scope(self, scope: Any) -> None:
+        self._scopes.append(scope)
+        self._hold_named(scope, self.seen.names, self.seen.stored)
 
     def _visit_object(self, value: Any) -> None:
         cls: type = type(value)
@@ -283,13 +284,11 @@ class Foreseen(Reach):
 
     def _visit_function(self, function: types.FunctionType) -> None:
         entered = origin(function.__code__.co_filename) == USER and len(self.seen.codes) < _MOST_FORESEEN
-        codes = [function.__code__] if entered else []
-        for code in codes:  # grows by the nested ones
-            codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+        for code in nested_code(function.__code__) if entered else ():
             if id(code) not in self.seen.codes:
                 self._admit(code, function.__globals__)
         self._hold_closure(function)  # a package's decorator may wrap the user's function
-        if codes and function.__dict__:
+        if entered and function.__dict__:
             self._visit_object(function)
 
 
