@@ -25,10 +25,10 @@ from stagebench.options import Options
 from stagebench.report.build import build_report
 from stagebench.runner.ledger import Ledger
 from stagebench.runner.progress import Display
-from stagebench.runner.protocol import Protocol
 from stagebench.runner.provenance import of_call
 from stagebench.runner.reporting import study_outcome
 from stagebench.runner.seeding import data_of
+from stagebench.runner.study_protocol import Protocol
 from stagebench.runner.worker import Worker
 
 ROWS = 256  # of each split

@@ -9,7 +9,7 @@
 
 namespace stagebench {
 
-// Pointers into a pattern's table, which kernels/attention/table.py builds and describes.
+// Pointers into a pattern's table, which kernels/attention/pattern_table.py builds and describes.
 struct SparsePattern {
   int64_t queries, keys, pairs;
   const int32_t* query_starts;

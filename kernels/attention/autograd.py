@@ -13,8 +13,8 @@ from torch import Tensor
 from . import backends
 from .call import Call, Gradients
 from .pattern import Pattern
+from .pattern_stack import PatternStack
 from .reference import reference_attention
-from .stack import PatternStack
 
 
 def attend(

@@ -8,9 +8,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from . import backends, dense
 from .call import Call
-from .layout import working_dtype
+from .operands import working_dtype
 from .pattern import Pattern
-from .table import split_table
+from .pattern_table import split_table
 
 # An operator takes tensors only, so a pattern arrives as its table.
 _patterns = WeakTensorKeyDictionary()

@@ -7,7 +7,7 @@ from torch.utils.dlpack import to_dlpack
 from .. import _native
 from . import recycling
 from .call import Call, Gradients
-from .layout import heads_layout, narrowed, widened
+from .operands import heads_layout, narrowed, widened
 from .pattern import table
 
 

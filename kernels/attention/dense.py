@@ -12,7 +12,7 @@ from torch import Tensor
 
 from . import cpu
 from .call import Call, Gradients
-from .layout import narrowed, widened
+from .operands import narrowed, widened
 from .pattern import Pattern
 
 # The dense backward pass rebuilds weights from an fp32 log-sum-exp. Beyond this they are off by over 1e-5.

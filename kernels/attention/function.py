@@ -9,10 +9,10 @@ from torch.overrides import handle_torch_function, has_torch_function
 from ..errors import InputError
 from . import backends
 from .autograd import attend
-from .layout import working_dtype
+from .operands import working_dtype
 from .pattern import Pattern, table_tensor
+from .pattern_stack import RunPattern
 from .reference import reference_attention
-from .stack import RunPattern
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from . import triton_kernels
 from .call import Call, Gradients
-from .layout import heads_layout, unit_stride
+from .operands import heads_layout, unit_stride
 from .pattern import Pattern, table_tensor
-from .table import Sections, split_table
+from .pattern_table import Sections, split_table
 
 # Elements in a program's tile: eight for each thread of four warps. Not tuned on hardware.
 TILE = 1024

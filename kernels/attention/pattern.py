@@ -11,7 +11,7 @@ import torch
 
 from .. import resources
 from ..errors import InputError
-from .table import LARGEST_COUNT, build_table, split_table
+from .pattern_table import LARGEST_COUNT, build_table, split_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -149,7 +149,7 @@ class Pattern:
 
 
 def table(pattern: Pattern) -> np.ndarray:
-    """The read-only array that the C++ kernel takes; table.py describes it."""
+    """The read-only array that the C++ kernel takes; pattern_table.py describes it."""
     return pattern._array
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .layout import working_dtype
+from .operands import working_dtype
 
 
 def reference_attention(

@@ -13,7 +13,7 @@ BENCH_VERSION: Final = 1
 
 
 @dataclass(frozen=True)
-class SweepEntry:
+class TrialReading:
     cfg: dict[str, Any]
     mean: float | None
     results: Field  # holds per_seed, if the report gives the values behind the mean
@@ -29,7 +29,7 @@ class ArmReading:
     results: Field
     values: list[float | None] | None
     sweep_field: Field
-    sweep: list[SweepEntry]
+    sweep: list[TrialReading]
     choice_field: Field
     choice: dict[str, Any] | None
     trials: int | None
@@ -122,7 +122,7 @@ def _arm(bench: Field, key: str, label: str, field: Field) -> ArmReading:
     )
 
 
-def _sweep(field: Field) -> list[SweepEntry]:
+def _sweep(field: Field) -> list[TrialReading]:
     """A list of {cfg, mean}, or an object whose keys are learning rates."""
     if isinstance(field.value, dict):
         return [_entry({"lr": _number_in(key)}, entry) for key, entry in field.members().items()]
@@ -134,12 +134,12 @@ def _sweep(field: Field) -> list[SweepEntry]:
     return entries
 
 
-def _entry(cfg: dict[str, Any], item: Field) -> SweepEntry:
+def _entry(cfg: dict[str, Any], item: Field) -> TrialReading:
     results = item.get("result") if item.get("result").present else item
     mean = results.get("mean", *(key for key in results.members() if key.startswith("mean_")))
     if not isinstance(item.value, dict):
         mean = item
-    return SweepEntry(cfg, mean.required().number(), results, mean)
+    return TrialReading(cfg, mean.required().number(), results, mean)
 
 
 def _number_in(key: str) -> float | str:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from stagebench.profiling import tables
 from stagebench.profiling.attention import AttentionProfile
+from stagebench.profiling.text_tables import attention_tables, training_tables
 from stagebench.profiling.training import TrainingProfile
 from stagebench.runner.printout import show
 from stagebench_kernels import _native
@@ -20,7 +20,7 @@ Profile = AttentionProfile | TrainingProfile
 
 def publish(profile: Profile, json_path: Path | None, plot_path: Path | None) -> None:
     """The tables come first, so that a file that cannot be written loses nothing."""
-    show(tables.attention(profile) if isinstance(profile, AttentionProfile) else tables.training(profile))
+    show(attention_tables(profile) if isinstance(profile, AttentionProfile) else training_tables(profile))
     try:
         if json_path is not None:
             _write_json(profile, json_path)

@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 
 from stagebench.command import printable
 from stagebench.profiling.attention import AttentionProfile, PatternProfile
-from stagebench.profiling.tables import main_operators
+from stagebench.profiling.text_tables import main_operators
 from stagebench.profiling.training import TrainingProfile
 
 

@@ -11,7 +11,7 @@ from stagebench.runner.grids import first_config
 from stagebench.runner.inheritance import source_of
 from stagebench.runner.preflight import SEED, check_study
 from stagebench.runner.progress import Display
-from stagebench.runner.protocol import Protocol
+from stagebench.runner.study_protocol import Protocol
 from stagebench.runner.worker import Worker
 from stagebench.spec import StudySpec
 from stagebench.training.engines.native import execution as native

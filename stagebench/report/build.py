@@ -9,7 +9,7 @@ from stagebench.statistics.summary import finite_or_none, std_of
 from stagebench.statistics.verdicts import DIRECTIONS, headline_fields
 
 from . import prose, schema
-from .outcome import ArmOutcome, StudyOutcome
+from .study_outcome import ArmOutcome, StudyOutcome
 
 FILES = ("report.json", "bench_report.json", "report.html")
 

@@ -9,8 +9,8 @@ from stagebench.statistics.summary import Values, finite_or_none
 from stagebench.statistics.wording import config_text, figure, interval_text, signed
 
 from .axes import axis_over, tick_label
-from .outcome import ArmOutcome
 from .schema import SweepEntry
+from .study_outcome import ArmOutcome
 
 WIDTH, HEIGHT = 380, 230
 LEFT, RIGHT, TOP, BOTTOM = 56, 370, 10, 192

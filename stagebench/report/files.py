@@ -9,9 +9,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from .build import FILES, build_report
-from .outcome import StudyOutcome
 from .page import index_page, report_page
 from .schema import Report
+from .study_outcome import StudyOutcome
 
 
 def write_report(outcome: StudyOutcome, folder: Path) -> Report:

@@ -14,8 +14,8 @@ from stagebench.statistics.verdicts import PRACTICAL
 
 from . import charts, prose
 from .build import arms_by_key
-from .outcome import StudyOutcome
 from .schema import Report
+from .study_outcome import StudyOutcome
 
 _MOST_LISTED = 64  # entries of a list; report.json has them all
 

@@ -13,9 +13,9 @@ from rich.console import Group, RenderableType
 from stagebench.command import BAD_INPUT, INTERRUPTED, print_error
 from stagebench.options import Options
 from stagebench.runner import cluster, printout
+from stagebench.runner.blame import blame
 from stagebench.runner.dry_run import plan_table
 from stagebench.runner.loading import Origin, locate
-from stagebench.runner.mistakes import blame
 from stagebench.runner.preflight import check_device
 from stagebench.runner.provenance import Provenance, of_command
 from stagebench.runner.session import run_study

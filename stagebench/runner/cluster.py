@@ -20,7 +20,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from stagebench.options import Options
-from stagebench.runner.mistakes import blame
+from stagebench.runner.blame import blame
 from stagebench.runner.runs import Result, StudyJob
 from stagebench.runner.saving.inputs import InputFile, Inputs, user_modules
 from stagebench.runner.worker import Advance, Execute, Finished, Worker

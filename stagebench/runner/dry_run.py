@@ -11,7 +11,7 @@ from stagebench.runner.inheritance import source_of
 from stagebench.runner.preflight import SEED, check_study
 from stagebench.runner.printout import new_table, plain_text
 from stagebench.runner.progress import Display
-from stagebench.runner.protocol import Protocol
+from stagebench.runner.study_protocol import Protocol
 from stagebench.runner.worker import Worker
 from stagebench.spec import StudySpec
 from stagebench.training.jobs import rehearse

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from stagebench.runner.mistakes import blame
+from stagebench.runner.blame import blame
 from stagebench.runner.runs import FIRST_TUNING_SEED, plain
 from stagebench.runner.seeding import DataOf, seeded
 from stagebench.spec import Arm, StudySpec

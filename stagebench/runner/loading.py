@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from stagebench import studies
-from stagebench.runner.mistakes import blame
+from stagebench.runner.blame import blame
 from stagebench.runner.saving.inputs import Inputs, user_modules
 from stagebench.runner.settings import Definition
 from stagebench.spec import StudySpec

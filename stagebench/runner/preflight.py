@@ -5,9 +5,9 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from stagebench.runner.blame import StudyError
 from stagebench.runner.grids import grid_of, probing_configs
 from stagebench.runner.inheritance import source_of
-from stagebench.runner.mistakes import StudyError
 from stagebench.runner.reporting import judged
 from stagebench.runner.saving.digests import data_digest
 from stagebench.runner.seeding import make_data

@@ -8,15 +8,22 @@ from typing import Any
 
 import torch
 
-from stagebench.report import outcome
 from stagebench.report.schema import MechanismSignature, SweepEntry
+from stagebench.report.study_outcome import (
+    ArmOutcome,
+    Costs,
+    Curves,
+    ProtocolOutcome,
+    RuntimeOutcome,
+    StudyOutcome,
+)
+from stagebench.runner.blame import blame
 from stagebench.runner.inheritance import erased_initialisation
 from stagebench.runner.ledger import Ledger
-from stagebench.runner.mistakes import blame
-from stagebench.runner.protocol import Evidence, Protocol, values_of
 from stagebench.runner.provenance import Provenance
 from stagebench.runner.runs import Result, plain
 from stagebench.runner.seeding import DataOf, seeded
+from stagebench.runner.study_protocol import Evidence, Protocol, values_of
 from stagebench.spec import Arm, Signature, StudySpec
 from stagebench_kernels.resources import usable_cores
 
@@ -30,21 +37,21 @@ def study_outcome(
     provenance: Provenance,
     ledger: Ledger,
     math_check: dict[str, Any] | None,
-) -> outcome.StudyOutcome:
+) -> StudyOutcome:
     study, options = protocol.study, protocol.options
     seeds = range(len(evidence.compared[study.baseline.name]))
 
-    def of_arm(arm: Arm) -> outcome.ArmOutcome:
+    def of_arm(arm: Arm) -> ArmOutcome:
         runs = [result for job, result in ledger.results.values() if job.candidate.arm == arm.name]
         return _arm_outcome(study, arm, evidence, runs)
 
-    return outcome.StudyOutcome(
+    return StudyOutcome(
         name=study.name,
         track=study.track.name,
         model=study.model_name or study.baseline.name,
         metric=study.metric_name or (_name_of(study.metric) if study.metric else study.track.metric_name),
         rule=protocol.rule,
-        protocol=outcome.ProtocolOutcome(
+        protocol=ProtocolOutcome(
             name=study.protocol,
             seeds=list(seeds),
             tuning_seeds=list(evidence.tuning_seeds),
@@ -57,7 +64,7 @@ def study_outcome(
         baseline=of_arm(study.baseline),
         ideas=[of_arm(arm) for arm in study.ideas],
         controls=[of_arm(arm) for arm in protocol.controls],
-        runtime=outcome.RuntimeOutcome(
+        runtime=RuntimeOutcome(
             isa=", ".join(sorted({result.isa for _, result in ledger.results.values()})),
             threads=options.threads or usable_cores(),
             wall_s=time.perf_counter() - ledger.started,
@@ -135,9 +142,7 @@ def judged(signature: Signature, baseline: list[Any], idea: list[Any]) -> Mechan
     return MechanismSignature(prediction=signature.prediction, observed=observed, confirmed=confirmed)
 
 
-def _arm_outcome(
-    study: StudySpec, arm: Arm, evidence: Evidence, all_runs: list[Result]
-) -> outcome.ArmOutcome:
+def _arm_outcome(study: StudySpec, arm: Arm, evidence: Evidence, all_runs: list[Result]) -> ArmOutcome:
     sweep, compared = evidence.sweeps[arm.name], evidence.compared[arm.name]
     slowest = min(compared, key=lambda result: _SLOWEST_FIRST.index(result.engine))
     signature = None
@@ -147,7 +152,7 @@ def _arm_outcome(
             (a.measured, b.measured) for a, b in pairs if a.measured is not None and b.measured is not None
         ]
         signature = judged(study.signature, [a for a, _ in whole], [b for _, b in whole])
-    return outcome.ArmOutcome(
+    return ArmOutcome(
         name=arm.name,
         best_cfg=dict(sweep.best.config),
         sweep=[SweepEntry.of(candidate.config, values_of(results)) for candidate, results in sweep.trials],
@@ -155,13 +160,13 @@ def _arm_outcome(
         engine=slowest.engine,
         engine_note=slowest.engine_note,
         costs=_costs(compared, all_runs),
-        curves=outcome.Curves([r.train_curve for r in compared], [r.validation_curve for r in compared]),
+        curves=Curves([r.train_curve for r in compared], [r.validation_curve for r in compared]),
         signature=signature,
         best_epochs=[result.best_epoch for result in compared] if study.protocol == "strict" else None,
     )
 
 
-def _costs(compared: list[Result], all_runs: list[Result]) -> outcome.Costs:
+def _costs(compared: list[Result], all_runs: list[Result]) -> Costs:
     # A run that diverged stopped early, and would make its arm look cheap.
     finished = [result for result in compared if result.value is not None] or compared
 
@@ -172,7 +177,7 @@ def _costs(compared: list[Result], all_runs: list[Result]) -> outcome.Costs:
     figures = {
         name: mean(name) for name in ("parameters", "flops_per_step", "training_flops", "activation_bytes")
     }
-    return outcome.Costs(**figures, wall_s=sum(result.costs.get("wall_s") or 0.0 for result in all_runs))
+    return Costs(**figures, wall_s=sum(result.costs.get("wall_s") or 0.0 for result in all_runs))
 
 
 def _name_of(metric: Any) -> str:

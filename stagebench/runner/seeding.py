@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
-from stagebench.runner.mistakes import blame
+from stagebench.runner.blame import blame
 from stagebench.tracks.track import Splits, Track
 from stagebench.training.process import borrowed, resolve_device
 from stagebench.training.state import derive_key

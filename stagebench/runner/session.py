@@ -10,18 +10,18 @@ from typing import Any
 from stagebench.options import Options
 from stagebench.report.build import build_report
 from stagebench.report.files import write_index, write_report
-from stagebench.report.outcome import StudyOutcome
 from stagebench.report.page import report_page
 from stagebench.report.schema import Report
+from stagebench.report.study_outcome import StudyOutcome
 from stagebench.runner import cluster, printout, reporting
 from stagebench.runner.ledger import Ledger
 from stagebench.runner.loading import LOADING
 from stagebench.runner.preflight import check_device, check_study
 from stagebench.runner.progress import Display
-from stagebench.runner.protocol import Protocol
 from stagebench.runner.provenance import Provenance, of_call
 from stagebench.runner.saving.resumption import SavedRuns
 from stagebench.runner.saving.store import Store, writing
+from stagebench.runner.study_protocol import Protocol
 from stagebench.runner.worker import Execute, Worker
 from stagebench.spec import StudySpec
 from stagebench_kernels.errors import InputError

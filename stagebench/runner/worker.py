@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 from stagebench.options import Options
+from stagebench.runner.blame import blame
 from stagebench.runner.evaluation import Evaluator, Scored
 from stagebench.runner.grids import grid_of
 from stagebench.runner.inheritance import completed, copy_initial_values, erased_initialisation
-from stagebench.runner.mistakes import blame
 from stagebench.runner.runs import VERSIONS, Candidate, Result, StudyJob
 from stagebench.runner.seeding import data_of
 from stagebench.spec import Arm, StudySpec

@@ -12,7 +12,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from stagebench_kernels.attention import Pattern
 from stagebench_kernels.attention.pattern import table
-from stagebench_kernels.attention.table import split_table
+from stagebench_kernels.attention.pattern_table import split_table
 
 masks = arrays(bool, array_shapes(min_dims=2, max_dims=2, max_side=9))
 

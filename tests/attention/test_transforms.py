@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from stagebench_kernels.attention import Pattern, autograd, compiled, sparse_attention
 from stagebench_kernels.attention.pattern import table_tensor
-from stagebench_kernels.attention.stack import PatternStack
+from stagebench_kernels.attention.pattern_stack import PatternStack
 from stagebench_kernels.errors import InputError
 from tests.attention.checks import on_kernel, on_reference, random_operands, random_pattern, with_gradients
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from stagebench.report.outcome import (
+from stagebench.report.schema import MechanismSignature, SweepEntry
+from stagebench.report.study_outcome import (
     ArmOutcome,
     Costs,
     Curves,
@@ -10,7 +11,6 @@ from stagebench.report.outcome import (
     RuntimeOutcome,
     StudyOutcome,
 )
-from stagebench.report.schema import MechanismSignature, SweepEntry
 from stagebench.statistics import Rule
 
 

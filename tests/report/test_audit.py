@@ -9,8 +9,8 @@ import pytest
 from stagebench import audit
 from stagebench.findings import audit_report
 from stagebench.report.build import build_report
-from stagebench.report.outcome import Costs
 from stagebench.report.schema import SweepEntry
+from stagebench.report.study_outcome import Costs
 from stagebench.statistics import Rule
 from tests.report.outcomes import arm, full_outcome, outcome
 from tests.statistics.references import REFERENCES

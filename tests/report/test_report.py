@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from stagebench.findings.fields import ERROR_CODES
 from stagebench.report.build import FILES, build_report
 from stagebench.report.files import write_index, write_report
-from stagebench.report.outcome import Curves, RuntimeOutcome
 from stagebench.report.page import report_page
 from stagebench.report.schema import MechanismSignature, SweepEntry, json_schema
+from stagebench.report.study_outcome import Curves, RuntimeOutcome
 from tests.report.outcomes import arm, full_outcome, outcome
 
 SCHEMA = json.loads(files("stagebench.report").joinpath("report.schema.json").read_text())

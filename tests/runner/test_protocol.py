@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from stagebench import Arm
 from stagebench.options import Options
 from stagebench.runner import grids
-from stagebench.runner.protocol import Protocol
 from stagebench.runner.reporting import doubts
 from stagebench.runner.runs import FIRST_TUNING_SEED, Result
+from stagebench.runner.study_protocol import Protocol
 from tests.runner.tiny import mse, tiny_study
 
 RATES = [0.001, 0.003, 0.01]

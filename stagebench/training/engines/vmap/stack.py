@@ -15,7 +15,7 @@ from stagebench.training.engines.vmap.rules import CheckingMode, StackingMode
 from stagebench.training.guard.snapshot import Snapshot
 from stagebench.training.state import BuiltinOptimizer, RunState
 from stagebench_kernels.attention.pattern import Pattern
-from stagebench_kernels.attention.stack import PatternStack
+from stagebench_kernels.attention.pattern_stack import PatternStack
 
 
 def trained_parameters(state: RunState) -> dict[str, nn.Parameter]:

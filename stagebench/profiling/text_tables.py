@@ -11,7 +11,7 @@ from stagebench_kernels import _native
 _SMALLEST_SHARE = 0.005  # of a step's time, for a row of its own
 
 
-def attention(profile: AttentionProfile) -> RenderableType:
+def attention_tables(profile: AttentionProfile) -> RenderableType:
     setup = profile.setup
     where = "a GPU" if setup.device == "cuda" else f"{_native.active_isa()}, threads: {profile.threads}"
     title = (
@@ -32,7 +32,7 @@ def attention(profile: AttentionProfile) -> RenderableType:
     return Group(*parts, plain_text(""), table)
 
 
-def training(profile: TrainingProfile) -> RenderableType:
+def training_tables(profile: TrainingProfile) -> RenderableType:
     peak = f"{profile.peak_flops_per_s / 1e9:.0f} GFLOP/s"
     title = f"{profile.study}: the mean step on one core, whose peak is {peak} ({_native.active_isa()})"
     parts: list[RenderableType] = [plain_text(title)]

@@ -1,4 +1,4 @@
-"""The memory layouts that the kernels read and write."""
+"""The strides and types in which the kernels read and write tensors."""
 
 import torch
 from torch import Tensor
