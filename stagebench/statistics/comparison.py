@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from stagebench_kernels.errors import InputError
-from stagebench_kernels.permutation import plain_test
+from stagebench_kernels.permutation import permutation_test, plain_test
 
 from .interval import interval
 from .precision import ALPHA, half_width, seeds_needed
@@ -14,6 +14,7 @@ from .summary import Values, complete, finite_or_none, mean_of
 from .verdicts import BETTER, Verdict, verdict_of
 
 MOST_PAIRS = 100_000
+_WORTH_NUMBA = 10_000  # pairs; fewer are tested in less time than numba takes to load
 
 
 @dataclass(frozen=True)
@@ -49,29 +50,53 @@ class Comparison:
 
 
 def compare_pair(baseline: Values, idea: Values, rule: Rule) -> Comparison:
-    """Values are paired by position. None, NaN or infinity is a diverged run, which loses its pair."""
+    return compare_family([(baseline, idea)], rule)[0]
+
+
+def compare_family(pairs: Sequence[tuple[Values, Values]], rule: Rule) -> list[Comparison]:
+    """Compares each (baseline, idea). Where there are several, the verdicts rest on Holm-corrected p.
+
+    Values are paired by position. None, NaN or infinity is a diverged run, which loses its pair.
+    """
+    tests = [paired_test(baseline, idea, rule) for baseline, idea in pairs]
+    corrected = holm([p for p, _ in tests]) if len(tests) > 1 else [None] * len(tests)
+    return [_compare(*pair, *test, p, rule) for pair, test, p in zip(pairs, tests, corrected, strict=True)]
+
+
+def paired_test(baseline: Values, idea: Values, rule: Rule) -> tuple[float, str]:
+    """p, and the name of its method."""
     if len(baseline) != len(idea) or len(idea) == 0:
         raise InputError(f"the arms need one value per seed each, but have {len(baseline)} and {len(idea)}")
     if len(idea) > MOST_PAIRS:
         raise InputError(f"{len(idea):,} pairs are too many: the limit is {MOST_PAIRS:,}")
-    pairs = list(zip(map(finite_or_none, baseline), map(finite_or_none, idea), strict=True))
+    if (diffs := differences(baseline, idea)) is None:
+        return sign_test(*wins_and_losses(baseline, idea, rule.higher_is_better)), "sign"
+    test = permutation_test if len(diffs) > _WORTH_NUMBA else plain_test
+    result = test(diffs, method="stage2" if rule.p_method == "stage2" else "auto")
+    return result.p_value, result.method
+
+
+def _compare(
+    baseline: Values, idea: Values, p_value: float, p_method: str, p_holm: float | None, rule: Rule
+) -> Comparison:
+    pairs = zip(map(finite_or_none, baseline), map(finite_or_none, idea), strict=True)
     per_seed_diffs = [None if b is None or i is None else finite_or_none(i - b) for b, i in pairs]
     wins, losses = wins_and_losses(baseline, idea, rule.higher_is_better)
-    diffs, scale = complete(per_seed_diffs), abs(mean_of(baseline) or 0.0)
+    diffs, delta, scale = complete(per_seed_diffs), mean_of(per_seed_diffs), abs(mean_of(baseline) or 0.0)
     p_exact = mde = needed = None
-    if diffs is None:
-        p_value, p_method = sign_test(wins, losses), "sign"
-    else:
-        exact = plain_test(diffs)
-        chosen = plain_test(diffs, method="stage2") if rule.p_method == "stage2" else exact
-        p_exact, p_value, p_method = exact.p_value, chosen.p_value, chosen.method
+    if diffs is not None:
+        p_exact = plain_test(diffs).p_value if p_method == "stage2" else p_value
         if len(diffs) > 1:
             mde, needed = finite_or_none(half_width(diffs)), seeds_needed(diffs, rule.margin * scale)
-    verdict = judge(baseline, idea, p_value, rule)
+    verdict = verdict_of(
+        significant=(p_value if p_holm is None else p_holm) < rule.alpha,
+        advantage=wins - losses if delta is None else delta if rule.higher_is_better else -delta,
+        within_margin=mde is not None and abs(delta or 0.0) + mde <= rule.margin * scale,
+    )
     return Comparison(
-        delta_mean=mean_of(per_seed_diffs),
+        delta_mean=delta,
         idea_wins=wins,
-        n_pairs=len(pairs),
+        n_pairs=len(idea),
         per_seed_diffs=per_seed_diffs,
         p_value=p_value,
         mde=mde,
@@ -82,47 +107,16 @@ def compare_pair(baseline: Values, idea: Values, rule: Rule) -> Comparison:
         ci95=None if diffs is None else interval(diffs),
         seeds_needed=needed,
         p_method=p_method,  # type: ignore[arg-type]
-        p_holm=None,
+        p_holm=p_holm,
         alpha=rule.alpha,
         margin=rule.margin,
     )
-
-
-def compare_family(pairs: Sequence[tuple[Values, Values]], rule: Rule) -> list[Comparison]:
-    """Compares each (baseline, idea). Where there are several, the verdicts rest on Holm-corrected p."""
-    alone = [compare_pair(baseline, idea, rule) for baseline, idea in pairs]
-    if len(alone) < 2:
-        return alone
-    corrected = []
-    for (baseline, idea), comparison, p in zip(pairs, alone, holm([c.p_value for c in alone]), strict=True):
-        verdict = judge(baseline, idea, p, rule)
-        corrected.append(replace(comparison, p_holm=p, verdict=verdict, system_worked=verdict == BETTER))
-    return corrected
-
-
-def judge(baseline: Values, idea: Values, p: float, rule: Rule) -> Verdict:
-    """The verdict that goes with these values and this p."""
-    diffs = differences(baseline, idea)
-    if diffs is None:
-        wins, losses = wins_and_losses(baseline, idea, rule.higher_is_better)
-        return verdict_of(p < rule.alpha, wins - losses, within_margin=False)
-    delta = mean_of(diffs) or 0.0
-    advantage = delta if rule.higher_is_better else -delta
-    return verdict_of(p < rule.alpha, advantage, is_within_margin(baseline, idea, rule.margin, ALPHA))
 
 
 def differences(baseline: Values, idea: Values) -> list[float] | None:
     """idea - baseline, or None if a run diverged."""
     first, second = complete(baseline), complete(idea)
     return None if first is None or second is None else complete(map(float.__sub__, second, first))
-
-
-def is_within_margin(baseline: Values, idea: Values, margin: float, alpha: float) -> bool:
-    """Whether the whole 1 - alpha Student interval lies inside ± margin · |baseline mean|."""
-    diffs = differences(baseline, idea)
-    if diffs is None or len(diffs) < 2:
-        return False
-    return abs(mean_of(diffs) or 0.0) + half_width(diffs, alpha) <= margin * abs(mean_of(baseline) or 0.0)
 
 
 def wins_and_losses(baseline: Values, idea: Values, higher_is_better: bool) -> tuple[int, int]:

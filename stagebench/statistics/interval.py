@@ -16,6 +16,7 @@ from .precision import ALPHA, FEWEST_PAIRS
 
 _LISTED_LIMIT = 20  # pairs whose subset means all fit in memory
 _FINE_LIMIT = 32  # pairs; beyond, each step of the search is slow
+_TILE = 128  # bytes of a draw whose sums stay in the cache
 _FINE, _COARSE = 1e-8, 2e-5  # the search's tolerance, as a share of the differences' range
 
 
@@ -36,10 +37,16 @@ def interval(diffs: Sequence[float]) -> tuple[float, float] | None:
     return scale * low + 0.0, scale * high + 0.0  # + 0.0 turns -0.0 into 0.0
 
 
+def _subset_sums(d: np.ndarray) -> np.ndarray:
+    """Along the last axis. Bit j of a sum's place says whether it holds difference j."""
+    sums = np.zeros((*d.shape[:-1], 1))
+    for j in range(d.shape[-1]):
+        sums = np.concatenate([sums, sums + d[..., j, None]], axis=-1)
+    return sums
+
+
 def _from_all_subsets(d: np.ndarray) -> tuple[float, float]:
-    sums, sizes = np.zeros(1), np.zeros(1)
-    for value in d:
-        sums, sizes = np.concatenate([sums, sums + value]), np.concatenate([sizes, sizes + 1])
+    sums, sizes = _subset_sums(np.stack([d, np.ones(len(d))]))
     means = np.sort(sums[1:] / sizes[1:])
     rank = math.ceil(ALPHA / 2 * len(sums)) - 1  # the empty subset counts at every shift
     return float(means[rank - 1]), float(means[-rank])
@@ -48,10 +55,17 @@ def _from_all_subsets(d: np.ndarray) -> tuple[float, float]:
 def _from_sampled_subsets(d: np.ndarray) -> tuple[float, float]:
     """Uses the draws of the sampled test, so the two agree on whether zero is rejected."""
     n = len(d)
+    # A draw has a byte for every eight differences, which looks up the sum of those that it flips.
+    table = _subset_sums(np.append(d, np.zeros(-n % 64)).reshape(-1, 8))
     blocks = []
     for flips in sampled_flips(n, RESAMPLES, seed=0):
-        chosen = np.unpackbits(flips, axis=1, count=n, bitorder="little")
-        sums, sizes = chosen @ d, chosen.sum(axis=1)
+        sums = np.zeros(len(flips))
+        for start in range(0, len(table), _TILE):
+            tile = table[start : start + _TILE]
+            sums += tile.take(flips[:, start : start + _TILE] + 256 * np.arange(len(tile))).sum(axis=1)
+        sizes = np.bitwise_count(flips & np.packbits(np.arange(8 * len(table)) < n, bitorder="little")).sum(
+            axis=1
+        )
         blocks.append(np.stack([sums / sizes, (d.sum() - sums) / (n - sizes)]))
     means = np.concatenate(blocks, axis=1)
     rank = math.ceil(ALPHA * (RESAMPLES + 1)) - 1

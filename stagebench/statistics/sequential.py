@@ -7,10 +7,9 @@ wherever the run stops and whatever the distribution.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from stagebench_kernels.permutation import plain_test
-
-from .comparison import Rule, differences, holm, is_within_margin, sign_test, wins_and_losses
-from .summary import Values
+from .comparison import Rule, differences, holm, paired_test
+from .precision import half_width
+from .summary import Values, mean_of
 
 # Seeds -> level. Eight unanimous pairs have p = 0.0078, so a plain effect stops at the first look.
 LOOKS = {8: 0.01, 16: 0.01, 32: 0.01, 64: 0.02}
@@ -33,9 +32,9 @@ def rule_at_look(rule: Rule, n_pairs: int) -> Rule:
 def look_at(baseline: Values, ideas: Sequence[Values], rule: Rule) -> Look:
     """Every arm has the same seeds, as many as one of LOOKS."""
     alpha = LOOKS[len(baseline)]
-    corrected = holm([_p_value(baseline, idea, rule) for idea in ideas])
+    corrected = holm([paired_test(baseline, idea, rule)[0] for idea in ideas])
     clear = all(
-        p < alpha or is_within_margin(baseline, idea, rule.margin, alpha)
+        p < alpha or _is_within_margin(baseline, idea, rule.margin, alpha)
         for idea, p in zip(ideas, corrected, strict=True)
     )
     return Look(len(baseline), alpha, corrected, clear)
@@ -50,8 +49,8 @@ def looks_taken(baseline: Values, ideas: Sequence[Values], rule: Rule) -> list[L
     return [look_at(baseline[:n], [idea[:n] for idea in ideas], rule) for n in LOOKS if n <= len(baseline)]
 
 
-def _p_value(baseline: Values, idea: Values, rule: Rule) -> float:
-    diffs = differences(baseline, idea)
-    if diffs is None:
-        return sign_test(*wins_and_losses(baseline, idea, rule.higher_is_better))
-    return plain_test(diffs, method="stage2" if rule.p_method == "stage2" else "auto").p_value
+def _is_within_margin(baseline: Values, idea: Values, margin: float, alpha: float) -> bool:
+    """Whether the whole 1 - alpha Student interval lies inside ± margin · |baseline mean|."""
+    if (diffs := differences(baseline, idea)) is None:
+        return False
+    return abs(mean_of(diffs) or 0.0) + half_width(diffs, alpha) <= margin * abs(mean_of(baseline) or 0.0)

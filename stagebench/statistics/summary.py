@@ -13,8 +13,8 @@ def finite_or_none(value: float | None) -> float | None:
 
 def complete(values: Iterable[float | None]) -> list[float] | None:
     """The values as floats, or None if any run diverged or there is none."""
-    kept = [finite_or_none(value) for value in values]
-    return None if not kept or None in kept else [value for value in kept if value is not None]
+    kept = [math.nan if value is None else float(value) for value in values]
+    return kept if kept and all(map(math.isfinite, kept)) else None
 
 
 def mean_of(values: Values) -> float | None:

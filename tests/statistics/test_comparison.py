@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import stats
 
 from stagebench import permutation_test
 from stagebench.statistics import (
@@ -18,7 +19,7 @@ from stagebench.statistics import (
 )
 from stagebench.statistics.comparison import sign_test
 from stagebench.statistics.interval import interval
-from stagebench.statistics.precision import seeds_needed
+from stagebench.statistics.precision import critical_t, seeds_needed
 from stagebench.statistics.verdicts import BETTER, NO_EFFECT, UNCLEAR, WORSE, headline_fields
 from tests.statistics.references import REFERENCES
 
@@ -34,6 +35,20 @@ def test_the_reference_figures_follow_from_their_per_seed_values(name):
         assert c.mde == pytest.approx(reference.mde, rel=1e-12, abs=0)
         # One report's percentage is 6e-9 away from what its own mde and mean give.
         assert c.mde_rel_pct == pytest.approx(reference.mde_rel_pct, rel=1e-8)
+
+
+@pytest.mark.parametrize("alpha", [0.05, *set(LOOKS.values())])
+def test_students_t_is_scipys_to_three_decimals(alpha):
+    freedoms = [*range(1, 200), 999, 99_999]
+    expected = stats.t.isf(alpha / 2, freedoms).round(3)
+    assert [critical_t(freedom, alpha) for freedom in freedoms] == expected.tolist()
+
+
+def test_very_many_pairs_agree_with_students_test():
+    baseline, idea = np.random.default_rng(0).normal(size=(2, 10_003))
+    found, expected = compare_pair(baseline, idea, Rule()), stats.ttest_rel(idea, baseline)
+    assert found.p_value == pytest.approx(expected.pvalue, abs=0.01)
+    assert found.ci95 == pytest.approx(expected.confidence_interval(), abs=0.05 * found.mde)
 
 
 def test_direction_and_margin_decide_the_verdict():
