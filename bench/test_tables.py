@@ -2,21 +2,40 @@
 
 import numpy as np
 import polars as pl
+import pytest
 
 from stagebench import compare, track_from_file
 
 
-def test_track_from_a_large_file(race, tmp_path):
-    rows, rng, path = 550_000 if race.timed else 500, np.random.default_rng(0), tmp_path / "large.csv"
-    frame = pl.DataFrame(rng.normal(size=(rows, 19)).round(5), [*(f"x{i}" for i in range(18)), "y"])
+def measurements(rng, rows, columns):
+    return rng.normal(size=(rows, columns)).round(5)
+
+
+def pixels(rng, rows, columns):
+    return rng.integers(0, 256, (rows, columns)) * (rng.random((rows, columns)) < 0.2)
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "rows", "columns"),
+    [
+        ("table of 90 MB", measurements, 550_000, 19),
+        ("pixels of 90 MB", pixels, 48_000, 785),
+        ("tall table of 90 MB", measurements, 4_000_000, 2),
+        ("wide table of 90 MB", measurements, 540, 20_000),
+    ],
+)
+def test_track_from_a_large_file(race, tmp_path, name, make, rows, columns):
+    rows, columns = (rows, columns) if race.timed else (500, min(columns, 20))
+    rng, path = np.random.default_rng(0), tmp_path / "large.csv"
+    frame = pl.DataFrame(make(rng, rows, columns), [*(f"x{i}" for i in range(columns - 1)), "y"])
     frame.with_columns(kind=rng.choice(["red", "green", "blue"], rows)).write_csv(path)
-    x, y = track_from_file(path, "y", ordered=True, standardize=False).data.train
-    assert np.array_equal(np.hstack([x[:, :18], y]), frame[: len(x)].to_numpy().astype(np.float32))
+    x, y = track_from_file(path, "y", task="regression", ordered=True, standardize=False).data.train
+    assert np.array_equal(np.hstack([x[:, :-3], y]), frame[: len(x)].to_numpy().astype(np.float32))
     seconds = race(
         {"ours": lambda: track_from_file(path, "y"), "polars": lambda: pl.read_csv(path)}, rounds=3
     )
-    race.record("table of 90 MB: a track's time over Polars' read", seconds["ours"] / seconds["polars"])
-    race.note("table of 90 MB: seconds for a track", seconds["ours"])
+    race.record(f"{name}: a track's time over Polars' read", seconds["ours"] / seconds["polars"])
+    race.note(f"{name}: seconds for a track", seconds["ours"])
 
 
 def test_compare_two_of_many_arms(race, tmp_path):

@@ -4,7 +4,7 @@ Only cells that are stored as text show a decimal mark, and the numbers are then
 """
 
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import polars as pl
@@ -13,14 +13,14 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, Shee
 
 from stagebench_kernels.errors import InputError
 
-from .cells import cleaned, decimal_mark, folded
+from .cells import cleaned, decimal_mark, folded, is_parsed
 from .source import LARGEST_FILE
 from .table import Table, listed
 
 _MOST_CELLS = LARGEST_FILE // 2  # what the largest CSV can hold
 
 
-def read_parquet(raw: bytes, source: str, decimal: str | None) -> Table:
+def read_parquet(raw: bytes, source: str, decimal: str | None, may_parse: Callable[[str], bool]) -> Table:
     try:
         stored = pl.scan_parquet(raw).drop(cs.starts_with("__index_level_"))  # an unnamed index of pandas
         _check_size(stored.select(pl.len()).collect().item() * len(stored.collect_schema()), source)
@@ -30,9 +30,13 @@ def read_parquet(raw: bytes, source: str, decimal: str | None) -> Table:
     unread = frame.select(cs.nested() | cs.binary() | cs.duration()).columns
     notes = (f"{source}: left out, as neither numbers nor text: {listed(unread)}",) if unread else ()
     decimal = decimal or decimal_mark(frame.select(cs.string(include_categorical=True).cast(pl.String)))
+    # The digits of a 32-bit 0.1 make another 64-bit number than its bits do.
+    exact = frame.select(cs.by_dtype(pl.Float64) | cs.integer() - cs.by_dtype(pl.Int128, pl.UInt128))
+    spelled = ~cs.by_name([column.name for column in exact if may_parse(column.name) and is_parsed(column)])
     if decimal == ",":
-        frame = frame.with_columns(cs.numeric().cast(pl.String).str.replace(".", ",", literal=True))
-    cells = frame.drop(cs.by_name(unread)).cast(pl.String).fill_null("")
+        numbers = (spelled & cs.numeric()).cast(pl.String)
+        frame = frame.with_columns(numbers.str.replace(".", ",", literal=True))
+    cells = frame.drop(cs.by_name(unread)).with_columns(spelled.cast(pl.String).fill_null(""))
     if cells.is_empty():
         raise InputError(f"{source} has no rows with a value in them")
     return Table(source, cleaned(cells), np.arange(len(cells)) + 1, decimal, notes)

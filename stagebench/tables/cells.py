@@ -1,5 +1,6 @@
 """What a cell's text says, in whole columns at a time: a name, or a number as people write it."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterable
@@ -10,30 +11,38 @@ import polars as pl
 _INVISIBLE = r"\x1b\[[0-9;]*m|[\x00\u200b\u2060\ufeff]"  # colour codes, NULs, zero-width marks
 _NUMBER = r"^[+-]?([1-9][0-9]{0,2}([T '’][0-9]{3})+|[0-9]*)([D][0-9]*)?([eE][+-]?[0-9]+)? *%?$"
 _BATCH = 250_000
+SETTLED = 200  # a lead in votes after which no further cell is asked for its decimal mark
 
 
-def each_cell(function: Callable[[pl.Series], pl.Series], columns: Iterable[pl.Series]) -> np.ndarray:
-    """Floats, [columns, rows]. A call per column would be slow on a table that has thousands."""
+def each_cell(
+    function: Callable[[pl.Series], pl.Series], columns: Iterable[pl.Series], kind: type = bool
+) -> np.ndarray:
+    """[columns, rows]. A call per column would be slow on a table that has thousands."""
     cells = pl.concat(columns := list(columns))
-    results = np.empty(len(cells))
+    results: np.ndarray = np.empty(len(cells), kind)
     for start in range(0, len(cells), _BATCH):
         results[start : start + _BATCH] = function(cells.slice(start, _BATCH).rechunk()).to_numpy()
     return results.reshape(len(columns), -1)
 
 
-def _holding(frame: pl.DataFrame, pattern: str) -> pl.Expr:
-    """The columns in which the pattern occurs. One search of a joined column is quicker than one a cell."""
-    found = frame.select(pl.all().str.join("|").str.contains(pattern))
-    return pl.selectors.by_name([column.name for column in found if column.item()]).as_expr()
+def text_columns(frame: pl.DataFrame) -> pl.DataFrame:
+    return frame[:, [i for i, kind in enumerate(frame.dtypes) if isinstance(kind, pl.String)]]
+
+
+def _holding(texts: pl.DataFrame, pattern: str) -> pl.DataFrame:
+    if not texts.width:
+        return texts
+    found = each_cell(lambda cells: cells.str.contains(pattern), texts).any(1)
+    return texts[:, np.flatnonzero(found)]
 
 
 def cleaned(frame: pl.DataFrame) -> pl.DataFrame:
-    """Without the differences that a reader cannot see."""
-    padded = _holding(frame, "[^!-~]")
-    frame = frame.with_columns(padded.str.strip_chars())
-    odd = _holding(frame.select(padded), "[^ -~]|  ")
-    visible = odd.str.replace_all(_INVISIBLE, "").str.normalize("NFC")
-    return frame.with_columns(visible.str.replace_all(r"[\s\x1c-\x1f]+", " ").str.strip_chars())
+    """Without the differences that a reader cannot see. Most columns have none, or only padding."""
+    stripped = _holding(text_columns(frame), "[^!-~]").select(pl.all().str.strip_chars())
+    visible = pl.all().str.replace_all(_INVISIBLE, "").str.normalize("NFC")
+    spaced = visible.str.replace_all(r"[\s\x1c-\x1f]+", " ").str.strip_chars()
+    odd = _holding(stripped, "[^ -~]|  ").select(spaced)
+    return frame.with_columns(*stripped).with_columns(*odd) if stripped.width else frame
 
 
 def folded(name: str) -> str:
@@ -62,14 +71,19 @@ def is_number(cells: pl.Series) -> pl.Series:
     return found.scatter(rest, parse_numbers(cells[rest], ",").is_not_null())
 
 
-def decimal_mark(frame: pl.DataFrame) -> str | None:
-    """The mark that most cells need. None if no cell settles it, as with 1,234 and 56."""
-    votes = 0
-    for rows in frame.iter_slices(1 + 50_000 // max(1, frame.width)):
+def is_parsed(column: pl.Series) -> bool:
+    """Whether it holds finite numbers throughout, so that no message will have to quote its text."""
+    return column.dtype.is_numeric() and not column.has_nulls() and math.isfinite(column.sum())
+
+
+def decimal_mark(frame: pl.DataFrame, lead: int = 1) -> str | None:
+    """The mark that most text cells need, by this lead. None if they leave it open, as 1,234 and 56 do."""
+    votes, texts = 0, text_columns(frame)
+    for rows in texts.iter_slices(1 + 50_000 // max(1, texts.width)):
         cells = pl.concat(rows.get_columns(), rechunk=True)
         cells = cells.filter(cells.str.contains_any([".", ","]))
         cells = cells.filter(~cells.str.contains("^-?[1-9][0-9]{0,2}[.,][0-9]{3}$"))
         votes += parse_numbers(cells, ".").count() - parse_numbers(cells, ",").count()
-        if abs(votes) >= 200:
+        if abs(votes) >= SETTLED:
             break
-    return None if votes == 0 else "." if votes > 0 else ","
+    return None if abs(votes) < lead else "." if votes > 0 else ","

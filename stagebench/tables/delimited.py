@@ -1,14 +1,17 @@
-"""Hands a CSV or TSV file to Polars, and gets back every line as a row of text cells."""
+"""Hands a CSV or TSV file to Polars, and gets back its lines as rows of cells."""
 
 import csv
 import re
 from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
 from stagebench_kernels.errors import InputError
 
+from .cells import is_parsed
 from .table import Table
 
 _SEPARATORS = "\t;|,"  # a tie goes to the earlier: 1,5;2,5 has two cells
@@ -18,7 +21,45 @@ _FENCED = re.compile(r"^```[^\n]*\n(.*?)^```", re.DOTALL | re.MULTILINE)
 _CELLS = r'((?:(?:"[^"\n]*(?:""[^"\n]*)*"|[^"S\n]*)[S\n]){0,999}) *(?:"((?:[^"]+|"")*)("?))?([^S\n]*)'
 
 
-def read_delimited(text: str, source: str) -> Table:
+@dataclass(frozen=True)
+class Lines:
+    """`data` has a line per row. `numbers` has its place in the file, and `filled` if it has text."""
+
+    source: str
+    data: bytes
+    separator: str
+    width: int
+    numbers: np.ndarray
+    filled: np.ndarray
+
+    def read(
+        self, below: int = 0, rows: int | None = None, types: Mapping[int, type[pl.DataType]] = {}
+    ) -> Table:
+        """Cells are text, but for the columns in `types` that prove to hold nothing but that type."""
+        start = int(self.numbers.searchsorted(below, side="right"))
+        kept = self.filled[start:][:rows]
+        cells = pl.read_csv(
+            self.data,
+            has_header=False,
+            separator=self.separator,
+            skip_lines=start,
+            n_rows=rows,
+            schema={str(i): types.get(i, pl.String) for i in range(self.width)},
+            ignore_errors=True,
+            empty_string_is_null=False,
+            missing_columns="insert",
+            truncate_ragged_lines=True,
+            raise_if_empty=False,
+        )
+        table = Table(self.source, cells, self.numbers[start:][:rows]).only(kept)
+        proven = {i: kind for i, kind in types.items() if is_parsed(table.cells.to_series(i))}
+        if len(proven) == len(types):
+            return table
+        del table, cells
+        return self.read(below, rows, proven)
+
+
+def split_lines(text: str, source: str) -> Lines:
     if "```" in text and (fenced := _FENCED.search(text)):
         text = "\n" * text.count("\n", 0, fenced.start(1)) + fenced[1]
     if declared := _SEPARATOR_LINE.match(text):
@@ -30,21 +71,16 @@ def read_delimited(text: str, source: str) -> Table:
         text = aligned
     # Line 0 keeps Polars from taking a header such as x^2 for the start of a compressed file.
     data = b"\n" + (_strictly_quoted(text, separator, source) if '"' in text else text).encode()
-    counts = (pl.first().str.count_matches(mark, literal=True).alias(mark) + 1 for mark in (separator, "\r"))
-    widths, spans = (column.to_numpy() for column in pl.scan_lines(data).select(counts).collect())
+    line = pl.first().str
+    counts = (line.count_matches(mark, literal=True).alias(mark) + 1 for mark in (separator, "\r"))
+    sizes = pl.scan_lines(data).select(*counts, line.len_bytes()).collect()
+    widths, spans, lengths = (column.to_numpy() for column in sizes)
     # Every row gets as many cells as the widest, but one long title must not widen a million rows.
     usual = int(widths.sum() / max(1, np.count_nonzero(widths > 1)))
     width = min(widths.max(), max(2 * usual, 10**7 // len(widths)))
-    cells = pl.read_csv(
-        data,
-        has_header=False,
-        separator=separator,
-        schema=dict.fromkeys(map(str, range(width)), pl.String),
-        empty_string_is_null=False,
-        missing_columns="insert",
-        truncate_ragged_lines=True,
+    return Lines(
+        source, data, separator, width, np.cumsum(spans, dtype=spans.dtype) - spans, lengths >= widths
     )
-    return Table(source, cells, np.cumsum(spans) - spans)
 
 
 def _separator(text: str) -> str:

@@ -1,8 +1,9 @@
 """Finds the header and the data among the rows of a text file or a worksheet."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -12,32 +13,56 @@ from stagebench_kernels.errors import InputError
 from .cells import cleaned, each_cell, folded, is_number
 from .table import Table
 
-_NO_VALUES = r"^((:?[-=]{3,}:?|:-+:?|-+:)?(\n|$))+$"  # empty cells, or the line under a Markdown header
+_NO_VALUE = r"^(:?[-=]{3,}:?|:-+:?|-+:)?$"  # an empty cell, or the line under a Markdown header
 _UNIT = re.compile(r"\(.*\)|\[.*\]|")
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average|avg|median|std|stdev|sd):?", re.IGNORECASE)
 _ROW_INDEX = ("", "Unnamed: 0")  # what pandas and R call their first column
 
 
-def find_table(grid: Table, expected: Sequence[str]) -> Table:
-    """`grid` has every row of the file, in columns that have no names yet."""
+class Header(NamedTuple):
+    cells: tuple[str, ...]
+    line: int
+
+
+def header_rows(width: int) -> int:
+    """How many rows are searched for the header."""
+    return min(200, max(32, 500_000 // width))
+
+
+def with_values(grid: Table) -> Table:
+    """Cleans the cells, and leaves out the rows that have none."""
     grid = replace(grid, cells=cleaned(grid.cells))
-    grid = grid.only(
-        ~grid.cells.select(pl.concat_str(pl.all(), separator="\n").str.contains(_NO_VALUES))
-        .to_series()
-        .to_numpy()
-    )
+    return grid.only(~_rows_of(grid.cells, _NO_VALUE, lambda cells: cells.str.contains(_NO_VALUE)))
+
+
+def find_header(grid: Table, expected: Sequence[str]) -> Header:
+    """`grid` has the file's first rows with values, in columns that have no names yet."""
     if not len(grid.rows):
         raise InputError(f"{grid.source} has no rows with a value in them")
-    start = _header_position(grid, expected)
-    body = _data_rows(grid, start)
+    position = _header_position(grid, expected)
+    return Header(grid.cells.row(position), grid.rows[position])
+
+
+def table_below(header: Header, grid: Table) -> Table:
+    body = _data_rows(grid, header)
     if not len(body.rows):
-        raise InputError(f"{grid.source} has no rows below its header (row {grid.rows[start]})")
-    return replace(body, cells=_named_columns(body, _names(grid.cells.row(start)), grid.rows[start]))
+        raise InputError(f"{grid.source} has no rows below its header (row {header.line})")
+    return replace(body, cells=_named_columns(body, header))
+
+
+def _rows_of(cells: pl.DataFrame, first: str, fits: Callable[[pl.Series], pl.Series]) -> np.ndarray:
+    """Marks those with this pattern in the first cell, and only text that fits."""
+    if set(cells.dtypes) != {pl.String}:
+        return np.zeros(len(cells), bool)
+    found = cells.to_series().str.contains(first).to_numpy(writable=True)
+    if found.any():
+        found[found] = each_cell(fits, cells.filter(found)).all(0)
+    return found
 
 
 def _header_position(grid: Table, expected: Sequence[str]) -> int:
     """The row that has the expected names; else the first full row of names in the block above the data."""
-    top = grid.cells.head(200)
+    top = grid.cells.head(header_rows(grid.cells.width))
     sample, half = top.rows(), len(top) // 2
     numbers = each_cell(is_number, top)
     used = np.flatnonzero(each_cell(lambda cells: cells != "", top[half:]).mean(1) > 0.5).tolist()
@@ -50,7 +75,8 @@ def _header_position(grid: Table, expected: Sequence[str]) -> int:
         return all(names) and len(set(names)) == len(names) and (len(names) > 1 or len(used) == 1)
 
     wanted = set(map(folded, expected))
-    named = [i for i, row in enumerate(sample) if wanted and wanted <= set(map(str.casefold, _names(row)))]
+    spellings = (set(map(str.casefold, column_names(row))) for row in sample)
+    named = [i for i, names in enumerate(spellings) if wanted and wanted <= names]
     # Names that different rows have are values, as arms can be.
     named = [i for i in named if i == 0 or not is_data[i]] if len({sample[i] for i in named}) == 1 else []
     candidates = list(filter(is_full, named))[:1] or list(filter(is_full, range(above)))
@@ -62,32 +88,35 @@ def _header_position(grid: Table, expected: Sequence[str]) -> int:
     return (candidates or named or [above - 1 if numeric else 0])[0]
 
 
-def _names(header: Sequence[str]) -> list[str]:
+def column_names(header: Sequence[str]) -> list[str]:
     """NumPy writes its header as a comment."""
     return [header[0].removeprefix("# "), *header[1:]]
 
 
-def _data_rows(grid: Table, start: int) -> Table:
+def _data_rows(grid: Table, header: Header) -> Table:
     """Leaves out comments, repeats of the header, a row of units and closing summaries."""
     cells, notes = grid.cells, list(grid.notes)
-    comments = cells.to_series().str.starts_with("# ").to_numpy(writable=True)
-    comments[comments] = ~each_cell(is_number, cells.filter(comments)).any(0)
-    repeats = np.all([column == name for column, name in zip(cells, cells.row(start), strict=True)], axis=0)
-    kept = ~comments & ~repeats & (grid.rows > grid.rows[start])
-    if kept.any() and all(map(_UNIT.fullmatch, cells.row(first := int(kept.argmax())))):
+    comments = _rows_of(cells, "^# ", lambda cells: ~is_number(cells))
+    repeats = np.ones(len(cells), bool)
+    for column, name in zip(cells, header.cells, strict=True):
+        if repeats.any():
+            repeats &= column.eq_missing(pl.Series([name]).cast(column.dtype, strict=False)).to_numpy()
+    kept = ~comments & ~repeats & (grid.rows > header.line)
+    if kept.any() and all(map(_UNIT.fullmatch, map(str, cells.row(first := int(kept.argmax()))))):
         kept[first] = False
         notes.append(f"{grid.source}, row {grid.rows[first]}: left out as a row of units")
     for last in map(int, np.flatnonzero(kept)[:0:-1]):
-        column, label = next(pair for pair in zip(cells, cells.row(last), strict=True) if pair[1])
-        if not _SUMMARY.fullmatch(label) or (column.filter(kept) == label).sum() > 1:
+        column, label = next(pair for pair in zip(cells, cells.row(last), strict=True) if pair[1] != "")
+        if not _SUMMARY.fullmatch(str(label)) or (column.filter(kept) == label).sum() > 1:
             break
         kept[last] = False
         notes.append(f"{grid.source}, row {grid.rows[last]}: left out as a summary ({label})")
     return replace(grid.only(kept), notes=tuple(notes))
 
 
-def _named_columns(body: Table, names: list[str], line: int) -> pl.DataFrame:
+def _named_columns(body: Table, header: Header) -> pl.DataFrame:
     columns: dict[str, pl.Series] = {}
+    names, line = column_names(header.cells), header.line
     for position, (name, cells) in enumerate(zip(names, body.cells, strict=True)):
         if name in columns:
             raise InputError(f"{body.source}, row {line}: two columns are named {name!r}")

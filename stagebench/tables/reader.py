@@ -1,34 +1,73 @@
 """From a file that a user names to its table, for `compare` and for tracks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from os import PathLike
+
+import numpy as np
+import polars as pl
 
 from stagebench_kernels.errors import InputError
 
 from .binary import read_parquet, read_workbook
-from .cells import decimal_mark
-from .delimited import read_delimited
-from .layout import find_table
+from .cells import SETTLED, decimal_mark, each_cell
+from .delimited import Lines, split_lines
+from .layout import column_names, find_header, header_rows, table_below, with_values
 from .records import looks_like_json, read_records
 from .source import as_text, read_bytes
 from .table import Table
 
 
-def read_table(path: str | PathLike[str], expected: Sequence[str] = (), decimal: str | None = None) -> Table:
-    """`expected` names columns that tell the header from titles above it. `decimal` is "." or ","."""
+def read_table(
+    path: str | PathLike[str],
+    expected: Sequence[str] = (),
+    decimal: str | None = None,
+    may_parse: Callable[[str], bool] = lambda name: False,
+) -> Table:
+    """`expected` names columns that tell the header from titles above it. `decimal` is "." or ",".
+
+    A column whose name passes `may_parse` may come as numbers, which is several times quicker than text.
+    """
     if decimal not in (None, ".", ","):
         raise InputError(f"the decimal mark is '.' or ',', not {decimal!r}")
     source, raw = str(path), read_bytes(path)
     if raw.startswith(b"PAR1\x15"):
-        return read_parquet(raw, source, decimal)
+        return read_parquet(raw, source, decimal, may_parse)
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        return find_table(read_workbook(raw, source, expected, decimal), expected)
+        grid = with_values(read_workbook(raw, source, expected, decimal))
+        return table_below(find_header(grid, expected), grid)
     text = as_text(raw, source)
     del raw  # a large file is not held in three forms at once
     if looks_like_json(text, source):
         return read_records(text, source)
-    grid = read_delimited(text, source)
+    lines = split_lines(text, source)
     del text
-    table = find_table(grid, expected)
-    return replace(table, decimal=decimal or decimal_mark(table.cells))
+    return _read_lines(lines, expected, decimal, may_parse)
+
+
+def _read_lines(
+    lines: Lines, expected: Sequence[str], decimal: str | None, may_parse: Callable[[str], bool]
+) -> Table:
+    """The first rows, read as text, show the header and the columns that Polars can parse."""
+    top = _top(lines)
+    header = find_header(top, expected)
+    sample = top.only(top.rows > header.line).cells
+    wanted = np.array([bool(name) and may_parse(name) for name in column_names(header.cells)])
+    # 1.250 is a number to Polars whatever the file's mark is. A whole number is the same under both.
+    has_points = (decimal or decimal_mark(sample, SETTLED)) == "."
+    types = {}
+    for kind in (pl.Float64, pl.Int32) if has_points else (pl.Int32,):
+        numbers = each_cell(partial(pl.Series.cast, dtype=kind, strict=False), sample, float)
+        types.update(dict.fromkeys(np.flatnonzero(wanted & np.isfinite(numbers).all(1)).tolist(), kind))
+    table = table_below(header, with_values(lines.read(header.line, types=types)))
+    return replace(table, decimal=decimal or ("." if has_points else decimal_mark(table.cells)))
+
+
+def _top(lines: Lines) -> Table:
+    """Enough rows with values to find the header, and in a narrow table to settle the decimal mark."""
+    wanted = header_rows(lines.width)
+    rows = max(wanted + wanted // 4, 50_000 // lines.width)
+    while len((top := with_values(lines.read(rows=rows))).rows) < wanted and rows < len(lines.numbers):
+        rows *= 4
+    return top

@@ -1,4 +1,4 @@
-"""A table of text cells that can say where each came from."""
+"""A table that can say where each cell came from. Its columns hold text, unless the reader may parse them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ import polars as pl
 
 from stagebench_kernels.errors import InputError
 
-from .cells import each_cell, folded, is_number, parse_numbers
+from .cells import each_cell, folded, is_number, parse_numbers, text_columns
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,15 @@ class Table:
 
     def only(self, kept: np.ndarray) -> "Table":
         """`kept` is a mask or indices. A mask that drops few rows copies little."""
+        if kept.dtype == bool and kept.all():
+            return self
         cells = self.cells.filter(kept) if kept.dtype == bool else self.cells[kept]
         return replace(self, cells=cells, rows=self.rows[kept])
 
     @cached_property
     def number_share(self) -> dict[str, float]:
-        """By column, of the cells that are not empty."""
-        sample = self.cells.gather_every(1 + len(self.rows) // 1000)
+        """By text column, of the cells that are not empty."""
+        sample = text_columns(self.cells).gather_every(1 + len(self.rows) // 1000)
         filled = each_cell(lambda cells: cells != "", sample).sum(1)
         return dict(zip(sample.columns, each_cell(is_number, sample).sum(1) / filled.clip(1), strict=True))
 
@@ -47,8 +49,8 @@ class Table:
         return self.cells[column]
 
     def numbers(self, *columns: str) -> np.ndarray:
-        """[columns, rows]"""
-        numbers = each_cell(self._parse, map(self.cells.get_column, columns))
+        """[columns, rows], from text columns."""
+        numbers = each_cell(self._parse, map(self.cells.get_column, columns), float)
         if (bad := np.isnan(numbers)).any():
             column, index = divmod(int(bad.argmax()), len(self.rows))
             cell = self.labels(columns[column])[index]
@@ -62,7 +64,7 @@ class Table:
         return numbers if self.decimal else numbers.set(cells.str.contains(","), None)
 
     def _fault(self, cell: str, index: int) -> str:
-        if index == 0 and not is_number(pl.Series(self.cells.row(0))).any():
+        if index == 0 and not is_number(pl.Series(map(str, self.cells.row(0)))).any():
             return "is not a finite number; if this row holds units or more names, delete it"
         if not is_number(pl.Series([cell])).item():
             return "is not a finite number"

@@ -1,5 +1,6 @@
 """Turns the columns of a user's table, or the arrays of an NPZ file, into inputs and targets."""
 
+import math
 import os
 import zipfile
 import zlib
@@ -57,33 +58,28 @@ class Encoded:
     notes: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class _Categories:
-    """As an array of text, each row would take the room of the longest."""
-
-    levels: np.ndarray
-    codes: np.ndarray
-
-
 def encode_table(
     path: str | PathLike[str], given: Selection, task: str | None, decimal: str | None
 ) -> Encoded:
-    table = read_table(path, given.targets, decimal)
+    labels = set(map(folded, given.categories))
+    table = read_table(path, given.targets, decimal, may_parse=lambda name: folded(name) not in labels)
     chosen = given.among(table.cells.columns, f"{path} has no column")
-    values: dict[str, np.ndarray | _Categories] = {}
+    values: dict[str, np.ndarray | pl.Series] = {}
     names = [*chosen.targets, *(chosen.features or ())]
     for name in names:
         role = task if name in chosen.targets else None
-        if role != "regression" and name in chosen.categories:
-            values[name] = _coded(table.labels(name))
+        if (cells := table.cells[name]).dtype != pl.String:
+            values[name] = (cells.shrink_dtype() if cells.dtype.is_integer() else cells).to_numpy()
+        elif role != "regression" and name in chosen.categories:
+            values[name] = table.labels(name)
         elif role != "regression" and table.number_share[name] < (1 if role == "classification" else 0.5):
-            values[name] = _coded(_likely_categories(table, name, certain=role == "classification"))
+            values[name] = _likely_categories(table, name, certain=role == "classification")
     if numeric := [name for name in names if name not in values]:
         values.update(zip(numeric, table.numbers(*numeric), strict=True))
     notes = table.notes
-    del table  # its text is larger than all that follows
+    del table, cells  # its text is larger than all that follows
     targets = {name: values.pop(name) for name in chosen.targets}
-    ys = {name: y.levels[y.codes] if isinstance(y, _Categories) else y.copy() for name, y in targets.items()}
+    ys = {n: np.take(*_coded(y)) if isinstance(y, pl.Series) else y.astype(float) for n, y in targets.items()}
     encoded = _join({name: values[name] for name in chosen.features or ()}, ys)
     return replace(encoded, notes=(*notes, *(() if given.features else _row_counter_notes(encoded))))
 
@@ -112,10 +108,11 @@ def encode_npz(path: str | PathLike[str], given: Selection) -> Encoded:
 
 def _row_counter_notes(encoded: Encoded) -> list[str]:
     """In a file sorted by its target, a column that numbers the rows gives the target away."""
+    x = encoded.x
+    rising = np.flatnonzero((np.diff(x[:2], axis=0) == 1).all(0))
+    names = [encoded.names[i] for i in rising if (np.diff(x[:, i]) == 1).all()]
     return [
-        f"the feature {name!r} only numbers the rows; leave it out with ignore=[{name!r}]"
-        for name, column in zip(encoded.names, encoded.x.T, strict=True)
-        if (np.diff(column[:2]) == 1).all() and (np.diff(column) == 1).all()
+        f"the feature {name!r} only numbers the rows; leave it out with ignore=[{name!r}]" for name in names
     ]
 
 
@@ -146,27 +143,31 @@ def _likely_categories(table: Table, name: str, certain: bool) -> pl.Series:
     return cells
 
 
-def _coded(cells: pl.Series) -> _Categories:
+def _coded(cells: pl.Series) -> tuple[np.ndarray, np.ndarray]:
+    """The different texts in order, and each row's number among them."""
     levels = cells.unique().sort()
-    return _Categories(np.array(levels.to_list()), cells.cast(pl.Enum(levels)).to_physical().to_numpy())
+    return np.array(levels.to_list()), cells.cast(pl.Enum(levels)).to_physical().to_numpy()
 
 
-def _join(features: Mapping[str, np.ndarray | _Categories], targets: dict[str, np.ndarray]) -> Encoded:
+def _join(features: Mapping[str, np.ndarray | pl.Series], targets: dict[str, np.ndarray]) -> Encoded:
+    """A series holds categories, since in an array of text each row takes the room of the longest."""
     blocks, names, one_hot = [], [], []
     for name, values in features.items():
-        if isinstance(values, np.ndarray) and values.dtype.kind == "U":
-            if values.size > len(values):
+        if is_text := isinstance(values, pl.Series) or values.dtype.kind == "U":
+            if math.prod(values.shape) > len(values):
                 raise InputError(f"{name!r} holds categories, so it must have one value per row")
-            values = _Categories(*np.unique(values, return_inverse=True))
-        if isinstance(values, _Categories):
-            block = values.codes.reshape(-1, 1) == np.arange(len(values.levels))
-            names += [f"{name}={level}" for level in values.levels]
+            levels, codes = (
+                _coded(values) if isinstance(values, pl.Series) else np.unique(values, return_inverse=True)
+            )
+            block = codes.reshape(-1, 1) == np.arange(len(levels))
+            names += [f"{name}={level}" for level in levels]
         else:
             block = values.reshape(len(values), -1)
             names += [name] if block.shape[1] == 1 else [f"{name}[{i}]" for i in range(block.shape[1])]
         blocks.append(block)
-        one_hot += [isinstance(values, _Categories)] * block.shape[1]
-    return Encoded(np.hstack(blocks, dtype=np.float64), _targets(targets), names, np.array(one_hot))
+        one_hot += [is_text] * block.shape[1]
+    exact = np.result_type(np.float32, *{block.dtype for block in blocks})  # pixels need half the room
+    return Encoded(np.hstack(blocks, dtype=exact), _targets(targets), names, np.array(one_hot))
 
 
 def _targets(targets: dict[str, np.ndarray]) -> np.ndarray:

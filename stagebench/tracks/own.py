@@ -13,7 +13,7 @@ from stagebench_kernels.errors import InputError
 
 from .forks import fork_safe
 from .splitting import Cut, as_array, guess_task, split
-from .supervised import check_task, supervised_track
+from .supervised import supervised_track
 from .track import Splits, Track
 
 
@@ -41,10 +41,8 @@ def track_from_arrays(
     """
     x, y = as_array("x", x), as_array("y", y)
     task = task or guess_task(x, y)
-    check_task(task)
-    return supervised_track(
-        name, split(x, y, task, Cut(test, validation, ordered, standardize)), task, metric
-    )
+    data = split(x, y, task, Cut(test, validation, ordered, standardize))
+    return supervised_track(name, data, task, metric)
 
 
 def track_from_function(
@@ -115,7 +113,6 @@ def track_from_file(
     for note in encoded.notes:
         print(f"note: {printable(note)}", file=sys.stderr)
     task = task or guess_task(encoded.x, encoded.y)
-    check_task(task)
     if task == "classification" and len(chosen.targets) > 1:
         raise InputError(f"classification takes one target, not {len(chosen.targets)}")
     data = split(encoded.x, encoded.y, task, cut, encoded.one_hot, features=encoded.names)

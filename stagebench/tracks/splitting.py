@@ -1,12 +1,15 @@
 """Cuts inputs and targets into the three splits, and scales them by the training split alone."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from stagebench_kernels.errors import InputError
 
+from .supervised import check_task
 from .track import Splits
 
 _FEW_LABELS = 20
@@ -78,6 +81,7 @@ def split(
     x: np.ndarray, y: np.ndarray, task: str, cut: Cut, unscaled: np.ndarray | None = None, **info: Any
 ) -> Splits:
     """Signed integers in x are token ids, and stay so. `unscaled` marks the one-hot columns of a table."""
+    check_task(task)
     if len(x) != len(y):
         raise InputError(f"x has {len(x)} rows, but y has {len(y)}")
     if x.dtype.kind == "U":
@@ -88,16 +92,23 @@ def split(
         classes, info["labels"] = len(labels), labels
     elif y.dtype.kind == "U":
         raise InputError(f"regression needs numbers as targets, not text such as {str(y.flat[0])!r}")
-    else:
-        y = y.astype(np.float64).reshape(len(y), -1) if y.ndim == 1 else y.astype(np.float64)
     rows = cut.rows(len(x), y if classes and y.ndim == 1 else None)
-    if x.dtype.kind != "i":
-        x = (x[:, None] if x.ndim == 1 else x).astype(np.float64, copy=False)
-        if cut.standardize:
-            x, info["x_mean"], info["x_std"] = _standardized(x, rows[0], unscaled)
-    if classes is None and cut.standardize:
-        y, info["y_mean"], info["y_std"] = _standardized(y, rows[0], None)
-    train, validation, test = ((x[part], y[part]) for part in rows)
+
+    def parts(name: str, values: np.ndarray, unscaled: np.ndarray | None = None) -> Iterator[torch.Tensor]:
+        """As floats, one at a time, so that a large table is not held again in 64 bits."""
+        values, mean, std = values[:, None] if values.ndim == 1 else values, f"{name}_mean", f"{name}_std"
+        for own in rows:
+            part = values.take(own, axis=0).astype(np.float64, copy=False)
+            if cut.standardize:
+                if own is rows[0]:
+                    info[mean], info[std] = _mean_and_std(part, unscaled)
+                part -= info[mean]
+                part /= info[std]
+            yield torch.from_numpy(part).to(torch.get_default_dtype())
+
+    xs = [x[own] for own in rows] if x.dtype.kind == "i" else parts("x", x, unscaled)
+    ys = [y[own] for own in rows] if classes else parts("y", y)
+    train, validation, test = zip(xs, ys, strict=True)
     return Splits(train, validation, test, classes=classes, info=info)
 
 
@@ -133,18 +144,12 @@ def _place_in_class(labels: np.ndarray) -> np.ndarray:
     return (ranks + 0.5) / counts[labels]
 
 
-def _standardized(
-    values: np.ndarray, train: np.ndarray, unscaled: np.ndarray | None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _mean_and_std(seen: np.ndarray, unscaled: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """Per feature: the last axis, or the channels of [n, channels, height, width]."""
-    features = 1 if values.ndim > 3 else values.ndim - 1
-    axes = tuple(axis for axis in range(values.ndim) if axis != features)
-    seen = values[train]
+    features = 1 if seen.ndim > 3 else seen.ndim - 1
+    axes = tuple(axis for axis in range(seen.ndim) if axis != features)
     mean, std = seen.mean(axes, keepdims=True)[0], seen.std(axes, keepdims=True)[0]
     std[np.ptp(seen, axes, keepdims=True)[0] == 0] = 1
     if unscaled is not None:
         mean[unscaled], std[unscaled] = 0, 1
-    del seen
-    scaled = values - mean
-    scaled /= std
-    return scaled, mean, std
+    return mean, std

@@ -1,6 +1,7 @@
 """The losses and metrics of regression and classification, and what a constant prediction scores."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -19,16 +20,11 @@ def supervised_track(name: str, data: Splits | Callable[..., Splits], task: str,
         raise InputError(f"unknown metric {metric!r} for {task}; choose from {', '.join(METRICS[task])}")
     if task == "regression":
         return Track(name, data, mse, metric_name="MSE", constant=constant_mse)
+    track = Track(name, data, cross_entropy, metric_name="cross-entropy", constant=constant_cross_entropy)
     if metric == "loss":
-        return Track(name, data, cross_entropy, metric_name="cross-entropy", constant=constant_cross_entropy)
-    return Track(
-        name,
-        data,
-        cross_entropy,
-        metric=accuracy,
-        metric_name="accuracy",
-        higher_is_better=True,
-        constant=constant_accuracy,
+        return track
+    return replace(
+        track, metric=accuracy, metric_name=metric, higher_is_better=True, constant=constant_accuracy
     )
 
 

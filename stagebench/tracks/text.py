@@ -1,5 +1,6 @@
 """Character-level language modelling on a text file."""
 
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from stagebench.tables.source import read_text
 from stagebench_kernels.errors import InputError
 
-from .supervised import constant_cross_entropy, cross_entropy
+from .supervised import cross_entropy, supervised_track
 from .track import Splits, Track
 
 _HELD_OUT = 10  # validation and test each take a tenth
@@ -42,14 +43,8 @@ def text_track(path: str | PathLike[str], context: int = 64, characters: int | N
     data = Splits(
         train, validation, test, classes=len(alphabet), info={"alphabet": "".join(map(chr, alphabet))}
     )
-    return Track(
-        Path(path).stem,
-        data,
-        cross_entropy,
-        metric=causal_cross_entropy,
-        metric_name="cross-entropy",
-        constant=constant_cross_entropy,
-    )
+    track = supervised_track(Path(path).stem, data, "classification", "loss")
+    return replace(track, metric=causal_cross_entropy)
 
 
 def causal_cross_entropy(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stagebench.tables.cells import cleaned, parse_numbers
-from stagebench.tables.delimited import read_delimited
+from stagebench.tables.delimited import split_lines
 from stagebench.tables.reader import read_table
 from stagebench_kernels.errors import InputError
 
@@ -141,10 +141,11 @@ def test_loose_quoting_is_read_as_the_csv_module_reads_it(rows):
     expected = [[" ".join(cell.split()) for cell in row] for row in raw]
     if raw[-1] != ["end"]:
         with pytest.raises(InputError, match="never closed"):
-            read_delimited("sep=,\n" + text, "f")
+            split_lines("sep=,\n" + text, "f")
     else:
-        found = cleaned(read_delimited("sep=,\n" + text + "end", "f").cells).rows()[2:]
-        assert [list(row) for row in found] == [row + [""] * (len(found[0]) - len(row)) for row in expected]
+        found = cleaned(split_lines("sep=,\n" + text + "end", "f").read(below=1).cells).rows()
+        padded = [row + [""] * (len(found[0]) - len(row)) for row in expected]
+        assert list(map(list, filter(any, found))) == list(filter(any, padded))
 
 
 def test_thousands_of_quoted_cells_keep_their_places(tmp_path):
@@ -152,9 +153,49 @@ def test_thousands_of_quoted_cells_keep_their_places(tmp_path):
     assert table.cells.rows() == [(str(i), 'a,"b"') for i in range(2000)]
 
 
+def outcome(path, **options):
+    try:
+        table = read_table(path, **options)
+        parsed = [column.name for column in table.cells if column.dtype != pl.String]
+        values = [
+            (c.to_numpy() if c.name in parsed else table.numbers(c.name)[0]).tolist() for c in table.cells
+        ]
+        return (values, table.rows.tolist(), table.notes), parsed
+    except InputError as error:
+        return str(error), None
+
+
+@pytest.mark.parametrize(
+    ("usual", "late_lines"),
+    [
+        ("3", ["1;2.5", "1;1.250", "1;1e3", "1;0x10", "1;1_0", "1;3000000000", "1; 5 ", "1;007", "1;true"]),
+        ("2.5", ["1;", "1;nan", "1;-inf", "1;1e999", "1;12%", "1;1 250", "1;2,5", '1;"7"', "1;5.", "1;1f"]),
+        ("2.5", ["", ";", "# a note", "7;y", "Total;3", "1", "1;2;3"]),
+        ("2,5", ["1;1.250", "1.250;1"]),
+        ("1.250", ["1;2,5", "1;2.5"]),
+    ],
+)
+def test_parsed_columns_give_what_their_text_gives(tmp_path, usual, late_lines):
+    """The late line lies beyond the rows from which the types are guessed."""
+    path = tmp_path / "table.csv"
+    for line in late_lines:
+        path.write_text("7;y\n" + f"4;{usual}\n" * 26_000 + line + "\n")
+        assert outcome(path, expected=["y"], may_parse=bool)[0] == outcome(path, expected=["y"])[0], line
+
+
+def test_columns_of_plain_numbers_are_parsed_unless_their_text_is_wanted(tmp_path):
+    path = tmp_path / "table.csv"
+    path.write_text("Title\nzip,count,size,share\n" + "007,3,2.5,5%\n\n" * 300)
+    assert outcome(path, may_parse=lambda name: name != "zip")[1] == ["count", "size"]
+
+
+def test_a_header_is_found_below_any_number_of_empty_rows(tmp_path):
+    assert table_of(tmp_path, " ,,\n" * 20_000 + CLEAN).rows.tolist() == [20_002, 20_003, 20_004]
+
+
 def test_a_long_title_does_not_widen_a_long_table():
-    grid = read_delimited("words, " * 1000 + "\nx,y\n" + "1,2\n" * 100_000, "f")
-    assert grid.cells.width < 100
+    lines = split_lines("words, " * 1000 + "\nx,y\n" + "1,2\n" * 100_000, "f")
+    assert lines.width < 100
 
 
 @given(st.text(alphabet='ab1,;. "\n\t#[]{}:`-', max_size=40))

@@ -2,6 +2,7 @@ import inspect
 import multiprocessing
 
 import numpy as np
+import polars as pl
 import pytest
 import torch
 from torch import nn
@@ -163,6 +164,27 @@ def test_a_table_with_categories_and_labels(tmp_path):
     x, y = track.data.train
     assert (x[1, 1:].tolist(), y[:3].tolist()) == ([0, 1, 0, 0, 1], [0, 1, 0])
     assert from_text(tmp_path, TABLE, ["price", "size"], features=["kind"]).data.train[1].shape == (30, 2)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet"])
+def test_whole_numbers_in_a_file_are_measurements_and_keep_every_digit(tmp_path, suffix):
+    x = RNG.integers(0, 256, (300, 3)) + np.array([0, -100, 2**24])
+    frame = pl.DataFrame(x, ["a", "b", "c"]).with_columns(y=x[:, 0] % 2, zip=x[:, 0] % 3)
+    (frame.write_csv if suffix == ".csv" else frame.write_parquet)(path := tmp_path / f"pixels{suffix}")
+    for features in ("ab", "abc"):
+        found = track_from_file(path, "y", features=list(features))
+        expected = track_from_arrays(x[:, : len(features)].astype(float), x[:, 0] % 2)
+        assert all(map(torch.equal, found.data.test, expected.data.test))
+    coded = track_from_file(path, "y", features="zip", categories="ZIP")
+    assert coded.data.info["features"] == ["zip=0", "zip=1", "zip=2"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("labels", [["Größe", "é"], ["кот", "я"], ["一", "猫"]])
+def test_class_names_of_any_script_survive_in_a_small_file(tmp_path, encoding, labels):
+    path = tmp_path / "small.csv"
+    path.write_text(f"x,{labels[1]}\n" + "".join(f"{i * i},{labels[i % 2]}\n" for i in range(5)), encoding)
+    assert track_from_file(path, labels[1]).data.info["labels"] == labels
 
 
 def test_a_feature_that_numbers_the_rows_gets_a_note(tmp_path, capsys):
