@@ -19,7 +19,15 @@ from tests.native.corpus import CORPUS
 from tests.native.harness import bound, native_step, weighed
 from tests.native.operator_table import TABLE
 
-NAMES = ["gru", "bidirectional lstm", "gpt by hand, tied", "encoder with dropout", "mixup", "sparse"]
+NAMES = [
+    "gru",
+    "bidirectional lstm",
+    "gpt by hand, tied",
+    "encoder with dropout",
+    "mixup",
+    "sparse",
+    "integers",
+]
 
 
 def as_lists(item):
@@ -34,6 +42,9 @@ def real_step(name):
         attend, shapes = TABLE["sparse attention, biased"]
         model, data = nn.ParameterList([torch.randn(shapes[1])]), (torch.randn(shapes[0]),)
         loss = lambda model, x: weighed(attend(x, model[0]))  # noqa: E731
+    elif name == "integers":
+        model, data = nn.Linear(19, 19), (torch.randn(4, 19),)
+        loss = lambda model, x: weighed(TABLE["integer reductions"][0](model(x)))  # noqa: E731
     else:
         model, data, loss = CORPUS[name].make_model(), CORPUS[name].data, CORPUS[name].loss
     data = tuple(column[:4] for column in data)

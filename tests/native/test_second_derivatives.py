@@ -144,10 +144,10 @@ def recurrent():
 
 def attending():
     def forward(net, x):
-        h = net.layer(x).view(-1, 2, 2)
-        return F.scaled_dot_product_attention(h, h, h).sum(1)
+        h = x.view(-1, 2, 2)
+        return net.layer(h, h, h)[0].sum(1)
 
-    return Net(forward, layer=nn.Linear(4, 4))
+    return Net(forward, layer=nn.MultiheadAttention(2, 1, batch_first=True))
 
 
 def overlapping(model, x, y):

@@ -45,15 +45,9 @@ class Derandomized(WithoutDropout):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if kwargs.get("requires_grad") and func in (
-            torch.rand,
-            torch.randn,
-            torch.rand_like,
-            torch.randn_like,
-        ):
-            return self.__torch_function__(
-                func, types, args, kwargs | {"requires_grad": False}
-            ).requires_grad_()
+        if kwargs.get("requires_grad") and func is not Tensor.requires_grad_:
+            made = self.__torch_function__(func, types, args, kwargs | {"requires_grad": False})
+            return made.requires_grad_()
         if func in (torch.rand, torch.randn, torch.randperm, torch.randint):
             return self._draw(func, *args, **kwargs)
         if func in (torch.rand_like, torch.randn_like):
