@@ -18,8 +18,21 @@ target_link_libraries(cpu PUBLIC Threads::Threads)
 
 # The kernels are compiled once per instruction set, each time into a namespace of that name.
 file(GLOB kernel_sources CONFIGURE_DEPENDS ${here}/simd/*.cpp ${here}/operators/*.cpp)
+
+# The operators are listed here, as code that registered them at load time could use instructions that the CPU lacks.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${kernel_sources})
+foreach(source ${kernel_sources})
+  file(STRINGS ${source} definitions REGEX "^extern const Operator k")
+  string(REGEX MATCHALL "Operator k[A-Za-z0-9]+" names "${definitions}")
+  list(TRANSFORM names REPLACE "Operator (.*)" "X(\\1)")
+  list(APPEND operators ${names})
+endforeach()
+list(JOIN operators " " operators)
+file(CONFIGURE OUTPUT generated/each_operator.h CONTENT "#define EACH_OPERATOR(X) ${operators}\n")
+
 function(add_instruction_set name)
   add_library(cpu_${name} OBJECT ${kernel_sources})
+  target_include_directories(cpu_${name} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
   target_compile_definitions(cpu_${name} PRIVATE STAGEBENCH_ISA=${name})
   target_compile_options(cpu_${name} PRIVATE ${ARGN} -Wall -Wextra -fno-math-errno -ffp-contract=fast)
   target_sources(cpu PRIVATE $<TARGET_OBJECTS:cpu_${name}>)

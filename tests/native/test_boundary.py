@@ -17,7 +17,7 @@ from stagebench_kernels import _native
 from stagebench_kernels.compiler.cpu.binding import as_column, as_floats
 from tests.native.corpus import CORPUS
 from tests.native.harness import bound, native_step, weighed
-from tests.native.operator_table import TABLE
+from tests.native.tables import TABLE
 
 NAMES = [
     "gru",

@@ -6,7 +6,7 @@ from torch import nn
 
 from stagebench_kernels import _native
 from tests.native.harness import assert_function_matches, assert_matches_autograd, bound, weighed
-from tests.native.operator_table import TABLE
+from tests.native.tables import TABLE
 
 
 @pytest.mark.parametrize("name", TABLE)

@@ -9,7 +9,7 @@ from torch.autograd import Variable, grad
 from stagebench_kernels.errors import InputError
 from tests.native.corpus import Net
 from tests.native.harness import assert_function_matches, weighed
-from tests.native.operator_table import TABLE
+from tests.native.tables import TABLE
 from tests.native.test_edge_cases import assert_trains_like_the_loop
 from tests.training.plain import assert_losses, line_of, loop, mse, short, table
 

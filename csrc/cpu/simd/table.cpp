@@ -1,34 +1,9 @@
 // Everything that this instruction set offers the executor.
 #include "cpu/kernel_table.h"
 #include "cpu/simd/vec.h"
+#include "each_operator.h"  // written by library.cmake
 
 namespace stagebench::STAGEBENCH_ISA {
-
-#define EACH_OPERATOR(X)      \
-  X(kArgmax)                  \
-  X(kAttention)               \
-  X(kAttentionBackward)       \
-  X(kCumsum)                  \
-  X(kDropoutMask)             \
-  X(kElementwise)             \
-  X(kGemm)                    \
-  X(kInteger)                 \
-  X(kLookup)                  \
-  X(kLookupBackward)          \
-  X(kNormal)                  \
-  X(kNormalize)               \
-  X(kNormalizeBackward)       \
-  X(kPermutation)             \
-  X(kRecurrent)               \
-  X(kRecurrentBackward)       \
-  X(kSoftmax)                 \
-  X(kSoftmaxBackward)         \
-  X(kSparseAttention)         \
-  X(kSparseAttentionBackward) \
-  X(kSumColumns)              \
-  X(kSumRows)                 \
-  X(kTranspose)               \
-  X(kUniform)
 
 #define DECLARE(name) extern const Operator name;
 EACH_OPERATOR(DECLARE)

@@ -1,16 +1,11 @@
 """One record for each operator, next to the function that emits it. Importing the modules fills the table."""
 
-from . import attention, draws, elementwise, movement, products, recurrent, reductions, rows
+from importlib import import_module
+from pkgutil import iter_modules
+
 from .table import OPS
 
-__all__ = [
-    "OPS",
-    "attention",
-    "draws",
-    "elementwise",
-    "movement",
-    "products",
-    "recurrent",
-    "reductions",
-    "rows",
-]
+__all__ = ["OPS"]
+
+for module in iter_modules(__path__):
+    import_module(f"{__name__}.{module.name}")

@@ -1,20 +1,11 @@
 """Rules that turn PyTorch calls into a graph's operators. Importing the modules fills the table."""
 
-from . import activations, arithmetic, attention, bounds, draws, indexing, layers, losses, reductions, shapes
+from importlib import import_module
+from pkgutil import iter_modules
+
 from .table import RULES, Rule, Updated
 
-__all__ = [
-    "RULES",
-    "Rule",
-    "Updated",
-    "activations",
-    "arithmetic",
-    "attention",
-    "bounds",
-    "draws",
-    "indexing",
-    "layers",
-    "losses",
-    "reductions",
-    "shapes",
-]
+__all__ = ["RULES", "Rule", "Updated"]
+
+for module in iter_modules(__path__):
+    import_module(f"{__name__}.{module.name}")

@@ -1,4 +1,4 @@
-"""One row for each call that the native engine takes: a function, and the shapes of its arguments."""
+"""Arithmetic, shapes, layers, losses and attention."""
 
 import torch
 import torch.nn.functional as F
