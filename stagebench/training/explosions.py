@@ -1,37 +1,51 @@
 """Tells a run that has exploded from a mistake. Some PyTorch calls raise on NaN, where most pass it on."""
 
 import math
+from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from stagebench_kernels.errors import InputError
+
+# As against a slip, such as a wrong name.
+_ON_VALUES = (RuntimeError, ValueError, AssertionError, ArithmeticError)
+_CALLS_OF_A_CHECK = 6  # a check in Python looks at a tensor through a few calls, and then raises
+
 
 def exploded(model: nn.Module, failed: Callable[[], Any]) -> bool:
-    """Whether the model is past saving, or the call that has just failed overflows on its way there."""
-    if _overflowed([(parameter, parameter.grad) for parameter in model.parameters()]):
-        return True
+    """Repeats the call that has just failed, to see whether what raises has been given NaN or infinity."""
+    broken = _overflowed([(parameter, parameter.grad) for parameter in model.parameters()])
     watcher = _OverflowWatcher()
-    with suppress(Exception), watcher:
-        failed()
-    return watcher.found
+    try:
+        with watcher:
+            failed()
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, InputError) else error
+        return isinstance(cause, _ON_VALUES) and (broken or (watcher.made and any(watcher.given)))
+    return broken
 
 
 class _OverflowWatcher(TorchFunctionMode):
-    """Looks for a call that makes NaN or infinity from sound values: NaN may also mark missing data."""
-
-    found = False
+    def __init__(self) -> None:
+        super().__init__()
+        self.made = False  # from sound values: NaN may also mark missing data
+        self.given: deque[bool] = deque(maxlen=_CALLS_OF_A_CHECK)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.given.append(given := _overflowed((args, kwargs)))
+        try:
+            result = func(*args, **kwargs or {})
+        except Exception:
+            self.given = deque([given], _CALLS_OF_A_CHECK)
+            raise
         computes = any(isinstance(each, Tensor) for each in args) and "empty" not in getattr(
             func, "__name__", ""
         )
-        sound = computes and not self.found and not _overflowed((args, kwargs))
-        result = func(*args, **kwargs or {})
-        self.found |= sound and _overflowed(result)
+        self.made |= computes and not given and _overflowed(result)
         return result
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stagebench.training import optimizers
+from stagebench.training import optimizers, succession
 from stagebench.training.guard.reach import Opaque
 from stagebench.training.mistakes import reported
 from stagebench.training.recipe import (
@@ -80,6 +80,7 @@ class Handle(Opaque):
         self._report: Callable[[float], None] | None = None  # only the main run has one
         self._training = False
         self._spawned = 0
+        self._built_with = succession.settings_of(lane.state.optimizer)
 
     @property
     def seed(self) -> int:
@@ -158,14 +159,14 @@ class Handle(Opaque):
         self._check_idle("fork")
         state = self._state
         memo: dict[int, Any] = {}
-        model = copy.deepcopy(state.model, memo)
-        optimizer = optimizers.copy_optimizer(state.optimizer, memo)
+        model, optimizer = succession.copy_together(state.model, state.optimizer, memo)
         copied = dataclasses.replace(
             state, model=model, optimizer=optimizer, losses=[*state.losses], compiled=None
         )
         fork = self._offspring(
             self._recipe, self._offered, copied, self._trainer.scheduler.streams.copy(self._stream)
         )
+        fork._built_with = self._built_with
         fork.notes, fork._evaluated = copy.deepcopy((self.notes, self._evaluated), memo)
         return fork
 
@@ -193,7 +194,7 @@ class Handle(Opaque):
         """
         self._check_idle("replace")
         check_model(model).to(self.data[0].device)
-        origins = optimizers.find_origins(dict(self.model.named_parameters()), model, source)
+        origins = succession.find_origins(dict(self.model.named_parameters()), model, source)
         self._state.model = model
         self._rebuild_optimizer(origins)
 
@@ -221,11 +222,12 @@ class Handle(Opaque):
         handle.config = self.config
         return handle
 
-    def _rebuild_optimizer(self, origins: optimizers.Origins | None = None) -> None:
+    def _rebuild_optimizer(self, origins: succession.Origins | None = None) -> None:
         if origins is None:
             origins = {id(parameter): (parameter, ...) for parameter in self.model.parameters()}
         rebuilt = optimizers.build_optimizer(self._recipe, self.model, self._offered)
-        optimizers.carry_state(self._state.optimizer, rebuilt, origins)
+        built_with, self._built_with = self._built_with, succession.settings_of(rebuilt)
+        succession.carry_state(self._state.optimizer, rebuilt, origins, built_with)
         if isinstance(rebuilt, list) and list(map(type, rebuilt)) != list(
             map(type, self._state.own_optimizers)
         ):
@@ -255,7 +257,7 @@ class Handle(Opaque):
 
     def _advance(self, factors: np.ndarray) -> None:
         state, lane, recipe = self._state, self._lane, self._recipe
-        if recipe.procedure is not None and not optimizers.is_current(state.optimizer, self.model):
+        if recipe.procedure is not None and not succession.is_current(state.optimizer, self.model):
             self._rebuild_optimizer()
         lane.hook = None if recipe.after_step is None else self._bound_hook(recipe.after_step)
         optimizers.set_mode(state.optimizer, "train")

@@ -1,6 +1,5 @@
-"""Builds a run's optimiser, and carries its state over to a fork or to another model."""
+"""Builds a run's optimiser."""
 
-import copy
 import numbers
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -9,13 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from stagebench.training.guard.reach import is_library_class
 from stagebench.training.mistakes import reported
 from stagebench.training.recipe import Recipe, call_with, check_rate, keywords_of
 from stagebench.training.state import BuiltinOptimizer, Slot
 from stagebench_kernels.errors import InputError
+from stagebench_kernels.source import LIBRARY, origin
 
 Optimizer = BuiltinOptimizer | list[Any]
-Origins = dict[int, tuple[nn.Parameter, Any]]  # id of a new parameter -> the old one, and an index into it
 
 DEFAULT_LR = 1e-3
 _STOCK: dict[str, Any] = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
@@ -27,7 +27,9 @@ def build_optimizer(recipe: Recipe, model: nn.Module, offered: Mapping[str, Any]
         builtin = _builtin(recipe.optimizer, recipe, model, offered)
         return [_as_stock(builtin)] if _globally_hooked() else builtin
     with reported(recipe.optimizer):
-        return _own(recipe.optimizer, model, offered)
+        return _own(
+            recipe.optimizer, model, offered, steps_scheduler=bool(recipe.after_step or recipe.procedure)
+        )
 
 
 def _globally_hooked() -> bool:
@@ -92,7 +94,9 @@ def _group_rates(
     return rates
 
 
-def _own(make: Callable[..., Any], model: nn.Module, offered: Mapping[str, Any]) -> list[Any]:
+def _own(
+    make: Callable[..., Any], model: nn.Module, offered: Mapping[str, Any], steps_scheduler: bool
+) -> list[Any]:
     named = keywords_of(make, 1)
     unnamed = {key: offered[key] for key in ("lr", "wd") if key in offered and key not in named}
     if isinstance(make, type) and issubclass(make, torch.optim.Optimizer):
@@ -114,8 +118,12 @@ def _own(make: Callable[..., Any], model: nn.Module, offered: Mapping[str, Any])
         option = "weight_decay" if key == "wd" else key
         groups = optimizers[0].param_groups
         # Where groups differ, nothing tells which of them meant to follow the grid.
-        if len(optimizers) > 1 or any(
-            option not in each or each[option] != groups[0][option] for each in groups
+        # And a scheduler has already copied the rate.
+        scheduled = key == "lr" and steps_scheduler and scheduled_rates(optimizers)
+        if (
+            scheduled
+            or len(optimizers) > 1
+            or any(option not in each or each[option] != groups[0][option] for each in groups)
         ):
             raise InputError(
                 f"the grid has {key!r}, so the optimizer function must name it and say where it goes"
@@ -130,7 +138,7 @@ def as_builtin(optimizers: list[Any], model: nn.Module) -> BuiltinOptimizer | No
     stock = optimizers[0]
     rule = next((name for name, cls in _STOCK.items() if type(stock) is cls), None)
     hooked = rule and (stock._optimizer_step_pre_hooks or stock._optimizer_step_post_hooks)
-    if rule is None or len(optimizers) > 1 or hooked or _globally_hooked() or "step" in vars(stock):
+    if rule is None or len(optimizers) > 1 or hooked or _globally_hooked() or _is_patched(stock):
         return None
     first = stock.param_groups[0]
     optimizer = BuiltinOptimizer("adamw" if first.get("decoupled_weight_decay") else rule)
@@ -163,6 +171,14 @@ def as_builtin(optimizers: list[Any], model: nn.Module) -> BuiltinOptimizer | No
     return optimizer if complete else None
 
 
+def _is_patched(stock: Any) -> bool:
+    layers = [stock.step]
+    while hasattr(layers[-1], "__wrapped__"):
+        layers.append(layers[-1].__wrapped__)
+    files = [getattr(getattr(layer, "__code__", None), "co_filename", "<unknown>") for layer in layers]
+    return "step" in vars(stock) or any(origin(file) != LIBRARY for file in files)
+
+
 def set_mode(optimizer: Optimizer, mode: str) -> None:
     """Calls `train` or `eval` where an optimiser has both: it trains other weights than it puts forward."""
     for each in optimizer if isinstance(optimizer, list) else ():
@@ -175,77 +191,15 @@ def set_mode(optimizer: Optimizer, mode: str) -> None:
 
 def scheduled_rates(optimizer: Optimizer) -> list[float]:
     """The rates of the groups that a learning-rate scheduler has left its mark on."""
-    marked = [each for each in _nested(optimizer) if "initial_lr" not in getattr(each, "defaults", ())]
+    # Some optimisers set `initial_lr` themselves, but PyTorch's do not.
+    marked = [each for each in nested(optimizer) if "step" in vars(each) or is_library_class(each.__class__)]
     return [float(group["lr"]) for each in marked for group in each.param_groups if "initial_lr" in group]
 
 
-def is_current(optimizer: Optimizer, model: nn.Module) -> bool:
-    """Whether the slots still match the model, which a procedure may have changed in place."""
-    if not isinstance(optimizer, BuiltinOptimizer):
-        return True
-    parameters = dict(model.named_parameters())
-    return all(name in optimizer.slots for name, each in parameters.items() if each.requires_grad) and all(
-        parameters.get(name) is slot.parameter and slot.first.shape == slot.parameter.shape
-        for name, slot in optimizer.slots.items()
-    )
-
-
-def find_origins(old: Mapping[str, Any], model: nn.Module, source: Callable[[str], Any] | None) -> Origins:
-    """For each of the model's parameters, the old one whose optimiser state it inherits."""
-    kept = {id(parameter) for parameter in old.values()}
-    origins: Origins = {}
-    for name, parameter in model.named_parameters():
-        answer = name if source is None else source(name)
-        old_name, index = answer if isinstance(answer, tuple) else (answer, ...)
-        if answer == name and id(parameter) in kept:
-            origins[id(parameter)] = (parameter, ...)
-        elif old_name in old and old[old_name][index].shape == parameter.shape:
-            origins[id(parameter)] = (old[old_name], index)
-        elif answer not in (name, None):
-            found = (
-                f"the shape {list(old[old_name][index].shape)}" if old_name in old else "no such parameter"
-            )
-            raise InputError(f"{name} {list(parameter.shape)} cannot inherit from {old_name}: found {found}")
-    return origins
-
-
-def carry_state(old: Optimizer, new: Optimizer, origins: Origins) -> None:
-    if isinstance(old, BuiltinOptimizer) and isinstance(new, BuiltinOptimizer):
-        slots = {id(slot.parameter): slot for slot in old.slots.values()}
-        for slot in new.slots.values():
-            parameter, index = origins.get(id(slot.parameter), (None, ...))
-            if (origin := slots.get(id(parameter))) and origin.first[index].shape == slot.first.shape:
-                slot.first.copy_(origin.first[index])
-                slot.second.copy_(origin.second[index])
-                slot.count = origin.count
-        return
-    for before, after in zip(_nested(old), _nested(new), strict=False):
-        for each in (each for group in after.param_groups for each in group["params"]):
-            parameter, index = origins.get(id(each), (None, ...))
-            if parameter is not None and parameter in before.state:
-                entries = before.state[parameter].items()
-                after.state[each] = {key: _inherit(value, parameter, index) for key, value in entries}
-
-
-def _inherit(value: Any, parameter: Tensor, index: Any) -> Any:
-    shaped = isinstance(value, Tensor) and value.shape == parameter.shape
-    return value[index].clone() if shaped else copy.deepcopy(value)
-
-
-def copy_optimizer(optimizer: Optimizer, memo: dict[int, Any]) -> Optimizer:
-    """A deep copy. torch.optim's own would drop a wrapper's attributes, such as its inner optimiser."""
-    originals = list(_nested(optimizer))
-    for original in originals:
-        memo[id(original)] = object.__new__(type(original))
-    for original in originals:
-        vars(memo[id(original)]).update(copy.deepcopy(vars(original), memo))
-    return copy.deepcopy(optimizer, memo)
-
-
-def _nested(optimizer: Optimizer) -> Iterator[Any]:
+def nested(optimizer: Optimizer) -> Iterator[Any]:
     for each in optimizer if isinstance(optimizer, list) else ():
         yield each
-        yield from _nested(_inner(each))
+        yield from nested(_inner(each))
 
 
 def _inner(wrapper: Any) -> list[Any]:

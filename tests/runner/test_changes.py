@@ -148,6 +148,23 @@ def test_a_value_that_does_not_follow_from_the_files_text_counts(tmp_path, resum
     assert "a value that the code refers to changed" in resume(file)
 
 
+@pytest.mark.parametrize(
+    "loading",
+    [
+        "FACTOR = Path('k.txt').read_text() if Path('k.txt').exists() else 1",
+        "FACTOR = 1 + sum(int(file.read_text()) for file in Path().glob('k*.txt'))",
+        "Path('k.txt').exists() or Path('k.txt').write_text('1')\nFACTOR = Path('k.txt').read_text()",
+        "FACTOR = os.popen('cat k.txt 2>/dev/null').read() or 1",
+    ],
+    ids=["optional", "one more", "written by the study", "from a command"],
+)
+def test_a_value_from_a_file_that_was_no_input_counts(tmp_path, resume, loading):
+    file = scaled_by(tmp_path / "idea.py", "SCALE = FACTOR", loading + "\n")
+    assert (resume(file), resume(file)) == (0, 4)
+    write(tmp_path, {"k.txt": "5"})
+    assert "cannot be reused" in resume(file)
+
+
 def test_a_built_in_studys_own_source_counts(tmp_path, monkeypatch, capsys):
     name = "joint_missingness"
     argv = [

@@ -50,6 +50,7 @@ class Inputs:
         self._news: set[str] = set()  # the paths that are yet to be saved
         self.source: str | None = None  # the digest of a study file and of what it imports as it loads
         self.words: set[str] = set()  # the strings in the code that ran, which may name environment variables
+        self.heard: set[str | None] = set()  # the digests of all that it has read, its own outputs too
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -110,9 +111,14 @@ class Inputs:
         elif event == "import":
             if arguments[1] is not None:  # an extension module
                 self.add(arguments[1], is_code=True)
+        elif event == "subprocess.Popen":
+            self.heard.update([str(time.time())] * _called_by_study())  # it may answer anything
         elif not isinstance(name := arguments[event == "os.rename"], int) and _called_by_study():
             if event == "open" and not arguments[2] & _WRITING:
-                self.add(os.fsdecode(name), is_code=False)
+                self.add(path := os.fsdecode(name), is_code=False)
+                if self.source is None and os.path.abspath(path) in self.files:  # while the study loads
+                    known = self.files[os.path.abspath(path)]
+                    self.heard.add(known.digest if known else file_digest(path))
             else:
                 self.add_output(os.fsdecode(name))
 
@@ -147,7 +153,7 @@ def user_modules() -> dict[str, str]:
 @functools.cache
 def _install_hook() -> None:
     """Python cannot remove a hook, and calls it as often as `id`, so it must do little."""
-    events = frozenset({"exec", "import", "open", "os.remove", "os.rename"})
+    events = frozenset({"exec", "import", "open", "os.remove", "os.rename", "subprocess.Popen"})
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event in events:

@@ -53,6 +53,7 @@ class SavedRuns:
             "source": inputs.source,
             "functions": combined(references.code),
             "tensors": combined(references.tensors),
+            "read": combined(inputs.heard),
             "environment": combined({f"{name}={os.environ[name]}" for name in named}),
         }
         # Importing a module that is imported already makes no event.
@@ -149,7 +150,7 @@ class SavedRuns:
         ):
             changes.append("the data")
         # A file's values follow from its text, and may hold the time of day. Not so those from elsewhere.
-        from_elsewhere = any(old.get(fact) != new[fact] for fact in ("tensors", "environment"))
+        from_elsewhere = any(old.get(fact) != new[fact] for fact in ("tensors", "environment", "read"))
         if not changes and not same_values and (from_elsewhere or not from_files):
             changes.append("a value that the code refers to")
         names = sorted({file.searched or file.from_study for file in files})

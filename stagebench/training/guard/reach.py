@@ -33,7 +33,7 @@ from stagebench.training.guard.access import (
 )
 from stagebench.training.guard.code import Seen, names_in, nested_code
 from stagebench_kernels.attention.pattern import Pattern
-from stagebench_kernels.source import LIBRARY, USER, origin
+from stagebench_kernels.source import LIBRARY, PACKAGE, USER, origin
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _ENDS = (
@@ -321,4 +321,7 @@ def _visitor(cls: type) -> Callable[[Reach, Any], None]:
 
 
 def _title(value: Any) -> str:
-    return value.__name__ if issubclass(type(value), type | types.FunctionType) else type(value).__name__
+    named = value if issubclass(type(value), type | types.FunctionType) else type(value)
+    package = str(named.__module__).partition(".")[0]
+    installed = package in sys.modules and module_origin(sys.modules[package]) == PACKAGE
+    return f"{package}.{named.__name__}" if installed else named.__name__
