@@ -30,6 +30,12 @@ STAGEBENCH_INLINE Vec silu_slope(Vec x) {
   return s * (1.0f + x * (1.0f - s));
 }
 
+// To the nearest, and to the even one in a tie.
+STAGEBENCH_INLINE Vec round_to_bfloat16(Vec x) {
+  const IntVec bits = (IntVec)(x != x ? Vec{} : x);
+  return x != x ? x : (Vec)((bits + 0x7fff + (bits >> 16 & 1)) & ~0xffff);
+}
+
 #define EACH_FUNCTION(X)                                  \
   X(copy, a)                                              \
   X(neg, -a)                                              \
@@ -37,6 +43,7 @@ STAGEBENCH_INLINE Vec silu_slope(Vec x) {
   X(sign, truth(a > 0.0f) - truth(a < 0.0f))              \
   X(floor, floor(a))                                      \
   X(round, round(a))                                      \
+  X(bfloat16, round_to_bfloat16(a))                       \
   X(sqrt, sqrt(a))                                        \
   X(exp, exp(a))                                          \
   X(expm1, expm1(a))                                      \

@@ -56,6 +56,7 @@ _DERIVATIVES: dict[str, tuple[Callable[..., Any] | None, ...]] = {
     "sign": (_flat,),
     "floor": (_flat,),
     "round": (_flat,),
+    "bfloat16": (lambda g, y, x: g,),
     "sqrt": (lambda g, y, x: g / (y * 2.0),),
     "exp": (lambda g, y, x: g * y,),
     "expm1": (lambda g, y, x: g * (y + 1.0),),
