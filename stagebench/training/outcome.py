@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -22,19 +23,19 @@ class Outcome:
     # By the parameter's name. Under a fused update, the running mean stands for the gradient.
     gradients: dict[str, np.ndarray]
     squares: dict[str, np.ndarray]  # Adam's root mean square
-    weights: dict[str, np.ndarray]  # before the step
+    roundings: dict[str, float]  # of the weights before the step
     updates: dict[str, np.ndarray]
     counts: dict[str, int]
     buffers: dict[str, np.ndarray]
 
-    @property
+    @cached_property
     def gradient_norm(self) -> float:
-        return math.hypot(*map(_norm, self.gradients.values()))
+        return math.hypot(*map(norm, self.gradients.values()))
 
-    @property
+    @cached_property
     def exploding(self) -> bool:
-        largest = (np.abs(each).max(initial=0) for each in (*self.gradients.values(), *self.updates.values()))
-        return not all(size < _EXPLODING for size in (abs(self.loss), *largest))
+        sizes = abs(self.loss), self.gradient_norm, *map(norm, self.updates.values())
+        return not all(size < _EXPLODING for size in sizes)
 
 
 def outcome_of(engine: Engine, state: RunState, whole: bool) -> Outcome:
@@ -48,15 +49,16 @@ def outcome_of(engine: Engine, state: RunState, whole: bool) -> Outcome:
         return Outcome(loss, gradients, {}, {}, {}, {}, _buffers(state))
     assert isinstance(state.optimizer, BuiltinOptimizer)
     slots, before = state.optimizer.slots, {name: _array(each) for name, each in named.items()}
+    roundings = {name: _ROUNDING * norm(each) for name, each in before.items()}
     [loss] = engine.train(state, np.array([_LR_FACTOR])).tolist()
     with np.errstate(all="ignore"):
-        updates = {name: _array(each) - before[name] for name, each in named.items()}
-        squares = {name: np.sqrt(_array(slot.second)) for name, slot in slots.items()}
+        updates = {name: np.subtract(_view(named[name]), old, out=old) for name, old in before.items()}
+        squares = {name: np.sqrt(_view(slot.second)) for name, slot in slots.items()}
     # Without momentum, SGD's update is its gradient.
     keeps_mean = state.optimizer.rule != "sgd" or state.optimizer.momentum
     means = {name: _array(slot.first) if keeps_mean else updates[name] for name, slot in slots.items()}
     counts = {name: slot.count for name, slot in slots.items()}
-    return Outcome(loss, means, squares, before, updates, counts, _buffers(state))
+    return Outcome(loss, means, squares, roundings, updates, counts, _buffers(state))
 
 
 @np.errstate(all="ignore")
@@ -70,12 +72,9 @@ def difference(
     """
     shaken = shaken or plain
 
-    def close(found: np.ndarray, expected: np.ndarray, moved: np.ndarray, floor: float) -> bool:
-        same = (found == expected) | (np.isnan(found) & np.isnan(expected))  # as a buffer may hold infinity
-        allowed = tolerance * _norm(np.nan_to_num(expected, posinf=0, neginf=0)) + floor
-        return _norm(np.where(same, 0, found - expected)) <= allowed + 10 * _norm(
-            np.nan_to_num(moved - expected)
-        )
+    def agree(field: str, name: str, floor: float) -> bool:
+        found, expected, moved = (getattr(each, field)[name] for each in (ours, plain, shaken))
+        return close(found, expected, tolerance, floor, moved)
 
     if not abs(ours.loss - plain.loss) <= tolerance / 10 * abs(plain.loss) + 1e-6 + 10 * abs(
         shaken.loss - plain.loss
@@ -85,25 +84,51 @@ def difference(
     if ours.gradients.keys() != plain.gradients.keys() or ours.counts != plain.counts:
         return "set of parameters with a gradient"
     for name, expected in plain.gradients.items():
-        rounding = _ROUNDING * _norm(plain.weights[name]) if expected is plain.updates.get(name) else 0
-        if not close(ours.gradients[name], expected, shaken.gradients[name], noise + rounding):
+        rounding = plain.roundings[name] if expected is plain.updates.get(name) else 0
+        if not agree("gradients", name, noise + rounding):
             return f"gradient of `{name}`"
-    for name, expected in plain.squares.items():
-        if not close(ours.squares[name], expected, shaken.squares[name], noise):
+    for name in plain.squares:
+        if not agree("squares", name, noise):
             return f"optimiser state of `{name}`"
     for name, expected in plain.updates.items():
+        if close(ours.updates[name], expected, tolerance, plain.roundings[name]):
+            continue
         # Adam gives rounding noise a full step, so an update is compared where its inputs agree.
         firm = np.ones(expected.shape, bool)
         for found, wanted in ((ours.gradients, plain.gradients), (ours.squares, plain.squares)):
             if name in wanted:
                 firm &= np.abs(found[name] - wanted[name]) <= tolerance / 4 * np.abs(wanted[name])
-        floor = _ROUNDING * _norm(plain.weights[name])
-        if not close(ours.updates[name][firm], expected[firm], expected[firm], floor):
+        if not close(ours.updates[name][firm], expected[firm], tolerance, plain.roundings[name]):
             return f"update of `{name}`"
-    for name, expected in plain.buffers.items():
-        if not close(ours.buffers[name], expected, shaken.buffers[name], 1e-6):
+    for name in plain.buffers:
+        if not agree("buffers", name, 1e-6):
             return f"buffer `{name}`"
     return ""
+
+
+@np.errstate(all="ignore")
+def close(
+    found: np.ndarray, expected: np.ndarray, tolerance: float, floor: float, moved: np.ndarray | None = None
+) -> bool:
+    """Within that share of the expected norm, plus the floor, plus ten times the distance to `moved`."""
+    if not math.isfinite(error := norm(found - expected)):  # as a buffer may hold infinity
+        same = (found == expected) | (np.isnan(found) & np.isnan(expected))
+        error = norm(np.where(same, 0, found - expected))
+    if moved is not None and moved is not expected:
+        floor += 10 * norm(np.nan_to_num(moved - expected))
+    return error <= floor or error <= floor + tolerance * finite_norm(expected)
+
+
+@np.errstate(all="ignore")
+def norm(array: np.ndarray) -> float:
+    squares = float(np.vdot(array, array).real)
+    if not 1e-25 < squares < math.inf and array.any():  # beyond the range of float32
+        squares = np.square(np.abs(array), dtype=np.float64).sum()
+    return math.sqrt(squares)
+
+
+def finite_norm(array: np.ndarray) -> float:
+    return size if math.isfinite(size := norm(array)) else norm(array[np.isfinite(array)])
 
 
 def _buffers(state: RunState) -> dict[str, np.ndarray]:
@@ -111,9 +136,9 @@ def _buffers(state: RunState) -> dict[str, np.ndarray]:
 
 
 def _array(tensor: Tensor) -> np.ndarray:
-    wide = torch.complex128 if tensor.is_complex() else torch.float64
-    return tensor.detach().to_dense().to("cpu", wide, copy=True).numpy().ravel()
+    return _view(tensor).copy()
 
 
-def _norm(array: np.ndarray) -> float:
-    return float(np.sqrt(np.square(np.abs(array)).sum()))
+def _view(tensor: Tensor) -> np.ndarray:
+    wide = torch.promote_types(tensor.dtype, torch.float32 if tensor.is_floating_point() else torch.float64)
+    return tensor.detach().to_dense().to("cpu", wide).numpy().ravel()

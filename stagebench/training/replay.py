@@ -80,18 +80,18 @@ class Replay:
         steps = order.one_of_each_size(state.step)
         if state.loss.takes_progress:
             steps += [order.one_of_each_size(int(share * (state.steps - 1)))[0] for share in (0.618, 1)]
-        with self._aside() as plain:
-            start, scale = self.checkpoint(), self._compare(plain, steps[0], 0)
+        with self._aside() as (plain, start):
+            scale = self._compare(plain, start, steps[0], 0)
             if scale is None:
                 return
             _displace(self.parameters, lambda weight: _NUDGE * (weight.square().mean().sqrt() + 0.2))
             nudged = self.checkpoint()
             for step in steps:
                 with suppress(InputError):  # a nudge may take a weight out of its domain
-                    if self._compare(plain, step, 0) is not None:
+                    if self._compare(plain, nudged, step, 0) is not None:
                         continue
                 start.restore()
-                self._compare(plain, step, 0)
+                self._compare(plain, start, step, 0)
                 nudged.restore()
         self.audits[self._key()] = _Audited(state.step, scale)
 
@@ -100,9 +100,9 @@ class Replay:
         state, audited = self.state, self.audits.get(self._key())
         if audited is None or not audited.step < min(4 * audited.step + 8, state.steps) <= state.step:
             return
-        with self._aside() as plain:
+        with self._aside() as (plain, start):
             steps = state.order.one_of_each_size(state.step - 1)
-            if None not in [self._compare(plain, step, audited.scale) for step in steps]:
+            if None not in [self._compare(plain, start, step, audited.scale) for step in steps]:
                 audited.step = state.step
 
     def confirm_divergence(self, since: Checkpoint, lr_factors: np.ndarray) -> None:
@@ -151,18 +151,17 @@ class Replay:
         return self.plan, optimizer.rule, optimizer.momentum > 0, self.state.clip is None, *rates
 
     @contextmanager
-    def _aside(self) -> Iterator[Engine]:
+    def _aside(self) -> Iterator[tuple[Engine, Checkpoint]]:
         start = self.checkpoint()
         try:
             with self.scheduler.without_waiting(), self.engine.steadied(self.state) as mode:
-                yield Eager(mode)
+                yield Eager(mode), start
         finally:
             start.restore()
 
-    def _compare(self, plain: Engine, step: int, scale: float) -> float | None:
+    def _compare(self, plain: Engine, before: Checkpoint, step: int, scale: float) -> float | None:
         """Returns the gradient's norm, or None if the run is exploding, so that nothing was learned."""
-        state, before = self.state, self.checkpoint()
-        order, tolerance = state.order, _TOLERANCE[state.device.type]
+        state, order, tolerance = self.state, self.state.order, _TOLERANCE[self.state.device.type]
 
         def outcome(engine: Engine, step: int, shaken: bool = False) -> Outcome:
             state.step = step

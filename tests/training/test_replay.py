@@ -12,6 +12,7 @@ from stagebench import InputError
 from stagebench.training.engines.native import engine as native
 from stagebench.training.engines.native import execution
 from stagebench.training.engines.vmap import rules
+from stagebench.training.outcome import close
 from stagebench_kernels.compiler.trace.lowering import RULES
 from tests.training.plain import assert_losses, assert_states, loop, mlp, mse, short, table
 
@@ -167,3 +168,11 @@ def test_no_false_alarm_on_a_run_that_has_learned_its_data_by_heart(optimizer, l
         for seed in range(3):
             options = {"grid": {"lr": lr}, "optimizer": optimizer, "batch_size": 12, "epochs": 1500}
             assert short(make_model, data, loss, seeds=[seed], **options)[0].engine == "native"
+
+
+@pytest.mark.parametrize("size", [1e-30, 1, 1e30])
+def test_the_comparison_holds_where_squares_leave_the_range_of_float32(size):
+    expected = np.array([size, -size, np.inf, np.nan], np.float32)
+    assert close(expected * np.float32(1.0005), expected, 1e-3, 0)
+    assert not close(expected * np.float32(1.002), expected, 1e-3, 0)
+    assert not close(np.where(np.isinf(expected), np.nan, expected), expected, 1e-3, 0)
