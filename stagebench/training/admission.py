@@ -59,6 +59,11 @@ class Admitted:
             return "a tensor"
         return _changed_mode(self.modes)
 
+    def sees_rates(self, state: RunState) -> bool:
+        """Whether the engine's step may have taken an optimiser's learning rate for a constant."""
+        reached = self.snapshot.reach.position if self.snapshot else ()
+        return any(id(group) in reached for each in state.own_optimizers for group in each.param_groups)
+
 
 class Admission:
     def __init__(

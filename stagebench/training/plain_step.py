@@ -44,6 +44,10 @@ class PlainStep:
 
     def __call__(self, factor: float) -> float:
         """Returns the loss before the update. No update is made from a loss that is not finite."""
+        with scaled_lr(self._state.own_optimizers, factor):
+            return self._step(factor)
+
+    def _step(self, factor: float) -> float:
         state, draws = self._state, itertools.count()
 
         def gradients() -> Tensor:
@@ -65,8 +69,7 @@ class PlainStep:
         for member, optimizer in enumerate(state.optimizer):
             closure = [_closure(optimizer, loss, gradients)] if state.needs.closures[member] else []
             try:
-                with _scaled_lr(optimizer, factor):
-                    optimizer.step(*closure)
+                optimizer.step(*closure)
             except Exception as error:
                 if state.step and exploded(state.model, functools.partial(optimizer.step, *closure)):
                     return math.nan
@@ -119,14 +122,17 @@ def _failure(error: Exception, optimizer: Any, member: int) -> OptimizerFailed:
 
 
 @contextmanager
-def _scaled_lr(optimizer: Any, factor: float) -> Iterator[None]:
-    scaled = [(group, group["lr"], group["lr"] * factor) for group in optimizer.param_groups if factor != 1]
+def scaled_lr(optimizers: list[Any], factor: float) -> Iterator[None]:
+    groups = {id(group): group for each in optimizers for group in each.param_groups} if factor != 1 else {}
+    scaled = [(group, group["lr"], group["lr"] * factor) for group in groups.values()]
     for group, _, lr in scaled:
         group["lr"] = lr
-    yield
-    for group, base, lr in scaled:
-        # An optimiser that adapts its own rate keeps the adaptation.
-        group["lr"] = base if group["lr"] is lr or not factor else group["lr"] / factor
+    try:
+        yield
+    finally:
+        for group, base, lr in scaled:
+            # An optimiser that adapts its own rate keeps the adaptation.
+            group["lr"] = base if group["lr"] is lr or not factor else group["lr"] / factor
 
 
 def _closure(optimizer: Any, loss: Tensor, gradients: Callable[[], Tensor]) -> Callable[[], Tensor]:

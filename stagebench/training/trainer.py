@@ -135,6 +135,9 @@ class Trainer:
                 self._plain_steps(lane, remaining[: until - state.step])
                 if state.step == until and not state.diverged:
                     self.admit(lane)
+            elif lane.admitted.sees_rates(state) and (remaining != 1).any():
+                where = definition_line(state.loss.function)
+                self._refuse(lane, "the step can read the learning rate, which changes by step", where)
             elif lane.engine == "eager" or lane.stepwise:
                 self._plain_steps(lane, remaining)
             else:

@@ -219,6 +219,21 @@ def test_a_loss_that_reads_the_optimisers_state():
         assert_losses(run.losses, loop(loss=loss, optimizer=optimizer, seed=run.seed, epochs=5)[1])
 
 
+def test_a_loss_that_reads_the_learning_rate_sees_the_schedule(capsys):
+    def optimizer(model, lr=0.01):
+        model.__dict__["optimizer"] = torch.optim.Adam(model.parameters(), lr)
+        return model.optimizer
+
+    def loss(model, x, y):
+        return mse(model, x, y) + 100 * model.optimizer.param_groups[0]["lr"] * model[0].weight.square().sum()
+
+    options = {"loss": loss, "optimizer": optimizer, "schedule": lambda step, steps: 1 - step / steps}
+    for run in short(**options, seeds=[0, 1]):
+        assert_losses(run.losses, loop(**options, seed=run.seed)[1])
+    assert "the step can read the learning rate" in capsys.readouterr().err
+    assert short(loss=loss, optimizer=optimizer)[0].engine == "native"
+
+
 @pytest.mark.parametrize("optimizer", ["adam", torch.optim.Adam])
 def test_global_hooks_are_called_once_a_step(engine, optimizer):
     calls = itertools.count()
