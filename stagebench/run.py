@@ -2,6 +2,7 @@
 
 import argparse
 import ctypes
+import dataclasses
 import gc
 import importlib
 import platform
@@ -59,18 +60,11 @@ def _options(flags: argparse.Namespace) -> Options:
         raise InputError("give either --compiled or --engine, not both")
     # Ray and a GPU are only asked for to be fast, so with them the plain loop is not the default.
     fast = flags.compiled or flags.ray is not None or flags.device == "cuda"
-    return Options(
-        engine=flags.engine if flags.engine is not None else "compiled" if fast else "eager",
-        out=flags.out,
-        seeds=int(flags.seeds) if flags.seeds.isdecimal() else flags.seeds,
-        protocol=flags.protocol,
-        controls=flags.controls,
-        threads=flags.threads,
-        device=flags.device,
-        resume=flags.resume,
-        ray=flags.ray,
-        trust_saved=flags.trust_saved,
-    )
+    engine = flags.engine if flags.engine is not None else "compiled" if fast else "eager"
+    seeds = int(flags.seeds) if flags.seeds.isdecimal() else flags.seeds
+    given = {option.name: getattr(flags, option.name) for option in dataclasses.fields(Options)}
+    given.update(engine=engine, seeds=seeds)
+    return Options(**given)
 
 
 def _keep_freed_pages() -> None:

@@ -22,9 +22,7 @@ def attend(
 ) -> Tensor:
     if run is not None or torch._C._are_functorch_transforms_active():
         return _Transformable.apply(q, k, v, bias, run, pattern, scale)
-    return attend_on(
-        backends.choose_backend(q, v, bias, pattern.pair_count), Call(q, k, v, bias, pattern, scale)
-    )
+    return attend_on(*_prepare(q, k, v, bias, run, pattern, scale))
 
 
 def attend_on(backend: ModuleType, call: Call) -> Tensor:

@@ -19,10 +19,6 @@ class Finding:
     message: str
 
 
-class Findings(dict[Finding, None]):
-    """An ordered set, since one field can be read by several checks."""
-
-
 class PrintedFloat(float):
     """A number that remembers how its file wrote it: 0.500 claims more than 0.5."""
 
@@ -38,7 +34,7 @@ class PrintedFloat(float):
 class Field:
     value: Any
     path: str
-    findings: Findings
+    findings: list[Finding]
 
     @property
     def present(self) -> bool:
@@ -59,7 +55,7 @@ class Field:
 
     def note(self, code: str, message: str) -> None:
         severity = "error" if code in ERROR_CODES else "warning"
-        self.findings[Finding(code, severity, self.path, message)] = None
+        self.findings.append(Finding(code, severity, self.path, message))
 
     def required(self) -> "Field":
         if not self.present:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from stagebench.profiling.forms import DENSE, FORMS, GATHER, MASKED, OURS, SPARSE_KERNEL, Form, Problem, Setup
-from stagebench.profiling.measuring import Timing, peak_bytes, time_forms
+from stagebench.profiling.measuring import PassTiming, peak_bytes, time_forms
 from stagebench.profiling.patterns import random_pattern
 from stagebench.training.process import resolve_device, torch_threads
 from stagebench_kernels import resources
@@ -21,9 +21,7 @@ _CROSSOVER_STEPS = 4
 
 
 @dataclass(frozen=True)
-class Measured:
-    forward: Timing
-    backward: Timing
+class Measured(PassTiming):
     flops_per_s: float
     peak_bytes: int
 

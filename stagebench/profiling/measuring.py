@@ -65,13 +65,7 @@ def time_passes(passes: Mapping[str, Pass], turns: int, turn_seconds: float) -> 
             samples[name].append(timed_pass())
             while time.perf_counter() < end:
                 samples[name].append(timed_pass())
-    quartiles = {
-        name: np.quantile(each, [0.25, 0.5, 0.75], axis=0).T.tolist() for name, each in samples.items()
-    }
-    return {
-        name: PassTiming(_timing(*forward), _timing(*backward))
-        for name, (forward, backward) in quartiles.items()
-    }
+    return {name: PassTiming(*map(_timing, np.transpose(each))) for name, each in samples.items()}
 
 
 def time_forms(
@@ -103,7 +97,8 @@ def _gpu_clock() -> float:
     return time.perf_counter()
 
 
-def _timing(lower: float, median: float, upper: float) -> Timing:
+def _timing(seconds: np.ndarray) -> Timing:
+    lower, median, upper = np.quantile(seconds, [0.25, 0.5, 0.75]).tolist()
     return Timing(median, upper - lower)
 
 

@@ -46,10 +46,6 @@ def training(profile: TrainingProfile) -> Figure:
 
 def _draw_times(axes: Axes, patterns: list[PatternProfile]) -> None:
     for index, marker in enumerate("s^Do"):
-        points = [
-            (each.density, 1e3 * (measured.forward.median + measured.backward.median))
-            for each in patterns
-            if (measured := each.forms[index].measured) is not None
-        ]
-        densities, times = [point[0] for point in points], [point[1] for point in points]
-        axes.plot(densities, times, marker=marker, label=patterns[0].forms[index].form)
+        measured = [(each.density, each.forms[index].measured) for each in patterns]
+        times = {density: 1e3 * timing.seconds for density, timing in measured if timing is not None}
+        axes.plot(list(times), list(times.values()), marker=marker, label=patterns[0].forms[index].form)

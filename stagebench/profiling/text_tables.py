@@ -9,6 +9,7 @@ from stagebench.runner.printout import new_table, plain_text
 from stagebench_kernels import _native
 
 _SMALLEST_SHARE = 0.005  # of a step's time, for a row of its own
+_FORM_FIGURES = ("MFLOP", "saved", "forward ms", "backward ms", "GFLOP/s", "peak MiB")
 
 
 def attention_tables(profile: AttentionProfile) -> RenderableType:
@@ -19,16 +20,12 @@ def attention_tables(profile: AttentionProfile) -> RenderableType:
     )
     parts: list[RenderableType] = [plain_text(title)]
     for each in profile.patterns:
-        table = new_table(["form"], ["MFLOP", "saved", "forward ms", "backward ms", "GFLOP/s", "peak MiB"])
-        for form in each.forms:
-            table.add_row(*map(plain_text, _form_cells(form)))
+        table = new_table(["form"], _FORM_FIGURES, map(_form_cells, each.forms))
         heading = f"{each.queries} × {each.keys}, {each.pairs:,} pairs, density {each.density:.3g}"
         heading += " (handed over to the dense kernel)" * each.handed_over
         parts += [plain_text(""), plain_text(heading, "bold"), table]
-    table = new_table(["queries × keys", "form"], ["masked SDPA wins from density"])
-    for crossover in profile.crossovers:
-        cells = f"{crossover.queries} × {crossover.keys}", crossover.form, _crossover_cell(crossover)
-        table.add_row(*map(plain_text, cells))
+    rows = [(f"{c.queries} × {c.keys}", c.form, _crossover_cell(c)) for c in profile.crossovers]
+    table = new_table(["queries × keys", "form"], ["masked SDPA wins from density"], rows)
     return Group(*parts, plain_text(""), table)
 
 

@@ -7,16 +7,9 @@ from dataclasses import dataclass, field
 from stagebench.options import Options
 from stagebench.profiling.measuring import traced
 from stagebench.runner.batch import prepare
-from stagebench.runner.grids import first_config
-from stagebench.runner.inheritance import source_of
-from stagebench.runner.preflight import SEED, check_study
-from stagebench.runner.progress import Display
-from stagebench.runner.study_protocol import Protocol
-from stagebench.runner.worker import Worker
+from stagebench.runner.dry_run import DryRun
 from stagebench.spec import StudySpec
 from stagebench.training.engines.native import execution as native
-from stagebench.training.jobs import rehearse
-from stagebench.training.recipe import Job
 from stagebench.training.state import RunState
 from stagebench.training.trainer import Lane
 from stagebench_kernels.peak import fma_peak
@@ -96,17 +89,10 @@ def profile_study(
 
 
 def _profile(study: StudySpec, options: Options, graphs: bool) -> TrainingProfile:
-    worker = Worker(study, options, Display(study.name).say)
-    planned = Protocol.of(study, options).planned_runs()
-    trials = check_study(worker, list(planned))
-    peak, arms = fma_peak(threads=1), []
-    for arm in (arm for arm in study.arms if arm in planned):
-        source, tally = source_of(study, arm), _Tally(graphs)
-        with worker.blame(arm):
-            recipe = worker.recipe(arm, {SEED: trials[source.name]} if source else None)
-            job = Job(first_config(study, arm), SEED)
-            rehearsal = rehearse(recipe, job, watch=tally.add, **worker.engine_options(arm))
-        arms.append(tally.profile(arm.name, rehearsal.engine, peak))
+    dry, peak, arms = DryRun(study, options), fma_peak(threads=1), []
+    for arm in dry.arms:
+        tally = _Tally(graphs)
+        arms.append(tally.profile(arm.name, dry.rehearse(arm, tally.add).engine, peak))
     return TrainingProfile(study.name, peak, arms)
 
 

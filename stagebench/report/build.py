@@ -100,13 +100,8 @@ def _idea(arm: ArmOutcome) -> schema.Idea:
 def _protocol(outcome: StudyOutcome) -> schema.Protocol:
     protocol, ideas = outcome.protocol, [arm.per_seed for arm in outcome.ideas]
     return schema.Protocol(
-        name=protocol.name,  # type: ignore[arg-type]
-        seeds=list(protocol.seeds),
-        tuning_seeds=list(protocol.tuning_seeds),
-        epochs=protocol.epochs,
-        batch_size=protocol.batch_size,
+        **vars(protocol),  # it takes the fields that it has
         grids={key: _grid(arm) for key, arm in arms_by_key(outcome).items()},
-        settings=dict(protocol.settings),
         stopping_rule=prose.stopping_rule(protocol.name) if protocol.auto_seeds else "",
         looks=looks_taken(outcome.baseline.per_seed, ideas, outcome.rule) if protocol.auto_seeds else [],
     )
@@ -122,21 +117,17 @@ def _grid(arm: ArmOutcome) -> dict[str, list[Any]]:
 
 
 def _runtime(outcome: StudyOutcome) -> schema.Runtime:
-    runtime, arms = outcome.runtime, arms_by_key(outcome)
+    facts, arms = dict(vars(outcome.runtime)), arms_by_key(outcome)
+    facts |= facts.pop("details")
 
     def per_arm(cost: str) -> dict[str, float | None]:
         counts = {key: finite_or_none(getattr(arm.costs, cost)) for key, arm in arms.items()}
         return {key: int(n) if n is not None and n.is_integer() else n for key, n in counts.items()}
 
     return schema.Runtime(
-        **runtime.details,
+        **facts,
         engine={key: arm.engine for key, arm in arms.items()},
         engine_notes={key: arm.engine_note for key, arm in arms.items() if arm.engine_note},
-        isa=runtime.isa,
-        device=runtime.device,
-        threads=runtime.threads,
-        wall_s=runtime.wall_s,
-        versions=runtime.versions,
         parameters=per_arm("parameters"),
         flops_per_step=per_arm("flops_per_step"),
         training_flops=per_arm("training_flops"),

@@ -1,15 +1,13 @@
 """report.html and index.html: single files, with no script and nothing to fetch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cache
 from typing import Any
 from urllib.parse import quote
 
 import jinja2
 
 from stagebench.findings import BENCH_VERSION
-from stagebench.statistics import Comparison, mean_of, wording
+from stagebench.statistics import mean_of, wording
 from stagebench.statistics.verdicts import PRACTICAL
 
 from . import charts, prose
@@ -20,28 +18,18 @@ from .study_outcome import StudyOutcome
 _MOST_LISTED = 64  # entries of a list; report.json has them all
 
 
-@dataclass(frozen=True)
-class _Contrast:
-    idea: str
-    reference: str
-    comparison: Comparison
-    chart: charts.IntervalChart | None
-
-
 def report_page(report: Report, outcome: StudyOutcome) -> str:
     bench, arms = report.bench_report, [outcome.baseline, *outcome.ideas]
     ideas = [(bench.idea.name, bench.comparison), *((o.name, o.comparison) for o in bench.other_ideas)]
     signatures = [(bench.idea.name, bench.mechanism_signature)]
     signatures += [(other.name, other.mechanism_signature) for other in bench.other_ideas]
-    return _render(
-        "report.html",
+    return _PAGES.get_template("report.html").render(
         report=report,
         bench=bench,
         headline=prose.headline(bench),
         arms=arms,
         all_arms=arms_by_key(outcome),
-        contrasts=[_contrast(name, bench.baseline.name, bench.baseline.full.mean, c) for name, c in ideas],
-        controls=[_contrast(bench.idea.name, c.name, c.mean, c.comparison) for c in bench.controls],
+        ideas=ideas,
         signatures=[(name, signature) for name, signature in signatures if signature is not None],
         paired=charts.paired_chart(arms, bench.protocol.seeds),
         sweeps=charts.sweep_chart(arms),
@@ -53,11 +41,7 @@ def report_page(report: Report, outcome: StudyOutcome) -> str:
 def index_page(reports: Mapping[str, Report]) -> str:
     """`reports` has each under the name of its folder."""
     links = {f"{quote(folder, errors='surrogateescape')}/report.html": r for folder, r in reports.items()}
-    return _render("index.html", reports=links, headline=prose.headline)
-
-
-def _contrast(idea: str, reference: str, mean: float | None, comparison: Comparison) -> _Contrast:
-    return _Contrast(idea, reference, comparison, charts.interval_chart(comparison, mean))
+    return _PAGES.get_template("index.html").render(reports=links, headline=prose.headline)
 
 
 def _value_text(value: Any) -> str:
@@ -80,30 +64,23 @@ def _scaled(value: float | None, unit: str = "") -> str:
     return f"{value / 1000**power:.4g} {' kMGTP'[power].strip()}{unit}"
 
 
-def _render(template: str, **context: Any) -> str:
-    return _environment().get_template(template).render(context)
-
-
-@cache
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("stagebench.report"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(
-        figure=wording.figure,
-        signed=wording.signed,
-        config=wording.config_text,
-        interval=wording.interval_text,
-        evidence=wording.evidence,
-        next_step=wording.next_step,
-        practical=PRACTICAL.__getitem__,
-        mean=mean_of,
-        value=_value_text,
-        scaled=_scaled,
-    )
-    environment.globals.update(charts=charts, bench_version=BENCH_VERSION)
-    return environment
+_PAGES = jinja2.Environment(
+    loader=jinja2.PackageLoader("stagebench.report"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_PAGES.filters.update(
+    figure=wording.figure,
+    signed=wording.signed,
+    config=wording.config_text,
+    interval=wording.interval_text,
+    evidence=wording.evidence,
+    next_step=wording.next_step,
+    practical=PRACTICAL.__getitem__,
+    mean=mean_of,
+    value=_value_text,
+    scaled=_scaled,
+)
+_PAGES.globals.update(charts=charts, bench_version=BENCH_VERSION)

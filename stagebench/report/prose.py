@@ -60,8 +60,8 @@ def limitations(bench: BenchReport, fixed_data: bool, own: str) -> str:
     protocol = bench.protocol
     sentences = [
         f"One track ({bench.track}) and one model ({bench.model}) were tested, "
-        f"for {_counted(protocol.epochs, 'epoch')} "
-        f"at batch size {protocol.batch_size}, on {_counted(bench.n_seeds, 'seed')}.",
+        f"for {counted(protocol.epochs, 'epoch')} "
+        f"at batch size {protocol.batch_size}, on {counted(bench.n_seeds, 'seed')}.",
         _PROTOCOL_LIMITS[protocol.name],
     ]
     if fixed_data:
@@ -71,7 +71,7 @@ def limitations(bench: BenchReport, fixed_data: bool, own: str) -> str:
     return " ".join([*sentences, own]).strip()
 
 
-def _counted(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from stagebench.spec import Arm, Grid, StudySpec
-from stagebench.training.recipe import check_rate, expand_grid
+from stagebench.training.recipe import check_rate
 
 COMMON_KEYS = ("lr", "wd", "clip")  # that every arm takes
 EDGE_FACTOR = 3
@@ -15,10 +15,6 @@ DOWN, UP = -1, 1
 
 def grid_of(study: StudySpec, arm: Arm) -> Grid:
     return {**study.grid, **arm.grid}
-
-
-def first_config(study: StudySpec, arm: Arm) -> dict[str, Any]:
-    return expand_grid(grid_of(study, arm))[0]
 
 
 def probing_configs(grid: Grid) -> list[dict[str, Any]]:

@@ -45,7 +45,7 @@ def check_study(worker: Worker, arms: Sequence[Arm]) -> dict[str, Run]:
     return runs
 
 
-def _try_arm(worker: Worker, arm: Arm, runs: dict[str, Run]) -> Run:
+def _try_arm(worker: Worker, arm: Arm, runs: dict[str, Run]) -> None:
     if arm.name not in runs:
         source = source_of(worker.study, arm)
         if source is not None:
@@ -61,7 +61,6 @@ def _try_arm(worker: Worker, arm: Arm, runs: dict[str, Run]) -> Run:
             for split in ("validation", "test"):
                 worker.evaluator(arm).metric(run.evaluated, SEED, split, checked=True)
         runs[arm.name] = run
-    return runs[arm.name]
 
 
 def _trial(worker: Worker, arm: Arm, runs: dict[str, Run], whole: bool) -> Run:

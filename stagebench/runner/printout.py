@@ -2,7 +2,7 @@
 
 import io
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from rich import box
@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from stagebench.command import printable
+from stagebench.report.prose import counted
 from stagebench.report.schema import Baseline, BenchReport, Idea, Report
 from stagebench.statistics.precision import ALPHA
 from stagebench.statistics.verdicts import BETTER, WORSE
@@ -37,8 +38,9 @@ def as_text(content: RenderableType) -> str:
 
 def closing_table(report: Report, folder: Path | None) -> RenderableType:
     bench = report.bench_report
-    seeds = "1 seed" if bench.n_seeds == 1 else f"{bench.n_seeds} seeds"
-    facts = f"{bench.metric}, {bench.metric_direction}; {bench.protocol.name}, {seeds}"
+    facts = (
+        f"{bench.metric}, {bench.metric_direction}; {bench.protocol.name}, {counted(bench.n_seeds, 'seed')}"
+    )
     title = plain_text(f"{bench.study}: {report.practical_verdict}", "bold")
     title += plain_text(f" ({facts}, {bench.runtime.wall_s:.1f} s)")
     lines = [plain_text(f"  {remark}") for remark in _remarks(bench)]
@@ -84,12 +86,14 @@ def _remarks(bench: BenchReport) -> Iterator[str]:
         yield f"math check: {'passed' if bench.math_check['passed'] else 'FAILED'}"
 
 
-def new_table(words: Sequence[str], figures: Sequence[str]) -> Table:
+def new_table(words: Sequence[str], figures: Sequence[str], rows: Iterable[Sequence[str]] = ()) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 2))
     for title in words:
         table.add_column(title, overflow="fold")
     for title in figures:
         table.add_column(title, justify="right", overflow="fold")
+    for cells in rows:
+        table.add_row(*map(plain_text, cells))
     return table
 
 
