@@ -7,7 +7,7 @@ from dataclasses import asdict
 from stagebench.command import BAD_INPUT, Parser, command, print_error, printable
 from stagebench.findings import BENCH_VERSION, Finding, audit_report, is_report
 from stagebench.findings.fields import PrintedFloat
-from stagebench.tables.source import json_values, read_text
+from stagebench.tables.decoding import json_values, read_text
 from stagebench_kernels.errors import InputError
 
 FOUND_ERROR = 1

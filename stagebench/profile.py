@@ -82,18 +82,24 @@ def _check_output(flag: str, path: Path | None, suffixes: tuple[str, ...]) -> No
 def main(argv: list[str]) -> int:
     subject, flags = _parse(argv)
 
-    from stagebench.profiling import attention, forms, output, patterns, training  # these import torch
+    from stagebench.profiling import (  # these import torch
+        attention_profile,
+        forms,
+        output,
+        patterns,
+        step_profile,
+    )
 
     profile: output.Profile | None
     if subject == "train":
-        profile = training.profile_study(flags.study, flags.set, flags.controls, flags.graph)
+        profile = step_profile.profile_study(flags.study, flags.set, flags.controls, flags.graph)
     else:
         if flags.pattern:
             chosen = [patterns.read_pattern(flags.pattern)]
         else:
             chosen = patterns.sweep(flags.lengths or _LENGTHS, flags.densities or _DENSITIES)
         setup = forms.Setup(flags.batch, flags.heads, flags.head_size, flags.dtype, flags.device)
-        profile = attention.profile_attention(chosen, setup, flags.threads)
+        profile = attention_profile.profile_attention(chosen, setup, flags.threads)
     if profile is None:
         return BAD_INPUT
     output.publish(profile, flags.json, flags.plot)

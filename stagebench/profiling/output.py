@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from stagebench.profiling.attention import AttentionProfile
+from stagebench.profiling.attention_profile import AttentionProfile
+from stagebench.profiling.step_profile import TrainingProfile
 from stagebench.profiling.text_tables import attention_tables, training_tables
-from stagebench.profiling.training import TrainingProfile
 from stagebench.runner.printout import show
 from stagebench_kernels import _native
 from stagebench_kernels.errors import InputError

@@ -4,9 +4,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from stagebench.command import printable
-from stagebench.profiling.attention import AttentionProfile, PatternProfile
+from stagebench.profiling.attention_profile import AttentionProfile, PatternProfile
+from stagebench.profiling.step_profile import TrainingProfile
 from stagebench.profiling.text_tables import main_operators
-from stagebench.profiling.training import TrainingProfile
 
 
 def attention(profile: AttentionProfile) -> Figure:

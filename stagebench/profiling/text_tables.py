@@ -2,9 +2,9 @@
 
 from rich.console import Group, RenderableType
 
-from stagebench.profiling.attention import AttentionProfile, Crossover, FormProfile
+from stagebench.profiling.attention_profile import AttentionProfile, Crossover, FormProfile
 from stagebench.profiling.measuring import Timing
-from stagebench.profiling.training import ArmProfile, OperatorProfile, TrainingProfile
+from stagebench.profiling.step_profile import ArmProfile, OperatorProfile, TrainingProfile
 from stagebench.runner.printout import new_table, plain_text
 from stagebench_kernels import _native
 

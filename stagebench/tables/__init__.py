@@ -1,1 +1,1 @@
-"""Reads files as people save them. `source` serves `audit` and text tracks too, so it leaves Polars out."""
+"""Reads files as people save them. `decoding` serves `audit` and text tracks too, so it leaves Polars out."""

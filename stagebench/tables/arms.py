@@ -9,7 +9,7 @@ from stagebench.statistics.comparison import MOST_PAIRS
 from stagebench_kernels.errors import InputError
 
 from .cells import folded, is_number, parse_numbers
-from .table import Table, choose, listed
+from .located import Table, choose, listed
 
 _SEED_NAMES = (
     r"(random|rng|run)?[ _-]?seeds?[ _-]?(id|no|number)?",

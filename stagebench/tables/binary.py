@@ -14,8 +14,8 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, Shee
 from stagebench_kernels.errors import InputError
 
 from .cells import cleaned, decimal_mark, folded, is_parsed
-from .source import LARGEST_FILE
-from .table import Table, listed
+from .decoding import LARGEST_FILE
+from .located import Table, listed
 
 _MOST_CELLS = LARGEST_FILE // 2  # what the largest CSV can hold
 

@@ -12,7 +12,7 @@ import polars as pl
 from stagebench_kernels.errors import InputError
 
 from .cells import is_parsed
-from .table import Table
+from .located import Table
 
 _SEPARATORS = "\t;|,"  # a tie goes to the earlier: 1,5;2,5 has two cells
 _SEPARATOR_LINE = re.compile(r'\A\s*"?sep=(.)"?[^\w\n]*$', re.IGNORECASE | re.MULTILINE)

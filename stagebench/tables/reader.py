@@ -12,11 +12,11 @@ from stagebench_kernels.errors import InputError
 
 from .binary import read_parquet, read_workbook
 from .cells import SETTLED, decimal_mark, each_cell
+from .decoding import as_text, read_bytes
 from .delimited import Lines, split_lines
-from .layout import column_names, find_header, header_rows, table_below, with_values
+from .headers import column_names, find_header, header_rows, table_below, with_values
+from .located import Table
 from .records import looks_like_json, read_records
-from .source import as_text, read_bytes
-from .table import Table
 
 
 def read_table(

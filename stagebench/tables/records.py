@@ -10,8 +10,8 @@ import polars as pl
 from stagebench_kernels.errors import InputError
 
 from .cells import cleaned
-from .source import json_values
-from .table import Table
+from .decoding import json_values
+from .located import Table
 
 _OPENS_A_LINE = re.compile(r'^[ \t]*(?:\{\s*"|\[\s*[\[{])', re.MULTILINE)
 

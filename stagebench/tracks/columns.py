@@ -12,8 +12,8 @@ import numpy as np
 import polars as pl
 
 from stagebench.tables.cells import folded
+from stagebench.tables.located import Table, choose
 from stagebench.tables.reader import read_table
-from stagebench.tables.table import Table, choose
 from stagebench_kernels.errors import InputError
 
 from .splitting import as_array

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stagebench.tables.source import read_text
+from stagebench.tables.decoding import read_text
 from stagebench_kernels.errors import InputError
 
 from .supervised import cross_entropy, supervised_track

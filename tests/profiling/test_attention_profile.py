@@ -12,7 +12,7 @@ import torch
 
 from stagebench import Pattern
 from stagebench.profile import main
-from stagebench.profiling import attention, measuring
+from stagebench.profiling import attention_profile, measuring
 from stagebench.profiling.forms import FORMS, GATHER, MASKED, OURS, SPARSE_KERNEL, Problem, Setup
 from stagebench.profiling.patterns import random_pattern, read_pattern
 
@@ -22,7 +22,7 @@ RAGGED = Pattern.band(12, 2).to_causal()
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch, tmp_path):
-    monkeypatch.setattr(attention, "TURN_SECONDS", 0)
+    monkeypatch.setattr(attention_profile, "TURN_SECONDS", 0)
     monkeypatch.chdir(tmp_path)
 
 
@@ -75,13 +75,13 @@ def test_the_crossover_is_where_the_times_are_equal(monkeypatch, dense_seconds, 
         seconds = {"form": 10 + 200 * problem.pattern.density, MASKED: dense_seconds}
         return {name: SimpleNamespace(seconds=each) for name, each in seconds.items()}
 
-    monkeypatch.setattr(attention, "time_forms", made_up_times)
-    found = attention._crossover(SPARSE_KERNEL, Problem(Pattern.band(200, 1), Setup(1, 1, 1)))
+    monkeypatch.setattr(attention_profile, "time_forms", made_up_times)
+    found = attention_profile._crossover(SPARSE_KERNEL, Problem(Pattern.band(200, 1), Setup(1, 1, 1)))
     assert found == pytest.approx(density, abs=0.01)
 
 
 def test_forms_that_are_too_large_are_left_out(monkeypatch, capsys):
-    monkeypatch.setitem(attention.MOST_FLOPS, "cpu", 12 * 16 * 200)
+    monkeypatch.setitem(attention_profile.MOST_FLOPS, "cpu", 12 * 16 * 200)
     profile = profiled("--lengths", "50", "--densities", "0.04", "--plot", "out.svg")
     assert [form["measured"] is None for form in profile["patterns"][0]["forms"]] == [
         True,

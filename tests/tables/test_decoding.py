@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stagebench.tables.source import as_text
+from stagebench.tables.decoding import as_text
 from stagebench_kernels.errors import InputError
 
 ENCODINGS = {

@@ -11,7 +11,7 @@ import polars as pl
 from stagebench_kernels.errors import InputError
 
 from .cells import cleaned, each_cell, folded, is_number
-from .table import Table
+from .located import Table
 
 _NO_VALUE = r"^(:?[-=]{3,}:?|:-+:?|-+:)?$"  # an empty cell, or the line under a Markdown header
 _UNIT = re.compile(r"\(.*\)|\[.*\]|")
