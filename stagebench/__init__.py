@@ -12,6 +12,10 @@ if TYPE_CHECKING:  # `as` marks a re-export
     from stagebench.study import Arm as Arm
     from stagebench.study import Signature as Signature
     from stagebench.study import Study as Study
+    from stagebench.tracks.datasets import track_from_dataset as track_from_dataset
+    from stagebench.tracks.graph_data import graph_track as graph_track
+    from stagebench.tracks.images import image_track as image_track
+    from stagebench.tracks.mnist1d import mnist1d_track as mnist1d_track
     from stagebench.tracks.own import track_from_arrays as track_from_arrays
     from stagebench.tracks.own import track_from_file as track_from_file
     from stagebench.tracks.own import track_from_function as track_from_function
@@ -29,31 +33,25 @@ if TYPE_CHECKING:  # `as` marks a re-export
     from stagebench_kernels.errors import InputError as InputError
     from stagebench_kernels.permutation import permutation_test as permutation_test
 
-# The public interface: name -> the module that defines it. Loaded on first use, since most need torch.
-_EXPORTS = {
-    "Arm": "stagebench.study",
-    "Cyclic": "stagebench.gain",
-    "Dihedral": "stagebench.gain",
-    "GainGraph": "stagebench.gain",
-    "Handle": "stagebench.training.handle",
-    "InputError": "stagebench_kernels.errors",
-    "Pattern": "stagebench_kernels.attention",
-    "Run": "stagebench.training.handle",
-    "Signature": "stagebench.study",
-    "SparseSelfAttention": "stagebench_kernels.attention",
-    "Splits": "stagebench.tracks.track",
-    "Study": "stagebench.study",
-    "Track": "stagebench.tracks.track",
-    "diabetes_track": "stagebench.tracks.real",
-    "digits_track": "stagebench.tracks.real",
-    "permutation_test": "stagebench_kernels.permutation",
-    "sparse_attention": "stagebench_kernels.attention",
-    "text_track": "stagebench.tracks.text",
-    "track_from_arrays": "stagebench.tracks.own",
-    "track_from_file": "stagebench.tracks.own",
-    "track_from_function": "stagebench.tracks.own",
-    "train": "stagebench.training.api",
+# The public interface, by the module that defines it. Loaded on first use, since most need torch.
+_BY_MODULE = {
+    "stagebench.gain": ("Cyclic", "Dihedral", "GainGraph"),
+    "stagebench.study": ("Arm", "Signature", "Study"),
+    "stagebench.tracks.datasets": ("track_from_dataset",),
+    "stagebench.tracks.graph_data": ("graph_track",),
+    "stagebench.tracks.images": ("image_track",),
+    "stagebench.tracks.mnist1d": ("mnist1d_track",),
+    "stagebench.tracks.own": ("track_from_arrays", "track_from_file", "track_from_function"),
+    "stagebench.tracks.real": ("diabetes_track", "digits_track"),
+    "stagebench.tracks.text": ("text_track",),
+    "stagebench.tracks.track": ("Splits", "Track"),
+    "stagebench.training.api": ("train",),
+    "stagebench.training.handle": ("Handle", "Run"),
+    "stagebench_kernels.attention": ("Pattern", "SparseSelfAttention", "sparse_attention"),
+    "stagebench_kernels.errors": ("InputError",),
+    "stagebench_kernels.permutation": ("permutation_test",),
 }
+_EXPORTS = {name: module for module, names in _BY_MODULE.items() for name in names}
 
 __all__ = sorted(_EXPORTS)
 

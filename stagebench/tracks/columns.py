@@ -1,9 +1,6 @@
 """Turns the columns of a user's table, or the arrays of an NPZ file, into inputs and targets."""
 
 import math
-import os
-import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -16,6 +13,7 @@ from stagebench.tables.located import Table, choose
 from stagebench.tables.reader import read_table
 from stagebench_kernels.errors import InputError
 
+from .npz import read_npz
 from .splitting import as_array
 
 _MOST_CATEGORIES = 1000
@@ -86,14 +84,14 @@ def encode_table(
 
 def encode_npz(path: str | PathLike[str], given: Selection) -> Encoded:
     """Nothing is unpickled. One array of features keeps its shape; several are joined as columns."""
-    try:
-        with open(os.path.expanduser(path), "rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            chosen = given.among(archive.files, f"{path} has no array")
-            stored = {name: archive[name] for name in (*(chosen.features or ()), *chosen.targets)}
-    except InputError:
-        raise
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"cannot read {path} as an NPZ file of numbers and text: {error}") from None
+    chosen = given
+
+    def wanted(names: list[str]) -> list[str]:
+        nonlocal chosen
+        chosen = given.among(names, f"{path} has no array")
+        return [*(chosen.features or ()), *chosen.targets]
+
+    stored = read_npz(path, wanted)
     arrays = {name: as_array(f"{path}: {name}", values) for name, values in stored.items()}
     if len({len(values) for values in arrays.values()}) > 1:
         rows = ", ".join(f"{name} {len(values)}" for name, values in arrays.items())

@@ -2,16 +2,15 @@
 
 import functools
 import os
-import sys
 from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from stagebench.command import printable
 from stagebench_kernels.errors import InputError
 
 from .forks import fork_safe
+from .notices import note
 from .splitting import Cut, as_array, guess_task, split
 from .supervised import supervised_track
 from .track import Splits, Track
@@ -110,8 +109,8 @@ def track_from_file(
         encoded = encode_npz(path, chosen)
     else:
         encoded = fork_safe(functools.partial(encode_table, os.fspath(path), chosen, task, decimal))
-    for note in encoded.notes:
-        print(f"note: {printable(note)}", file=sys.stderr)
+    for text in encoded.notes:
+        note(text)
     task = task or guess_task(encoded.x, encoded.y)
     if task == "classification" and len(chosen.targets) > 1:
         raise InputError(f"classification takes one target, not {len(chosen.targets)}")

@@ -1,6 +1,7 @@
 """Cuts inputs and targets into the three splits, and scales them by the training split alone."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +10,16 @@ import torch
 
 from stagebench_kernels.errors import InputError
 
+from .notices import note
 from .supervised import check_task
 from .track import Splits
 
+SPLITS = ("training", "validation", "test")
+TRAIN, VALIDATION, TEST = range(3)
+
 _FEW_LABELS = 20
+_HELD_OUT = 0.2
+_SPLIT_NAMES = (r"train(ing)?", r"val|valid|validation|dev", r"test(ing)?")
 
 
 @dataclass(frozen=True)
@@ -34,21 +41,60 @@ class Cut:
 
     def rows(self, n: int, labels: np.ndarray | None = None) -> list[np.ndarray]:
         """Those of the training, validation and test split. They depend on no seed of a study."""
-        test, validation = round(self.test * n), round(self.validation * n)
-        if min(test, validation, n - test - validation) < 1:
-            raise InputError(f"{n} rows are too few for a training, a validation and a test split")
-        # RandomState's stream is frozen, so a new NumPy cannot move the test split.
-        order = np.arange(n) if self.ordered else np.random.RandomState(0).permutation(n)
-        if labels is not None and not self.ordered:
-            order = order[np.argsort(_place_in_class(labels[order]), kind="stable")]
-        return np.split(order, [n - test - validation, n - test])
+        return _cut(np.arange(n) if self.ordered else _shuffled(n, labels), (self.validation, self.test))
+
+
+def completed_rows(splits: np.ndarray, labels: np.ndarray | None) -> list[np.ndarray]:
+    """The rows of each split, given each row's. One that has none takes a fifth of the training rows."""
+    rows = [np.flatnonzero(splits == split) for split in range(len(SPLITS))]
+    if missing := [split for split in (VALIDATION, TEST) if not len(rows[split])]:
+        pool = rows[TRAIN]
+        order = pool[_shuffled(len(pool), None if labels is None else labels[pool])]
+        for split, own in zip((TRAIN, *missing), _cut(order, [_HELD_OUT] * len(missing)), strict=True):
+            rows[split] = own
+    return rows
+
+
+def split_named(name: str) -> int | None:
+    """The split that a name such as `valid`, `x_test` or `TrainingSet` stands for."""
+    for split, pattern in enumerate(_SPLIT_NAMES):
+        if re.search(rf"(?<![a-z])({pattern})(set|data|images)?(?![a-z])", name.lower()):
+            return split
+    return None
+
+
+def numbered_labels(
+    y: np.ndarray, splits: np.ndarray, describe: Callable[[int], str]
+) -> tuple[list[Any], np.ndarray]:
+    """The classes in order, and each row's number among them. The training rows must have every class."""
+    if TRAIN not in splits:
+        raise InputError("there is nothing to train on")
+    labels, numbers = _labels(y)
+    if len(unseen := np.flatnonzero(~np.isin(numbers, numbers[splits == TRAIN]))):
+        raise InputError(
+            f"{describe(unseen[0])} is of the class {labels[numbers[unseen[0]]]!r}, which the training split "
+            f"does not have"
+        )
+    return labels, numbers
+
+
+def note_repeats(inputs: Sequence[np.ndarray], describe: Callable[[int, int], str]) -> None:
+    """A copy of a training sample among the held-out ones flatters every model."""
+    seen = {hash(sample.tobytes()): row for row, sample in enumerate(inputs[TRAIN])}
+    for split in (VALIDATION, TEST):
+        twins = (seen.get(hash(sample.tobytes())) for sample in inputs[split])
+        if pairs := [(row, twin) for row, twin in enumerate(twins) if twin is not None]:
+            note(
+                f"{len(pairs):,} of the {len(inputs[split]):,} {SPLITS[split]} samples are also in the "
+                f"training split: {describe(split, pairs[0][0])} equals {describe(TRAIN, pairs[0][1])}"
+            )
 
 
 def as_array(name: str, values: Any) -> np.ndarray:
     """From a tensor, an array, a data frame or nested lists."""
     if hasattr(values, "detach"):
         values = values.detach().cpu()
-        values = values.double() if values.is_floating_point() else values
+        values = values.float() if values.is_floating_point() and values.itemsize < 4 else values
     if np.ma.is_masked(values):
         raise InputError(f"{name} has masked entries: fill them in, or drop their rows")
     try:
@@ -110,6 +156,20 @@ def split(
     ys = [y[own] for own in rows] if classes else parts("y", y)
     train, validation, test = zip(xs, ys, strict=True)
     return Splits(train, validation, test, classes=classes, info=info)
+
+
+def _shuffled(n: int, labels: np.ndarray | None) -> np.ndarray:
+    order = np.random.RandomState(0).permutation(n)  # its stream is frozen, so no new NumPy moves a split
+    return order if labels is None else order[np.argsort(_place_in_class(labels[order]), kind="stable")]
+
+
+def _cut(order: np.ndarray, shares: Sequence[float]) -> list[np.ndarray]:
+    """The rest, and then each share."""
+    sizes = [round(share * len(order)) for share in shares]
+    sizes.insert(0, len(order) - sum(sizes))
+    if min(sizes) < 1:
+        raise InputError(f"{len(order)} rows are too few for a training, a validation and a test split")
+    return np.split(order, np.cumsum(sizes[:-1]))
 
 
 def _from_objects(name: str, array: np.ndarray) -> np.ndarray:

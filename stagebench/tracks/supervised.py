@@ -1,7 +1,8 @@
 """The losses and metrics of regression and classification, and what a constant prediction scores."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,12 +13,11 @@ from stagebench_kernels.errors import InputError
 from .track import Splits, Track
 
 METRICS = {"regression": ("loss",), "classification": ("loss", "accuracy")}
+_INPUTS_AT_ONCE, _TOKENS_AT_ONCE = 1 << 18, 1 << 13
 
 
 def supervised_track(name: str, data: Splits | Callable[..., Splits], task: str, metric: str) -> Track:
-    check_task(task)
-    if metric not in METRICS[task]:
-        raise InputError(f"unknown metric {metric!r} for {task}; choose from {', '.join(METRICS[task])}")
+    check_metric(task, metric)
     if task == "regression":
         return Track(name, data, mse, metric_name="MSE", constant=constant_mse)
     track = Track(name, data, cross_entropy, metric_name="cross-entropy", constant=constant_cross_entropy)
@@ -33,9 +33,37 @@ def check_task(task: str) -> None:
         raise InputError(f"unknown task {task!r}; choose from {', '.join(METRICS)}")
 
 
+def check_metric(task: str, metric: str) -> None:
+    check_task(task)
+    if metric not in METRICS[task]:
+        raise InputError(f"unknown metric {metric!r} for {task}; choose from {', '.join(METRICS[task])}")
+
+
+def logits_of(output: Any) -> Tensor:
+    """What a model returns: a tensor, or an object or a dict that has it as `logits`."""
+    if isinstance(output, Tensor):
+        return output
+    logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+    if not isinstance(logits, Tensor):
+        raise InputError(
+            f"the model returns a {type(output).__name__}, not a tensor or an object with .logits"
+        )
+    return logits
+
+
+def predict(model: nn.Module, x: Tensor) -> Tensor:
+    """A large split is evaluated in batches, since its activations might not fit in memory."""
+    if torch.is_grad_enabled() or getattr(model, "training", True):
+        return logits_of(model(x))
+    most = _INPUTS_AT_ONCE if x.is_floating_point() else _TOKENS_AT_ONCE
+    batches = x.tensor_split(max(1, min(x.numel() // most, len(x) // 2)))
+    outputs = [logits_of(model(batch)) for batch in batches]
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
 def mse(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
     """One target may be predicted as [n] or [n, 1]. Any other mismatch would broadcast, so it is refused."""
-    prediction = model(x)
+    prediction = predict(model, x)
     if prediction.shape != y.shape:
         if y.shape[1:] != (1,) or prediction.shape != y.shape[:1]:
             raise InputError(
@@ -77,7 +105,7 @@ def _label_counts(data: Splits) -> Tensor:
 
 
 def _scores(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    scores = model(x)
+    scores = predict(model, x)
     if scores.shape[:-1] != y.shape:
         raise InputError(
             f"the model gives {list(scores.shape)}, but labels of shape {list(y.shape)} need a score per "

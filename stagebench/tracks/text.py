@@ -1,5 +1,6 @@
 """Character-level language modelling on a text file."""
 
+import functools
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -9,25 +10,30 @@ import torch
 from torch import Tensor, nn
 
 from stagebench.tables.decoding import read_text
+from stagebench.training.recipe import check_count
 from stagebench_kernels.errors import InputError
 
-from .supervised import cross_entropy, supervised_track
+from .notices import require_memory
+from .supervised import cross_entropy, logits_of, supervised_track
 from .track import Splits, Track
 
 _HELD_OUT = 10  # validation and test each take a tenth
 _MOST_PROBES = 16
 
 
-def text_track(path: str | PathLike[str], context: int = 64, characters: int | None = None) -> Track:
+def text_track(
+    path: str | PathLike[str], context: int = 64, characters: int | None = None, *, windows: int | None = None
+) -> Track:
     """Predict each next character. x and y are [n, context]; a model gives [n, context, data.outputs].
 
     The first 80% of the text is for training, the next 10% for validation and the end for the test, each cut
     into windows that do not overlap. `characters` keeps only that many from the start of the file.
+    With `windows`, each seed trains on that many windows at random places of the training text instead, and
+    the track's data is a function of the seed.
     The metric is cross-entropy in nats per character. It refuses a model that looks ahead.
     """
-    for name, count in (("context", context), ("characters", 1 if characters is None else characters)):
-        if not isinstance(count, int) or count < 1:
-            raise InputError(f"{name} must be a whole number from 1 up, not {count!r}")
+    check_count("context", context)
+    check_count("characters", 1 if characters is None else characters)
     text = read_text(path)[:characters]
     held_out = len(text) // _HELD_OUT
     if held_out <= context:
@@ -43,8 +49,28 @@ def text_track(path: str | PathLike[str], context: int = 64, characters: int | N
     data = Splits(
         train, validation, test, classes=len(alphabet), info={"alphabet": "".join(map(chr, alphabet))}
     )
-    track = supervised_track(Path(path).stem, data, "classification", "loss")
-    return replace(track, metric=causal_cross_entropy)
+    track = replace(
+        supervised_track(Path(path).stem, data, "classification", "loss"), metric=causal_cross_entropy
+    )
+    if windows is None:
+        return track
+    _check_windows(windows, context)
+    return replace(track, data=functools.partial(_with_random_windows, data, parts[0], windows=windows))
+
+
+def _check_windows(windows: int, context: int) -> None:
+    check_count("windows", windows)
+    require_memory(
+        f"{windows:,} windows of {context:,}", 16 * windows * context, "take fewer, for more epochs"
+    )
+
+
+def _with_random_windows(data: Splits, text: np.ndarray, seed: int, *, windows: int) -> Splits:
+    context = data.train[0].shape[1]
+    _check_windows(windows, context)  # `--set` may have changed them
+    starts = torch.from_numpy(np.random.RandomState(seed).randint(len(text) - context, size=windows))
+    every = torch.from_numpy(text).unfold(0, context, 1)
+    return replace(data, train=(every[starts], every[starts + 1]))
 
 
 def causal_cross_entropy(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
@@ -56,7 +82,7 @@ def causal_cross_entropy(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
     # Probe k has other characters from position cuts[k] on. The unchanged pair measures the model's noise.
     ahead = positions >= cuts[:, None]
     others = (x[0] == 0).to(x.dtype)  # every alphabet has the ids 0 and 1
-    scores = model(torch.cat([x[:1], x[:1], torch.where(ahead, others, x[0])])).detach()
+    scores = logits_of(model(torch.cat([x[:1], x[:1], torch.where(ahead, others, x[0])]))).detach()
     change = (scores[1:] - scores[0]).abs().amax(-1)
     tolerance = 10 * change[0].max() + 1e-4 * scores[0].abs().max()
     if (leaks := ((change[1:] > tolerance) & ~ahead).nonzero()).numel():

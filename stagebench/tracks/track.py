@@ -97,7 +97,8 @@ def _checked(split: str, columns: Sequence[Any]) -> tuple[torch.Tensor, ...]:
 
 def _finite_tensor(what: str, column: Any) -> torch.Tensor:
     values = as_tensor(column, what)
-    if values.is_floating_point() and not values.isfinite().all():
+    # The extremes show any NaN or infinity, and take no copy of the data.
+    if values.is_floating_point() and values.numel() and not torch.stack(values.aminmax()).isfinite().all():
         where = (~values.isfinite()).nonzero()[0].tolist()
         raise InputError(f"{what} has the value {values[tuple(where)].item()} at index {where}")
     return values
