@@ -262,6 +262,7 @@ def main():
         f"{counts['native']} of {len(chosen)} operators are wholly native, and {counts['vmap']} run on vmap"
     )
     print(f"{counts['wrong']} samples are wrong")
+    gc.unfreeze()
     return bool(counts["wrong"])
 
 
