@@ -38,18 +38,14 @@ def run_jobs(
     announce: Callable[[str], None] | None = None,
     kept_runs: int = 1,
     findings: Findings | None = None,
-    stands_for_many: bool = False,
 ) -> Generator[tuple[int, Run], None, None]:
     """Yields (index into jobs, run). Only a bounded number of runs is under way; closing it stops them.
 
     `progress` gets increments that add up to 1 for each run. `announce` gets one line for each distinct
     reason for a slower engine; by default it goes to stderr. `kept_runs` is how many finished runs the caller
     holds at once, for the memory estimate. Calls with the same `findings` try each kind of step only once.
-    With `stands_for_many`, the jobs are a trial, and get the engine that a large job would.
     """
-    make_trainer = _prepare(
-        Trainer, recipe, jobs, engine, device, threads, announce, kept_runs, findings, stands_for_many
-    )
+    make_trainer = _prepare(Trainer, recipe, jobs, engine, device, threads, announce, kept_runs, findings)
     return _run(make_trainer, recipe, jobs, progress or (lambda _: None))
 
 
@@ -129,7 +125,6 @@ def _prepare(
     announce: Callable[[str], None] | None,
     kept_runs: int,
     findings: Findings | None = None,
-    stands_for_many: bool = True,
 ) -> Callable[[], Any]:
     """Checks the arguments at once, and returns a function that makes a trainer of the given kind."""
     if engine not in ENGINES:
@@ -145,7 +140,8 @@ def _prepare(
 
     def make_trainer() -> Any:
         scheduler = Scheduler(int(threads or resources.usable_cores()), Streams(device), memory.available)
-        engines = fast_engines(engine, scheduler, None if stands_for_many else len(jobs))
+        # A rehearsal gets the engine that a large job would.
+        engines = fast_engines(engine, scheduler, None if kind is _Rehearser else len(jobs))
         admission = Admission(engine, engines, scheduler, findings, definition_line(recipe.make_model))
         return kind(recipe, admission, scheduler, memory, once)
 

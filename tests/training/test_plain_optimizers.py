@@ -78,8 +78,8 @@ def normalised():
     [(LateSam, normalised, True), (Polyak, mlp, False), (torch.optim.LBFGS, mlp, False)],
 )
 def test_a_closure_goes_to_those_that_need_it(engine, kind, make_model, first):
-    def make(model):
-        return kind(model.parameters(), 0.05, **({"max_iter": 3} if kind is torch.optim.LBFGS else {}))
+    def make(model):  # with more iterations, LBFGS amplifies rounding a thousandfold
+        return kind(model.parameters(), 0.05, **({"max_iter": 2} if kind is torch.optim.LBFGS else {}))
 
     for run in short(make_model, optimizer=make, grid={}, seeds=[0, 1], engine=engine):
         torch.manual_seed(run.seed)
@@ -95,7 +95,7 @@ def test_a_closure_goes_to_those_that_need_it(engine, kind, make_model, first):
                 closure()
             optimizer.step(closure)
         assert run.engine == engine
-        assert_states(run.model, model, 1e-3)
+        assert_states(run.model, model, 1e-5)
 
 
 class Curved(torch.optim.SGD):
