@@ -291,7 +291,6 @@ CORPUS = {
         lambda: nn.Sequential(nn.Conv1d(6, 3, 2), nn.ReLU(), nn.Flatten(), nn.Linear(9, 2)),
         SEQUENCES,
         mse,
-        "vmap",
     ),
     "sorting": Case(mlp, REGRESSION, lambda m, x, y: (m(x) - y).abs().sort(0).values[:3].mean(), "vmap"),
     "rows picked by the data": Case(

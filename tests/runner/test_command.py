@@ -179,12 +179,12 @@ def test_a_file_that_cannot_work_is_told_why(tmp_path, capsys, edits, extra, mes
 
 @pytest.mark.parametrize(("flags", "status"), [(["--compiled"], 0), (["--engine", "native"], 2)])
 def test_a_stock_model_on_a_ready_made_loss_is_refused_at_its_own_line(tmp_path, capsys, flags, status):
-    layers = "nn.Unflatten(1, (1, 3)), nn.Conv1d(1, 1, 3), nn.Flatten()"
+    layers = "nn.Unflatten(1, (1, 1, 1, 3)), nn.Conv3d(1, 1, (1, 1, 3)), nn.Flatten()"
     edits = ("mlp(nn.Tanh, width)", f"nn.Sequential({layers})"), ("mse),", "supervised.mse),")
     file = write_study(tmp_path / "idea.py", *edits, extra="from stagebench.tracks import supervised")
     assert main([file, *flags, "--seeds", "1", "--controls"]) == status
     err = capsys.readouterr().err
-    assert "conv1d" in err and "(idea.py:27)" in err and "supervised.py" not in err
+    assert "conv3d" in err and "(idea.py:27)" in err and "supervised.py" not in err
     assert "Traceback" not in err and "no controls" in err
 
 

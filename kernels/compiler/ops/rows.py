@@ -31,13 +31,20 @@ def _normalize_gradient(call: Call, g: Value, *_: None) -> list[Value]:
     )
     if not g.builder.tracking:
         return g.builder.emit("normalize_backward", g, x, weight, means, scales, centre=centre)
-    # The same in operators that can be differentiated again.
+    by_x, *parts = _by_composition(g, x, weight, call.attributes["eps"], centre)
+    return [by_x, *[sum_over(part, (0,)).select(0, 0) for part in parts]]
+
+
+def _by_composition(g: Value, x: Value, weight: Value | None, eps: float, centre: bool) -> list[Value]:
+    """The gradients of a normalisation over axis 1, in operators that can be differentiated again.
+
+    Those of the weight and the bias are not yet summed.
+    """
     centred = x - mean_over(x, (1,)) if centre else x
-    scale = 1.0 / (mean_over(centred * centred, (1,)) + call.attributes["eps"]).apply("sqrt")
+    scale = 1.0 / (mean_over(centred * centred, (1,)) + eps).apply("sqrt")
     normal, weighted = centred * scale, g * weight if weight else g
     along = weighted - normal * mean_over(weighted * normal, (1,))
-    by_x = (along - mean_over(weighted, (1,)) if centre else along) * scale
-    return [by_x, sum_over(g * normal, (0,)).select(0, 0), sum_over(g, (0,)).select(0, 0)]
+    return [(along - mean_over(weighted, (1,)) if centre else along) * scale, g * normal, g]
 
 
 define(
@@ -46,6 +53,30 @@ define(
     _normalize_gradient,
 )
 define("normalize_backward", lambda g, *_, **__: [Result(g.shape), Result(g.shape[1:]), Result(g.shape[1:])])
+
+
+def normalize_channels(
+    x: Value, weight: Value | None, bias: Value | None, eps: float
+) -> tuple[Value, Value, Value]:
+    """Each channel of [groups, rows, channels] over its rows. Also gives the means and the variances."""
+    means, variances = x.builder.emit("moments", x.detach())
+    scales = 1.0 / (variances + eps).apply("sqrt")
+    inputs = x, means, scales, weight, bias, None, None  # the last two and the ReLU are for the fusion pass
+    return x.builder.emit("batch_norm", *inputs, relu=False, eps=eps)[0], means, variances
+
+
+def _batch_norm_gradient(call: Call, g: Value) -> list[Value | None]:
+    x, means, scales, weight, *_ = call.inputs
+    if g.builder.tracking:
+        by_x, *parts = _by_composition(g, x, weight, call.attributes["eps"], centre=True)
+    else:
+        by_x, *parts = g.builder.emit("batch_norm_backward", g, x, means, scales, weight)
+    return [by_x, None, None, *[sum_over(part, range(part.rank - 1)).reshape(-1) for part in parts]]
+
+
+define("moments", lambda x: [Result(x.shape[::2])] * 2)
+define("batch_norm", lambda x, *_, **__: [Result(x.shape)], _batch_norm_gradient)
+define("batch_norm_backward", lambda g, *_: [Result(g.shape), *[Result(g.shape[::2])] * 2])
 
 
 def softmax(x: Value, axis: int, logarithm: bool = False) -> Value:

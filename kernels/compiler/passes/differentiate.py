@@ -9,6 +9,7 @@ from ..ops import OPS
 from ..ops.movement import Mosaic, assemble
 from ..ops.reductions import sum_over
 from ..ops.value import Builder, Call, Value
+from .defer import defer_copies
 
 
 class _Totals:
@@ -97,6 +98,7 @@ def append_gradients(
 
 def differentiate(graph: Graph) -> Graph:
     """Gives each parameter that the loss depends on its gradient. Raises NotImplementedError."""
+    graph = defer_copies(graph)  # first, so that the gradients take the layouts that it settles
     builder = Builder(graph.buffers, graph.instructions)
     wanting = [each for each in graph.residents if each.role in ("parameter", "foreign")]
     found = append_gradients(builder, [(graph.loss, builder.full((), 1.0))], [each.view for each in wanting])

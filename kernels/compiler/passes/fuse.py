@@ -1,10 +1,10 @@
-"""Folds elementwise steps into the epilogues of matrix products, and chains the rest."""
+"""Folds elementwise steps into the epilogues of products and of BatchNorm, and chains the rest."""
 
 from collections import defaultdict
 from collections.abc import Sequence, Set
 
 from ..ir.graph import Graph, Instruction
-from ..ir.strides import Shape, View, merged_shape
+from ..ir.strides import Shape, View, is_contiguous, merged_shape
 from ..ops.elementwise import FUNCTIONS
 
 _MAX_VALUES = 48  # kMaxValues in elementwise.cpp
@@ -22,28 +22,33 @@ def _uses(instructions: Sequence[Instruction]) -> tuple[dict[int, list[int]], di
     return readers, writers
 
 
-def _like(view: View | float | None, product: View) -> View | None:
-    """The operand of an elementwise step as the epilogue would address it."""
-    reshaped = view.reshaped(product.shape) if isinstance(view, View) else None
-    return reshaped if reshaped and (reshaped.strides[2] == 1 or reshaped.shape[2] == 1) else None
+def _like(view: View | float | None, kernel: Instruction) -> View | None:
+    """The operand of an elementwise step as the epilogue would address it. Only `gemm` takes gaps."""
+    reshaped = view.reshaped(kernel.writes[0].shape) if isinstance(view, View) else None
+    if reshaped is None or is_contiguous(reshaped.shape, reshaped.strides):
+        return reshaped
+    return reshaped if kernel.op == "gemm" and 1 in (reshaped.strides[2], reshaped.shape[2]) else None
 
 
-def _with_epilogue(gemm: Instruction, step: Instruction, argument: int) -> Instruction | None:
-    """The epilogue adds, then applies the ReLU, then gates."""
-    (a, b, bias, addend, gate), (product,), relu = gemm.inputs, gemm.writes, gemm.attribute("relu")
-    output = _like(step.outputs[0], product)
-    if output is None or _like(step.inputs[argument], product) != product.reshaped(product.shape):
+def _with_epilogue(kernel: Instruction, step: Instruction, argument: int) -> Instruction | None:
+    """An operator with the attribute `relu` adds its last input but one, applies the ReLU, then gates."""
+    attributes = dict(kernel.attributes)
+    if "relu" not in attributes:
         return None
-    other = _like(step.inputs[1 - argument], product) if len(step.inputs) == 2 else None
-    if step.op == "add" and other and not (addend or relu or gate):
+    (*inputs, addend, gate), (made,) = kernel.inputs, kernel.writes
+    output = _like(step.outputs[0], kernel)
+    if output is None or _like(step.inputs[argument], kernel) != made.reshaped(made.shape):
+        return None
+    other = _like(step.inputs[1 - argument], kernel) if len(step.inputs) == 2 else None
+    if step.op == "add" and other and not (addend or attributes["relu"] or gate):
         addend = other
     elif step.op == "relu" and not gate:
-        relu = True
+        attributes["relu"] = True
     elif step.op == "gate" and argument == 0 and other and not gate:
         gate = other
     elif step.op != "copy":
         return None
-    return Instruction("gemm", (a, b, bias, addend, gate), (output,), (("relu", relu),))
+    return Instruction(kernel.op, (*inputs, addend, gate), (output,), tuple(attributes.items()))
 
 
 def fuse_epilogues(graph: Graph, from_batch: Set[int]) -> Graph:
@@ -58,7 +63,7 @@ def fuse_epilogues(graph: Graph, from_batch: Set[int]) -> Graph:
             if len(readers[view.buffer]) != 1 or len(writers[view.buffer]) != 1:
                 continue
             (source,) = writers[view.buffer]
-            if fused[source].op == "gemm" and (merged := _with_epilogue(fused[source], step, argument)):
+            if merged := _with_epilogue(fused[source], step, argument):
                 fused[position] = merged
                 del fused[source]
                 break

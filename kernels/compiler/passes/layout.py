@@ -80,7 +80,7 @@ class _Rewriter(Builder):
         elif any(0 in view.shape for view in instruction.reads + instruction.writes):
             for view in instruction.writes:  # whatever is left is a sum of nothing
                 self._elementwise("copy", [0], self._destinations.get(view, view))
-        elif op in COPIES:
+        elif op in COPIES or op == "relaid":
             self._fold("copy", inputs[:1], *instruction.writes)
         elif op in FUNCTIONS:
             self._fold(op, inputs, *instruction.writes)
@@ -169,6 +169,8 @@ def _as_transposition(instruction: Instruction) -> Instruction | None:
     if instruction.op != "copy" or not instruction.reads:
         return None
     (source,), (target,) = instruction.reads, instruction.writes
+    merged = merged_shape(target.shape, [source.strides, target.strides])
+    source, target = source.reshaped(merged) or source, target.reshaped(merged) or target
     if len(target.shape) < 2 or min(target.shape[-2:]) == 1:
         return None
     if source.strides[-2] != 1 or target.strides[-1] != 1 or source.strides[-1] == 0:

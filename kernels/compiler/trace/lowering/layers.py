@@ -14,6 +14,7 @@ from ...ops.draws import dropout
 from ...ops.movement import concatenate
 from ...ops.products import matmul, times_matrix
 from ...ops.reductions import mean_over, sum_over
+from ...ops.relayout import relaid
 from ...ops.value import Value
 from .table import Updated, lowers, require
 
@@ -116,33 +117,43 @@ def group_norm(
     return _affine(groups.reshape(*x.shape), weight, bias)
 
 
-@lowers(F.batch_norm, varies=True)
-def batch_norm(
+def _normalized_channels(
+    per_sample: bool,
     x: Value,
-    running_mean: Value | None,
-    running_var: Value | None,
+    running_mean: Value | None = None,
+    running_var: Value | None = None,
     weight: Value | None = None,
     bias: Value | None = None,
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Updated:
-    writes = []
-    if training:
-        axes = [0, *range(2, x.rank)]
-        count = x.size // x.shape[1]
-        require(count > 1, "BatchNorm on a batch of one")
-        mean = mean_over(x, axes)
-        centred = x - mean
-        variance = mean_over(centred * centred, axes)
-        with x.builder.grad_mode(False):
-            for running, new in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
-                if running:
-                    writes.append((running, running * (1.0 - momentum) + new.reshape(-1) * momentum))
-    else:
+    if not training:
         assert running_mean and running_var
-        centred, variance = x - _per_channel(running_mean, x), _per_channel(running_var, x)
-    return Updated(_affine(centred * (1.0 / (variance + eps).apply("sqrt")), weight, bias), writes)
+        scale = 1.0 / (_per_channel(running_var, x) + eps).apply("sqrt")
+        return Updated(_affine((x - _per_channel(running_mean, x)) * scale, weight, bias), [])
+    last = x.move(1, -1)
+    grouped = last.reshape(x.shape[0] if per_sample else 1, -1, x.shape[1])
+    count, writes = grouped.shape[1], []
+    require(count > 1, "BatchNorm on a batch of one")
+    affine = [part and part.reshape(-1) for part in (weight, bias)]
+    result, means, variances = rows.normalize_channels(grouped, affine[0], affine[1], float(eps))
+    with x.builder.grad_mode(False):
+        for running, new in ((running_mean, means), (running_var, variances * (count / (count - 1)))):
+            if running:
+                average = mean_over(new, (0,)) if per_sample else new
+                writes.append((running, running * (1.0 - momentum) + average.reshape(-1) * momentum))
+    result = result.reshape(*last.shape).move(-1, 1)
+    stays_last = x.rank > 3 and not per_sample and not x.is_contiguous and x.order == result.order
+    return Updated(result if stays_last else relaid(result, tuple(range(x.rank))), writes)
+
+
+lowers(F.batch_norm, varies=True)(partial(_normalized_channels, False))
+
+
+@lowers(F.instance_norm, varies=True)
+def instance_norm(x: Value, *, use_input_stats: bool = True, **others: Any) -> Updated:
+    return _normalized_channels(True, x, training=use_input_stats, **others)
 
 
 def _recurrent_layers(

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...ir.strides import broadcast_shape
@@ -73,28 +72,6 @@ def roll(x: Value, shifts: Any, dims: Any = None) -> Value:
         return roll(x.reshape(-1), shifts, 0).reshape(*x.shape)
     for shift, axis in zip(_integers((shifts,)), _integers((dims,)), strict=True):
         x = _reorder(x, axis, torch.arange(x.shape[axis]).roll(shift))
-    return x
-
-
-@lowers(F.pad)
-def pad(x: Value, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Value:
-    require(mode == "constant", f"{mode} padding")
-    for axis, (before, after) in enumerate(zip(pad[::2], pad[1::2], strict=True), start=1):
-        kept = x.narrow(-axis, max(-before, 0), x.shape[-axis] + min(before, 0) + min(after, 0))
-
-        def border(length: int, like: Value = kept, axis: int = -axis) -> list[Value]:
-            shape = like.narrow(axis, 0, length).shape
-            return (
-                [
-                    like.builder.full(
-                        shape, bool(value) if like.dtype == torch.bool else value or 0, like.dtype
-                    )
-                ]
-                if length > 0
-                else []
-            )
-
-        x = concatenate([*border(before), kept, *border(after)], -axis)
     return x
 
 

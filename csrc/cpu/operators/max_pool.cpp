@@ -1,0 +1,87 @@
+// The largest value in each window, and the number of the tap that it came from. ints: the window.
+#include "cpu/simd/windows.h"
+
+namespace stagebench::STAGEBENCH_ISA {
+namespace {
+
+// Calls visit(offsets, lanes, the first tap's number, for_each_tap) for each vector of each pixel's channels.
+template <class Visit>
+STAGEBENCH_INLINE void for_each_window(const Window& window, const Tensor& x, const Tensor& y, Visit visit) {
+  const int64_t shape[] = {1, window.down.taps, window.across.taps}, stride[] = {0, window.across.taps, 1};
+  const Tensor numbers{nullptr, shape, stride, false};
+  const int64_t channels = x.shape[3];
+  for_each_patch(window, x, numbers, y, [&](const Nest& pixels, const Nest taps) {
+    const auto for_each_tap = [&](auto body) __attribute__((always_inline)) {
+      for (int64_t i = 0; i < taps.count[0]; ++i) {
+        Vec number = splat(taps.first.other + i * taps.step[0].other);
+        for (int64_t j = 0; j < taps.count[1]; ++j, number += 1.0f) {
+          body(i * taps.step[0].source + j * taps.step[1].source, number);
+        }
+      }
+    };
+    constexpr int64_t kBlock = 256;
+    Offsets list[kBlock];
+    for (int64_t done = 0; done < pixels.size(); done += kBlock) {
+      const int64_t count = smaller(kBlock, pixels.size() - done);
+      pixels.list(list, done, count);
+      for_each_vector(channels, [&](int64_t c, int lanes) __attribute__((always_inline)) {
+        for (int64_t i = 0; i < count; ++i) {
+          visit(Offsets{list[i].source + c, list[i].other + c}, lanes, splat(taps.first.other), for_each_tap);
+        }
+      });
+    }
+  });
+}
+
+// As in PyTorch, the first of equal maxima wins, and the last NaN beats everything.
+void forward(const Instruction& instruction, const Frame& frame) {
+  const auto [x, y, chosen] = tensors<3>(instruction, frame).each;
+  const auto pool = [from = x.data, to = y.data, taps = chosen.data](
+                        Offsets at, int lanes, Vec tap, auto each) __attribute__((always_inline)) {
+    Vec largest = splat(-kInfinity);
+    each([&](int64_t offset, Vec number) __attribute__((always_inline)) {
+      const Vec value = load(from + at.source + offset);
+      tap = value > largest ? number : tap;
+      tap = value != value ? number : tap;
+      largest = value != value ? value : at_least(value, largest);
+    });
+    store(to + at.other, largest, lanes);
+    store(taps + at.other, tap, lanes);
+  };
+  for_each_window(window_of(instruction), x, y, pool);
+}
+
+void backward(const Instruction& instruction, const Frame& frame) {
+  const auto [dy, chosen, dx] = tensors<3>(instruction, frame).each;
+  fill(dx.data, dx.shape[0] * dx.shape[1] * dx.shape[2] * dx.shape[3], 0.0f);
+  const auto spread = [from = dy.data, to = dx.data, taps = chosen.data](
+                          Offsets at, int lanes, Vec, auto each) __attribute__((always_inline)) {
+    const Vec gradient = load(from + at.other), tap = load(taps + at.other);
+    each([&](int64_t offset, Vec number) __attribute__((always_inline)) {
+      float* place = to + at.source + offset;
+      store(place, tap == number ? load(place) + gradient : load(place), lanes);
+    });
+  };
+  for_each_window(window_of(instruction), dx, dy, spread);
+}
+
+bool fits(const Window& window, const Operand& y, const Operand& chosen) {
+  return is_valid(window) && !window.transposed && laid_out_alike(y, chosen);
+}
+
+int64_t prepare(const Instruction& instruction) {
+  return fits(window_of(instruction), instruction.operands[1], instruction.operands[2]) ? 0 : kInvalid;
+}
+
+int64_t prepare_backward(const Instruction& instruction) {
+  const Operand* operands = instruction.operands;
+  return is_dense(operands[2]) && fits(window_of(instruction), operands[0], operands[1]) ? 0 : kInvalid;
+}
+
+}  // namespace
+
+extern const Operator kMaxPool{"max_pool", "nhwC->nyxC,nyxC", "n", kWindowInts, 0, prepare, forward};
+extern const Operator kMaxPoolBackward{"max_pool_backward", "nyxC,nyxC->nhwC", "n", kWindowInts, 0,
+                                       prepare_backward,    backward};
+
+}  // namespace stagebench::STAGEBENCH_ISA

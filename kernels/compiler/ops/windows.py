@@ -1,0 +1,136 @@
+"""Convolution and max pooling over [samples, height, width, channels].
+
+Weights are [source channels of one group, height, width, result channels]. Every gradient is made of these
+same operators, so they can be differentiated to any order.
+"""
+
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+
+from ..ir.strides import Shape
+from .movement import gather
+from .reductions import cumsum, sum_over
+from .table import Result, define
+from .value import Call, Value
+
+
+class Window(NamedTuple):
+    """Along each axis, tap t joins position p of the result to p * stride - padding + t * dilation of the
+    source. In a transposed window it is the other way round. What lies outside either counts for nothing.
+    """
+
+    taps_y: int
+    stride_y: int
+    padding_y: int
+    dilation_y: int
+    taps_x: int
+    stride_x: int
+    padding_x: int
+    dilation_x: int
+    transposed: bool = False
+
+    def landings(self, size: Shape) -> list[torch.Tensor]:
+        """For each axis of a result of that size: [position, tap] -> the position in the source."""
+        return [
+            torch.arange(length)[:, None] * stride - padding + torch.arange(taps) * dilation
+            for length, (taps, stride, padding, dilation) in zip(size, (self[:4], self[4:8]), strict=True)
+        ]
+
+
+def _window_of(call: Call) -> Window:
+    return Window(*[call.attributes[name] for name in Window._fields])
+
+
+def convolve(x: Value, weights: Value, bias: Value | None, window: Window, size: Shape) -> Value:
+    """`size` is the result's height and width. The last two inputs and the ReLU are for the fusion pass."""
+    settings = window._asdict() | {"relu": False, "size": size}
+    return x.builder.emit("convolution", x, weights, bias, None, None, **settings)[0]
+
+
+def turned(weights: Value, groups: int) -> Value:
+    """The weights that lead from the result's channels back to the source's."""
+    each, height, width, channels = weights.shape
+    by_group = weights.reshape(each, height, width, groups, channels // groups)
+    return by_group.permute((4, 1, 2, 3, 0)).reshape(channels // groups, height, width, groups * each)
+
+
+def _by_source(x: Value, weights: Value, g: Value, window: Window) -> Value:
+    back = window._replace(transposed=not window.transposed)
+    return convolve(g, turned(weights, x.shape[3] // weights.shape[0]), None, back, x.shape[1:3])
+
+
+def _convolution_gradient(call: Call, g: Value) -> list[Value | None]:
+    (x, weights, bias, _, _), window = call.inputs, _window_of(call)
+    by_bias = sum_over(g, (0, 1, 2)).reshape(-1) if bias and bias.tracked else None
+    by_weights = None
+    if weights.tracked:
+        (by_weights,) = g.builder.emit("convolution_weights", x, g, **window._asdict(), shape=weights.shape)
+    return [_by_source(x, weights, g, window) if x.tracked else None, by_weights, by_bias]
+
+
+def _weights_gradient(call: Call, weights: Value) -> list[Value]:
+    (x, g), window = call.inputs, _window_of(call)
+    return [_by_source(x, weights, g, window), convolve(x, weights, None, window, g.shape[1:3])]
+
+
+def _products(x: Shape, weights: Shape, y: Shape) -> int:
+    """As PyTorch counts them: a window at each position of the smaller image, its padding included."""
+    return 2 * min(prod(x[:3]), prod(y[:3])) * prod(weights)
+
+
+def _convolution_results(x: Value, weights: Value, *_: Any, size: Shape, **__: Any) -> list[Result]:
+    return [Result((x.shape[0], *size, weights.shape[3]))]
+
+
+define(
+    "convolution",
+    _convolution_results,
+    _convolution_gradient,
+    lambda x, weights, *others: _products(x, weights, others[-1]),
+)
+define(
+    "convolution_weights",
+    lambda x, g, shape, **_: [Result(shape)],
+    _weights_gradient,
+    lambda x, g, weights: _products(x, weights, g),
+)
+
+
+def max_pool(x: Value, window: Window, size: Shape) -> tuple[Value, Value]:
+    """The maxima, and the number of the tap that each came from. Every window must meet the source."""
+    maxima, taps = x.builder.emit("max_pool", x, **window._asdict(), size=size)
+    return maxima, taps.detach()
+
+
+def positions_of(taps: Value, window: Window, width: int) -> Value:
+    """Where those taps land in a source of that width, counting its pixels row by row."""
+    number = taps.to(torch.int64)
+    down = number.apply("floor_divide", window.taps_x)
+    across = number - down * window.taps_x
+    ones = taps.builder.full((max(taps.shape[1:3]), 1, 1), 1, torch.int64)
+    counts = cumsum(ones, 0) - 1  # no constant, since a gradient rule cannot add one
+    rows, columns = counts.narrow(0, 0, taps.shape[1]), counts.narrow(0, 0, taps.shape[2]).transpose(0, 1)
+    y = down * window.dilation_y + (rows * window.stride_y - window.padding_y)
+    return y * width + across * window.dilation_x + (columns * window.stride_x - window.padding_x)
+
+
+def _max_pool_gradient(call: Call, g: Value, _: None) -> list[Value]:
+    settings = call.attributes | {"size": call.inputs[0].shape[1:3]}
+    # Its kernel wants the gradient laid out like the taps.
+    return g.builder.emit("max_pool_backward", g.contiguous(), call.outputs[1].detach(), **settings)
+
+
+def _max_pool_backward_gradient(call: Call, g: Value) -> list[Value]:
+    (_, taps), (samples, _, width, channels) = call.inputs, g.shape
+    positions = positions_of(taps, _window_of(call), width).reshape(samples, -1, channels)
+    return [gather(g.reshape(samples, -1, channels), 1, positions).reshape(*taps.shape)]
+
+
+def _pooled(x: Value, *_: Value, size: Shape, **__: Any) -> list[Result]:
+    return [Result((x.shape[0], *size, x.shape[3]))]
+
+
+define("max_pool", lambda x, **settings: _pooled(x, **settings) * 2, _max_pool_gradient)
+define("max_pool_backward", _pooled, _max_pool_backward_gradient)

@@ -1,0 +1,106 @@
+"""Convolutions, and the calls that cut an image into patches or put it together."""
+
+from math import prod
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ...ir.strides import Shape
+from ...ops.movement import concatenate, take
+from ...ops.value import Value
+from ...ops.windows import Window, convolve, turned
+from .images import as_image, lowers_image, per_axis, window
+from .table import lowers, require
+
+
+def _grouped(x: Value, weights: Value, bias: Value | None, sliding: Window, size: Shape) -> Value:
+    channels, copies = x.shape[3], weights.shape[3] // x.shape[3]
+    if weights.shape[0] == 1 < min(channels, copies):  # with its channels repeated, it is depthwise
+        x = x.unsqueeze(4).expand((*x.shape, copies)).reshape(*x.shape[:3], channels * copies)
+    return convolve(x, weights, bias, sliding, size)
+
+
+@lowers_image(1, F.conv1d)
+@lowers_image(2, F.conv2d)
+def convolution(
+    axes: int,
+    size: Shape,
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Value:
+    taps = weight.shape[2:]
+    if isinstance(padding, str):  # an odd rest goes to the far end, where the size alone accounts for it
+        spans = zip(taps, per_axis(dilation, axes, 1)[-axes:], strict=True)
+        padding = [(n - 1) * gap // 2 if padding == "same" else 0 for n, gap in spans]
+    weights = as_image(weight, axes).transpose(0, 3)
+    return _grouped(x, weights, bias, window(axes, taps, stride, padding, dilation), size)
+
+
+@lowers_image(1, F.conv_transpose1d)
+@lowers_image(2, F.conv_transpose2d)
+def transposed_convolution(
+    axes: int,
+    size: Shape,
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Value:
+    weights = turned(as_image(weight, axes).transpose(0, 3), groups)
+    return _grouped(x, weights, bias, window(axes, weight.shape[2:], stride, padding, dilation, True), size)
+
+
+def _patches(like: Value, size: Shape, sliding: Window) -> Value:
+    """[tap, window] -> the pixel's number in an image of that size. In the padding, one past the last."""
+    spans = zip(size, (sliding[:4], sliding[4:8]), strict=True)
+    counts = [
+        (n + 2 * padding - gap * (taps - 1) - 1) // stride + 1 for n, (taps, stride, padding, gap) in spans
+    ]
+    down, across = sliding.landings(tuple(counts))
+    y, x = down.T[:, None, :, None], across.T[None, :, None, :]
+    inside = (y >= 0) & (y < size[0]) & (x >= 0) & (x < size[1])
+    return like.builder.constant((y * size[1] + x).where(inside, prod(size)).reshape(-1, prod(counts)))
+
+
+@lowers(F.unfold)
+def unfold(x: Value, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1) -> Value:
+    sliding, pixels = window(2, kernel_size, stride, padding, dilation), x.reshape(*x.shape[:-2], -1)
+    if sliding.padding_y or sliding.padding_x:
+        pixels = concatenate([pixels, pixels.narrow(-1, 0, 1).zeros()], -1)
+    patches = take(pixels, -1, _patches(x, x.shape[-2:], sliding))
+    return patches.reshape(*x.shape[:-3], -1, patches.shape[-1])
+
+
+@lowers(F.fold)
+def fold(
+    x: Value, output_size: Any, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1
+) -> Value:
+    require(x.dtype == torch.float32, f"a tensor in {x.dtype}")
+    size = per_axis(output_size, 2, 1)
+    index = _patches(x, size, window(2, kernel_size, stride, padding, dilation)).reshape(1, -1)
+    patches = x.reshape(-1, index.size, 1)
+    table = (patches.shape[0], prod(size) + 1, 1)
+    (sums,) = x.builder.emit("lookup_backward", patches, index.expand(patches.shape[:2]), table=table)
+    return sums.narrow(1, 0, prod(size)).reshape(*x.shape[:-2], -1, *size)
+
+
+@lowers_image(2, F.pixel_shuffle)
+def pixel_shuffle(axes: int, size: Shape, x: Value, upscale_factor: int) -> Value:
+    blocks = x.reshape(*x.shape[:3], -1, upscale_factor, upscale_factor)
+    return blocks.permute((0, 1, 4, 2, 5, 3)).clone().reshape(x.shape[0], *size, -1)
+
+
+@lowers_image(2, F.pixel_unshuffle)
+def pixel_unshuffle(axes: int, size: Shape, x: Value, downscale_factor: int) -> Value:
+    blocks = x.reshape(x.shape[0], size[0], downscale_factor, size[1], downscale_factor, -1)
+    return blocks.permute((0, 1, 3, 5, 2, 4)).clone().reshape(x.shape[0], *size, -1)
