@@ -55,7 +55,7 @@ def track_from_dataset(
     del samples
     if x.dtype.kind == "U":
         raise InputError("the samples' x is text: turn it into token ids in the dataset")
-    task = task or ("classification" if y.dtype.kind in "biuU" else guess_task(x, y))
+    task = task or _guessed_task(x, y)
     check_metric(task, metric)
     y, classes, info = _targets(y, task, splits, describe)
     rows = completed_rows(splits, y if classes and y.ndim == 1 else None)
@@ -125,8 +125,8 @@ def _pair(sample: Any, where: str) -> tuple[np.ndarray, np.ndarray]:
     if not isinstance(sample, tuple | list) or len(sample) != 2:
         size = f" of {len(sample)}" if isinstance(sample, tuple | list | Mapping) else ""
         raise InputError(
-            f"{where} is a {type(sample).__name__}{size}, not (x, y); for other samples, build a Track with "
-            f"its own loss"
+            f"{where} is a {type(sample).__name__}{size}, not (x, y); for arrays see track_from_arrays, and "
+            f"for other samples build a Track with its own loss"
         )
     return _array(sample[0], f"x of {where}"), _array(sample[1], f"y of {where}")
 
@@ -155,6 +155,15 @@ def _stacked(what: str, values: list[np.ndarray], describe: Callable[[int], str]
                 f"in {describe(0)}: resize or pad the samples to one shape"
             )
     return as_array(what, np.array(values))
+
+
+def _guessed_task(x: np.ndarray, y: np.ndarray) -> str:
+    """PyTorch's datasets give labels as integers, and measurements as floats."""
+    if y.dtype.kind not in "biuU":
+        return guess_task(x, y)
+    if y.size == len(y) and guess_task(x, y) == "regression":
+        note(f'the {len(np.unique(y)):,} integers in y are taken for classes; if not, pass task="regression"')
+    return "classification"
 
 
 def _targets(

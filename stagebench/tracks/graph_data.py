@@ -82,9 +82,23 @@ def _score_nodes(
 
 def _fields(source: Any) -> dict[str, Any]:
     if isinstance(source, str | PathLike):
-        return read_npz(source, lambda names: [name for name in names if name in _FIELDS or _is_split(name)])
+        return read_npz(source, _chosen)
     found = source if isinstance(source, Mapping) else {name: getattr(source, name, None) for name in _FIELDS}
-    return {name: values for name, values in found.items() if values is not None}
+    found = {str(name): values for name, values in found.items() if values is not None}
+    return {name: found[name] for name in _chosen(list(found))}
+
+
+def _chosen(names: list[str]) -> list[str]:
+    if missing := [name for name in _NEEDED if name not in names]:
+        raise InputError(
+            f"a graph needs the arrays x, y and edge_index, and this one has no {' or '.join(missing)}; it has "
+            f"{', '.join(names) or 'none'}"
+        )
+    if unknown := [name for name in names if _is_split(name) and name not in _FIELDS]:
+        note(
+            f"the splits are train_mask, val_mask and test_mask, so these are not used: {', '.join(unknown)}"
+        )
+    return [name for name in names if name in _FIELDS]
 
 
 def _is_split(name: str) -> bool:
@@ -92,10 +106,6 @@ def _is_split(name: str) -> bool:
 
 
 def _splits(fields: dict[str, Any]) -> GraphSplits:
-    if missing := [name for name in _NEEDED if name not in fields]:
-        raise InputError(f"a graph needs x, y and edge_index, and this one has no {' or '.join(missing)}")
-    if unknown := [name for name in fields if _is_split(name) and name not in _FIELDS]:
-        note(f"{', '.join(unknown)} are not used: the splits are train_mask, val_mask and test_mask")
     x = _features(fields["x"])
     edge_index = _edges(fields["edge_index"], len(x))
     y, labelled = _node_labels(fields["y"], len(x))
@@ -104,7 +114,7 @@ def _splits(fields: dict[str, Any]) -> GraphSplits:
     labels, y = numbered_labels(y[nodes], splits[nodes], lambda row: f"node {nodes[row]}")
     train, validation, test = ((nodes[own][None], y[own][None]) for own in completed_rows(splits[nodes], y))
     info = {"labels": labels, "x": x, "edge_index": edge_index}
-    info |= {name: _floats(as_array(name, fields[name])) for name in _OF_EDGES if name in fields}
+    info |= {name: _of_edges(name, fields[name], edge_index) for name in _OF_EDGES if name in fields}
     return GraphSplits(train, validation, test, classes=len(labels), info=info)
 
 
@@ -124,6 +134,8 @@ def _features(x: Any) -> Tensor:
 
 
 def _edges(given: Any, nodes: int) -> Tensor:
+    if 0 in getattr(given, "shape", ()):
+        raise InputError("edge_index has no edge: for nodes without a graph, see track_from_arrays")
     edges = as_array("edge_index", given)
     if edges.ndim != 2 or 2 not in edges.shape or edges.dtype.kind not in "iuf":
         raise InputError(f"edge_index must be node numbers of the shape [2, edges], not {list(edges.shape)}")
@@ -136,6 +148,17 @@ def _edges(given: Any, nodes: int) -> Tensor:
             f"{nodes - 1}{hint}"
         )
     return torch.from_numpy(np.array(edges, np.int64, order="C"))
+
+
+def _of_edges(name: str, given: Any, edge_index: Tensor) -> Tensor:
+    values = as_array(name, given)
+    if len(values) != edge_index.shape[1] or values.dtype.kind == "U":
+        raise InputError(
+            f"{name} must have numbers for each of the {edge_index.shape[1]:,} edges, not {values.dtype} of "
+            f"{list(values.shape)}"
+        )
+    note(f"a model is called with x and edge_index alone; it finds {name} in data.info")
+    return _floats(values)
 
 
 def _node_labels(given: Any, nodes: int) -> tuple[np.ndarray, np.ndarray]:

@@ -57,8 +57,8 @@ def from_folders(
     sorted_out = _classes_and_splits(root, [_spelled(place)[:-1] for place in places])
     kept = [place for place, found in zip(places, sorted_out, strict=True) if found]
     _note_left_out(root, sorted(set(places) - set(kept)), "as they are in no class's folder")
-    folders = {place[:-1] for place in kept}
-    others = sorted(place for place in set(files) - set(places) if place[:-1] in folders)
+    above = {place[:-2] for place in kept}  # a whole class may be of another kind
+    others = sorted(place for place in set(files) - set(places) if place[1:] and place[:-2] in above)
     _note_left_out(root, others, "as they are no images of a known kind")
 
     def describe(index: int) -> str:

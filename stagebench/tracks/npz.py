@@ -23,6 +23,8 @@ def read_npz(
     """The arrays that `choose` picks from all the names. Their headers say beforehand whether they fit."""
     with _opened(path) as archive:
         members = {name.removesuffix(".npy"): name for name in archive.namelist() if name.endswith(".npy")}
+        if not members:
+            raise InputError(f"{path} holds no NumPy arrays: save it with numpy.savez")
         chosen = {name: members[name] for name in choose(list(members))}
         size = sum(_size(archive.open(member)) for member in chosen.values())
         require_memory(f"the arrays of {path}", size, "save a part of them")

@@ -10,7 +10,7 @@ import torch
 
 from stagebench_kernels.errors import InputError
 
-from .notices import note
+from .notices import note, require_memory
 from .supervised import check_task
 from .track import Splits
 
@@ -132,6 +132,7 @@ def split(
         raise InputError(f"x has {len(x)} rows, but y has {len(y)}")
     if x.dtype.kind == "U":
         raise InputError("x holds text: encode it, or read a table with categories through track_from_file")
+    require_memory(f"x of the shape {list(x.shape)}", 4 * x.size, "use fewer rows or features")
     classes = None
     if task == "classification":
         labels, y = _labels(y)

@@ -1,6 +1,7 @@
 """Character-level language modelling on a text file."""
 
 import functools
+import unicodedata
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -32,16 +33,19 @@ def text_track(
     the track's data is a function of the seed.
     The metric is cross-entropy in nats per character. It refuses a model that looks ahead.
     """
+    if not isinstance(path, str | PathLike):
+        raise InputError(f"text_track needs the path of one file, not a {type(path).__name__}")
     check_count("context", context)
     check_count("characters", 1 if characters is None else characters)
-    text = read_text(path)[:characters]
+    text = unicodedata.normalize("NFC", read_text(path))[:characters]
     held_out = len(text) // _HELD_OUT
     if held_out <= context:
         raise InputError(
             f"{path} gives {len(text):,} characters, but a context of {context} needs at least "
             f"{_HELD_OUT * (context + 1):,}"
         )
-    alphabet, ids = np.unique(np.frombuffer(text.encode("utf-32-le"), dtype="<u4"), return_inverse=True)
+    require_memory(f"the {len(text):,} characters of {path}", 16 * len(text), "pass fewer `characters`")
+    alphabet, ids = _numbered(text)
     if len(alphabet) < 2:
         raise InputError(f"{path} repeats one character, so there is nothing to learn")
     parts = np.split(ids, [len(ids) - 2 * held_out, len(ids) - held_out])
@@ -56,6 +60,13 @@ def text_track(
         return track
     _check_windows(windows, context)
     return replace(track, data=functools.partial(_with_random_windows, data, parts[0], windows=windows))
+
+
+def _numbered(text: str) -> tuple[np.ndarray, np.ndarray]:
+    """The code points that occur, and each character's number among them, without sorting the text."""
+    codes = np.frombuffer(text.encode("utf-32-le"), dtype="<u4")
+    occurs = np.bincount(codes) > 0
+    return np.flatnonzero(occurs), (occurs.cumsum() - 1)[codes]
 
 
 def _check_windows(windows: int, context: int) -> None:

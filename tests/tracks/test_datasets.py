@@ -75,6 +75,13 @@ def test_regression_targets_and_token_ids_keep_their_values():
     assert tokens.outputs == 32 and torch.equal(tokens.test[1], tokens.test[0] + 1)
 
 
+def test_integers_that_look_like_measurements_get_a_note(capsys):
+    ages = TensorDataset(X, 18 + 2 * torch.arange(30))
+    assert track_from_dataset(ages).data.outputs == 30
+    assert 'pass task="regression"' in capsys.readouterr().err
+    assert track_from_dataset(ages, task="regression").data.outputs == 1 and not capsys.readouterr().err
+
+
 def test_random_transforms_repeat_get_a_note_and_leave_the_generators_alone(capsys):
     noisy = Made(lambda i: (X[i] + torch.rand(()) + np.random.rand() + random.random(), i % 3))
     first = tensors(track_from_dataset(noisy))

@@ -91,7 +91,10 @@ def test_a_missing_split_is_cut_from_the_training_nodes():
 @pytest.mark.parametrize(
     ("graph", "message"),
     [
-        (without("edge_index"), "has no edge_index"),
+        (without("edge_index"), "has no edge_index; it has x, y, train_mask"),
+        ({}, "holds no NumPy arrays"),
+        (GRAPH | {"edge_index": np.zeros((2, 0))}, "edge_index has no edge"),
+        (GRAPH | {"edge_weight": np.ones(29)}, "edge_weight must have numbers for each of the 30 edges"),
         (GRAPH | {"edge_index": GRAPH["edge_index"] + 1}, "edge 26 .* from 27 to 30.* 0 to 29.*subtract 1"),
         (GRAPH | {"edge_index": GRAPH["edge_index"] - 1}, "edge 0 .* from -1 to 2"),
         (GRAPH | {"edge_index": np.eye(30)}, r"\[2, edges\], not \[30, 30\]"),
@@ -109,6 +112,13 @@ def test_bad_graphs_are_named(tmp_path, graph, message):
     np.savez(tmp_path / "ring.npz", **graph)
     with pytest.raises(InputError, match=f"(?=.*ring.npz).*{message}"):
         graph_track(tmp_path / "ring.npz")
+
+
+def test_what_a_model_is_not_given_gets_a_note(capsys):
+    data = graph_track(GRAPH | {"edge_weight": NODES, "test_idx": NODES[24:]}).data
+    assert data.info["edge_weight"].tolist() == NODES.tolist()
+    notes = capsys.readouterr().err
+    assert "not used: test_idx" in notes and "edge_weight in data.info" in notes
 
 
 def test_sparse_features_that_cannot_be_made_dense_are_refused():

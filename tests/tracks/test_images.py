@@ -161,6 +161,14 @@ def test_what_is_left_out_or_repeated_gets_a_note(tmp_path, capsys):
     assert "1 of the 10 test samples are also in the training split" in notes and "copy.png equals" in notes
 
 
+def test_a_class_of_unreadable_files_gets_a_note(tmp_path, capsys):
+    (write(tmp_path, "{label}/{i:02}.png") / "README.txt").touch()
+    (tmp_path / "emu").mkdir()
+    (tmp_path / "emu/photo.heic").touch()
+    assert image_track(tmp_path).data.outputs == 3
+    assert "1 of the files are left out, as they are no images of a known" in capsys.readouterr().err
+
+
 def test_mixed_sizes_are_named_and_can_be_scaled(tmp_path):
     ramp = np.tile(np.linspace(0, 255, 400).astype(np.uint8), (300, 1))
     Image.fromarray(ramp).save(write(tmp_path) / "test/dog/large.jpg")

@@ -14,7 +14,9 @@ from stagebench import (
     mnist1d_track,
     sparse_attention,
     text_track,
+    track_from_arrays,
 )
+from stagebench_kernels import resources
 
 
 def test_digit_patches_are_squares_of_the_same_images():
@@ -103,6 +105,21 @@ def test_random_windows_differ_by_seed_and_stay_in_the_training_text(tmp_path):
     assert torch.equal(track.data(1).test[0], plain.test[0])
     with pytest.raises(InputError, match="would need about"):
         text_track(path, context=8, windows=10**13)
+
+
+def test_an_accent_that_is_stored_apart_joins_its_letter(tmp_path):
+    (tmp_path / "menu.txt").write_text("cafe\u0301 café " * 20, encoding="utf-8")
+    assert text_track(tmp_path / "menu.txt", context=4).data.info["alphabet"] == " acfé"
+
+
+def test_text_and_arrays_that_do_not_fit_are_refused_with_the_estimate(tmp_path, monkeypatch):
+    (tmp_path / "long.txt").write_text("abcd" * 25_000)
+    monkeypatch.setattr(resources, "available_memory", lambda: 10**6)
+    with pytest.raises(InputError, match=r"100,000 characters of .* about 3.2 MB"):
+        text_track(tmp_path / "long.txt")
+    assert text_track(tmp_path / "long.txt", characters=9999).data.info["alphabet"] == "abcd"
+    with pytest.raises(InputError, match=r"\[100, 5000\] would need about 4.0 MB"):
+        track_from_arrays(np.ones((100, 5000), np.uint8), np.arange(100) % 2)
 
 
 @pytest.mark.parametrize("wrap", [SimpleNamespace, dict])
