@@ -91,8 +91,8 @@ def _fields(source: Any) -> dict[str, Any]:
 def _chosen(names: list[str]) -> list[str]:
     if missing := [name for name in _NEEDED if name not in names]:
         raise InputError(
-            f"a graph needs the arrays x, y and edge_index, and this one has no {' or '.join(missing)}; it has "
-            f"{', '.join(names) or 'none'}"
+            f"a graph needs the arrays x, y and edge_index, and this one has no {' or '.join(missing)}; "
+            f"it has {', '.join(names) or 'none'}"
         )
     if unknown := [name for name in names if _is_split(name) and name not in _FIELDS]:
         note(
