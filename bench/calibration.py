@@ -22,11 +22,10 @@ from torch import nn
 
 from stagebench import Arm, Splits, Study, Track
 from stagebench.options import Options
-from stagebench.report.build import build_report
 from stagebench.runner.ledger import Ledger
 from stagebench.runner.progress import Display
 from stagebench.runner.provenance import of_call
-from stagebench.runner.reporting import study_outcome
+from stagebench.runner.reporting import study_report
 from stagebench.runner.seeding import data_of
 from stagebench.runner.study_protocol import Protocol
 from stagebench.runner.worker import Worker
@@ -97,11 +96,11 @@ def outcomes(study: Study) -> dict[str, Outcome]:
     ledgers = {name: Ledger(Display(study.name, quiet=True)) for name in ("strict", "stage2")}
     for mode, (name, seeds) in MODES.items():
         options, ledger = Options("native", seeds=seeds, protocol=name, threads=1), ledgers[name]
-        protocol = Protocol.of(study, options)
+        protocol = Protocol(study, options)
         worker = Worker(protocol.study, options)
         worker.data = data
         evidence = protocol.carry_out(functools.partial(ledger.obtain, execute=worker.execute))
-        report = build_report(study_outcome(protocol, evidence, data, of_call(options), ledger, None))
+        report, _ = study_report(protocol, evidence, data, of_call(options), ledger, {})
         found[mode] = Outcome.of(report.to_dict())
     return found
 

@@ -37,6 +37,8 @@ class Options:
             raise InputError("there is nothing to resume from without an output folder")
         if self.trust_saved and not self.resume:
             raise InputError("trusting the saved runs only makes sense when resuming: add --resume")
+        if self.device == "cuda" and self.engine == "native":
+            raise InputError("the native engine runs on the CPU; on cuda choose from eager, vmap, compiled")
         if self.ray is not None and self.device != "cpu":
             raise InputError("Ray workers train on their CPUs: leave out either the device or Ray")
 

@@ -94,12 +94,12 @@ def main(argv: list[str]) -> int:
     assignments = [word for word in flags.set if word not in late]
 
     _import_runner()  # only now, so that --help and a wrong flag are answered at once
-    from stagebench.runner.batch import prepare, run_all
+    from stagebench.runner.batch import Batch
 
-    prepared = prepare([*flags.studies, *late] or NAMES, assignments, options)
+    batch = Batch([*flags.studies, *late] or NAMES, assignments, options)
     if flags.engine is None and options.engine == "eager":
         print("Training in a plain PyTorch loop. Add --compiled to run on the fast kernels.", file=sys.stderr)
-    return run_all(prepared, options, flags.dry_run)
+    return batch.run(flags.dry_run)
 
 
 if __name__ == "__main__":

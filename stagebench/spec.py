@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -143,11 +143,7 @@ class StudySpec:
     @property
     def arms(self) -> tuple[Arm, ...]:
         """The baseline, the ideas, the controls, and then whatever else is a source."""
-        arms = [self.baseline, *self.ideas, *self.controls]
-        for arm in arms:  # the list grows by the sources, and by theirs
-            if arm.source is not None and arm.source not in arms:
-                arms.append(arm.source)
-        return tuple(arms)
+        return tuple(with_sources([self.baseline, *self.ideas, *self.controls]))
 
     def _check_arms(self) -> None:
         if not self.ideas:
@@ -163,6 +159,14 @@ class StudySpec:
         for name in names:
             if names.count(name) > 1:
                 raise InputError(f"two arms are named {name!r}; each needs its own name")
+
+
+def with_sources(arms: Iterable[Arm]) -> list[Arm]:
+    found = list(arms)
+    for arm in found:  # the list grows by the sources, and by theirs
+        if arm.source is not None and arm.source not in found:
+            found.append(arm.source)
+    return found
 
 
 def _checked_grid(grid: Any, owner: str) -> dict[str, tuple[Any, ...]]:

@@ -68,3 +68,12 @@ def test_imports_point_one_way(imports):
         if entry_of(other) != entry_of(module) and ROWS[entry_of(other)] >= ROWS[entry_of(module)]
     ]
     assert not upward
+
+
+def test_the_runner_knows_training_by_its_interface_alone(imports):
+    used = set().union(
+        *(others for module, others in imports.items() if entry_of(module) == "stagebench.runner")
+    )
+    assert {other for other in used if entry_of(other) == "stagebench.training"} == {
+        "stagebench.training.interface"
+    }

@@ -1,8 +1,6 @@
 """The patterns that are profiled: random ones, and the user's."""
 
 import math
-import pickle
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -23,15 +21,6 @@ _READERS = {
     ".mtx": scipy.io.mmread,
     ".pt": lambda file: torch.load(file, map_location="cpu", weights_only=True),
 }
-_UNREADABLE = (
-    ValueError,
-    TypeError,
-    KeyError,
-    EOFError,
-    RuntimeError,
-    pickle.UnpicklingError,
-    zipfile.BadZipFile,
-)
 
 
 def random_pattern(shape: tuple[int, int], keys_per_query: int) -> Pattern:
@@ -61,7 +50,7 @@ def read_pattern(path: Path) -> Pattern:
             content = _READERS[path.suffix](file)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
-    except _UNREADABLE:
+    except Exception:  # each reader has its own ways to fail on a file of another kind
         content = None
     if not hasattr(content, "shape"):
         raise InputError(f"{path} does not hold one matrix, as numpy.save, scipy or torch.save writes it")

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from stagebench.options import Options
 from stagebench.profiling.measuring import traced
-from stagebench.runner.batch import prepare
+from stagebench.runner.batch import Batch
 from stagebench.runner.dry_run import DryRun
-from stagebench.spec import StudySpec
+from stagebench.spec import Arm
 from stagebench.training.engines.native import execution as native
 from stagebench.training.state import RunState
 from stagebench.training.trainer import Lane
@@ -46,54 +46,42 @@ class TrainingProfile:
     arms: list[ArmProfile]
 
 
-@dataclass
-class _Tally:
-    """Sums over all the steps of a run, so that each stage weighs as much as it lasts."""
-
-    with_graphs: bool
-    graphs: list[str] = field(default_factory=list)
-    steps: int = 0
-    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
-    flops: dict[str, float] = field(default_factory=lambda: defaultdict(float))
-
-    def add(self, lane: Lane, steps: int) -> None:
-        self.steps += steps
-        if self.with_graphs and lane.engine == "native":
-            self.graphs = list(dict.fromkeys([*self.graphs, native.graph_text(lane.state)]))
-        for name, seconds, flops in _operator_times(lane):
-            self.seconds[name] += steps * seconds
-            self.flops[name] += steps * flops
-
-    def profile(self, arm: str, engine: str, peak: float) -> ArmProfile:
-        def mean(name: str, seconds: float, flops: float) -> OperatorProfile:
-            steps = max(self.steps, 1)
-            return OperatorProfile(
-                name, seconds / steps, flops / steps, flops / seconds / peak if seconds else 0
-            )
-
-        operators = [mean(name, seconds, self.flops[name]) for name, seconds in self.seconds.items()]
-        total = mean("whole step", sum(self.seconds.values()), sum(self.flops.values()))
-        operators.sort(key=lambda each: -each.seconds)
-        return ArmProfile(arm, engine, self.steps, total, operators, self.graphs)
-
-
 def profile_study(
     argument: str, assignments: Sequence[str], controls: bool, graphs: bool = False
 ) -> TrainingProfile | None:
     """None if the study did not load, which has then been reported."""
     options = Options(controls=controls, threads=1)
-    for origin, configured, _ in prepare([argument], assignments, options).studies:
+    for origin, study, _ in Batch([argument], assignments, options).studies:
         with origin.importable():
-            return _profile(configured.study, options, graphs)
+            dry, peak = DryRun(study, options), fma_peak(threads=1)
+            return TrainingProfile(study.name, peak, [_profile(dry, arm, peak, graphs) for arm in dry.arms])
     return None
 
 
-def _profile(study: StudySpec, options: Options, graphs: bool) -> TrainingProfile:
-    dry, peak, arms = DryRun(study, options), fma_peak(threads=1), []
-    for arm in dry.arms:
-        tally = _Tally(graphs)
-        arms.append(tally.profile(arm.name, dry.rehearse(arm, tally.add).engine, peak))
-    return TrainingProfile(study.name, peak, arms)
+def _profile(dry: DryRun, arm: Arm, peak: float, with_graphs: bool) -> ArmProfile:
+    """Sums over all the steps of a run, so that each stage weighs as much as it lasts."""
+    stages, graphs = [], []
+    seconds: dict[str, float] = defaultdict(float)
+    flops: dict[str, float] = defaultdict(float)
+
+    def watch(lane: Lane, steps: int) -> None:
+        stages.append(steps)
+        if with_graphs and lane.engine == "native":
+            graphs.append(native.graph_text(lane.state))
+        for name, step_seconds, step_flops in _operator_times(lane):
+            seconds[name] += steps * step_seconds
+            flops[name] += steps * step_flops
+
+    def mean(name: str, seconds: float, flops: float) -> OperatorProfile:
+        steps = max(sum(stages), 1)
+        return OperatorProfile(name, seconds / steps, flops / steps, flops / seconds / peak if seconds else 0)
+
+    engine = dry.rehearse(arm, watch).engine
+    operators = [
+        mean(name, seconds[name], flops[name]) for name in sorted(seconds, key=lambda n: -seconds[n])
+    ]
+    total = mean("whole step", sum(seconds.values()), sum(flops.values()))
+    return ArmProfile(arm.name, engine, sum(stages), total, operators, list(dict.fromkeys(graphs)))
 
 
 def _operator_times(lane: Lane) -> list[native.OperatorTime]:

@@ -8,20 +8,18 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from .build import FILES, build_report
 from .page import index_page, report_page
+from .prose import FILES
 from .schema import Report
-from .study_outcome import StudyOutcome
+from .tested_arms import Arms
 
 
-def write_report(outcome: StudyOutcome, folder: Path) -> Report:
+def write_report(report: Report, arms: Arms, folder: Path) -> None:
     """If this fails, as on a full disk, the earlier report is left whole."""
-    report = build_report(outcome)
-    texts = (_json(report.to_dict()), _json(report.bench_report.to_dict()), report_page(report, outcome))
+    texts = (_json(report.to_dict()), _json(report.bench_report.to_dict()), report_page(report, arms))
     for draft in folder.glob(".*report.*.tmp"):  # of a process that was killed while it wrote
         draft.unlink()
     _replace_files(folder, dict(zip(FILES, texts, strict=True)))
-    return report
 
 
 def write_index(out_dir: Path) -> Path:

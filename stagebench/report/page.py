@@ -7,41 +7,24 @@ from urllib.parse import quote
 import jinja2
 
 from stagebench.findings import BENCH_VERSION
-from stagebench.statistics import mean_of, wording
+from stagebench.statistics import wording
 from stagebench.statistics.verdicts import PRACTICAL
 
 from . import charts, prose
-from .build import arms_by_key
 from .schema import Report
-from .study_outcome import StudyOutcome
+from .tested_arms import Arms
 
 _MOST_LISTED = 64  # entries of a list; report.json has them all
 
 
-def report_page(report: Report, outcome: StudyOutcome) -> str:
-    bench, arms = report.bench_report, [outcome.baseline, *outcome.ideas]
-    ideas = [(bench.idea.name, bench.comparison), *((o.name, o.comparison) for o in bench.other_ideas)]
-    signatures = [(bench.idea.name, bench.mechanism_signature)]
-    signatures += [(other.name, other.mechanism_signature) for other in bench.other_ideas]
-    return _PAGES.get_template("report.html").render(
-        report=report,
-        bench=bench,
-        headline=prose.headline(bench),
-        arms=arms,
-        all_arms=arms_by_key(outcome),
-        ideas=ideas,
-        signatures=[(name, signature) for name, signature in signatures if signature is not None],
-        paired=charts.paired_chart(arms, bench.protocol.seeds),
-        sweeps=charts.sweep_chart(arms),
-        training=charts.curve_chart([arm.curves.train_loss for arm in arms]),
-        validation=charts.curve_chart([arm.curves.validation for arm in arms]),
-    )
+def report_page(report: Report, tested: Arms) -> str:
+    return _PAGES.get_template("report.html").render(report=report, tested=tested)
 
 
 def index_page(reports: Mapping[str, Report]) -> str:
     """`reports` has each under the name of its folder."""
     links = {f"{quote(folder, errors='surrogateescape')}/report.html": r for folder, r in reports.items()}
-    return _PAGES.get_template("index.html").render(reports=links, headline=prose.headline)
+    return _PAGES.get_template("index.html").render(reports=links)
 
 
 def _value_text(value: Any) -> str:
@@ -79,8 +62,7 @@ _PAGES.filters.update(
     evidence=wording.evidence,
     next_step=wording.next_step,
     practical=PRACTICAL.__getitem__,
-    mean=mean_of,
     value=_value_text,
     scaled=_scaled,
 )
-_PAGES.globals.update(charts=charts, bench_version=BENCH_VERSION)
+_PAGES.globals.update(charts=charts, headline=prose.headline, bench_version=BENCH_VERSION)

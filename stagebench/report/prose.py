@@ -1,9 +1,15 @@
-"""The sentences of a report, made from its figures."""
+"""The top of report.json: the verdict, and the sentences that are made from the figures."""
 
+from collections.abc import Sequence
+
+from stagebench.findings import audit_report
 from stagebench.statistics import LOOKS
-from stagebench.statistics.wording import config_text, evidence, figure, next_step, outcome_phrase
+from stagebench.statistics.verdicts import headline_fields
+from stagebench.statistics.wording import config_text, counted, evidence, figure, next_step, outcome_phrase
 
-from .schema import BenchReport, Config, Metrics, Results
+from .schema import BenchReport, Config, Metrics, Report, ReportWarning, Results
+
+FILES = ("report.json", "bench_report.json", "report.html")
 
 _STOPPING_RULE = (
     "Seeds were added in stages. The looks at "
@@ -22,6 +28,30 @@ _PROTOCOL_LIMITS = {
 }
 
 
+def build_report(
+    bench: BenchReport, how_to_run: str, files: Sequence[str] = (), fixed_data: bool = False, limits: str = ""
+) -> Report:
+    """Applies the audit's checks, and words the verdict. The protocol's limits are added to the study's."""
+    warnings = [ReportWarning(code=f.code, message=f.message) for f in audit_report(bench.to_dict())]
+    bench = bench.model_copy(update={"warnings": warnings})
+    signature = bench.mechanism_signature
+    return Report(
+        **headline_fields(bench.comparison.verdict, signature is not None and signature.confirmed),
+        confidence=max(1, 10 - len({warning.code for warning in warnings})),
+        verdict=_verdict(bench),
+        metrics=Metrics(
+            baseline=_arm(bench.baseline.name, bench.baseline.best_cfg, bench.baseline.full, bench.metric),
+            idea=_arm(bench.idea.name, bench.idea.best_cfg, bench.idea, bench.metric),
+            comparison=evidence(bench.comparison),
+        ),
+        how_to_run=how_to_run,
+        files=[*files, *FILES],
+        limitations=_limitations(bench, fixed_data, limits),
+        system_judged=True,
+        bench_report=bench,
+    )
+
+
 def headline(bench: BenchReport) -> str:
     """The verdict in one sentence."""
     return (
@@ -31,7 +61,7 @@ def headline(bench: BenchReport) -> str:
     )
 
 
-def verdict(bench: BenchReport) -> str:
+def _verdict(bench: BenchReport) -> str:
     sentences = [headline(bench), evidence(bench.comparison), next_step(bench.comparison)]
     if bench.mechanism_signature is not None:
         held = "confirmed" if bench.mechanism_signature.confirmed else "not confirmed"
@@ -48,15 +78,7 @@ def verdict(bench: BenchReport) -> str:
     return " ".join(filter(None, sentences))
 
 
-def metrics(bench: BenchReport) -> Metrics:
-    return Metrics(
-        baseline=_arm(bench.baseline.name, bench.baseline.best_cfg, bench.baseline.full, bench.metric),
-        idea=_arm(bench.idea.name, bench.idea.best_cfg, bench.idea, bench.metric),
-        comparison=evidence(bench.comparison),
-    )
-
-
-def limitations(bench: BenchReport, fixed_data: bool, own: str) -> str:
+def _limitations(bench: BenchReport, fixed_data: bool, own: str) -> str:
     protocol = bench.protocol
     sentences = [
         f"One track ({bench.track}) and one model ({bench.model}) were tested, "
@@ -69,10 +91,6 @@ def limitations(bench: BenchReport, fixed_data: bool, own: str) -> str:
     if protocol.looks:
         sentences.append("The 95% interval is that of a fixed number of seeds; it ignores the earlier looks.")
     return " ".join([*sentences, own]).strip()
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def stopping_rule(protocol: str) -> str:

@@ -163,6 +163,11 @@ class BenchReport(_Part):
     warnings: list[ReportWarning]
     runtime: Runtime
 
+    @property
+    def comparisons(self) -> list[Comparison]:
+        """Of the ideas, and then of the controls."""
+        return [self.comparison, *(arm.comparison for arm in self.other_ideas + self.controls)]
+
 
 class Metrics(_Part):
     baseline: str

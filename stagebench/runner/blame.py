@@ -5,17 +5,13 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from stagebench.training.mistakes import describe_error
+from stagebench.training.interface import describe_error
 from stagebench_kernels import source
 from stagebench_kernels.errors import InputError
 
 
 class StudyError(InputError):
     """A mistake in a study, already located."""
-
-
-def is_user_file(path: str) -> bool:
-    return source.origin(path) == source.USER
 
 
 @contextlib.contextmanager
@@ -42,10 +38,10 @@ def _running_line(error: BaseException | None) -> str:
         seen.add(id(error))
         if isinstance(error, SyntaxError) and error.filename and error.lineno:
             return source.describe_line(error.filename, error.lineno)
-        lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-        # "<string>" is where a dataclass's generated methods come from.
-        if own := [(file, line) for file, line in lines if is_user_file(file) and file != "<string>"]:
-            return source.describe_line(*own[-1])
+        for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+            # "<string>" is where a dataclass's generated methods come from.
+            if source.origin(file := frame.f_code.co_filename) == source.USER and file != "<string>":
+                return source.describe_line(file, line)
         error = error.__cause__
     return ""
 

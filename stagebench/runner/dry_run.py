@@ -7,48 +7,43 @@ from collections.abc import Callable
 from rich.console import Group, RenderableType
 
 from stagebench.options import Options
-from stagebench.runner.grids import grid_of
-from stagebench.runner.inheritance import source_of
 from stagebench.runner.preflight import SEED, check_study
 from stagebench.runner.printout import new_table, plain_text
 from stagebench.runner.progress import Display
 from stagebench.runner.study_protocol import Protocol
 from stagebench.runner.worker import Worker
 from stagebench.spec import Arm, StudySpec
-from stagebench.training.jobs import Rehearsal, rehearse
-from stagebench.training.recipe import Job, expand_grid
-from stagebench.training.trainer import Lane
+from stagebench.training.interface import Job, Rehearsal, expand_grid, rehearse
 
 
 class DryRun:
     """A study that has passed its checks, and the arms that it would train."""
 
     def __init__(self, study: StudySpec, options: Options) -> None:
-        self.protocol = Protocol.of(study, options)
+        self.protocol = Protocol(study, options)
         self.worker = Worker(self.protocol.study, options, Display(study.name).say)
         self.planned = self.protocol.planned_runs()
         self.trials = check_study(self.worker, list(self.planned))
-        self.arms = [arm for arm in study.arms if arm in self.planned]
+        self.arms = [arm for arm in self.protocol.study.arms if arm in self.planned]
 
-    def rehearse(self, arm: Arm, watch: Callable[[Lane, int], None] | None = None) -> Rehearsal:
+    def rehearse(self, arm: Arm, watch: Callable[..., None] | None = None) -> Rehearsal:
         """At the arm's first config, on its source's trial run."""
-        worker, source = self.worker, source_of(self.worker.study, arm)
-        job = Job(expand_grid(grid_of(worker.study, arm))[0], SEED)
+        worker, job = self.worker, Job(expand_grid(arm.grid)[0], SEED)
         with worker.blame(arm):
-            recipe = worker.recipe(arm, {SEED: self.trials[source.name]} if source else None)
+            recipe = worker.recipe(arm, {SEED: self.trials[arm.source]} if arm.source else {})
             return rehearse(recipe, job, watch=watch, **worker.engine_options(arm))
 
 
 def plan_table(study: StudySpec, options: Options) -> RenderableType:
     dry = DryRun(study, options)
     protocol, study = dry.protocol, dry.protocol.study
-    sources = {source_of(study, arm) for arm in dry.arms}
+    sources = {arm.source for arm in dry.arms}
     seeds = len({*protocol.first_tuning_seeds, *range(protocol.looks[0])})
     rows = []
     for arm in dry.arms:
         runs, rehearsal = dry.planned[arm] + (seeds if arm in sources else 0), dry.rehearse(arm)
         started = time.perf_counter()
-        dry.worker.evaluator(arm).metric(dry.trials[arm.name].evaluated, SEED, "validation")
+        dry.worker.evaluator(arm).metric(dry.trials[arm].evaluated, SEED, "validation")
         scoring = (time.perf_counter() - started) * (study.epochs if protocol.strict else 1)
         seconds = math.ceil(runs / rehearsal.parallel) * rehearsal.seconds + runs * scoring
         rows.append((arm.name, rehearsal.engine, runs, seconds))

@@ -7,18 +7,17 @@ import math
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from stagebench.runner.blame import blame
 from stagebench.runner.runs import FIRST_TUNING_SEED, plain
-from stagebench.runner.seeding import DataOf, seeded
+from stagebench.runner.seeding import DataOf
 from stagebench.spec import Arm, StudySpec
-from stagebench.training.broadcasts import MetricWatcher
-from stagebench.training.explosions import exploded
-from stagebench.training.handle import Handle, Run
+from stagebench.statistics.summary import finite_or_none
+from stagebench.training.interface import Handle, MetricWatcher, Run, exploded, seeded
 from stagebench_kernels.errors import InputError
 
 # stage2 has no use for validation data, and scoring it costs a third as much as native training. So one seed
@@ -38,8 +37,7 @@ class Epoch:
     models: tuple[nn.Module, nn.Module] | None = None  # copies of the trained and the evaluated model
 
 
-@dataclass(frozen=True)
-class Scored:
+class Scored(NamedTuple):
     run: Run  # with the model that was tested, if the evaluator keeps models
     value: float | None
     validation_curve: list[float]
@@ -60,7 +58,7 @@ class Evaluator:
         return self.study.protocol == "strict" or (seed == CURVE_SEED and not self.is_source)
 
     def measures(self, seed: int) -> bool:
-        compared = self.arm.name in [arm.name for arm in (self.study.baseline, *self.study.ideas)]
+        compared = self.arm in (self.study.baseline, *self.study.ideas)
         return self.study.signature is not None and compared and seed < FIRST_TUNING_SEED
 
     def observe(self, run: Handle) -> Epoch | None:
@@ -91,19 +89,18 @@ class Evaluator:
         split = "validation" if run.seed >= FIRST_TUNING_SEED or self.is_source else "test"
         best = _best_of(run.observations)
         if best is None or self._changed_since(run, curve[-1]):
-            return Scored(run, _finite(self.metric(run.evaluated, run.seed, split)), curve, None)
+            return Scored(run, finite_or_none(self.metric(run.evaluated, run.seed, split)), curve, None)
         if best.models is not None:
             run = dataclasses.replace(run, model=best.models[0].eval(), evaluated=best.models[1].eval())
-        return Scored(
-            run, _finite(best.validation if split == "validation" else best.test), curve, best.number
-        )
+        value = best.validation if split == "validation" else best.test
+        return Scored(run, finite_or_none(value), curve, best.number)
 
     def metric(self, model: nn.Module, seed: int, split: str, checked: bool = False) -> float:
         """`checked` watches for shapes that broadcast, which is slower."""
         metric = self.study.metric or self.study.track.metric or self.study.track.loss
 
         def call(gradients: contextlib.AbstractContextManager[Any]) -> Any:
-            columns = [column.to(self.device, copy=True) for column in getattr(self.data(seed), split)]
+            columns = self._columns(seed, split)
             watcher = MetricWatcher(len(columns[0])) if checked else contextlib.nullcontext()
             with seeded(seed, "evaluation", self.device), gradients, watcher:
                 return metric(model, *columns)
@@ -131,14 +128,13 @@ class Evaluator:
     def measure(self, run: Run) -> dict[str, Any]:
         assert self.study.signature is not None
         measure = self.study.signature.measure
-        splits = self.data(run.seed)
-        moved = {
-            split: tuple(column.to(self.device, copy=True) for column in getattr(splits, split))
-            for split in ("train", "validation", "test")
-        }
+        moved: dict[str, Any] = {s: self._columns(run.seed, s) for s in ("train", "validation", "test")}
         with self._blame("the signature", measure), seeded(run.seed, "evaluation", self.device):
-            figures = measure(run, dataclasses.replace(splits, **moved))  # type: ignore[arg-type]
+            figures = measure(run, dataclasses.replace(self.data(run.seed), **moved))
             return plain(figures, "what `measure` returns")
+
+    def _columns(self, seed: int, split: str) -> tuple[torch.Tensor, ...]:
+        return tuple(column.to(self.device, copy=True) for column in getattr(self.data(seed), split))
 
     def _blame(self, what: str, function: Any) -> contextlib.AbstractContextManager[None]:
         return blame(f"{what} of arm {self.arm.name!r}", function, self.arm.model)
@@ -170,7 +166,3 @@ def _gradients_set_aside(model: nn.Module) -> Iterator[None]:
 
 def _best_of(observations: list[Epoch | None]) -> Epoch | None:
     return next((epoch for epoch in observations if epoch is not None and epoch.best), None)
-
-
-def _finite(value: float | None) -> float | None:
-    return value if value is not None and math.isfinite(value) else None

@@ -5,16 +5,12 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from stagebench.spec import Arm, Grid, StudySpec
-from stagebench.training.recipe import check_rate
+from stagebench.spec import Grid
+from stagebench.training.interface import check_rate
 
 COMMON_KEYS = ("lr", "wd", "clip")  # that every arm takes
 EDGE_FACTOR = 3
 DOWN, UP = -1, 1
-
-
-def grid_of(study: StudySpec, arm: Arm) -> Grid:
-    return {**study.grid, **arm.grid}
 
 
 def probing_configs(grid: Grid) -> list[dict[str, Any]]:

@@ -1,36 +1,36 @@
 """What an arm takes from the baseline: the parts that it leaves out, and its initial parameters."""
 
-import dataclasses
+import functools
 import math
+from dataclasses import replace
 
 import torch
 from torch import nn
 
-from stagebench.spec import Arm, StudySpec
+from stagebench.spec import Arm, StudySpec, with_sources
 
 _INHERITED = ("model", "loss", "optimizer", "groups", "schedule", "after_step", "procedure", "source")
 
 
-def completed(study: StudySpec, arm: Arm) -> Arm:
-    """The arm with nothing left out that the baseline or the track can supply."""
-    inherited = {part: getattr(study.baseline, part) for part in _INHERITED if getattr(arm, part) is None}
-    if _precedes_baseline(study, arm):  # the baseline's training leans on this arm, so it is no pattern
-        inherited = {"model": arm.model or study.baseline.model}
-    if callable(arm.optimizer):  # groups are for the built-in optimisers
-        inherited.pop("groups", None)
-    arm = dataclasses.replace(arm, **inherited)
-    return dataclasses.replace(arm, loss=arm.loss or study.track.loss, optimizer=arm.optimizer or "adam")
+def completed(study: StudySpec) -> StudySpec:
+    """The study with arms that leave nothing out that the baseline, the study or the track can supply."""
+    baseline = study.baseline
 
+    @functools.cache  # an arm that is also another's source must stay one object
+    def complete(arm: Arm) -> Arm:
+        inherited = {part: getattr(baseline, part) for part in _INHERITED if getattr(arm, part) is None}
+        if arm in with_sources([baseline])[1:]:  # the baseline's training leans on it, so it is no pattern
+            inherited = {"model": arm.model or baseline.model}
+        if callable(arm.optimizer):  # groups are for the built-in optimisers
+            inherited.pop("groups", None)
+        arm = replace(arm, **inherited, grid={**study.grid, **arm.grid})
+        source = arm.source and complete(arm.source)
+        return replace(
+            arm, loss=arm.loss or study.track.loss, optimizer=arm.optimizer or "adam", source=source
+        )
 
-def source_of(study: StudySpec, arm: Arm) -> Arm | None:
-    return arm.source or (None if _precedes_baseline(study, arm) else study.baseline.source)
-
-
-def _precedes_baseline(study: StudySpec, arm: Arm) -> bool:
-    source = study.baseline.source
-    while source is not None and source is not arm:
-        source = source.source
-    return source is arm
+    ideas, controls = list(map(complete, study.ideas)), list(map(complete, study.controls))
+    return replace(study, baseline=complete(baseline), idea=ideas, controls=controls)
 
 
 @torch.no_grad()

@@ -16,7 +16,7 @@ from stagebench.runner.saving.inputs import Inputs, user_modules
 from stagebench.runner.settings import Definition
 from stagebench.spec import StudySpec
 from stagebench.studies import NAMES
-from stagebench.training.guard.access import namespace
+from stagebench.training.interface import namespace
 from stagebench_kernels.errors import InputError
 
 # Set while a study file's top level runs, where `study.run()` would train everything once too often.
@@ -72,9 +72,6 @@ class Origin:
                 exec(compile(self.path.read_bytes(), self.path, "exec", dont_inherit=True), vars(module))
         finally:
             LOADING.reset(token)
-        return self._definition(module)
-
-    def _definition(self, module: types.ModuleType) -> Definition:
         named = getattr(module, "study", None)
         if isinstance(named, StudySpec) or callable(named):
             return named
@@ -87,9 +84,8 @@ class Origin:
 def locate(argument: str) -> Origin:
     if argument not in NAMES and not argument.endswith(".py"):
         raise InputError(f"unknown study {argument!r}; choose from {', '.join(NAMES)}, or name a .py file")
-    path = (
-        Path(studies.__file__).with_name(f"{argument}.py") if argument in NAMES else Path(argument).absolute()
-    )
+    built_in = Path(studies.__file__).parent / f"{argument}.py"
+    path = built_in if argument in NAMES else Path(argument).absolute()
     if not path.is_file():
         raise InputError(f"there is no file {argument}")
     return Origin(argument, path, Inputs(path.parent))

@@ -11,14 +11,14 @@ from rich.table import Table
 from rich.text import Text
 
 from stagebench.command import printable
-from stagebench.report.prose import counted
-from stagebench.report.schema import Baseline, BenchReport, Idea, Report
+from stagebench.report.schema import BenchReport, Report
+from stagebench.report.tested_arms import Arms
 from stagebench.statistics.precision import ALPHA
 from stagebench.statistics.verdicts import BETTER, WORSE
-from stagebench.statistics.wording import config_text, figure, next_step, signed
+from stagebench.statistics.wording import config_text, counted, figure, next_step, signed
 
 _UNWRAPPED = 200  # the width for a file or a pipe
-_COLOURS = {BETTER: "green", WORSE: "red"}
+_COLOURS: dict[str, str] = {BETTER: "green", WORSE: "red"}
 
 
 def show(content: RenderableType) -> None:
@@ -36,37 +36,30 @@ def as_text(content: RenderableType) -> str:
     return "\n".join(line.rstrip() for line in text.getvalue().strip("\n").splitlines())
 
 
-def closing_table(report: Report, folder: Path | None) -> RenderableType:
+def closing_table(report: Report, arms: Arms, folder: Path | None) -> RenderableType:
     bench = report.bench_report
-    facts = (
-        f"{bench.metric}, {bench.metric_direction}; {bench.protocol.name}, {counted(bench.n_seeds, 'seed')}"
-    )
+    seeds = counted(bench.n_seeds, "seed")
+    facts = f"{bench.metric}, {bench.metric_direction}; {bench.protocol.name}, {seeds}"
     title = plain_text(f"{bench.study}: {report.practical_verdict}", "bold")
     title += plain_text(f" ({facts}, {bench.runtime.wall_s:.1f} s)")
     lines = [plain_text(f"  {remark}") for remark in _remarks(bench)]
     lines += [plain_text(f"  warning {each.code}: {each.message}", "yellow") for each in bench.warnings]
     if folder is not None:
         lines.append(plain_text(f"  report: {folder / 'report.html'}"))
-    return Group("", title, _arms_table(bench), *lines)
+    return Group("", title, _arms_table(bench, arms), *lines)
 
 
-def _arms_table(bench: BenchReport) -> Table:
+def _arms_table(bench: BenchReport, arms: Arms) -> Table:
     table = new_table(["arm", "engine", "best config"], ["mean", "diff", "wins", "p"])
     table.add_column("verdict")
-
-    def describe(key: str, name: str, arm: Baseline | Idea, mean: float | None) -> list[Text]:
-        cells = name, bench.runtime.engine[key], config_text(arm.best_cfg), figure(mean, "diverged")
-        return list(map(plain_text, cells))
-
-    table.add_row(*describe("baseline", bench.baseline.name, bench.baseline, bench.baseline.full.mean))
-    compared = [("idea", bench.idea.name, bench.idea, bench.comparison)]
-    compared += [(f"idea:{arm.name}", arm.name, arm, arm.comparison) for arm in bench.other_ideas]
-    compared += [(f"control:{c.name}", f"control: {c.name}", c, c.comparison) for c in bench.controls]
-    for key, name, arm, c in compared:
-        p = f"{c.p_value:.2g}" if c.p_holm is None else f"{c.p_holm:.2g} (Holm)"
-        figures = map(plain_text, (signed(c.delta_mean), f"{c.idea_wins}/{c.n_pairs}", p))
-        verdict = plain_text(c.verdict, _COLOURS.get(c.verdict, ""))
-        table.add_row(*describe(key, name, arm, arm.mean), *figures, verdict)
+    for (key, arm), c in zip(arms.by_key().items(), [None, *bench.comparisons], strict=True):
+        name = f"control: {arm.name}" if key.startswith("control") else arm.name
+        cells = [name, arm.engine, config_text(arm.best_cfg), figure(arm.mean, "diverged")]
+        if c is not None:
+            p = f"{c.p_value:.2g}" if c.p_holm is None else f"{c.p_holm:.2g} (Holm)"
+            cells += [signed(c.delta_mean), f"{c.idea_wins}/{c.n_pairs}", p]
+        verdict = c.verdict if c else ""
+        table.add_row(*map(plain_text, cells), plain_text(verdict, _COLOURS.get(verdict, "")))
     return table
 
 

@@ -17,11 +17,11 @@ class Provenance:
     how_to_run: str
     inputs: Inputs
     files: Sequence[str] = ()
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
 
 
 def of_command(
-    origin: Origin, assigned: Mapping[str, str], settings: Mapping[str, Any], options: Options
+    origin: Origin, assigned: Mapping[str, str], settings: dict[str, Any], options: Options
 ) -> Provenance:
     argument = f"./{origin.argument}" if origin.argument.startswith("-") else origin.argument
     words = ["python", "-m", "stagebench.run", argument]

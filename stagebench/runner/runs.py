@@ -25,6 +25,9 @@ class Candidate:
     config: Mapping[str, Any]
     source: "Candidate | None" = None
 
+    def sources(self) -> list["Candidate"]:
+        return [self.source, *self.source.sources()] if self.source else []
+
     def identity(self) -> list[Any]:
         return [self.arm, sorted(self.config.items()), self.source and self.source.identity()]
 

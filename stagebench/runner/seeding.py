@@ -1,31 +1,16 @@
-"""What a seed decides: its data, and a random stream for each call, so that their order changes no result."""
+"""The data of each seed."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from stagebench.runner.blame import blame
 from stagebench.tracks.track import Splits, Track
-from stagebench.training.process import borrowed, resolve_device
-from stagebench.training.state import derive_key
-from stagebench.training.streams import Streams, seed_all
+from stagebench.training.interface import seeded
 from stagebench_kernels.errors import InputError
 
 DataOf = Callable[[int], Splits]
 
 _SEEDS_KEPT = 16  # at any size: enough for all arms to share the default seeds and the tuning seeds
 _BYTES_KEPT = 1 << 27
-
-
-@contextlib.contextmanager
-def seeded(seed: int, purpose: str, device: str = "cpu") -> Iterator[None]:
-    """Seeds the global generators of PyTorch, NumPy and Python for the block, and restores them after it.
-
-    The block has gradients enabled and one thread, since PyTorch's rounding varies with their number.
-    """
-    streams = Streams(resolve_device(device))
-    with borrowed(streams, threads=1):
-        seed_all(derive_key(seed, purpose), streams.device)
-        yield
 
 
 def data_of(track: Track) -> DataOf:

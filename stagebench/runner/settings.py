@@ -5,7 +5,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from stagebench.runner.grids import COMMON_KEYS
 from stagebench.spec import Arm, StudySpec
@@ -18,11 +18,10 @@ _WORDS = {"true": True, "false": False, "none": None}
 _KINDS = {bool: "true or false", int: "a whole number", float: "a finite number"}
 
 
-@dataclasses.dataclass(frozen=True)
-class Configured:
+class Configured(NamedTuple):
     study: StudySpec
     settings: dict[str, Any]  # the keywords of the study's function and of its data's, with their values
-    keys: list[str]  # all that `--set` can change here
+    keys: set[str]  # all that `--set` can change here
 
 
 def parse_assignments(assignments: Sequence[str]) -> dict[str, str]:
@@ -69,7 +68,7 @@ def configure(definition: Definition, texts: Mapping[str, str]) -> Configured:
         grid={**study.grid, **shared},
         **fields,
     )
-    return Configured(study, of_data | own, sorted({*grid_keys, *of_data, *fields, *own}))
+    return Configured(study, of_data | own, {*grid_keys, *of_data, *fields, *own})
 
 
 def _defaults(function: Callable[..., Any], skip: int = 0) -> dict[str, Any]:

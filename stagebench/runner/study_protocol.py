@@ -4,6 +4,7 @@ Nothing here trains. `obtain` returns the results of jobs, whether they are new,
 and does no job twice. So asking again is free, and a resumed study takes the decisions of an unbroken one.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -11,13 +12,13 @@ from typing import Any
 
 from stagebench.options import Options
 from stagebench.runner import grids
-from stagebench.runner.inheritance import source_of
+from stagebench.runner.inheritance import completed
 from stagebench.runner.runs import FIRST_TUNING_SEED, Candidate, Result, StudyJob
-from stagebench.spec import Arm, Grid, StudySpec
+from stagebench.spec import Arm, Grid, StudySpec, with_sources
 from stagebench.statistics import LOOKS, Rule, best_index, is_clear, mean_of
 from stagebench.statistics.comparison import differences
 from stagebench.statistics.precision import half_width
-from stagebench.training.recipe import expand_grid
+from stagebench.training.interface import expand_grid
 
 TUNING_SEEDS = 4
 MOST_TUNING_SEEDS = 32
@@ -55,42 +56,21 @@ class Evidence:
     compared: dict[str, list[Result]]
 
 
-@dataclass(frozen=True)
 class Protocol:
-    study: StudySpec
-    options: Options
+    """The arms of `study` are complete. Those of `given` are as the user wrote them."""
 
-    @staticmethod
-    def of(study: StudySpec, options: Options) -> "Protocol":
-        return Protocol(replace(study, protocol=options.protocol or study.protocol), options)
-
-    @property
-    def strict(self) -> bool:
-        return self.study.protocol == "strict"
-
-    @property
-    def rule(self) -> Rule:
-        return Rule(self.study.prefers_higher, self.study.margin, "exact" if self.strict else "stage2")
-
-    @property
-    def looks(self) -> list[int]:
-        """The numbers of seeds at which the comparison may end."""
-        return list(LOOKS) if self.options.seeds == "auto" else [int(self.options.seeds)]
-
-    @property
-    def first_tuning_seeds(self) -> range:
-        if self.strict:
-            return range(FIRST_TUNING_SEED, FIRST_TUNING_SEED + TUNING_SEEDS)
-        return range(min(TUNING_SEEDS, self.looks[0]))
-
-    @property
-    def main_arms(self) -> list[Arm]:
-        """The ideas come first, since a mistake is most likely in them."""
-        return [*self.study.ideas, self.study.baseline]
-
-    @property
-    def controls(self) -> list[Arm]:
-        return list(self.study.controls) if self.options.controls else []
+    def __init__(self, given: StudySpec, options: Options) -> None:
+        self.given, self.options = given, options
+        self.study = study = completed(replace(given, protocol=options.protocol or given.protocol))
+        self.strict = study.protocol == "strict"
+        self.rule = Rule(study.prefers_higher, study.margin, "exact" if self.strict else "stage2")
+        # The numbers of seeds at which the comparison may end.
+        self.looks = list(LOOKS) if options.seeds == "auto" else [int(options.seeds)]
+        apart = range(FIRST_TUNING_SEED, FIRST_TUNING_SEED + TUNING_SEEDS)
+        self.first_tuning_seeds = apart if self.strict else range(min(TUNING_SEEDS, self.looks[0]))
+        # The ideas come first, since a mistake is most likely in them.
+        self.main_arms = [*study.ideas, study.baseline]
+        self.controls = list(study.controls) if options.controls else []
 
     def carry_out(self, obtain: Obtain) -> Evidence:
         tuned, tuning = self._opening_grids(), self.first_tuning_seeds
@@ -107,7 +87,8 @@ class Protocol:
 
         for seeds in self.looks:
             compared = _compare(self.main_arms, sweeps, seeds, obtain)
-            if seeds == self.looks[-1] or self._is_clear(compared):
+            *ideas, baseline = map(values_of, compared.values())
+            if seeds == self.looks[-1] or is_clear(baseline, ideas, self.rule):
                 break
 
         # The controls follow, so that asking for them changes nothing about the verdict.
@@ -127,53 +108,38 @@ class Protocol:
         """The runs of each arm if no grid is extended and the first look is the last."""
         planned = self._opening_grids()
         planned |= self._control_grids(planned, [])
-        tuning, compared = len(self.first_tuning_seeds), self.looks[0]
-        runs = {}
-        for arm in [*self.main_arms, *self.controls]:
-            runs[arm] = (
-                grids.trial_count(planned[arm.name]) * tuning + compared - (0 if self.strict else tuning)
-            )
-        for arm in self._with_sources(list(runs)):
-            trials = grids.trial_count(grids.grid_of(self.study, arm))
+        tuning = len(self.first_tuning_seeds)
+        further = self.looks[0] - (0 if self.strict else tuning)
+        arms = [*self.main_arms, *self.controls]
+        runs = {arm: grids.trial_count(planned[arm.name]) * tuning + further for arm in arms}
+        for arm in with_sources(arms):
+            trials = grids.trial_count(arm.grid)
             runs.setdefault(arm, trials * tuning if trials > 1 else 0)
         return runs
 
     def _opening_grids(self) -> dict[str, Grid]:
-        opening = {arm.name: grids.grid_of(self.study, arm) for arm in self.main_arms}
+        opening = {arm.name: arm.grid for arm in self.main_arms}
         return grids.equalised(opening) if self.strict else opening
 
     def _control_grids(self, tuned: Mapping[str, Grid], extensions: list[set[int]]) -> dict[str, Grid]:
         """Under strict, a control gets the extensions that the idea got, and at least as many trials."""
         trials = grids.trial_count(tuned[self.study.ideas[0].name]) if self.strict else 0
-        result = {}
-        for arm in self.controls:
-            grid = grids.grid_of(self.study, arm)
-            for edges in extensions:
-                grid = grids.extended(grid, edges)
-            result[arm.name] = grids.filled(grid, trials)
-        return result
-
-    def _with_sources(self, arms: Sequence[Arm]) -> list[Arm]:
-        arms = list(arms)
-        for arm in arms:
-            if (source := source_of(self.study, arm)) is not None and source not in arms:
-                arms.append(source)
-        return arms
+        grown = {arm.name: functools.reduce(grids.extended, extensions, arm.grid) for arm in self.controls}
+        return {name: grids.filled(grid, trials) for name, grid in grown.items()}
 
     def _sweep(
         self, arms: Sequence[Arm], tuned: Mapping[str, Grid], seeds: range, obtain: Obtain
     ) -> dict[str, Sweep]:
         """Tunes the arms, each after its source. Arms that are ready together share one request."""
         sweeps: dict[str, Sweep] = {}
-        waiting = self._with_sources(arms)
+        waiting = with_sources(arms)
         while waiting:
-            ready = [arm for arm in waiting if source_of(self.study, arm) not in waiting]
+            ready = [arm for arm in waiting if arm.source not in waiting]
             jobs = {}
             for arm in ready:
-                source = source_of(self.study, arm)
-                configs = expand_grid(tuned.get(arm.name, grids.grid_of(self.study, arm)))
+                source = sweeps[arm.source.name].best if arm.source else None
                 candidates = [
-                    Candidate(arm.name, c, sweeps[source.name].best if source else None) for c in configs
+                    Candidate(arm.name, c, source) for c in expand_grid(tuned.get(arm.name, arm.grid))
                 ]
                 if arm.name not in tuned and len(candidates) == 1:  # a source with nothing to choose
                     sweeps[arm.name] = Sweep([], candidates[0])
@@ -186,10 +152,6 @@ class Protocol:
                 sweeps[name] = Sweep(scored, scored[best_index(means, self.rule.higher_is_better)][0])
             waiting = [arm for arm in waiting if arm not in ready]
         return sweeps
-
-    def _is_clear(self, compared: Mapping[str, list[Result]]) -> bool:
-        ideas = [values_of(compared[arm.name]) for arm in self.study.ideas]
-        return is_clear(values_of(compared[self.study.baseline.name]), ideas, self.rule)
 
 
 def values_of(results: Sequence[Result]) -> list[float | None]:

@@ -5,7 +5,6 @@ import copy
 import dataclasses
 import json
 from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,64 +13,66 @@ from torch import nn
 from stagebench.options import Options
 from stagebench.runner.blame import blame
 from stagebench.runner.evaluation import Evaluator, Scored
-from stagebench.runner.grids import grid_of
-from stagebench.runner.inheritance import completed, copy_initial_values, erased_initialisation
+from stagebench.runner.inheritance import copy_initial_values, erased_initialisation
 from stagebench.runner.runs import VERSIONS, Candidate, Result, StudyJob
 from stagebench.runner.seeding import data_of
 from stagebench.spec import Arm, StudySpec
-from stagebench.training import recipe as recipes
-from stagebench.training.admission import Findings
-from stagebench.training.handle import Run
-from stagebench.training.jobs import run_jobs
-from stagebench.training.streams import seed_all
+from stagebench.training.interface import (
+    Findings,
+    Job,
+    Recipe,
+    Run,
+    call_with,
+    keywords_of,
+    run_jobs,
+    seed_all,
+)
 from stagebench_kernels import _native
 from stagebench_kernels.errors import InputError
 
+Announce = Callable[[str], None]
 Advance = Callable[[float], None]
 Finished = Generator[tuple[StudyJob, Result], None, None]
 # Trains the jobs, calls `advance` with each share of a run done, and yields results as they come.
 Execute = Callable[[Sequence[StudyJob], Advance], Finished]
 Sources = Mapping[int, Run]  # by seed
 
+_ENGINE_OPTIONS = ("engine", "device", "threads")
 
-@dataclass
+
 class Worker:
-    study: StudySpec
-    options: Options
-    announce: Callable[[str], None] = lambda line: None
-    # Sources are trained again rather than loaded: a saved run holds no model.
-    _sources: dict[str, Scored] = field(default_factory=dict)
-    _notes: dict[str, str] = field(default_factory=dict)
-    _findings: dict[str, Findings] = field(default_factory=dict)  # an arm's phases share their trial steps
-    _erased: set[tuple[str, int, str]] = field(default_factory=set)  # arm, seed and config
+    """The study's arms are complete."""
 
-    def __post_init__(self) -> None:
-        self.data = data_of(self.study.track)
-        self.arms = {arm.name: completed(self.study, arm) for arm in self.study.arms}
+    def __init__(self, study: StudySpec, options: Options, announce: Announce = lambda line: None) -> None:
+        self.study, self.options, self._announce = study, options, announce
+        self.data = data_of(study.track)
+        self._arms = {arm.name: arm for arm in study.arms}
+        self._sources: dict[str, Scored] = {}  # trained again rather than loaded: a saved run holds no model
+        self._notes: dict[str, str] = {}
+        self._findings = {arm: Findings() for arm in study.arms}  # an arm's phases share their trial steps
+        self._erased: set[tuple[str, int, str]] = set()  # arm, seed and config
 
     def execute(self, jobs: Sequence[StudyJob], advance: Advance) -> Finished:
         with contextlib.closing(self._train(jobs, advance, as_sources=False)) as finished:
             for job, scored in finished:
                 yield job, self._result(job, scored)
 
-    def recipe(self, arm: Arm, sources: Sources | None = None) -> recipes.Recipe:
-        arm = self.arms[arm.name]
+    def recipe(self, arm: Arm, sources: Sources) -> Recipe:
         assert arm.model is not None and arm.loss is not None and arm.optimizer is not None
-        sources = sources or {}
 
         def extras(seed: int) -> dict[str, Any]:
             # A copy of the source, so that what one run does to it cannot reach the next.
             return {"data": self.data(seed)} | ({"source": copy.deepcopy(sources[seed])} if sources else {})
 
-        def initialise(model: nn.Module, job: recipes.Job) -> None:
+        def initialise(model: nn.Module, job: Job) -> None:
             baseline = self._initial_baseline(arm, job, extras)
             if baseline is not None:
                 erased = copy_initial_values(baseline, model, sources[job.seed].model if sources else None)
                 if erased:
                     self._erased.add((arm.name, job.seed, repr(job.config)))
-                    self.announce(erased_initialisation(arm.name))
+                    self._announce(erased_initialisation(arm.name))
 
-        return recipes.Recipe(
+        return Recipe(
             arm.model,
             lambda seed: self.data(seed).train,
             arm.loss,
@@ -87,55 +88,48 @@ class Worker:
         )
 
     def evaluator(self, arm: Arm, is_source: bool = False) -> Evaluator:
-        return Evaluator(self.study, self.arms[arm.name], self.data, self.options.device, is_source)
+        return Evaluator(self.study, arm, self.data, self.options.device, is_source)
 
     def engine_options(self, arm: Arm) -> dict[str, Any]:
         def announce(line: str) -> None:
             self._notes[arm.name] = f"arm {arm.name!r}: {line}"
-            self.announce(self._notes[arm.name])
+            self._announce(self._notes[arm.name])
 
-        options = self.options
-        return {
-            "engine": options.engine,
-            "device": options.device,
-            "threads": options.threads,
-            "announce": announce,
-        }
+        return {name: getattr(self.options, name) for name in _ENGINE_OPTIONS} | {"announce": announce}
 
     def run_jobs(
-        self, arm: Arm, recipe: recipes.Recipe, jobs: Sequence[recipes.Job], **overrides: Any
+        self, arm: Arm, recipe: Recipe, jobs: Sequence[Job], **overrides: Any
     ) -> Generator[tuple[int, Run], None, None]:
-        findings = self._findings.setdefault(arm.name, Findings())
-        return run_jobs(recipe, jobs, findings=findings, **self.engine_options(arm) | overrides)
+        return run_jobs(recipe, jobs, findings=self._findings[arm], **self.engine_options(arm) | overrides)
 
     def blame(self, arm: Arm) -> contextlib.AbstractContextManager[None]:
         """The engines report the user's mistakes as InputErrors. Any other error is ours."""
-        return blame(f"arm {arm.name!r}", self.arms[arm.name].model, catching=InputError)
+        return blame(f"arm {arm.name!r}", arm.model, catching=InputError)
 
     def _initial_baseline(
-        self, arm: Arm, job: recipes.Job, extras: Callable[[int], Mapping[str, Any]]
+        self, arm: Arm, job: Job, extras: Callable[[int], Mapping[str, Any]]
     ) -> nn.Module | None:
         """The baseline's model as it starts on this seed, or None if the arm's is that already."""
-        baseline = self.arms[self.study.baseline.name]
+        baseline = self.study.baseline
         assert baseline.model is not None
         config = {
             key: job.config[key] if job.config.get(key, ...) in values else values[0]
-            for key, values in grid_of(self.study, baseline).items()
+            for key, values in baseline.grid.items()
         }
-        named = recipes.keywords_of(baseline.model, 0)
+        named = keywords_of(baseline.model, 0)
         if arm.model is baseline.model and all(config.get(key) == job.config.get(key) for key in named):
             return None
         if "source" in named and arm.source is not baseline.source:
             return None
         offered = {**config, "seed": job.seed, **extras(job.seed)}
         seed_all(job.seed, torch.device("cpu"))
-        return recipes.call_with(baseline.model, offered)
+        return call_with(baseline.model, offered)
 
     def _train(
         self, jobs: Sequence[StudyJob], advance: Advance | None, as_sources: bool
     ) -> Generator[tuple[StudyJob, Scored], None, None]:
         for group in _grouped(jobs):
-            arm = self.arms[group[0].candidate.arm]
+            arm = self._arms[group[0].candidate.arm]
             sources = self._trained_sources(group[0].candidate.source, {job.seed for job in group})
             for job in group:
                 if sources and sources[job.seed].value is None:  # what builds on a diverged run has diverged
@@ -148,7 +142,7 @@ class Worker:
                 recipe = self.recipe(arm, {seed: source.run for seed, source in sources.items()})
                 if any(evaluator.watches(job.seed) for job in group):
                     recipe = dataclasses.replace(recipe, observe=evaluator.observe)
-                pairs = [recipes.Job(job.candidate.config, job.seed) for job in group]
+                pairs = [Job(job.candidate.config, job.seed) for job in group]
                 runs = self.run_jobs(arm, recipe, pairs, progress=advance)
                 with contextlib.closing(runs):
                     for index, run in runs:
@@ -160,22 +154,17 @@ class Worker:
         jobs = [StudyJob(source, seed) for seed in sorted(seeds)]
         missing = [job for job in jobs if job.key not in self._sources]
         for job, scored in self._train(missing, None, as_sources=True):
-            self._sources[job.key] = dataclasses.replace(
-                scored, run=dataclasses.replace(scored.run, observations=[])
-            )
+            self._sources[job.key] = scored._replace(run=dataclasses.replace(scored.run, observations=[]))
         return {job.seed: self._sources[job.key] for job in jobs}
 
     def _result(self, job: StudyJob, scored: Scored) -> Result:
-        run, arm = scored.run, self.arms[job.candidate.arm]
-        costs: dict[str, float | None] = dataclasses.asdict(run.cost)
-        source = job.candidate.source
-        if source is not None and run is self._sources[StudyJob(source, job.seed).key].run:
+        run, arm = scored.run, self._arms[job.candidate.arm]
+        sources = [self._sources[StudyJob(each, job.seed).key].run for each in job.candidate.sources()]
+        if sources and run is sources[0]:
             return Result(None, run.engine, _native.active_isa(), versions=VERSIONS)
-        while source is not None and costs["training_flops"] is not None:
-            costs["training_flops"] += (
-                self._sources[StudyJob(source, job.seed).key].run.cost.training_flops or 0
-            )
-            source = source.source
+        costs: dict[str, float | None] = dataclasses.asdict(run.cost)
+        if costs["training_flops"] is not None:
+            costs["training_flops"] += sum(source.cost.training_flops or 0 for source in sources)
         evaluator = self.evaluator(arm)
         measures = scored.value is not None and evaluator.measures(job.seed)
         steps = -(-len(self.data(job.seed).train[0]) // self.study.batch_size)

@@ -1,6 +1,6 @@
 """From per-seed values to verdicts: pure functions on numbers. None stands for a diverged run."""
 
-from .comparison import Comparison, Rule, compare_family, compare_pair, holm
+from .comparison import Comparison, Rule, compare_family
 from .sequential import LOOKS, is_clear, rule_at_look
 from .summary import best_index, mean_of
 
@@ -10,8 +10,6 @@ __all__ = [
     "Rule",
     "best_index",
     "compare_family",
-    "compare_pair",
-    "holm",
     "is_clear",
     "mean_of",
     "rule_at_look",

@@ -49,10 +49,6 @@ class Comparison:
     margin: float
 
 
-def compare_pair(baseline: Values, idea: Values, rule: Rule) -> Comparison:
-    return compare_family([(baseline, idea)], rule)[0]
-
-
 def compare_family(pairs: Sequence[tuple[Values, Values]], rule: Rule) -> list[Comparison]:
     """Compares each (baseline, idea). Where there are several, the verdicts rest on Holm-corrected p.
 

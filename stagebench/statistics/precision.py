@@ -1,12 +1,8 @@
 """How finely the seeds resolve an effect, and how many it would take."""
 
 import math
-from bisect import bisect
 from collections.abc import Sequence
-from functools import cache
 from statistics import NormalDist, stdev
-
-import numpy as np
 
 ALPHA = 0.05
 POWER = 0.8
@@ -14,24 +10,11 @@ FEWEST_PAIRS = 6  # the smallest two-sided p is 2 / 2^n
 
 
 def half_width(diffs: Sequence[float], alpha: float = ALPHA) -> float:
-    """Of the Student interval for the mean."""
-    return critical_t(len(diffs) - 1, alpha) * (stdev(diffs) / math.sqrt(len(diffs)))
+    """Of the Student interval for the mean. The report format rounds t to three decimals."""
+    from scipy.special import stdtrit  # only now, so that --help and bad input are answered at once
 
-
-@cache
-def critical_t(freedom: int, alpha: float) -> float:
-    """To three decimals, as the report format asks. SciPy's takes a third of `compare`'s time to import."""
-    odd = freedom % 2
-    k = np.arange(2 + odd, freedom + 1, 2)
-
-    def within(thousandths: int) -> float:
-        """P(|T| < t) half a thousandth further on: the finite series in cos² of atan(t / √freedom)."""
-        angle = math.atan((thousandths + 0.5) / 1000 / math.sqrt(freedom))
-        terms = np.append(math.cos(angle) ** odd, (1 - 1 / k) * math.cos(angle) ** 2).cumprod()
-        series = math.sin(angle) * terms[:-1].sum()
-        return (angle + series) * 2 / math.pi if odd else series
-
-    return bisect(range(10**7), 1 - alpha, key=within) / 1000
+    n = len(diffs)
+    return round(float(stdtrit(n - 1, 1 - alpha / 2)), 3) * (stdev(diffs) / math.sqrt(n))
 
 
 def seeds_needed(diffs: Sequence[float], effect: float) -> int | None:

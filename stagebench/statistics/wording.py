@@ -21,6 +21,10 @@ def signed(value: float | None) -> str:
     return figure(value, sign="+")
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def config_text(cfg: Mapping[str, Any]) -> str:
     settings = (f"{key}={figure(v) if isinstance(v, float) else v}" for key, v in cfg.items())
     return ", ".join(settings) or "the default config"
@@ -64,8 +68,8 @@ def too_few_pairs(n_pairs: int, family: int) -> str:
     """Why no result could be significant, if that is so; otherwise nothing."""
     least = family * 2.0 ** (1 - n_pairs)
     if n_pairs < FEWEST_PAIRS:
-        pairs = "1 pair" if n_pairs == 1 else f"{n_pairs} pairs"
-        return f"{pairs} cannot reach p < {ALPHA}: the smallest possible p is {figure(least / family)}"
+        smallest = figure(least / family)
+        return f"{counted(n_pairs, 'pair')} cannot reach p < {ALPHA}: the smallest possible p is {smallest}"
     if least >= ALPHA:
         return f"{n_pairs} pairs cannot reach p < {ALPHA} once corrected for {family} comparisons"
     return ""

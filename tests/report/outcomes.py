@@ -1,17 +1,25 @@
 """Seeded study outcomes for the tests of reports and findings."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from stagebench.report.schema import MechanismSignature, SweepEntry
-from stagebench.report.study_outcome import (
-    ArmOutcome,
-    Costs,
-    Curves,
-    ProtocolOutcome,
-    RuntimeOutcome,
-    StudyOutcome,
-)
+from stagebench.report.prose import build_report, stopping_rule
+from stagebench.report.schema import MechanismSignature, Protocol, Report, SweepEntry
+from stagebench.report.tested_arms import COSTS, ArmOutcome, Arms
 from stagebench.statistics import Rule
+from stagebench.statistics.sequential import looks_taken
+
+MACHINE = {"isa": "avx2", "device": "cpu", "threads": 2, "wall_s": 1.5, "versions": {"stagebench": "0.1.0"}}
+
+
+class Outcome(NamedTuple):
+    report: Report
+    arms: Arms
+
+
+def costs(*figures):
+    return dict.fromkeys(COSTS) | dict(zip(COSTS, figures, strict=False))
 
 
 def arm(name, level, n=8, seed=0, **changes):
@@ -26,33 +34,49 @@ def arm(name, level, n=8, seed=0, **changes):
         ],
         "per_seed": (level * rng.normal(1, 0.05, n)).tolist(),
         "engine": "native",
-        "costs": Costs(5638, 2.1e6, 4.8e8, 65536, 0.4),
-        "curves": Curves(0.8 * decay * rng.normal(1, 0.05, (n, 12)), decay * rng.normal(1, 0.05, (n, 12))),
+        "costs": costs(5638, 2.1e6, 4.8e8, 65536),
+        "wall_s": 0.4,
+        "train_curves": 0.8 * decay * rng.normal(1, 0.05, (n, 12)),
+        "validation_curves": decay * rng.normal(1, 0.05, (n, 12)),
     }
-    return ArmOutcome(name, **{**fields, **changes})
+    return ArmOutcome.of(name=name, **{**fields, **changes})
 
 
-def outcome(n=8, protocol="strict", auto_seeds=False, **changes):
+def outcome(n=8, protocol="strict", auto_seeds=False, machine=MACHINE, **changes):
     """A clear win with nothing to warn about."""
     signature = MechanismSignature(
         prediction="Fewer dead units.",
         observed={"dead": np.float32(0.25), "each": np.arange(3)},
         confirmed=True,
     )
-    fields = {
-        "name": "gelu",
+    arms = Arms(
+        changes.pop("baseline", arm("relu", 0.4, n, seed=1)),
+        changes.pop("ideas", [arm("gelu", 0.3, n, seed=2, mechanism_signature=signature)]),
+        changes.pop("controls", []),
+    )
+    rule = changes.pop("rule", Rule(p_method="stage2" if protocol == "stage2" else "exact"))
+    ideas = [idea.per_seed for idea in arms.ideas]
+    followed = Protocol(
+        name=protocol,
+        seeds=range(n),
+        tuning_seeds=range(100, 104),
+        epochs=12,
+        batch_size=64,
+        grids={key: each.grid for key, each in arms.by_key().items()},
+        settings={},
+        stopping_rule=stopping_rule(protocol) if auto_seeds else "",
+        looks=looks_taken(arms.baseline.per_seed, ideas, rule) if auto_seeds else [],
+    )
+    command, limits = changes.pop("how_to_run", "python -m stagebench.run gelu.py"), changes.pop("limits", "")
+    facts = {
+        "study": "gelu",
         "track": "table",
         "model": "mlp_tiny",
         "metric": "MSE",
-        "rule": Rule(p_method="stage2" if protocol == "stage2" else "exact"),
-        "protocol": ProtocolOutcome(protocol, range(n), range(100, 104), 12, 64, auto_seeds),
-        "baseline": arm("relu", 0.4, n, seed=1),
-        "ideas": [arm("gelu", 0.3, n, seed=2, signature=signature)],
-        "runtime": RuntimeOutcome("avx2", 2, 1.5, {"stagebench": "0.1.0"}),
-        "how_to_run": "python -m stagebench.run gelu.py",
         "constant_prediction": 1.0,
     }
-    return StudyOutcome(**{**fields, **changes})
+    bench = arms.compared(rule, followed, runtime=arms.runtime(**machine), **facts | changes)
+    return Outcome(build_report(bench, command, limits=limits), arms)
 
 
 def full_outcome(n=16):
@@ -60,7 +84,7 @@ def full_outcome(n=16):
     return outcome(
         n,
         auto_seeds=True,
-        ideas=[*outcome(n).ideas, arm("silu", 0.39, n, seed=3)],
+        ideas=[*outcome(n).arms.ideas, arm("silu", 0.39, n, seed=3)],
         controls=[arm("wider", 0.31, n, seed=4), arm("noise", 0.45, n, seed=5)],
         math_check={"passed": True, "error": 1e-7},
     )

@@ -8,11 +8,9 @@ import pytest
 
 from stagebench import audit
 from stagebench.findings import audit_report
-from stagebench.report.build import build_report
 from stagebench.report.schema import SweepEntry
-from stagebench.report.study_outcome import Costs
 from stagebench.statistics import Rule
-from tests.report.outcomes import arm, full_outcome, outcome
+from tests.report.outcomes import arm, costs, full_outcome, outcome
 from tests.statistics.references import REFERENCES
 
 
@@ -21,7 +19,7 @@ def codes(document):
 
 
 def own(study):
-    return build_report(study).to_dict()
+    return study.report.to_dict()
 
 
 def sweep(means, rates=(0.001, 0.003, 0.01)):
@@ -111,9 +109,9 @@ FLAT = [SweepEntry.of({"lr": lr}, [mean]) for lr, mean in ((0.001, 0.91), (0.003
         ({"ideas": [arm("copy", 0.4, seed=1)]}, ["identical_arms"]),
         ({"constant_prediction": 0.35}, ["collapsed"]),
         ({"ideas": [arm("flat", 0.9, sweep=FLAT)]}, ["collapsed"]),
-        ({"ideas": [arm("wide", 0.3, costs=Costs(6300))]}, ["unequal_cost"]),
-        ({"ideas": [arm("near", 0.3, costs=Costs(6200))]}, []),
-        ({"ideas": [arm("taught", 0.3, costs=Costs(5638, 2.1e6, 9e8))]}, ["unequal_cost"]),
+        ({"ideas": [arm("wide", 0.3, costs=costs(6300))]}, ["unequal_cost"]),
+        ({"ideas": [arm("near", 0.3, costs=costs(6200))]}, []),
+        ({"ideas": [arm("taught", 0.3, costs=costs(5638, 2.1e6, 9e8))]}, ["unequal_cost"]),
         ({"ideas": [arm("short", 0.9, sweep=FLAT[1:2])]}, ["unequal_grids"]),
         ({"controls": [arm("broken", 0.3, per_seed=[None] * 8)]}, ["diverged"]),
         ({"rule": Rule(higher_is_better=True), "constant_prediction": 0.1}, ["selection"]),

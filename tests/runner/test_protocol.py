@@ -25,7 +25,7 @@ def carry_out(score, options=None, **study):
         jobs.update({job.key: job for job in wanted})
         return [Result(score(j.candidate.arm, j.candidate.config, j.seed), "eager", "") for j in wanted]
 
-    protocol = Protocol.of(tiny_study(**{"grid": {"lr": RATES}} | study), Options(**options or {}))
+    protocol = Protocol(tiny_study(**{"grid": {"lr": RATES}} | study), Options(**options or {}))
     return protocol.carry_out(obtain), list(jobs.values()), protocol
 
 

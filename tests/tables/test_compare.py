@@ -4,11 +4,10 @@ import random
 import pytest
 
 from stagebench import compare
-from stagebench.report.build import build_report
 from tests.report.outcomes import outcome
 
 STUDY = outcome()
-BASELINE, IDEA = STUDY.baseline.per_seed, STUDY.ideas[0].per_seed
+BASELINE, IDEA = STUDY.arms.baseline.per_seed, STUDY.arms.ideas[0].per_seed
 WIDE = [
     {"seed": seed, "baseline": b, "idea": i} for seed, (b, i) in enumerate(zip(BASELINE, IDEA, strict=True))
 ]
@@ -69,7 +68,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_gives_the_reports_comparison(run, layout):
     status, out, _ = run(*LAYOUTS[layout], "--json")
-    assert (status, json.loads(out)) == (0, build_report(STUDY).to_dict()["bench_report"]["comparison"])
+    assert (status, json.loads(out)) == (0, STUDY.report.to_dict()["bench_report"]["comparison"])
 
 
 def test_the_direction_turns_the_verdict(run):
@@ -136,5 +135,5 @@ def test_a_column_named_like_a_score_points_to_the_direction(run):
 
 
 def test_a_report_is_sent_to_audit(run):
-    status, _, error = run(build_report(STUDY).model_dump_json())
+    status, _, error = run(STUDY.report.model_dump_json())
     assert status == 2 and "stagebench audit" in error

@@ -22,14 +22,14 @@ import torch
 
 from stagebench.runner.saving.inputs import is_study_code
 from stagebench.tracks.track import Splits
-from stagebench.training.guard.access import attributes_of, bases_of, class_dict, namespace
-from stagebench.training.guard.code import nested_code
+from stagebench.training.interface import attributes_of, bases_of, class_dict, namespace, nested_code
 from stagebench_kernels.attention import Pattern
 
 # Types and objects go by their id here, since a class may define what equals it.
 _ATOMS = set(map(id, (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)))
 _SEEDED_FOR_EACH_RUN = set(map(id, (random._inst, np.random.mtrand._rand, torch.default_generator)))
 _SURROUNDINGS = (logging.Logger, type(os.environ))  # they lead to the whole process
+_PYTHONS_SLOTS = ("__dict__", "__weakref__", "__module__")
 _IMPORTERS = {"import_module", "__import__"}
 _SORTING_STEPS = 50  # how far to look into a set's members to put them in order
 
@@ -227,11 +227,7 @@ def _attributes(value: Any) -> list[Any]:
     found: dict[Any, Any] = {}
     for base in bases_of(type(value)):
         for name, member in class_dict(base).items():
-            if type(member) is types.MemberDescriptorType and name not in (
-                "__dict__",
-                "__weakref__",
-                "__module__",
-            ):
+            if type(member) is types.MemberDescriptorType and name not in _PYTHONS_SLOTS:
                 with contextlib.suppress(AttributeError):  # not assigned yet
                     found[name] = member.__get__(value)
     found |= attributes_of(value) or {}

@@ -15,8 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stagebench.training.guard.access import namespace
-from stagebench.training.guard.code import nested_code
+from stagebench.training.interface import namespace, nested_code
 from stagebench_kernels import source
 
 _RUNNER = Path(__file__).parents[1]

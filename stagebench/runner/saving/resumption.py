@@ -19,7 +19,7 @@ from stagebench.runner.saving.inputs import InputFile, Inputs, combined, user_mo
 from stagebench.runner.saving.store import FACTS, RUNS, Store
 from stagebench.runner.seeding import DataOf
 from stagebench.spec import StudySpec
-from stagebench.training.guard.access import namespace
+from stagebench.training.interface import namespace
 from stagebench_kernels.errors import InputError
 
 _DATA, _FILE = "data of seed ", "file "

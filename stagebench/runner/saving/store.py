@@ -18,8 +18,7 @@ from stagebench_kernels.errors import InputError
 FILE_NAME = "runs.sqlite"
 FORMAT_VERSION = 2  # format 1 has the same two tables, without the checksums
 FACTS, RUNS = "facts", "runs"
-_KEYS = {FACTS: "name", RUNS: "job"}
-_VALUES = {FACTS: "value", RUNS: "result"}
+_COLUMNS = {FACTS: "name TEXT PRIMARY KEY, value TEXT", RUNS: "job TEXT PRIMARY KEY, result TEXT"}
 
 
 class Store:
@@ -60,9 +59,7 @@ class Store:
         """Leaves out a run that fails its checksum, since it can be trained again. A fact cannot."""
         with self._reported():
             rows = self._database.execute(f"SELECT * FROM {table}").fetchall()
-            whole = (
-                rows if self.format == 1 else [row[:2] for row in rows if row[2:] == (_checksum(*row[:2]),)]
-            )
+            whole = [row[:2] for row in rows if self.format == 1 or row[2:] == (_checksum(*row[:2]),)]
             if table == FACTS and len(whole) < len(rows):
                 raise ValueError("its record of the study fails the checksum")
             return {key.decode(): json.loads(value) for key, value in whole}
@@ -73,9 +70,8 @@ class Store:
             database.execute("BEGIN")
             for table, entries in ((FACTS, facts), (RUNS, runs)):
                 if afresh:
-                    columns = f"{_KEYS[table]} TEXT PRIMARY KEY, {_VALUES[table]} TEXT, checksum TEXT"
                     database.execute(f"DROP TABLE IF EXISTS {table}")
-                    database.execute(f"CREATE TABLE {table} ({columns})")
+                    database.execute(f"CREATE TABLE {table} ({_COLUMNS[table]}, checksum TEXT)")
                     database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
                 for key, value in entries.items():
                     text = json.dumps(value)

@@ -1,0 +1,32 @@
+"""All that the runner takes from this package. tests/test_imports.py keeps it to this module."""
+
+# ruff: noqa: F401
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from stagebench.training.admission import Findings
+from stagebench.training.broadcasts import MetricWatcher
+from stagebench.training.explosions import exploded
+from stagebench.training.guard.access import attributes_of, bases_of, class_dict, namespace
+from stagebench.training.guard.code import nested_code
+from stagebench.training.handle import Handle, Run
+from stagebench.training.jobs import Rehearsal, rehearse, run_jobs
+from stagebench.training.mistakes import describe_error
+from stagebench.training.process import borrowed, resolve_device
+from stagebench.training.recipe import Job, Recipe, call_with, check_rate, expand_grid, keywords_of
+from stagebench.training.state import derive_key
+from stagebench.training.streams import Streams, seed_all
+
+
+@contextmanager
+def seeded(seed: int, purpose: str, device: str = "cpu") -> Iterator[None]:
+    """Seeds the global generators of PyTorch, NumPy and Python for the block, and restores them after it.
+
+    Each purpose has its own stream, so that the order of calls changes no result. The block has gradients
+    enabled and one thread, since PyTorch's rounding varies with their number.
+    """
+    streams = Streams(resolve_device(device))
+    with borrowed(streams, threads=1):
+        seed_all(derive_key(seed, purpose), streams.device)
+        yield
