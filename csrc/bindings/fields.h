@@ -28,6 +28,9 @@ struct ArrayFields {
   using Slot = std::tuple<double, double, Array<float>, Array<float>>;
   using Optimizer = std::tuple<std::string, double, double, double, std::optional<double>, std::vector<Slot>,
                                Array<int64_t>, Array<const double>>;
+  using RecordedUpdate =
+      std::tuple<std::vector<std::vector<Binding>>, Array<const int64_t>, Array<const float>,
+                 std::vector<Array<float>>, Array<float>, std::vector<uint64_t>>;
 };
 
 inline constexpr auto span_of = [](const auto& array) { return std::span(array.data(), array.size()); };
@@ -89,12 +92,20 @@ inline constexpr auto to_bound_plan = [](const auto& fields) {
   return BoundPlan{plan, each_of(residents, span_of), each_of(patterns, span_of)};
 };
 
+inline constexpr auto to_column = [](const auto& array) {
+  if (array.ndim() != 2) throw std::invalid_argument("a data tensor must have two axes");
+  return Column{array.data(), static_cast<int64_t>(array.shape(0)), static_cast<int64_t>(array.shape(1))};
+};
+
+RecordedUpdate to_recorded_update(const auto& fields) {
+  const auto& [branches, choices, numbers, gradients, loss, random_keys] = fields;
+  const auto to_parts = [](const auto& parts) { return each_of(parts, to_bound_plan); };
+  return {each_of(branches, to_parts), span_of(choices), to_column(numbers),
+          each_of(gradients, span_of), span_of(loss),    random_keys};
+}
+
 Steps to_steps(const auto& fields) {
   const auto& [columns, order, batch_sizes, progress, random_key, first] = fields;
-  const auto to_column = [](const auto& array) {
-    if (array.ndim() != 2) throw std::invalid_argument("a data tensor must have two axes");
-    return Column{array.data(), static_cast<int64_t>(array.shape(0)), static_cast<int64_t>(array.shape(1))};
-  };
   return {each_of(columns, to_column), span_of(order), span_of(batch_sizes),
           span_of(progress),           random_key,     first};
 }

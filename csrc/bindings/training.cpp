@@ -57,6 +57,18 @@ void bind_training(nb::module_& module) {
       "seconds"_a.noconvert());
 
   module.def(
+      "train_recorded",
+      [](const std::vector<Fields::Binding>& plans, const Fields::Steps& steps,
+         const Fields::Optimizer& optimizer, const Fields::RecordedUpdate& recorded,
+         const Array<float>& losses) {
+        const nb::gil_scoped_release released;
+        return train(each_of(plans, to_bound_plan), to_steps(steps), to_optimizer(optimizer),
+                     to_recorded_update(recorded), span_of(losses));
+      },
+      "plans"_a.noconvert(), "steps"_a.noconvert(), "optimizer"_a.noconvert(), "recorded"_a.noconvert(),
+      "losses"_a.noconvert());
+
+  module.def(
       "differentiate",
       [](const Fields::Binding& plan, const Fields::Steps& step, const std::vector<Array<float>>& gradients) {
         const nb::gil_scoped_release released;

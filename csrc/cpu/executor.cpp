@@ -16,13 +16,18 @@ void require(bool condition, const char* problem) {
   if (!condition) throw std::invalid_argument(problem);
 }
 
-void check_binding(const BoundPlan& bound, const Steps& steps) {
+void check_residents(const BoundPlan& bound) {
   const PlanSpec& spec = bound.plan->spec();
   require(bound.residents.size() == spec.residents.size(), "the plan needs another number of tensors");
   for (size_t i = 0; i < spec.residents.size(); ++i) {
     require(std::ssize(bound.residents[i]) == spec.residents[i].home.size,
             "a tensor's size differs from the plan's");
   }
+}
+
+void check_binding(const BoundPlan& bound, const Steps& steps) {
+  const PlanSpec& spec = bound.plan->spec();
+  check_residents(bound);
   require(steps.columns.size() == spec.columns.size(), "the plan needs another number of data tensors");
   for (size_t i = 0; i < spec.columns.size(); ++i) {
     const int64_t size = spec.columns[i].size;
@@ -53,6 +58,57 @@ void check_optimizer(const Optimizer& optimizer, const PlanSpec& spec) {
     require(std::ssize(optimizer.slots[i].first) == size && std::ssize(optimizer.slots[i].second) == size,
             "a moment's size differs from its parameter's");
   }
+}
+
+// Returns the size of the workspace that the plans need.
+int64_t check_training(const std::vector<BoundPlan>& plans, const Steps& steps, const Optimizer& optimizer,
+                       std::span<float> losses) {
+  check_steps(steps);
+  require(losses.size() == steps.batch_sizes.size() && optimizer.lr_factors.size() == losses.size(),
+          "each step needs its lr factor and a place for its loss");
+  int64_t size = 1;
+  for (const BoundPlan& bound : plans) {
+    check_binding(bound, steps);
+    check_optimizer(optimizer, bound.plan->spec());
+    size = std::max(size, bound.plan->workspace_size());
+  }
+  return size;
+}
+
+// Likewise.
+int64_t check_recorded(const RecordedUpdate& recorded, const std::vector<BoundPlan>& plans, int64_t steps) {
+  require(
+      std::ssize(recorded.choices) == steps && recorded.numbers.rows == steps && recorded.loss.size() == 1,
+      "each step needs its branch and its numbers");
+  for (const int64_t choice : recorded.choices)
+    require(choice >= 0 && choice < std::ssize(recorded.branches), "a step has no branch");
+  for (const BoundPlan& bound : plans) {
+    const std::vector<Resident>& residents = bound.plan->spec().residents;
+    require(recorded.gradients.size() <= residents.size(), "the plan has fewer parameters");
+    for (size_t i = 0; i < recorded.gradients.size(); ++i) {
+      const int64_t size = std::ssize(recorded.gradients[i]);
+      require(!size || (residents[i].gradient && size == residents[i].home.size),
+              "a gradient's size differs from the plan's");
+    }
+  }
+  int64_t size = 1;
+  for (const std::vector<BoundPlan>& parts : recorded.branches) {
+    require(!parts.empty() && parts.size() <= recorded.random_keys.size(), "each pass needs its random key");
+    for (const BoundPlan& part : parts) {
+      const std::vector<Region>& columns = part.plan->spec().columns;
+      check_residents(part);
+      require(columns.size() == 1 && columns[0].size <= recorded.numbers.width, "a part needs more numbers");
+      size = std::max(size, part.plan->workspace_size());
+    }
+  }
+  return size;
+}
+
+const BoundPlan& plan_for(const std::vector<BoundPlan>& plans, int64_t batch_size) {
+  const auto bound = std::ranges::find(plans, batch_size,
+                                       [](const BoundPlan& each) { return each.plan->spec().batch_size; });
+  require(bound != plans.end(), "a batch size has no plan");
+  return *bound;
 }
 
 // Each thread keeps one, so that working memory grows with the threads and not with the runs.
@@ -190,6 +246,21 @@ void update(const Residence& run, const Optimizer& optimizer, double lr_factor) 
   }
 }
 
+void run_part(const BoundPlan& part, const float* numbers, float* arena) {
+  const PlanSpec& spec = part.plan->spec();
+  std::copy_n(numbers, spec.columns[0].size, arena + spec.columns[0].offset);
+  for (size_t i = 0; i < spec.residents.size(); ++i) {
+    if (!spec.residents[i].next) std::ranges::copy(part.residents[i], arena + spec.residents[i].home.offset);
+  }
+  Fault fault = Fault::kNone;
+  part.plan->run({arena, arena + part.plan->scratch_offset(), 0, 0, nullptr, 0, &fault}, [](size_t) {});
+  throw_on(fault);
+  for (size_t i = 0; i < spec.residents.size(); ++i) {
+    const Resident& resident = spec.residents[i];
+    if (resident.next) std::copy_n(arena + *resident.next, resident.home.size, part.residents[i].data());
+  }
+}
+
 // Adds the time since its last use to one of the totals, if there are any.
 class Stopwatch {
  public:
@@ -211,19 +282,10 @@ class Stopwatch {
 
 int64_t train(const std::vector<BoundPlan>& plans, const Steps& steps, const Optimizer& optimizer,
               std::span<float> losses, std::span<double> seconds) {
-  check_steps(steps);
-  require(losses.size() == steps.batch_sizes.size() && optimizer.lr_factors.size() == losses.size(),
-          "each step needs its lr factor and a place for its loss");
   require(
       seconds.empty() || (plans.size() == 1 && std::ssize(seconds) == plans[0].plan->instruction_count() + 2),
       "timing needs one plan and a total for each of its parts");
-  int64_t size = 1;
-  for (const BoundPlan& bound : plans) {
-    check_binding(bound, steps);
-    check_optimizer(optimizer, bound.plan->spec());
-    size = std::max(size, bound.plan->workspace_size());
-  }
-  float* workspace = thread_workspace(size);
+  float* workspace = thread_workspace(check_training(plans, steps, optimizer, losses));
   const FlushDenormals flush;
   std::optional<Residence> run;
   Stopwatch stopwatch(seconds);
@@ -231,10 +293,7 @@ int64_t train(const std::vector<BoundPlan>& plans, const Steps& steps, const Opt
   for (int64_t step = 0; step < std::ssize(losses); ++step) {
     const int64_t batch_size = steps.batch_sizes[step];
     if (!run || run->plan().spec().batch_size != batch_size) {
-      const auto bound = std::ranges::find(
-          plans, batch_size, [](const BoundPlan& each) { return each.plan->spec().batch_size; });
-      require(bound != plans.end(), "a batch size has no plan");
-      run.emplace(*bound, workspace, optimizer.slots.size());
+      run.emplace(plan_for(plans, batch_size), workspace, optimizer.slots.size());
     }
     run->gather(steps.columns, rows);
     rows += batch_size;
@@ -243,6 +302,35 @@ int64_t train(const std::vector<BoundPlan>& plans, const Steps& steps, const Opt
     if (!std::isfinite(losses[step])) return step + 1;
     update(*run, optimizer, optimizer.lr_factors[step]);
     stopwatch(seconds.size() - 1);
+  }
+  return losses.size();
+}
+
+int64_t train(const std::vector<BoundPlan>& plans, const Steps& steps, const Optimizer& optimizer,
+              const RecordedUpdate& recorded, std::span<float> losses) {
+  float* workspace = thread_workspace(std::max(check_training(plans, steps, optimizer, losses),
+                                               check_recorded(recorded, plans, std::ssize(losses))));
+  const FlushDenormals flush;
+  Steps drawing = steps;
+  const int64_t* rows = steps.order.data();
+  for (int64_t step = 0; step < std::ssize(losses); rows += steps.batch_sizes[step++]) {
+    const std::vector<BoundPlan>& parts = recorded.branches[recorded.choices[step]];
+    for (size_t pass = 0; pass < parts.size(); ++pass) {
+      {
+        const Residence run(plan_for(plans, steps.batch_sizes[step]), workspace, optimizer.slots.size());
+        run.gather(steps.columns, rows);
+        drawing.random_key = recorded.random_keys[pass];
+        recorded.loss[0] = run.forward_backward(drawing, step, [](size_t) {});
+        if (pass == 0) {
+          losses[step] = recorded.loss[0];
+          if (!std::isfinite(losses[step])) return step + 1;
+          update(run, optimizer, optimizer.lr_factors[step]);
+        }
+        for (size_t i = 0; i < recorded.gradients.size(); ++i)
+          std::copy_n(run.gradient(i).data(), recorded.gradients[i].size(), recorded.gradients[i].data());
+      }
+      run_part(parts[pass], recorded.numbers.data + step * recorded.numbers.width, workspace);
+    }
   }
   return losses.size();
 }

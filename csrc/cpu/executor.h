@@ -48,7 +48,20 @@ struct Optimizer {
   std::span<const double> lr_factors;  // per step
 };
 
-// Both functions throw std::invalid_argument if their arguments do not fit the plans, and
+// An update as plans of one row. Such a plan only writes a resident that has a `next`, and only reads the
+// others.
+struct RecordedUpdate {
+  // For each branch of the update, its parts. Each part follows one forward and backward pass.
+  std::vector<std::vector<BoundPlan>> branches;
+  std::span<const int64_t> choices;  // the branch of each step
+  Column numbers;                    // a row for each step, whose start is a part's batch
+  // Where each pass leaves its loss, and the gradients of the first residents unless their span is empty.
+  std::vector<std::span<float>> gradients;
+  std::span<float> loss;
+  std::vector<uint64_t> random_keys;  // for each pass of a step
+};
+
+// These functions throw std::invalid_argument if their arguments do not fit the plans, and
 // std::out_of_range if the data holds an index or a divisor that the step cannot take.
 
 // There is a plan for each batch size. Fills `losses`, and returns how many: it stops at one that is not
@@ -56,6 +69,10 @@ struct Optimizer {
 // first plan, then of the gather, then of the update.
 int64_t train(const std::vector<BoundPlan>& plans, const Steps& steps, const Optimizer& optimizer,
               std::span<float> losses, std::span<double> seconds);
+
+// The same, with a recorded update after the optimiser's, which may have no slots.
+int64_t train(const std::vector<BoundPlan>& plans, const Steps& steps, const Optimizer& optimizer,
+              const RecordedUpdate& recorded, std::span<float> losses);
 
 // One step without an update. Overwrites the gradients of the first residents and returns the loss.
 float differentiate(const BoundPlan& plan, const Steps& step, const std::vector<std::span<float>>& gradients);

@@ -16,7 +16,7 @@ from stagebench.training.optimizers import as_builtin
 from stagebench.training.process import modes
 from stagebench.training.replay import Audits, Replay
 from stagebench.training.scheduler import Scheduler
-from stagebench.training.state import BuiltinOptimizer, RunState
+from stagebench.training.state import RunState
 from stagebench.training.trial_step import Trials, Unsettled
 from stagebench_kernels.errors import InputError, Unsupported
 from stagebench_kernels.source import definition_line, is_users_line
@@ -82,7 +82,7 @@ class Admission:
         return self.engines[0].name if self.engines else "eager"
 
     def admit(
-        self, state: RunState, check: Callable[[StepProfile], None], hooked: bool, fuses: bool, settles: bool
+        self, state: RunState, check: Callable[[StepProfile], None], fuses: bool, settles: bool
     ) -> Admitted:
         """`check` sees the step's profile before a fast engine spends any work on it.
 
@@ -103,7 +103,7 @@ class Admission:
         own = state.optimizer
         if fuses and isinstance(own, list) and not _reads(step.snapshot, own):
             state.optimizer = as_builtin(own, state.model) or own
-        admitted = self._fastest(state, step, not hooked and isinstance(state.optimizer, BuiltinOptimizer))
+        admitted = self._fastest(state, step, not state.has_own_update)
         if admitted.snapshot is None:
             state.optimizer = own
         return admitted
@@ -145,9 +145,6 @@ class Admission:
         tensors = list(step.snapshot.parameters.values()), list(step.snapshot.buffers.values())
         for engine in self.engines:
             try:
-                # With Python between the steps, building a stack for each costs more than it saves.
-                if engine.name == "vmap" and self.engine == "compiled" and not whole:
-                    raise Unsupported("an after_step or an optimiser of your own is not stacked")
                 plan = engine.admit(state, step)
                 replay = Replay(engine, plan, state, *tensors, whole, self._scheduler, self.findings.audits)
                 replay.at_start()

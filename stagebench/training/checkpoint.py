@@ -16,6 +16,9 @@ class Checkpoint:
         )
         self._counts = [slot.count for slot in self._slots]
         moments = [moment for slot in self._slots for moment in (slot.first, slot.second)]
+        self._places = places = state.update and state.update.places
+        self._cells = places and places.read()
+        moments += places.tensors[places.owned :] if places else []
         self._tensors = [
             tensor for tensor in (*weights_and_buffers, *moments) if tensor.layout is torch.strided
         ]
@@ -37,5 +40,7 @@ class Checkpoint:
                 tensor.data.copy_(saved)
         for slot, count in zip(self._slots, self._counts, strict=True):
             slot.count = count
+        if self._places:
+            self._places.write(self._cells)
         for generator, saved in self._generators:
             generator.set_state(saved)

@@ -25,9 +25,11 @@ from stagebench.training.recipe import (
     parameters_of,
 )
 from stagebench.training.start import Starter, bind_loss, check_model, clip_of
-from stagebench.training.state import RunState, derive_key
+from stagebench.training.state import Hook, RunState, derive_key
 from stagebench.training.streams import Stream, capture
 from stagebench.training.trainer import Lane, Ledger, Trainer
+from stagebench.training.updates.numbers import Number
+from stagebench.training.updates.tape import Unrecordable
 from stagebench_kernels.errors import InputError
 
 
@@ -126,6 +128,7 @@ class Handle(Opaque):
 
     @property
     def losses(self) -> list[float]:
+        self._check_unrecorded("losses")
         return self._state.losses
 
     @property
@@ -134,6 +137,7 @@ class Handle(Opaque):
 
     def batch(self, step: int | None = None) -> tuple[Tensor, ...]:
         """A copy of the batch of any step, by default the next."""
+        self._check_unrecorded("batch")
         return self._state.batch(step)
 
     def train(
@@ -161,7 +165,7 @@ class Handle(Opaque):
         memo: dict[int, Any] = {}
         model, optimizer = succession.copy_together(state.model, state.optimizer, memo)
         copied = dataclasses.replace(
-            state, model=model, optimizer=optimizer, losses=[*state.losses], compiled=None
+            state, model=model, optimizer=optimizer, losses=[*state.losses], compiled=None, update=None
         )
         fork = self._offspring(
             self._recipe, self._offered, copied, self._trainer.scheduler.streams.copy(self._stream)
@@ -215,6 +219,10 @@ class Handle(Opaque):
         if self._training:
             raise InputError(f"run.{method} belongs in a procedure, between two calls of run.train")
 
+    def _check_unrecorded(self, name: str) -> None:
+        if type(self._state.step) is Number:
+            raise Unrecordable(f"it reads `run.{name}`")
+
     def _offspring(
         self, recipe: Recipe, offered: Mapping[str, Any], state: RunState, stream: Stream
     ) -> "Handle":
@@ -259,7 +267,7 @@ class Handle(Opaque):
         state, lane, recipe = self._state, self._lane, self._recipe
         if recipe.procedure is not None and not succession.is_current(state.optimizer, self.model):
             self._rebuild_optimizer()
-        lane.hook = None if recipe.after_step is None else self._bound_hook(recipe.after_step)
+        state.hook = None if recipe.after_step is None else self._bound_hook(recipe.after_step)
         optimizers.set_mode(state.optimizer, "train")
         self._trainer.admit(lane)
         observed = self._report is not None and recipe.observe is not None
@@ -279,20 +287,12 @@ class Handle(Opaque):
                     self._trainer.recheck(lane)
         self._trainer.finish_stage(lane)
         optimizers.set_mode(state.optimizer, "eval")
-        lane.hook = None  # it refers back to this handle
+        state.hook = None  # it refers back to this handle
 
-    def _bound_hook(self, after_step: Callable[..., Any]) -> Callable[[], None]:
+    def _bound_hook(self, after_step: Callable[..., Any]) -> Hook:
         first = [parameter.name for parameter in parameters_of(after_step)[:1]]
-        subject = self if first == ["run"] else self.model
         named = named_by(after_step, 1, {**self._offered, "run": self, "steps": self.steps, "step": 0})
-
-        def hook() -> None:
-            if "step" in named:
-                named["step"] = self.step - 1
-            with torch.no_grad(), reported(after_step):
-                after_step(subject, **named)
-
-        return hook
+        return Hook(after_step, self, first == ["run"], named)
 
     def _observe(self) -> None:
         if self._recipe.observe is not None and not self.diverged:
@@ -333,7 +333,7 @@ def carry_out(
             "the optimiser has a learning-rate scheduler, but its rate never changed: nothing steps a "
             "scheduler for you, so use `schedule`, or step it in `after_step`"
         )
-    profile = lane.profile
+    profile, state.update = lane.profile, None  # which refers back to the handle
     cost = Cost(
         parameters=sum(parameter.numel() for parameter in run.model.parameters()),
         flops_per_step=round(profile.flops * state.order.batch_size / profile.rows) if profile else 0,

@@ -11,10 +11,10 @@ from torch import Tensor
 from stagebench.training.engines.protocol import Engine
 from stagebench.training.state import BuiltinOptimizer, RunState
 
-_LR_FACTOR = 0.75  # not 1, which an engine could ignore
+LR_FACTOR = 0.75  # not 1, which an engine could ignore
 _NOISE = 1e-5  # of the whole gradient's norm: a part that is zero in theory carries the others' rounding
-_ROUNDING = 3e-7  # of a weight
-_EXPLODING = 1e17  # beyond it squares overflow, and the order of a sum decides what is finite
+ROUNDING = 3e-7  # of a weight
+EXPLODING = 1e17  # beyond it squares overflow, and the order of a sum decides what is finite
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Outcome:
     @cached_property
     def exploding(self) -> bool:
         sizes = abs(self.loss), self.gradient_norm, *map(norm, self.updates.values())
-        return not all(size < _EXPLODING for size in sizes)
+        return not all(size < EXPLODING for size in sizes)
 
 
 def outcome_of(engine: Engine, state: RunState, whole: bool) -> Outcome:
@@ -43,20 +43,20 @@ def outcome_of(engine: Engine, state: RunState, whole: bool) -> Outcome:
     named = dict(state.model.named_parameters())
     if not whole:
         loss = engine.backward(state, 0).item()
-        gradients = {name: _array(each.grad) for name, each in named.items() if each.grad is not None}
+        gradients = {name: as_array(each.grad) for name, each in named.items() if each.grad is not None}
         for parameter in named.values():
             parameter.grad = None
         return Outcome(loss, gradients, {}, {}, {}, {}, _buffers(state))
     assert isinstance(state.optimizer, BuiltinOptimizer)
-    slots, before = state.optimizer.slots, {name: _array(each) for name, each in named.items()}
-    roundings = {name: _ROUNDING * norm(each) for name, each in before.items()}
-    [loss] = engine.train(state, np.array([_LR_FACTOR])).tolist()
+    slots, before = state.optimizer.slots, {name: as_array(each) for name, each in named.items()}
+    roundings = {name: ROUNDING * norm(each) for name, each in before.items()}
+    [loss] = engine.train(state, np.array([LR_FACTOR])).tolist()
     with np.errstate(all="ignore"):
         updates = {name: np.subtract(_view(named[name]), old, out=old) for name, old in before.items()}
         squares = {name: np.sqrt(_view(slot.second)) for name, slot in slots.items()}
     # Without momentum, SGD's update is its gradient.
-    keeps_mean = state.optimizer.rule != "sgd" or state.optimizer.momentum
-    means = {name: _array(slot.first) if keeps_mean else updates[name] for name, slot in slots.items()}
+    keeps_mean = state.optimizer.keeps_mean
+    means = {name: as_array(slot.first) if keeps_mean else updates[name] for name, slot in slots.items()}
     counts = {name: slot.count for name, slot in slots.items()}
     return Outcome(loss, means, squares, roundings, updates, counts, _buffers(state))
 
@@ -132,10 +132,12 @@ def finite_norm(array: np.ndarray) -> float:
 
 
 def _buffers(state: RunState) -> dict[str, np.ndarray]:
-    return {name: _array(each) for name, each in state.model.named_buffers() if each.layout is torch.strided}
+    return {
+        name: as_array(each) for name, each in state.model.named_buffers() if each.layout is torch.strided
+    }
 
 
-def _array(tensor: Tensor) -> np.ndarray:
+def as_array(tensor: Tensor) -> np.ndarray:
     return _view(tensor).copy()
 
 

@@ -19,6 +19,7 @@ from stagebench.training.state import BuiltinOptimizer, RunState, Slot
 from stagebench_kernels.errors import InputError
 
 Backward = Callable[[int], Tensor]  # (which call of this step) -> the loss, with gradients added to `.grad`
+Watch = Callable[[list[Tensor]], Callable[[], bool]]  # (tensors) -> whether they have changed since
 
 
 class OptimizerFailed(InputError):
@@ -54,8 +55,7 @@ class PlainStep:
             self._zero_gradients()
             with torch.enable_grad():
                 loss = self._backward(next(draws))
-            if state.clip is not None:
-                torch.nn.utils.clip_grad_norm_(self._parameters, state.clip)
+            clip_gradients(self._parameters, state.clip)
             return loss
 
         loss = gradients()
@@ -67,7 +67,9 @@ class PlainStep:
             return value
         assert state.needs is not None
         for member, optimizer in enumerate(state.optimizer):
-            closure = [_closure(optimizer, loss, gradients)] if state.needs.closures[member] else []
+            closure = (
+                [closure_for(optimizer, loss, gradients, _watch)] if state.needs.closures[member] else []
+            )
             try:
                 optimizer.step(*closure)
             except Exception as error:
@@ -79,6 +81,11 @@ class PlainStep:
     def _zero_gradients(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
+
+
+def clip_gradients(parameters: list[Any], clip: float | None) -> None:
+    if clip is not None:
+        torch.nn.utils.clip_grad_norm_(parameters, clip)
 
 
 @torch.no_grad()
@@ -135,23 +142,29 @@ def scaled_lr(optimizers: list[Any], factor: float) -> Iterator[None]:
             group["lr"] = base if group["lr"] is lr or not factor else group["lr"] / factor
 
 
-def _closure(optimizer: Any, loss: Tensor, gradients: Callable[[], Tensor]) -> Callable[[], Tensor]:
+def _watch(parameters: list[Tensor]) -> Callable[[], bool]:
+    start = [each.detach().clone() for each in parameters]
+    return lambda: not all(map(torch.equal, parameters, start))
+
+
+def closure_for(
+    optimizer: Any, loss: Tensor, gradients: Callable[[], Tensor], watch: Watch
+) -> Callable[[], Tensor]:
     """Some optimisers expect gradients before their step, and others ask for them with a first call.
 
     Both kinds get one evaluation at the starting point: a first call made there is answered from memory.
     """
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    start = [
-        (each.detach().clone(), each.grad if each.grad is None else each.grad.clone()) for each in parameters
-    ]
+    start, moved = (
+        [each.grad if each.grad is None else each.grad.clone() for each in parameters],
+        watch(parameters),
+    )
 
     def closure() -> Tensor:
         saved, start[:] = start[:], []
-        if not saved or not all(
-            torch.equal(each, value) for each, (value, _) in zip(parameters, saved, strict=True)
-        ):
+        if not saved or moved():
             return gradients()
-        for parameter, (_, gradient) in zip(parameters, saved, strict=True):
+        for parameter, gradient in zip(parameters, saved, strict=True):
             parameter.grad = gradient
         return loss
 

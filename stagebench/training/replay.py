@@ -15,15 +15,17 @@ from torch import Tensor
 from stagebench.training.checkpoint import Checkpoint
 from stagebench.training.engines.eager import Eager
 from stagebench.training.engines.protocol import Engine
-from stagebench.training.outcome import Outcome, difference, outcome_of
+from stagebench.training.outcome import LR_FACTOR, Outcome, difference, outcome_of
 from stagebench.training.scheduler import Scheduler
 from stagebench.training.state import BuiltinOptimizer, RunState
+from stagebench.training.updates import audit
 from stagebench_kernels.errors import InputError, Unsupported
 from stagebench_kernels.source import definition_line
 
 _TOLERANCE = {"cpu": 1e-3, "cuda": 1e-2}  # of a tensor's norm; a GPU's convolutions round to TF32
 # Rounding can, rarely, put a ReLU's input on the other side of zero. A wrong plan fails on any batch.
 _ATTEMPTS = 3
+_COARSE = 0.05  # the tolerance for an update that rounds to bfloat16
 _NUDGE = 0.1  # of a parameter's size
 _SHAKE = 1e-6
 _STEPS_BEFORE_DIVERGENCE = 2  # a wrong gradient shows in the loss one step later
@@ -98,12 +100,71 @@ class Replay:
     def at_end(self) -> None:
         """For the first run to get this far. Stages within the budget are audited ever more rarely."""
         state, audited = self.state, self.audits.get(self._key())
-        if audited is None or not audited.step < min(4 * audited.step + 8, state.steps) <= state.step:
+        if state.update is not None and not state.update.change():
+            self.audit_update(LR_FACTOR, late=True) or self.audit_update(1.0, late=True)
+        if audited is None or not self._is_due(audited):
             return
         with self._aside() as (plain, start):
             steps = state.order.one_of_each_size(state.step - 1)
             if None not in [self._compare(plain, start, step, audited.scale) for step in steps]:
                 audited.step = state.step
+
+    def audit_update(self, factor: float, late: bool = False) -> bool:
+        """Holds the next whole step against the user's Python on the engine's own gradients.
+
+        Returns whether a tape serves that step. Raises Mismatch.
+        """
+        update, factors = self.state.update, np.array([factor])
+        for choice in update.table(factors).choices:
+            key = self._key(), update.tapes[choice], update.formulas[choice].nodes
+            audited = self.audits.get(key)
+            if audited is None or (late and self._is_due(audited)):
+                tolerance = _COARSE if update.tapes[choice].coarse else _TOLERANCE[self.state.device.type]
+                if (what := self._update_difference(factors, tolerance)) is not None:
+                    mismatch = (
+                        what and f"the {self.engine.name} engine's update of {what} differs from PyTorch's"
+                    )
+                    audited = self.audits[key] = _Audited(self.state.step, 0, mismatch)
+            if audited is not None and audited.mismatch:
+                raise Mismatch(audited.mismatch)
+            return True
+        return False
+
+    def _is_due(self, audited: _Audited) -> bool:
+        return audited.step < min(4 * audited.step + 8, self.state.steps) <= self.state.step
+
+    def _update_difference(self, factors: np.ndarray, tolerance: float) -> str | None:
+        """None if the run is exploding, so that nothing was learned."""
+        state, start = self.state, self.checkpoint()
+
+        def outcome(plain: bool, shaken: bool = False) -> audit.Kept:
+            before = self.checkpoint()
+            try:
+                if shaken:
+                    _displace(self.parameters, lambda weight: _SHAKE * weight)
+                if not plain:
+                    self.engine.train(state, factors)
+                    return audit.kept_by(state)
+                with audit.undone(state):
+                    audit.plain_steps(state, self.engine.backward, factors)
+                    return audit.kept_by(state)
+            finally:
+                before.restore()
+
+        try:
+            with self.scheduler.without_waiting():
+                for _ in range(_ATTEMPTS):
+                    before, expected = audit.kept_by(state), outcome(plain=True)
+                    compared = state.update.places, before, outcome(plain=False), expected, tolerance
+                    what = audit.difference(*compared)
+                    if not (what := what and audit.difference(*compared, outcome(plain=True, shaken=True))):
+                        return ""
+                    if expected.exploding:
+                        return None
+                    _displace(self.parameters, lambda weight: _NUDGE / 100 * weight)
+            return what
+        finally:
+            start.restore()
 
     def confirm_divergence(self, since: Checkpoint, lr_factors: np.ndarray) -> None:
         """The engine has diverged after these steps from the checkpoint. PyTorch takes over just before."""
@@ -113,9 +174,15 @@ class Replay:
         if lead:
             with self.scheduler.without_waiting() if self.engine.name == "vmap" else nullcontext():
                 state.step += len(self.engine.train(state, lr_factors[:lead]))
-        losses = Eager().train(state, np.pad(lr_factors[lead:], (0, _STEPS_AFTER_DIVERGENCE), "edge"))
+        factors = np.pad(lr_factors[lead:], (0, _STEPS_AFTER_DIVERGENCE), "edge")
+        if state.update is None:
+            loss = Eager().train(state, factors)[-1]
+        else:
+            with audit.undone(state):  # only as far as the Python is known to leave no other trace
+                recorded = factors[: len(state.update.table(factors).choices)]
+                loss = audit.plain_steps(state, Eager().backward, recorded)
         end.restore()
-        if math.isfinite(losses[-1]):
+        if math.isfinite(loss):
             raise self._unconfirmed()
 
     def confirmed_backward(self, draw: int) -> Tensor:

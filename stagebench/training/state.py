@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from stagebench.training.mistakes import reported
 from stagebench_kernels import _native
 
 
@@ -58,8 +59,8 @@ class BatchOrder:
             return step - position + (position + distance) % full
         return step + distance * self.steps_per_epoch
 
-    def rows_before(self, step: int) -> int:
-        """How many rows the steps before this one have used."""
+    def rows_before(self, step: Any) -> Any:
+        """How many rows the steps before this one have used, for one step or an array of steps."""
         epochs, position = divmod(step, self.steps_per_epoch)
         return epochs * self.rows + position * self.batch_size
 
@@ -89,6 +90,10 @@ class BuiltinOptimizer:
     momentum: float = 0.0
     slots: dict[str, Slot] = field(default_factory=dict)  # by the names of model.named_parameters()
 
+    @property
+    def keeps_mean(self) -> bool:
+        return self.rule != "sgd" or self.momentum > 0
+
 
 @dataclass(frozen=True)
 class Needs:
@@ -112,6 +117,21 @@ class Loss:
         return self.function(model, *batch, **self.keywords)
 
 
+@dataclass(frozen=True)
+class Hook:
+    """The user's `after_step`, with the values of the keywords that it names."""
+
+    function: Callable[..., Any]
+    handle: Any  # the run, as the user sees it
+    takes_handle: bool  # as its first argument, in place of the model
+    keywords: dict[str, Any]
+
+    def __call__(self) -> None:
+        step = {"step": self.handle.step - 1} if "step" in self.keywords else {}
+        with torch.no_grad(), reported(self.function):
+            self.function(self.handle if self.takes_handle else self.handle.model, **self.keywords | step)
+
+
 @dataclass(eq=False)
 class RunState:
     seed: int
@@ -128,6 +148,8 @@ class RunState:
     diverged: bool = False
     needs: Needs | None = None  # unknown until the user's own optimisers have taken a step
     compiled: Any = None  # what the admitting engine keeps; a fork starts without it
+    hook: Hook | None = None  # only while the run trains
+    update: Any = None  # the RecordedUpdate that a fast engine takes in place of the optimisers and the hook
 
     @property
     def device(self) -> torch.device:
@@ -136,6 +158,11 @@ class RunState:
     @property
     def own_optimizers(self) -> list[Any]:
         return self.optimizer if isinstance(self.optimizer, list) else []
+
+    @property
+    def has_own_update(self) -> bool:
+        """Whether the user's code runs between two gradients."""
+        return self.hook is not None or isinstance(self.optimizer, list)
 
     def batch(self, step: int | None = None) -> tuple[Tensor, ...]:
         """A copy of the rows of the given step, by default the next."""

@@ -22,7 +22,8 @@ from stagebench.training.plain_step import PlainStep
 from stagebench.training.process import torch_threads
 from stagebench.training.recipe import Recipe
 from stagebench.training.scheduler import Entangled, Scheduler
-from stagebench.training.state import BuiltinOptimizer, RunState
+from stagebench.training.state import RunState
+from stagebench.training.update_recorder import Attempts, UpdateRecorder
 from stagebench_kernels.errors import InputError, Unsupported
 from stagebench_kernels.source import definition_line
 
@@ -50,18 +51,18 @@ class Lane:
 
     state: RunState
     ledger: Ledger
-    hook: Callable[[], None] | None = None
     admitted: Admitted = field(default_factory=Admitted)
     profile: StepProfile | None = None
     readmissions: int = 0
     settlings: int = 0  # in a row
+    attempts: Attempts = field(default_factory=Attempts)  # to record its update
     checkpoint: Checkpoint | None = None
     lr_factors: list[np.ndarray] = field(default_factory=list)  # of the steps since the checkpoint
 
     @property
     def stepwise(self) -> bool:
         """Whether Python has to run between the steps."""
-        return self.hook is not None or not isinstance(self.state.optimizer, BuiltinOptimizer)
+        return self.state.has_own_update and self.state.update is None
 
     @property
     def engine(self) -> str:
@@ -86,6 +87,7 @@ class Trainer:
         # A hook or a procedure may hold on to a stock optimiser, say through a scheduler.
         self._fuses = recipe.after_step is None and recipe.procedure is None
         self._needs: Learned = {}
+        self._recorder = UpdateRecorder(recipe, scheduler) if admission.engines else None
         self._rows_tried = WeakIdKeyDictionary()  # by data, the profiles of the steps
         # A hook with state of its own may count on seeing one run after another.
         scheduler.alone |= bool(admission.engines) and Foreseen(recipe.after_step).keeps_state
@@ -94,6 +96,9 @@ class Trainer:
         """Needed whenever the user's code may have changed the step."""
         state = lane.state
         lane.checkpoint = None
+        # The user may have kept a tensor that the Python replaces, and a tape would write to.
+        if not state.step or (state.update is not None and state.update.rebinds):
+            lane.attempts.earliest = state.step + 1
         if lane.admitted.snapshot is not None and not lane.admitted.change(state):
             return
         self.memory.require_before_first_step(state)
@@ -110,7 +115,6 @@ class Trainer:
             admitted = self.admission.admit(
                 state,
                 lambda found: self._check(lane, found),
-                lane.hook is not None,
                 self._fuses,
                 lane.settlings < _MOST_SETTLINGS,
             )
@@ -138,8 +142,10 @@ class Trainer:
             elif lane.admitted.sees_rates(state) and (remaining != 1).any():
                 where = definition_line(state.loss.function)
                 self._refuse(lane, "the step can read the learning rate, which changes by step", where)
-            elif lane.engine == "eager" or lane.stepwise:
+            elif lane.engine == "eager" or (state.has_own_update and lane.attempts.ended):
                 self._plain_steps(lane, remaining)
+            elif state.has_own_update:
+                self._recorded_steps(lane, remaining)
             else:
                 self._fused_steps(lane, remaining)
 
@@ -151,6 +157,8 @@ class Trainer:
     def finish_stage(self, lane: Lane) -> None:
         if lane.admitted.until is not None and not lane.state.diverged:
             lane.ledger.engine = "eager"
+        if lane.engine == "vmap":  # even if no stack has had a step to take
+            self._commit(lane)
         if lane.admitted.replay is not None and not lane.state.diverged:
             lane.admitted.replay.at_end()
         lane.checkpoint = None
@@ -164,7 +172,7 @@ class Trainer:
         )
 
     def _enter(self, lane: Lane, admitted: Admitted) -> None:
-        lane.admitted, lane.checkpoint = admitted, None
+        lane.admitted, lane.checkpoint, lane.state.update = admitted, None, None
         if admitted.snapshot is not None:
             lane.settlings = 0
         if admitted.engine.name != "vmap":  # a stack may yet turn out too small
@@ -201,6 +209,28 @@ class Trainer:
             tried.add(kind)
             check_rows(lane.state, profile)
 
+    def _recorded_steps(self, lane: Lane, factors: np.ndarray) -> None:
+        """As far as the tapes go, and else one plain step."""
+        assert self._recorder is not None
+        state, attempts = lane.state, lane.attempts
+        known = state.update and state.update.formulas
+        try:
+            steps = self._recorder.steps_recorded(state, lane.admitted, attempts, factors)
+        except Unsupported as refusal:
+            state.update, attempts.ended = None, True
+            if self._stacks_whole_steps(lane):
+                self._enter(lane, Admitted(reasons=(*lane.admitted.reasons, f"not vmap: {refusal}")))
+            else:
+                self.announce(f"Python runs between the steps: {refusal}")
+            return
+        if not steps or state.update.formulas is not known:
+            lane.checkpoint = None
+        self._fused_steps(lane, factors[:steps]) if steps else self._plain_steps(lane, factors[:1])
+
+    def _stacks_whole_steps(self, lane: Lane) -> bool:
+        """With Python between the steps, building a stack for each costs more than it saves."""
+        return lane.engine == "vmap" and self.admission.engine == "compiled"
+
     def _fused_steps(self, lane: Lane, factors: np.ndarray) -> None:
         state, replay = lane.state, lane.admitted.replay
         assert replay is not None
@@ -213,7 +243,8 @@ class Trainer:
             return
         self._commit(lane)
         self._require_undisturbed(lane)
-        self._bill(lane, len(losses))
+        tapes = state.update.table(factors).choices[: len(losses)].tolist() if state.update else []
+        self._bill(lane, [len(state.update.tapes[tape].parts) for tape in tapes] or [1] * len(losses))
         _record(state, losses.tolist())
         lane.lr_factors.append(factors[: len(losses)])
         if state.diverged:
@@ -229,8 +260,8 @@ class Trainer:
                 _record(state, [self._first_step(lane, step, factor) if untried else step(factor)])
                 if state.diverged:
                     break
-                if lane.hook is not None:
-                    lane.hook()
+                if state.hook is not None:
+                    state.hook()
                 if lane.admitted.snapshot is not None and (change := lane.admitted.change(state)):
                     break
         if change:
@@ -253,13 +284,15 @@ class Trainer:
             loss = Eager(inspected=lambda profile: self._check(lane, profile)).backward(state, draw)
         elif lane.admitted.replay is None:
             loss = lane.admitted.engine.backward(state, draw)
+        elif self._stacks_whole_steps(lane):
+            loss = Eager().backward(state, draw)
         else:
             self._commit(lane)
             waits = lane.engine != "native" or self.uses_pool(lane)
             with nullcontext() if waits else self.scheduler.without_waiting():
                 loss = lane.admitted.replay.confirmed_backward(draw)
             self._require_undisturbed(lane)
-        self._bill(lane, 1)
+        self._bill(lane, [1])
         return loss
 
     def _require_undisturbed(self, lane: Lane) -> None:
@@ -269,10 +302,11 @@ class Trainer:
         if waited and (name := lane.admitted.snapshot.change()):
             raise Entangled(name)
 
-    def _bill(self, lane: Lane, steps: int) -> None:
+    def _bill(self, lane: Lane, passes: list[int]) -> None:
+        """For the next steps, each with that many forward and backward passes."""
         if lane.profile is not None:
-            order, step = lane.state.order, lane.state.step
-            rows = order.rows_before(step + steps) - order.rows_before(step)
+            steps = np.arange(len(passes) + 1) + lane.state.step
+            rows = int(np.diff(lane.state.order.rows_before(steps)) @ passes)
             lane.ledger.flops += lane.profile.flops * rows / lane.profile.rows
 
 

@@ -1,6 +1,7 @@
 """The loop that a user would write, which every engine must match, and small things to train with it."""
 
 import inspect
+from unittest import mock
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from stagebench import train
+from stagebench.training.plain_step import PlainStep
 
 ENGINES = ("eager", "vmap", "native")
 
@@ -76,6 +78,11 @@ def loop(
                     after_step(model)
             losses.append(value.item())
     return model.eval(), losses
+
+
+def counting_python_steps():
+    """A context whose `call_count` is the number of steps that Python took, those of audits included."""
+    return mock.patch.object(PlainStep, "__call__", autospec=True, side_effect=PlainStep.__call__)
 
 
 def assert_losses(found, expected, tolerance=1e-4):

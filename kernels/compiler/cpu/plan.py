@@ -85,7 +85,11 @@ def _fields(schedule: Schedule, residents: list[int]) -> tuple[Any, ...]:
 
 def build_plan(recorded: Graph, slices: int | None = None) -> Plan:
     """Raises NotImplementedError. `slices` overrides the choice of how to split the batch."""
-    source = prune(differentiate(recorded))
+    return plan_of(prune(differentiate(recorded)), slices)
+
+
+def plan_of(source: Graph, slices: int | None = None) -> Plan:
+    """The same, for a graph that needs no more gradients."""
     graph = prune(choose_layouts(source))
     schedule = in_slices(graph, slices) if slices else best_schedule(graph)
     graph = schedule.graph

@@ -16,6 +16,8 @@ from stagebench.training.inspection import StepProfile, inspect_forward
 from stagebench.training.mistakes import reported
 from stagebench.training.plain_step import PlainStep
 from stagebench.training.state import RunState
+from stagebench.training.updates.tape import Tape
+from stagebench_kernels.errors import Unsupported
 
 
 class Eager:
@@ -33,6 +35,12 @@ class Eager:
 
     def is_stale(self, state: RunState) -> bool:
         return False
+
+    def differentiated(self, state: RunState) -> list[Tensor]:
+        raise Unsupported("eager runs the update itself")
+
+    def admit_tape(self, state: RunState, tape: Tape) -> None:
+        raise Unsupported("eager runs the update itself")
 
     def train(self, state: RunState, lr_factors: np.ndarray) -> np.ndarray:
         moving, losses = replace(state), []

@@ -10,6 +10,7 @@ from torch import Tensor
 from stagebench.training.guard.snapshot import Snapshot
 from stagebench.training.inspection import StepProfile
 from stagebench.training.state import RunState
+from stagebench.training.updates.tape import Tape
 
 Mode = Callable[[], AbstractContextManager[Any]]  # entered around each call of the loss
 
@@ -31,8 +32,17 @@ class Engine(Protocol):
     def is_stale(self, state: RunState) -> bool:
         """Whether a tensor that the plan took for granted has changed since `admit`."""
 
+    def differentiated(self, state: RunState) -> list[Tensor]:
+        """The parameters that get a gradient. Raises Unsupported if that depends on the batch's size."""
+
+    def admit_tape(self, state: RunState, tape: Tape) -> None:
+        """Raises Unsupported if `train` could not take this branch of `state.update`."""
+
     def train(self, state: RunState, lr_factors: np.ndarray) -> np.ndarray:
-        """Whole steps from `state.step`, which it leaves alone, up to the first loss that is not finite."""
+        """Whole steps from `state.step`, which it leaves alone, up to the first loss that is not finite.
+
+        A recorded update must have a tape for each of them.
+        """
 
     def backward(self, state: RunState, draw: int) -> Tensor:
         """As `loss.backward()` on the next batch. `draw` counts the calls within a step."""

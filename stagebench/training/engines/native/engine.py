@@ -1,5 +1,6 @@
 """Records a run's step, leaves its plans on the run, and runs them on the scheduler's threads."""
 
+import itertools
 import threading
 import weakref
 from collections import OrderedDict
@@ -13,11 +14,12 @@ import numpy as np
 from torch import Tensor
 
 from stagebench.training.engines.derandomized import Derandomized
-from stagebench.training.engines.native import execution
+from stagebench.training.engines.native import execution, update
 from stagebench.training.engines.protocol import Examined, Mode
 from stagebench.training.guard.trial import Trial
 from stagebench.training.scheduler import Scheduler
 from stagebench.training.state import BuiltinOptimizer, RunState
+from stagebench.training.updates.tape import Tape
 from stagebench_kernels import _native
 from stagebench_kernels.compiler.cpu.binding import Binding, Compiled, as_column
 from stagebench_kernels.compiler.cpu.plan import build_plan
@@ -112,8 +114,25 @@ class Native:
         parameters = compiled.bindings[state.order.batch_size].parameters
         return [p.requires_grad for p in parameters] != compiled.trainable or bool(changed(compiled.sources))
 
+    def differentiated(self, state: RunState) -> list[Tensor]:
+        full, *short = state.compiled.bindings.values()
+        if any(each.plan.has_gradient != full.plan.has_gradient for each in short):
+            raise Unsupported("the short batch trains other parameters than the full one")
+        return list(itertools.compress(full.parameters, full.plan.has_gradient))
+
+    def admit_tape(self, state: RunState, tape: Tape) -> None:
+        update.compiled_parts(state, tape)
+        update.require_seen_by_loss(state, tape)
+
     def train(self, state: RunState, lr_factors: np.ndarray) -> np.ndarray:
-        return self._scheduler.offload(execution.train_steps, state, lr_factors, self._scheduler.stop)
+        # On this thread, which has the GIL and the cache of tables.
+        recorded = state.update and (update.bind(state), state.update.table(lr_factors))
+        losses = self._scheduler.offload(
+            execution.train_steps, state, lr_factors, self._scheduler.stop, recorded
+        )
+        if recorded:
+            state.update.advance(lr_factors, losses)
+        return losses
 
     def backward(self, state: RunState, draw: int) -> Tensor:
         return self._scheduler.offload(execution.backward, state, draw)

@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stagebench.training.engines.native.update import BoundUpdate
 from stagebench.training.state import BuiltinOptimizer, RunState, derive_key
+from stagebench.training.updates.recorded import Table
 from stagebench_kernels import _native
 from stagebench_kernels.compiler.cpu.binding import Compiled, as_floats, differentiate, lent
 from stagebench_kernels.compiler.cpu.plan import flops_of
@@ -54,25 +56,54 @@ def _settings(optimizer: BuiltinOptimizer, clip: float | None) -> tuple[Any, ...
     return optimizer.rule, *decays, float(optimizer.eps), None if clip is None else float(clip)
 
 
-def train_steps(run: RunState, lr_factors: np.ndarray, stop: threading.Event) -> np.ndarray:
-    """Whole steps with the built-in optimiser, from `run.step` on. Safe on any thread.
+def _key(run: RunState, draw: int) -> int:
+    return derive_key(run.key, draw) if draw else run.key
+
+
+def _recorded(run: RunState, update: BoundUpdate, table: Table, plans: Iterator[Any], span: slice) -> Any:
+    with np.errstate(over="ignore"):
+        numbers = table.numbers[span].astype(np.float32)
+    return (
+        [[next(plans) for _ in parts] for parts in update.tapes],
+        table.choices[span],
+        numbers,
+        [each.numpy() for each in update.gradients],
+        update.loss.numpy(),
+        [_key(run, draw) for draw in range(max(map(len, update.tapes)))],
+    )
+
+
+def train_steps(
+    run: RunState,
+    lr_factors: np.ndarray,
+    stop: threading.Event,
+    recorded: tuple[BoundUpdate, Table] | None = None,
+) -> np.ndarray:
+    """Whole steps from `run.step` on: a built-in optimiser, a recorded update, or both. Safe on any thread.
 
     Returns their losses, cut after the first that is not finite, or once `stop` is set.
     """
-    assert isinstance(run.optimizer, BuiltinOptimizer)
-    bindings, slots = list(run.compiled.bindings.values()), list(run.optimizer.slots.values())
+    builtin = run.optimizer if isinstance(run.optimizer, BuiltinOptimizer) else BuiltinOptimizer("sgd")
+    bindings, slots = list(run.compiled.bindings.values()), list(builtin.slots.values())
+    parts = [part for parts in recorded[0].tapes for part in parts] if recorded else []
     moments = [(float(slot.lr), float(slot.wd), slot.first.numpy(), slot.second.numpy()) for slot in slots]
     counts = np.array([slot.count for slot in slots], np.int64)
     factors, losses = np.ascontiguousarray(lr_factors, np.float64), np.empty(len(lr_factors), np.float32)
-    chunk = max(1, min(_WORK_PER_CALL // bindings[0].plan.work, 2**18 // run.order.batch_size))
-    written = [*bindings[0].parameters, *(buffer for binding in bindings for buffer in binding.updated)]
+    work = bindings[0].plan.work + sum(part.plan.work for part in parts)
+    chunk = max(1, min(_WORK_PER_CALL // work, 2**18 // run.order.batch_size))
+    written = [*bindings[0].parameters, *(each for binding in bindings + parts for each in binding.updated)]
     done = 0
-    with _naming_bad_data(run), lent(bindings, written) as plans:
+    with _naming_bad_data(run), lent(bindings + parts, written) as lent_plans:
         while done < len(losses) and not stop.is_set() and (done == 0 or np.isfinite(losses[done - 1])):
             span = slice(done, min(done + chunk, len(losses)))
             steps = _steps(run, run.step + done, span.stop - done)
-            optimizer = *_settings(run.optimizer, run.clip), moments, counts, factors[span]
-            done += _native.train(plans, steps, optimizer, losses[span], _UNTIMED)
+            optimizer = *_settings(builtin, run.clip), moments, counts, factors[span]
+            plans = lent_plans[: len(bindings)]
+            if recorded:
+                update = _recorded(run, *recorded, iter(lent_plans[len(bindings) :]), span)
+                done += _native.train_recorded(plans, steps, optimizer, update, losses[span])
+            else:
+                done += _native.train(plans, steps, optimizer, losses[span], _UNTIMED)
     for slot, count in zip(slots, counts.tolist(), strict=True):
         slot.count = count
     return losses[:done]
@@ -82,7 +113,7 @@ def backward(run: RunState, draw: int = 0) -> Tensor:
     """As `loss.backward()` on the next batch; returns the loss. Each `draw` has its own dropout."""
     compiled: Compiled = run.compiled
     rows = run.order.indices(run.step)
-    binding, key = compiled.bindings[len(rows)], derive_key(run.key, draw) if draw else run.key
+    binding, key = compiled.bindings[len(rows)], _key(run, draw)
     with _naming_bad_data(run):
         loss, gradients = differentiate(
             binding, compiled.columns, rows, run.progress(run.step), key, run.step

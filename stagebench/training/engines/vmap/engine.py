@@ -1,5 +1,6 @@
 """Admits a run to a stack, and lets it wait for the others."""
 
+import itertools
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from stagebench.training.process import torch_threads
 from stagebench.training.scheduler import LARGEST_WAVE, Entangled, Scheduler
 from stagebench.training.state import RunState
 from stagebench.training.streams import torch_generators
+from stagebench.training.updates.tape import Tape
 from stagebench_kernels.errors import Unsupported
 from stagebench_kernels.source import definition_line
 
@@ -75,6 +77,12 @@ class Vmap:
 
     def is_stale(self, state: RunState) -> bool:
         return False
+
+    def differentiated(self, state: RunState) -> list[Tensor]:
+        return list(itertools.compress(trained_parameters(state).values(), state.compiled.kind.reached))
+
+    def admit_tape(self, state: RunState, tape: Tape) -> None:
+        """The audit's step shows whether its calls can be batched."""
 
     def train(self, state: RunState, lr_factors: np.ndarray) -> np.ndarray:
         """Raises Unsupported, with no step taken, if the stack would not pay."""

@@ -1,5 +1,6 @@
 """Serves the requests of runs that can share a stack."""
 
+import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from stagebench.training.engines.vmap.draws import Draws
 from stagebench.training.engines.vmap.optimizer import make_step, stack_tensors, unflatten
 from stagebench.training.engines.vmap.rules import StackingMode
 from stagebench.training.engines.vmap.stack import Stack, without_loop_warnings
+from stagebench.training.engines.vmap.update import StackedUpdate
 from stagebench.training.mistakes import reported
 from stagebench.training.state import BuiltinOptimizer, RunState
 
@@ -30,9 +32,11 @@ class Request:
         batches = (order.rows, order.batch_size, state.step % order.steps_per_epoch)
         if self.lr_factors is None:
             return state.compiled.kind, batches
-        assert isinstance(optimizer, BuiltinOptimizer)
-        settings = (optimizer.rule, optimizer.betas, optimizer.eps, optimizer.momentum)
-        return state.compiled.kind, batches, len(self.lr_factors), settings
+        settings = isinstance(optimizer, BuiltinOptimizer) and (
+            (optimizer.rule, optimizer.betas, optimizer.eps, optimizer.momentum)
+        )
+        tapes = state.update and (*state.update.tapes, state.update.table(self.lr_factors).choices.tobytes())
+        return state.compiled.kind, batches, len(self.lr_factors), settings, tapes
 
 
 def serve(requests: Sequence[Request], mode: Mode) -> list[Any]:
@@ -64,27 +68,52 @@ def _backward(stack: Stack) -> list[Any]:
 
 
 def _train(stack: Stack, states: Sequence[RunState], lr_factors: np.ndarray) -> list[Any]:
-    optimizers: list[Any] = [state.optimizer for state in states]
-    tensors = stack_tensors(optimizers, [state.clip for state in states], lr_factors, stack.weights)
-    update, targets = make_step(optimizers[0], tensors), stack.segments(tensors.gradients)
-    active = states[0].compiled.kind.reached
-    tensors.active.copy_(torch.tensor(active))
+    fused = isinstance(states[0].optimizer, BuiltinOptimizer) and FusedUpdate(stack, states, lr_factors)
+    recorded = states[0].update and StackedUpdate(stack, states, lr_factors)
+    losses = fused.tensors.losses if fused else stack.weights.new_zeros(lr_factors.shape)
     for index in range(len(lr_factors)):
-        tensors.losses[index], gradients = stack.losses_and_gradients(index)
-        for target, gradient in zip(targets, gradients, strict=True):
+        losses[index], gradients = stack.losses_and_gradients(index)
+        if fused:
+            fused.apply(index, gradients)
+        if recorded:
+            recorded.apply(
+                index, (losses[index], gradients), functools.partial(stack.losses_and_gradients, index)
+            )
+        if (index + 1) % _STEPS_BETWEEN_DIVERGENCE_CHECKS == 0 and (~losses.isfinite()).any(0).all():
+            break
+    finite = np.isfinite(by_run := losses.T.numpy(force=True)).cumprod(axis=1).sum(axis=1).tolist()
+    answers = [row[: updates + 1] for row, updates in zip(by_run, finite, strict=True)]
+    if recorded:
+        recorded.store()
+        for state, factors, answer in zip(states, lr_factors.T, answers, strict=True):
+            state.update.advance(factors, answer)
+    if fused:
+        fused.store(finite)
+    stack.store_weights()
+    return answers
+
+
+class FusedUpdate:
+    def __init__(self, stack: Stack, states: Sequence[RunState], lr_factors: np.ndarray) -> None:
+        optimizers: list[Any] = [state.optimizer for state in states]
+        self.tensors = stack_tensors(optimizers, [state.clip for state in states], lr_factors, stack.weights)
+        self._step, self._targets = (
+            make_step(optimizers[0], self.tensors),
+            stack.segments(self.tensors.gradients),
+        )
+        self._slots = [list(optimizer.slots.values()) for optimizer in optimizers]
+        self._active = states[0].compiled.kind.reached
+        self.tensors.active.copy_(torch.tensor(self._active))
+
+    def apply(self, index: int, gradients: list[Tensor | None]) -> None:
+        for target, gradient in zip(self._targets, gradients, strict=True):
             if gradient is not None:
                 target.copy_(gradient)
-        update(index)
-        if (index + 1) % _STEPS_BETWEEN_DIVERGENCE_CHECKS == 0 and tensors.diverged.all():
-            break
-    stack.store_weights()
-    slots = [list(optimizer.slots.values()) for optimizer in optimizers]
-    unflatten(tensors.first, [[slot.first for slot in row] for row in slots])
-    unflatten(tensors.second, [[slot.second for slot in row] for row in slots])
-    answers = []
-    for row, losses in zip(slots, tensors.losses.T.numpy(force=True), strict=True):
-        updates = int(np.isfinite(losses).cumprod().sum())
-        for slot, moved in zip(row, active, strict=True):
-            slot.count += updates * moved
-        answers.append(losses[: updates + 1])
-    return answers
+        self._step(index)
+
+    def store(self, updates: list[int]) -> None:
+        unflatten(self.tensors.first, [[slot.first for slot in row] for row in self._slots])
+        unflatten(self.tensors.second, [[slot.second for slot in row] for row in self._slots])
+        for row, count in zip(self._slots, updates, strict=True):
+            for slot, moved in zip(row, self._active, strict=True):
+                slot.count += count * moved

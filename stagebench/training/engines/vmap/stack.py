@@ -88,6 +88,10 @@ class Stack:
             part.view(len(flat), *each.shape) for part, each in zip(parts, self.parameters[0], strict=True)
         ]
 
+    def stacked(self, tensor: Tensor) -> Tensor:
+        """For a parameter or buffer of the first run."""
+        return self._tensors[self._position[id(tensor)]].detach()
+
     def store_weights(self) -> None:
         unflatten(self.weights, self.parameters)
 
@@ -113,7 +117,9 @@ class Stack:
         self._leaves = [view.detach().requires_grad_(parameter.requires_grad) for view, parameter in pairs]
         self._tensors = list(self._leaves)
         self._buffers: list[tuple[Tensor, list[Tensor]]] = []
-        position = {id(parameter): index for index, parameter in enumerate(self.parameters[0])}
+        position = self._position = {
+            id(parameter): index for index, parameter in enumerate(self.parameters[0])
+        }
         registered = ([*snapshot.parameters.values(), *snapshot.buffers.values()] for snapshot in snapshots)
         for tensors in zip(*registered, strict=True):
             if position.setdefault(id(tensors[0]), len(self._tensors)) == len(self._tensors):

@@ -1,0 +1,105 @@
+"""A run's recorded update: a tape for each branch of its Python, and a table of numbers by step."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from stagebench.training.state import RunState
+from stagebench.training.updates.attempt import Attempt, attempt
+from stagebench.training.updates.numbers import Formula
+from stagebench.training.updates.places import CLOCKS, Places, Relearn
+from stagebench.training.updates.tape import Tape, Unrecordable
+
+_TABLE_ENTRIES = 1 << 19
+_TABLES_KEPT = 64
+_MOST_RELEARNINGS = 6
+
+
+class Table(NamedTuple):
+    """For the steps that some tape serves, from the first that was asked for."""
+
+    choices: np.ndarray  # [steps]: which tape
+    numbers: np.ndarray  # [steps, columns]
+    cells: list[Any]  # after the last step
+
+
+class RecordedUpdate:
+    def __init__(self, state: RunState, trained: list[Tensor]) -> None:
+        """`trained` are the parameters that get a gradient."""
+        self.tapes: list[Tape] = []
+        self.rebinds = False
+        self.trained = trained
+        self.formulas: tuple[Formula, ...] = ()
+        self._state, self._roots = state, _roots(state)
+        self.places = Places(self._roots, state.hook and state.hook.handle, state.model)
+
+    def change(self) -> str:
+        """Names something that has changed, if the tapes no longer stand for the user's code."""
+        roots = _roots(self._state)
+        same = len(roots) == len(self._roots) and all(map(operator.is_, roots, self._roots))
+        return self.places.change() if same else "the hook"
+
+    def record(self, factor: float, loss_change: Callable[[], str]) -> Attempt:
+        """Adds the branch that the next step takes. Raises Unsupported."""
+        try:
+            for _ in range(_MOST_RELEARNINGS):
+                try:
+                    found = attempt(self._state, self.places, self.trained, factor, loss_change)
+                except Relearn:
+                    self.tapes, self.formulas = [], ()
+                    continue
+                self.tapes.append(_shared(found.tape))
+                self.formulas += (_shared(found.formula),)
+                self.rebinds |= found.rebinds
+                return found
+            raise Unrecordable("it keeps changing other numbers", "")
+        except Unrecordable as unrecordable:
+            raise unrecordable.refusal from None
+
+    def forget_latest(self) -> None:
+        self.tapes, self.formulas = self.tapes[:-1], self.formulas[:-1]
+
+    def table(self, lr_factors: np.ndarray) -> Table:
+        """From the run's next step on, as far as the recorded branches go."""
+        cells = [number for _, number in self.places.read()]
+        factors = np.asarray(lr_factors, np.float64).tobytes()
+        return _table(self.formulas, self._state.step, factors, *cells)
+
+    def advance(self, lr_factors: np.ndarray, losses: np.ndarray) -> None:
+        """Brings the user's numbers up to date, after an engine has taken steps with these losses."""
+        numbers = self.table(lr_factors[: np.isfinite(losses).sum()]).cells
+        self.places.write(zip(self.places.cells, numbers, strict=True))
+
+
+def _roots(state: RunState) -> list[Any]:
+    hook = [] if state.hook is None else [state.hook.function, *state.hook.keywords.values()]
+    hooks = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+    return [state.model, state.clip, *state.own_optimizers, *hook, *hooks]
+
+
+@functools.lru_cache(maxsize=64)
+def _shared(recording: Any) -> Any:
+    """The first that was equal to it, so that runs compare theirs by identity."""
+    return recording
+
+
+@functools.lru_cache(maxsize=_TABLES_KEPT, typed=True)
+def _table(formulas: tuple[Formula, ...], first: int, lr_factors: bytes, *numbers: Any) -> Table:
+    """The numbers do not depend on the seed, so a config's runs share the work."""
+    width = max([1, *(len(formula.columns) for formula in formulas)])
+    cells, choices, rows = [0, 0.0, *numbers], [], []
+    for step, factor in enumerate(np.frombuffer(lr_factors)[: _TABLE_ENTRIES // width].tolist(), first):
+        cells[:CLOCKS] = step, factor
+        for choice, formula in enumerate(formulas):
+            if (row := formula.apply(cells)) is not None:
+                choices.append(choice)
+                rows.append(row + [0.0] * (width - len(row)))
+                break
+        else:
+            break
+    return Table(np.array(choices, np.int64), np.array(rows, np.float64).reshape(-1, width), cells[CLOCKS:])

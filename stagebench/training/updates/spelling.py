@@ -1,0 +1,118 @@
+"""Rewrites PyTorch's many spellings into calls that change no argument and take any number as a tensor."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from stagebench.training.updates.numbers import Number
+from stagebench.training.updates.tape import Unrecordable
+
+_FOREACH: dict[str, Callable[..., Any]] = {
+    "norm": torch.linalg.vector_norm,
+    "maximum": torch.clamp_min,
+    "minimum": torch.clamp_max,
+    "maximum_": Tensor.clamp_min_,
+    "minimum_": Tensor.clamp_max_,
+}
+_AUGMENTED = {"__iand__": "bitwise_and_", "__ior__": "bitwise_or_", "__ixor__": "bitwise_xor_"}
+_SCALED = {"add": 2, "sub": 2, "addcmul": 3, "addcdiv": 3}  # and how many operands they have
+# They change a tensor's shape or its part in autograd, or an argument other than the first.
+_UNTAPED = frozenset(
+    "t_ transpose_ squeeze_ unsqueeze_ resize_ resize_as_ as_strided_ swapaxes_ swapdims_ detach_ "  # noqa: SIM905
+    "requires_grad_ backward grad batch_norm instance_norm embedding embedding_bag".split()
+)
+
+
+class Speller(Protocol):
+    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Of any spelling."""
+
+    def apply(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Of a spelling that goes on the tape as it is."""
+
+    def write(self, target: Tensor, source: Any) -> Tensor: ...
+
+
+def spell(taper: Speller, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = _AUGMENTED.get(function.__name__, function.__name__)
+    in_place = name.endswith("_") and not name.endswith("__")
+    if name.startswith("_foreach_"):
+        return _for_each(taper, name.removeprefix("_foreach_"), args, kwargs)
+    if name in _UNTAPED or kwargs.get("inplace") or (name[0] == "_" and name[1] != "_"):
+        raise Unrecordable(f"it calls `{name}`")
+    if (out := kwargs.pop("out", None)) is not None:
+        result = taper.call(function, *args, **kwargs)
+        if not isinstance(out, Tensor) or out.shape != result.shape:
+            raise Unrecordable(f"`{name}` resizes its `out`")
+        return taper.write(out, result)
+    if name == "__setitem__":
+        return _assign(taper, *args)
+    if name in ("copy_", "fill_", "zero_"):
+        return taper.write(args[0], (*args, *kwargs.values(), 0)[1])
+    if in_place:
+        if not hasattr(Tensor, name[:-1]) or not args:
+            raise Unrecordable(f"it calls `{name}`")
+        return taper.write(args[0], taper.call(getattr(Tensor, name[:-1]), *args, **kwargs))
+    if name in _SCALED and args and isinstance(args[0], Tensor):
+        return _unscaled(taper, name, args, kwargs)
+    if name == "__rpow__":
+        return taper.apply(torch.pow, *args[::-1])
+    if name in ("clamp", "clip") and args:
+        x, bounds = args[0], dict(zip(("min", "max"), args[1:], strict=False)) | kwargs
+        for side, bounded in (("min", torch.clamp_min), ("max", torch.clamp_max)):
+            x = x if bounds.get(side) is None else taper.apply(bounded, x, bounds[side])
+        return x
+    if name in ("full", "full_like", "new_full") and type(args[-1]) is Number:
+        return taper.write(taper.apply(function, *args[:-1], type(args[-1].value)(0), **kwargs), args[-1])
+    return taper.apply(function, *args, **kwargs)
+
+
+def _for_each(taper: Speller, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    function = _FOREACH.get(name) or getattr(Tensor, name, None)
+    if function is None or not isinstance(args[0], list | tuple):
+        raise Unrecordable(f"it calls `_foreach_{name}`")
+    if name.startswith("addc") and (len(args) == 4 or "scalars" in kwargs):
+        args, kwargs = args[:3], {"value": (*args, *kwargs.values())[3]}
+
+    def part(item: Any, index: int) -> Any:
+        listed = isinstance(item, list | tuple) or (isinstance(item, Tensor) and item.ndim)
+        return item[index] if listed else item
+
+    return [
+        taper.call(
+            function, *[part(each, index) for each in args], **{k: part(v, index) for k, v in kwargs.items()}
+        )
+        for index in range(len(args[0]))
+    ]
+
+
+def _assign(taper: Speller, target: Tensor, index: Any, contents: Any) -> None:
+    if isinstance(index, Tensor) and index.dtype is torch.bool and index.shape == target.shape:
+        if isinstance(contents, Tensor) and contents.ndim:
+            raise Unrecordable("it assigns through a mask")
+        taper.write(target, taper.apply(torch.where, index, contents, target))
+    elif (part := taper.apply(Tensor.__getitem__, target, index))._is_view():
+        taper.write(part, contents)
+    else:
+        raise Unrecordable("it assigns through an index")
+
+
+def _unscaled(taper: Speller, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if len(args) > _SCALED[name]:  # the old order, with the scale first
+        args, kwargs = (args[0], *args[2:]), {"alpha" if _SCALED[name] == 2 else "value": args[1]}
+    x, scale = args[0], kwargs.get("alpha", kwargs.get("value"))
+    if scale is None or len(args) < _SCALED[name] or (x.itemsize < 4 and type(scale) is not Number):
+        return taper.apply(getattr(Tensor, name), *args, **kwargs)
+    term = args[1]
+    if isinstance(term, Tensor):
+        wide = torch.promote_types(x.dtype, term.dtype)
+        term = taper.apply(
+            Tensor.mul, term if term.dtype == wide else taper.apply(Tensor.to, term, wide), scale
+        )
+    else:
+        term = taper.apply(Tensor.mul, scale, term) if isinstance(scale, Tensor) else term * scale
+    if len(args) == 3:
+        term = taper.apply(Tensor.mul if name == "addcmul" else Tensor.div, term, args[2])
+    return taper.apply(Tensor.sub if name == "sub" else Tensor.add, x, term)
