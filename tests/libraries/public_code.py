@@ -101,9 +101,9 @@ MODELS = {
         classify,
         "native",
     ),
-    "gcn": Case(lambda: geometric.GCN(5, 8, 2, 3), _GRAPH, classify_nodes, "eager"),
-    "cached gcn": Case(cached_gcn, _GRAPH, classify_nodes, "eager"),
-    "gat": Case(lambda: geometric.GAT(5, 8, 2, 3), _GRAPH, classify_nodes, "eager"),
+    "gcn": Case(lambda: geometric.GCN(5, 8, 2, 3), _GRAPH, classify_nodes, "native"),
+    "cached gcn": Case(cached_gcn, _GRAPH, classify_nodes, "native"),
+    "gat": Case(lambda: geometric.GAT(5, 8, 2, 3), _GRAPH, classify_nodes, "native"),
     "geometric linear": Case(lambda: geometric.Linear(5, 3), (NODES, LABELS), classify, "native"),
     "decoder": Case(decoder, (TOKENS,), next_token, "native"),
     "rotary decoder": Case(

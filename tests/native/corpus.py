@@ -292,7 +292,8 @@ CORPUS = {
         SEQUENCES,
         mse,
     ),
-    "sorting": Case(mlp, REGRESSION, lambda m, x, y: (m(x) - y).abs().sort(0).values[:3].mean(), "vmap"),
+    "sorting": Case(mlp, REGRESSION, lambda m, x, y: (m(x) - y).abs().sort(0).values[:3].mean()),
+    "Fourier transform": Case(mlp, REGRESSION, lambda m, x, y: torch.fft.fft(m(x) - y).abs().mean(), "vmap"),
     "rows picked by the data": Case(
         mlp, REGRESSION, lambda m, x, y: (m(x) - y)[x[:, 0] > -1].abs().mean(), "eager"
     ),

@@ -120,8 +120,9 @@ def test_collocation_points_may_be_drawn():
     assert run.engine == "native" and run.losses[-1] < 0.02 * run.losses[0]
 
 
-# PyTorch itself has no second derivative for hardsigmoid.
+# PyTorch itself has no second derivative for hardsigmoid, for bags, or for a product of several zeros.
 ONCE_ONLY = [name for name in TABLE if "attention" in name and "learned" not in name] + ["hardsigmoid"]
+ONCE_ONLY += [name for name in TABLE if name.startswith(("embedding_bag", "scatter_reduce prod"))]
 
 
 @pytest.mark.parametrize("name", [name for name in TABLE if name not in ONCE_ONLY])
@@ -186,7 +187,7 @@ def test_a_first_gradient_may_pass_a_recurrent_layer():
 
 def test_what_native_lacks_is_not_stacked_wrongly():
     def make_model():
-        return Net(lambda net, x: net.layer(x.sort(1).values).tanh(), layer=nn.Linear(4, 2))
+        return Net(lambda net, x: net.layer(torch.fft.fft(x).real).tanh(), layer=nn.Linear(4, 2))
 
     for run in short(make_model, loss=penalty, seeds=range(8)):
         assert_losses(run.losses, loop(make_model, loss=penalty, seed=run.seed)[1])

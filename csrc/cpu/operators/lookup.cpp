@@ -1,4 +1,4 @@
-// picked[o, j] = table[o, index[o, j]], which serves embeddings, class labels and permutations alike.
+// Reads and writes rows of a table by their numbers. A number out of range is a fault, and stands for row 0.
 #include "cpu/simd/tensor.h"
 
 namespace stagebench::STAGEBENCH_ISA {
@@ -13,53 +13,143 @@ void gather_rows(float* to, const float* from, int64_t width, const int64_t* row
 
 namespace {
 
-STAGEBENCH_INLINE int64_t checked(const float* place, int64_t limit, const Frame& frame) {
-  const int64_t index = read<int64_t>(place);
-  if (index >= 0 && index < limit) return index;
-  *frame.fault = Fault::kIndexOutOfRange;
-  return 0;
+// One matrix of a tensor. As a local copy, it stays in registers while the loop writes to memory.
+struct Rows {
+  float* data;
+  int64_t count, stride;
+
+  Rows(const Tensor& tensor, int64_t outer)
+      : data(tensor.at(outer)), count(tensor.shape[1]), stride(tensor.stride[1]) {}
+
+  STAGEBENCH_INLINE float* operator[](int64_t row) const { return data + row * stride; }
+
+  STAGEBENCH_INLINE float* named_by(const float* place, const Frame& frame) const {
+    const int64_t row = read<int64_t>(place);
+    if (__builtin_expect(row >= 0 && row < count, true)) return (*this)[row];
+    *frame.fault = Fault::kIndexOutOfRange;
+    return data;
+  }
+
+  void clear(int64_t width) const {
+    if (stride == width) return fill(data, count * width, 0.0f);
+    for (int64_t row = 0; row < count; ++row) fill((*this)[row], width, 0.0f);
+  }
+};
+
+// Calls body(table[o, index[o, j]], listed[o, j]) in the order of the index.
+template <class Body>
+STAGEBENCH_INLINE void for_each_entry(const Tensor& table, const Tensor& index, const Tensor& listed,
+                                      const Frame& frame, Body body) {
+  for (int64_t o = 0; o < index.shape[0]; ++o) {
+    const Rows rows(table, o), numbers(index, o), entries(listed, o);
+    for (int64_t j = 0; j < numbers.count; ++j) body(rows.named_by(numbers[j], frame), entries[j]);
+  }
 }
 
-void forward(const Instruction& instruction, const Frame& frame) {
+// picked[o, j] = table[o, index[o, j]], which serves embeddings, class labels and permutations alike.
+void lookup(const Instruction& instruction, const Frame& frame) {
   const auto [table, index, picked] = tensors<3>(instruction, frame).each;
   const int64_t width = table.shape[2] * (1 + instruction.operands[0].integer);
-  for (int64_t o = 0; o < index.shape[0]; ++o) {
-    for (int64_t j = 0; j < index.shape[1]; ++j) {
-      const float* row = table.at(o, checked(index.at(o, j), table.shape[1], frame));
-      if (width == 1) {
-        *picked.at(o, j) = *row;
-      } else {
-        copy(picked.at(o, j), row, width);
-      }
+  if (width == 1) {
+    for_each_entry(table, index, picked, frame, [](const float* row, float* entry) { *entry = *row; });
+  } else {
+    for_each_entry(table, index, picked, frame,
+                   [=](const float* row, float* entry) { copy(entry, row, width); });
+  }
+}
+
+// sums[o, index[o, j]] += terms[o, j], from zero.
+void lookup_backward(const Instruction& instruction, const Frame& frame) {
+  const auto [terms, index, sums] = tensors<3>(instruction, frame).each;
+  const int64_t width = sums.shape[2];
+  for (int64_t o = 0; o < index.shape[0] && !sums.accumulate; ++o) Rows(sums, o).clear(width);
+  if (width == 1) {
+    for_each_entry(sums, index, terms, frame, [](float* row, const float* term) { *row += *term; });
+  } else {
+    for_each_entry(sums, index, terms, frame,
+                   [=](float* row, const float* term) { add_to(row, term, width); });
+  }
+}
+
+// sums[o, targets[o, j]] += weights[o, j] table[o, sources[o, j]], from zero. Absent weights are 1.
+void sparse_product(const Instruction& instruction, const Frame& frame) {
+  const auto [table, sources, weights, targets, sums] = tensors<5>(instruction, frame).each;
+  const int64_t width = sums.shape[2], weight_stride = weights ? weights.stride[1] : 0;
+  constexpr float kOne = 1;
+  for (int64_t o = 0; o < sums.shape[0]; ++o) {
+    const Rows from(table, o), to(sums, o), source(sources, o), target(targets, o);
+    const float* weight = weights ? weights.at(o) : &kOne;
+    to.clear(width);
+    for (int64_t j = 0; j < source.count; ++j, weight += weight_stride) {
+      const float* row = from.named_by(source[j], frame);
+      float* sum = to.named_by(target[j], frame);
+      const Vec scale = splat(*weight);
+      for_each_vector(
+          width, [&](int64_t i, int lanes) { store(sum + i, load(sum + i) + scale * load(row + i), lanes); });
     }
   }
 }
 
-void backward(const Instruction& instruction, const Frame& frame) {
-  const auto [dpicked, index, dtable] = tensors<3>(instruction, frame).each;
-  const int64_t entries = dtable.shape[1], width = dtable.shape[2];
-  for (int64_t o = 0; o < index.shape[0]; ++o) {
-    if (!dtable.accumulate) fill(dtable.at(o), entries * width, 0.0f);
-    for (int64_t j = 0; j < index.shape[1]; ++j) {
-      float* row = dtable.at(o, checked(index.at(o, j), entries, frame));
-      if (width == 1) {
-        *row += *dpicked.at(o, j);
-      } else {
-        add_to(row, dpicked.at(o, j), width);
+enum Combination { kReplace, kAdd, kMultiply, kLargest, kSmallest, kCombinations };
+
+// For a vector or an integer. A NaN on either side stays.
+template <Combination How, class T>
+STAGEBENCH_INLINE T combined(T old, T fresh) {
+  if constexpr (How == kReplace) return fresh;
+  if constexpr (How == kAdd) return old + fresh;
+  if constexpr (How == kMultiply) return old * fresh;
+  if constexpr (How == kLargest) return ((fresh > old) | (fresh != fresh)) ? fresh : old;
+  if constexpr (How == kSmallest) return ((fresh < old) | (fresh != fresh)) ? fresh : old;
+}
+
+template <Combination How, class Integer>
+void combine(const Instruction& instruction, const Frame& frame) {
+  const auto [base, index, entries, result] = tensors<4>(instruction, frame).each;
+  const int64_t width = result.shape[2];
+  if (instruction.operands[0].integer) {
+    for_each_entry(result, index, entries, frame, [=](float* row, const float* entry) {
+      for (int64_t i = 0; i < 2 * width; i += 2) {
+        write(row + i, combined<How>(read<Integer>(row + i), read<Integer>(entry + i)));
       }
-    }
+    });
+  } else {
+    for_each_entry(result, index, entries, frame, [=](float* row, const float* entry) {
+      for_each_vector(width, [&](int64_t i, int lanes) {
+        store(row + i, combined<How>(load(row + i), load(entry + i)), lanes);
+      });
+    });
   }
 }
 
-int64_t prepare_backward(const Instruction& instruction) {
-  const Operand& dtable = instruction.operands[2];
-  return dtable.shape[1] == 1 || dtable.stride[1] == dtable.shape[2] ? 0 : kInvalid;
+// The base, with entries[o, j] combined into its row index[o, j], in order. ints: the Combination.
+void scatter(const Instruction& instruction, const Frame& frame) {
+  const auto [base, index, entries, result] = tensors<4>(instruction, frame).each;
+  const int64_t width = result.shape[2] * (1 + instruction.operands[0].integer);
+  for (int64_t o = 0; o < result.shape[0]; ++o) {
+    const Rows from(base, o), to(result, o);
+    const int64_t together = from.stride == width && to.stride == width ? to.count : 1;
+    for (int64_t row = 0; row < to.count; row += together) copy(to[row], from[row], together * width);
+  }
+  // Sums and products wrap around, which is defined only without a sign.
+  constexpr decltype(&scatter) kKernels[] = {combine<kReplace, int64_t>, combine<kAdd, uint64_t>,
+                                             combine<kMultiply, uint64_t>, combine<kLargest, int64_t>,
+                                             combine<kSmallest, int64_t>};
+  kKernels[instruction.ints[0]](instruction, frame);
+}
+
+int64_t prepare_scatter(const Instruction& instruction) {
+  const bool known = instruction.ints[0] >= 0 && instruction.ints[0] < kCombinations;
+  const bool alike = instruction.operands[0].integer == instruction.operands[2].integer;
+  return known && alike ? same_types(instruction) : kInvalid;
 }
 
 }  // namespace
 
-extern const Operator kLookup{"lookup", "onC~,oj#->ojC~", "oj", 0, 0, same_types, forward};
+extern const Operator kLookup{"lookup", "onC~,oj#->ojC~", "oj", 0, 0, same_types, lookup};
 extern const Operator kLookupBackward{"lookup_backward", "ojC,oj#->onC", "oj", 0, 0,
-                                      prepare_backward,  backward};
+                                      no_scratch,        lookup_backward};
+extern const Operator kScatter{"scatter", "onC~,oj#,ojC~->onC~", "o", 1, 0, prepare_scatter, scatter};
+extern const Operator kSparseProduct{"sparse_product", "onC,oj#,oj?,oj#->omC", "o", 0, 0,
+                                     no_scratch,       sparse_product};
 
 }  // namespace stagebench::STAGEBENCH_ISA

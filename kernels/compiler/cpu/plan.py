@@ -10,6 +10,7 @@ from ..ir.strides import View
 from ..ops import OPS
 from ..passes.differentiate import differentiate
 from ..passes.layout import choose_layouts
+from ..passes.messages import fuse_messages
 from ..passes.prune import prune
 from ..passes.schedule import Schedule, best_schedule, in_slices
 from ..passes.slice import Access, Scheduled
@@ -90,7 +91,7 @@ def build_plan(recorded: Graph, slices: int | None = None) -> Plan:
 
 def plan_of(source: Graph, slices: int | None = None) -> Plan:
     """The same, for a graph that needs no more gradients."""
-    graph = prune(choose_layouts(source))
+    graph = prune(choose_layouts(fuse_messages(source)))
     schedule = in_slices(graph, slices) if slices else best_schedule(graph)
     graph = schedule.graph
     residents = [n for n, each in enumerate(graph.residents) if each.view.buffer in schedule.arena.offsets]

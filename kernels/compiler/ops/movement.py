@@ -7,26 +7,31 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..ir.strides import Shape, View, dense_strides, through
+from ..ir.strides import Shape, View, dense_strides, inverse, through
 from .table import Result, define
 from .value import Builder, Call, Operand, Value, result_type
 
 Place = tuple[int, Shape, Shape]  # the offset, shape and strides of a view
 
 
-def _lookup(table: Value, index: Value) -> Value:
+def lookup(table: Value, index: Value) -> Value:
     """result[o, j] = table[o, index[o, j]]"""
     return table.builder.emit("lookup", table, index)[0]
 
 
-def _lookup_gradient(call: Call, g: Value) -> list[Value]:
-    table, index = call.inputs
-    return g.builder.emit("lookup_backward", g, index, table=table.shape)
+def sum_by_index(terms: Value, index: Value, length: int) -> Value:
+    """result[o, index[o, j]] += terms[o, j], from zero. Of floats."""
+    shape = terms.shape[0], length, terms.shape[2]
+    return terms.builder.emit("lookup_backward", terms, index, table=shape)[0]
 
 
-define("lookup", lambda table, index: [Result((*index.shape, table.shape[2]), table.dtype)], _lookup_gradient)
 define(
-    "lookup_backward", lambda g, index, table: [Result(table)], lambda call, g: [_lookup(g, call.inputs[1])]
+    "lookup",
+    lambda table, index: [Result((*index.shape, table.shape[2]), table.dtype)],
+    lambda call, g: [sum_by_index(g, call.inputs[1], call.inputs[0].shape[1])],
+)
+define(
+    "lookup_backward", lambda g, index, table: [Result(table)], lambda call, g: [lookup(g, call.inputs[1])]
 )
 define("transpose")
 
@@ -36,19 +41,42 @@ def take(x: Value, axis: int, index: Value) -> Value:
     axis %= x.rank
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     table = x.reshape(prod(before), x.shape[axis], prod(after))
-    picked = _lookup(table, index.to(torch.int64).reshape(1, index.size).expand((prod(before), index.size)))
+    picked = lookup(table, index.to(torch.int64).reshape(1, index.size).expand((prod(before), index.size)))
     return picked.reshape(*before, *index.shape, *after)
+
+
+class Lines:
+    """Tensors as [outer, axis, inner], for an index like gather's that is expanded over the inner axes."""
+
+    def __init__(self, index: Value, axis: int) -> None:
+        self.axis = axis = axis % index.rank
+        expanded = index.view.repeated_axes
+        inner = [a for a in range(axis + 1, index.rank) if index.shape[a] == 1 or a in expanded]
+        outer = [a for a in range(index.rank) if a != axis and a not in inner]
+        self._order, self._shape = (*outer, axis, *inner), index.shape
+        self._outer, self._inner = [index.shape[a] for a in outer], [index.shape[a] for a in inner]
+        for each in inner:
+            index = index.narrow(each, 0, 1)
+        self.index = index.to(torch.int64).permute(self._order).reshape(prod(self._outer), index.shape[axis])
+
+    def reached(self, x: Value) -> Value:
+        """The part of x that the index spans on the other axes."""
+        for axis, length in enumerate(self._shape):
+            x = x if axis == self.axis else x.narrow(axis, 0, length)
+        return x
+
+    def fold(self, x: Value) -> Value:
+        shape = prod(self._outer), x.shape[self.axis], prod(self._inner)
+        return self.reached(x).permute(self._order).reshape(*shape)
+
+    def unfold(self, x: Value) -> Value:
+        return x.reshape(*self._outer, x.shape[1], *self._inner).permute(inverse(self._order))
 
 
 def gather(x: Value, axis: int, index: Value) -> Value:
     """As torch.gather."""
-    for other in range(x.rank):
-        if other != axis % x.rank:
-            x = x.narrow(other, 0, index.shape[other])
-    table, positions = x.move(axis, -1), index.to(torch.int64).move(axis, -1)
-    rows = prod(positions.shape[:-1])
-    picked = _lookup(table.reshape(rows, table.shape[-1], 1), positions.reshape(rows, positions.shape[-1]))
-    return picked.reshape(*positions.shape).move(-1, axis)
+    lines = Lines(index, axis)
+    return lines.unfold(lookup(lines.fold(x), lines.index))
 
 
 def assemble(
@@ -73,6 +101,19 @@ def _assemble_gradient(call: Call, g: Value) -> list[Value | None]:
 
 
 define("assemble", lambda *inputs, size, dtype, places: [Result((size,), dtype)], _assemble_gradient)
+
+
+def replaced(whole: Value, part: Value, contents: Value) -> Value:
+    """A contiguous value, with other contents in a view of it. Its own gradient is zero there, not None."""
+    place = part.view.offset - whole.view.offset, part.shape, part.view.strides
+    flat = assemble(whole.builder, whole.size, whole.dtype, whole.reshape(whole.size), [(place, contents)])
+    return flat.reshape(*whole.shape)
+
+
+def updated(whole: Value, part: Value, contents: Value) -> Value:
+    """As `replaced`, for contents that were worked out from the part."""
+    covers = part.size == whole.size > 0 and part.is_contiguous
+    return contents.reshape(*whole.shape) if covers else replaced(whole, part, contents)
 
 
 def concatenate(parts: Sequence[Value], axis: int) -> Value:

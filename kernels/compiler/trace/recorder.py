@@ -16,6 +16,7 @@ from ..passes.differentiate import append_gradients
 from . import calls
 from .lowering import RULES, Rule, Updated
 from .lowering.arithmetic import cast
+from .lowering.sparse_products import SPARSE_RULES
 from .stand_ins import StandIns, address, require_ordinary
 
 
@@ -61,6 +62,8 @@ class Recorder(TorchFunctionMode):
             return args[0] if func == Tensor.requires_grad_ else None
         if func is torch.autograd.grad:
             return self._gradients(*args, **kwargs)
+        if func in (Tensor.__getitem__, Tensor.__setitem__) and len(tensors) > 1:
+            args = (args[0], self._with_numbers(args[1]), *args[2:])
         rule = RULES.get(func)
         in_place = bool(kwargs.get("inplace")) or calls.writes_first_argument(func)
         target = kwargs.get("out") if not in_place else args[0]
@@ -70,6 +73,11 @@ class Recorder(TorchFunctionMode):
 
         self._require_ordinary_autograd()
         self.builder.tracking = torch.is_grad_enabled()
+        if sparse := [tensor for tensor in tensors if tensor.layout != torch.strided]:
+            if func not in SPARSE_RULES or any(map(self.stand_ins.varies, sparse)):
+                raise NotImplementedError("a sparse tensor")
+            self.builder.consulted += sparse
+            return self._lower(func, SPARSE_RULES[func], args, kwargs, in_place=False)
         if func in calls.VIEWS or (func == Tensor.__getitem__ and calls.is_plain_index(args[1])):
             return self._view(func, args, kwargs)
         if func == Tensor.__setitem__ and calls.is_plain_index(args[1]):
@@ -78,6 +86,18 @@ class Recorder(TorchFunctionMode):
             reads = func in calls.READS_VALUES
             raise NotImplementedError("Python reads a value that varies" if reads else "no native operator")
         return self._lower(func, rule, args, kwargs, in_place)
+
+    def _with_numbers(self, index: Any) -> Any:
+        """A constant integer without axes selects a view, as a Python number does."""
+        if isinstance(index, tuple):
+            return tuple(map(self._with_numbers, index))
+        if isinstance(index, slice):
+            return slice(*self._with_numbers((index.start, index.stop, index.step)))
+        is_number = isinstance(index, Tensor) and not index.ndim and index.dtype in (torch.int64, torch.int32)
+        if not is_number or self.stand_ins.varies(index):
+            return index
+        self.remember_source(index)
+        return int(index)
 
     def _gradients(self, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> Any:
         """torch.autograd.grad, which has made tuples of the first two."""
@@ -180,7 +200,7 @@ class Recorder(TorchFunctionMode):
         return None if func == Tensor.__setitem__ else args[0]
 
     def _lift(self, func: Callable[..., Any], item: Any) -> Any:
-        if isinstance(item, Tensor):
+        if isinstance(item, Tensor) and item.layout == torch.strided:
             value = self.stand_ins.value_of(item)
             if item.dtype != FLOAT and (item.is_floating_point() or item.is_complex()):
                 scalar = item.dtype == torch.float64 and item.ndim == 0

@@ -11,6 +11,7 @@ from ...errors import Unsupported
 from ..ir.graph import FLOAT, Graph, Resident
 from ..ops.value import Builder
 from .recorder import Recorder
+from .sparse_tensors import dense_parts
 from .stand_ins import StandIns, address
 
 
@@ -35,9 +36,11 @@ class Recording:
 
 def changed(sources: Sequence[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
     def same(now: Tensor, then: Tensor) -> bool:
+        if torch.equal(now, then):
+            return True
         return now.shape == then.shape and bool(((now == then) | (now != now) & (then != then)).all())
 
-    return [(now, then) for now, then in sources if not (torch.equal(now, then) or same(now, then))]
+    return [(now, then) for now, then in sources if not all(map(same, dense_parts(now), dense_parts(then)))]
 
 
 def record(step: Step, batch_size: int) -> Recording:

@@ -12,11 +12,15 @@ from ..ir.graph import FLOAT
 from ..ir.strides import View
 from ..ops.movement import Mosaic
 from ..ops.value import Builder, Value
+from .sparse_tensors import dense_parts
 from .storage import Storage
 
 
 def address(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    try:
+        return tensor.untyped_storage()._cdata
+    except NotImplementedError:  # a sparse tensor is known by its values
+        return dense_parts(tensor)[-1].untyped_storage()._cdata
 
 
 def require_plain(tensor: Tensor) -> None:
@@ -102,12 +106,16 @@ class StandIns:
         key = id(tensor), tensor._version
         if key not in self._constants:
             require_plain(tensor)
+            once = tensor  # what is expanded stays so
+            if 0 in tensor.stride():
+                once = tensor.detach()[tuple([slice(None if stride else 1) for stride in tensor.stride()])]
             # The step may still change one of its own; others are read afresh whenever the plan runs.
             value = self.builder.constant(
-                tensor.detach().clone() if address(tensor) in self.made_here else tensor
+                once.detach().clone() if address(tensor) in self.made_here else once
             )
-            value.origin = tensor  # keeps its id from being reused
             value.tracked = tensor.requires_grad
+            value = value.expand(tuple(tensor.shape))
+            value.origin = tensor  # keeps its id from being reused
             self._constants[key] = value
         return self._constants[key]
 

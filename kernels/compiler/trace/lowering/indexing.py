@@ -1,5 +1,7 @@
-"""Indexing by tensors, embeddings and one-hot codes."""
+"""Reading and assigning through tensors as indices, and one-hot codes."""
 
+from collections.abc import Sequence
+from functools import cache
 from math import prod
 from typing import Any
 
@@ -8,113 +10,229 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...ops.movement import gather, take
-from ...ops.value import Operand, Value
-from .arithmetic import masked_fill
+from ...ir.graph import FLOAT
+from ...ir.strides import Shape, broadcast_shape, inverse
+from ...ops.movement import concatenate, gather, lookup, take, updated
+from ...ops.reductions import cumsum
+from ...ops.value import Builder, Operand, Value
+from .arithmetic import cast, truth
+from .scatters import as_entries, as_vector, reduced_into
 from .table import lowers, require
 
-lowers("gather")(lambda x, dim, index: gather(x, dim, index))
-lowers("index_select")(lambda x, dim, index: take(x, dim, index.reshape(-1)))
+_FLAGS = torch.bool, torch.uint8
+Indices = dict[int, Value]  # by the first axis that each applies to; a mask spans as many as it has
 
 
-@lowers(F.embedding)
-def embedding(
-    index: Value,
-    weight: Value,
-    padding_idx: int | None = None,
-    max_norm: float | None = None,
-    norm_type: float = 2.0,
-    scale_grad_by_freq: bool = False,
-    sparse: bool = False,
-) -> Value:
-    require(
-        max_norm is None and not scale_grad_by_freq and not sparse, "max_norm, sparse or scale_grad_by_freq"
-    )
-    rows = take(weight, 0, index)
-    if padding_idx is None:
-        return rows
-    padding = index.apply("eq", padding_idx % weight.shape[0]).unsqueeze(-1)
-    return padding.where(rows.detach(), rows)
+@lowers("gather")
+def gather_along(x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:
+    require(not sparse_grad, "sparse_grad")
+    if not index.size:
+        return x.restrided(index.shape, (0,) * index.rank)
+    return gather(as_vector(x), dim, as_vector(index)).reshape(*index.shape)
 
 
-def _is_class(labels: Value, count: int) -> Value:
-    require(0 < count <= 2**24, "one_hot without num_classes")
-    classes = labels.builder.constant(torch.arange(count, dtype=torch.float32))
+@lowers("index_select")
+def index_select(x: Value, dim: int, index: Value) -> Value:
+    picked = take(as_vector(x), dim, as_vector(index))
+    return picked if x.rank else picked.reshape()
+
+
+@cache
+def _take_along_dim_wraps() -> bool:
+    """Newer versions of PyTorch take any index modulo the length."""
+    try:
+        torch.take_along_dim(torch.zeros(1), torch.tensor([-2]), 0)
+    except (IndexError, RuntimeError):
+        return False
+    return True
+
+
+@lowers("take_along_dim")
+def take_along_dim(x: Value, indices: Value, dim: int | None = None) -> Value:
+    if dim is None:
+        return take(x.reshape(x.size), 0, indices.reshape(indices.size))
+    dim, length = dim % x.rank, x.shape[dim]
+    if _take_along_dim_wraps():
+        indices = indices - indices.apply("floor_divide", length) * length
+    shape = broadcast_shape(x.narrow(dim, 0, 1).shape, indices.shape)
+    return gather(x.expand((*shape[:dim], length, *shape[dim + 1 :])), dim, indices.expand(shape))
+
+
+@lowers(F.one_hot)
+def one_hot(labels: Value, num_classes: int = -1) -> Value:
+    require(0 < num_classes <= 2**24, "one_hot without num_classes")
+    classes = labels.builder.constant(torch.arange(num_classes, dtype=FLOAT))
     checked = take(classes, 0, labels)  # a label out of range is an error, not a row of zeros
-    return checked.unsqueeze(-1).apply("eq", classes)
+    return checked.unsqueeze(-1).apply("eq", classes).to(torch.int64)
 
 
-lowers(F.one_hot)(lambda labels, num_classes=-1: _is_class(labels, num_classes).to(torch.int64))
+def _as_index(builder: Builder, item: Any) -> Any:
+    """Lists, arrays and flags become constants."""
+    if isinstance(item, slice):
+        bounds = item.start, item.stop, item.step
+        require(not any(isinstance(bound, Tensor) for bound in bounds), "a slice whose bounds are tensors")
+    if item is None or item is Ellipsis or isinstance(item, Value | slice) or type(item) is int:
+        return item
+    array = np.array(item)
+    value = builder.constant(tensor := torch.from_numpy(array if array.size else array.astype(np.int64)))
+    value.origin = tensor
+    return value
 
 
-@lowers("scatter")
-def scatter(x: Value, dim: int, index: Value, value: Operand) -> Value:
-    """One number at one place of each row, as for a one-hot code."""
-    require(not isinstance(value, Value) and index.shape == x.narrow(dim, 0, 1).shape, "this kind of scatter")
-    chosen = _is_class(index.select(dim, 0), x.shape[dim]).move(-1, dim)
-    return masked_fill(x, chosen, value)
-
-
-def _positions(item: Any, x: Value) -> Value:
-    if not isinstance(item, Value):
-        item = x.builder.constant(torch.tensor(np.asarray(item)))
-        item.origin = x.builder.tensors[item.view.buffer]
-    if item.dtype not in (torch.bool, torch.uint8):
-        return item.to(torch.int64)
-    mask = item.known()
-    require(
-        mask is not None and mask.ndim == 1, "a mask as an index, whose result's shape depends on the data"
-    )
-    assert mask is not None
-    return x.builder.constant(mask.nonzero()[:, 0])
-
-
-def _apply_slices(x: Value, items: list[Any]) -> tuple[Value, dict[int, Value]]:
-    """The view that the plain items select, and the tensor indices by their axes in it."""
-    explicit = sum(item is not None and item is not Ellipsis for item in items)
+def _apply_slices(x: Value, index: Any) -> tuple[Value, Indices]:
+    """The view that the plain items select, and the others."""
+    if isinstance(index, list):  # PyTorch still takes some of these for tuples
+        require(all(isinstance(each, int) for each in index), "a list of indices in place of a tuple")
+    items = [_as_index(x.builder, item) for item in (index if isinstance(index, tuple) else [index])]
+    spans = [
+        item.rank if isinstance(item, Value) and item.dtype in _FLAGS else int(item not in (None, Ellipsis))
+        for item in items
+    ]
     axis, indices = 0, {}
-    for item in items:
+    for place, item in enumerate(items):
         if item is Ellipsis:
-            axis += x.rank - axis - explicit
-            continue
-        if item is None:
-            x, axis = x.unsqueeze(axis), axis + 1
-            continue
-        explicit -= 1
-        if isinstance(item, slice):
+            axis = x.rank - sum(spans[place:])
+        elif isinstance(item, int):
+            require(-x.shape[axis] <= item < x.shape[axis], "an index out of range")
+            x = x.select(axis, item)
+        elif isinstance(item, slice):
             chosen = range(x.shape[axis])[item]
-            x = x.narrow(axis, chosen.start, len(chosen))
-            strides = x.view.strides
-            x = x.restrided(x.shape, (*strides[:axis], strides[axis] * chosen.step, *strides[axis + 1 :]))
-        elif isinstance(item, int | np.integer):
-            x, axis = x.select(axis, int(item)), axis - 1
+            x, strides = x.narrow(axis, chosen.start, len(chosen)), list(x.view.strides)
+            strides[axis] *= chosen.step
+            x, axis = x.restrided(x.shape, tuple(strides)), axis + 1
         else:
-            indices[axis] = _positions(item, x)
-        axis += 1
+            x = x if spans[place] else x.unsqueeze(axis)
+            if item is not None:
+                indices[axis] = item
+            axis += spans[place] or 1
     return x, indices
+
+
+def _by_axis(indices: Indices) -> dict[int, Value | Tensor]:
+    """Positions on each axis. Those that are the same at every step are tensors."""
+    found: dict[int, Value | Tensor] = {}
+    for axis, item in indices.items():
+        known = item.known()
+        if item.dtype not in _FLAGS:
+            found[axis] = item.to(torch.int64) if known is None else known.long()
+        elif known is None:
+            raise NotImplementedError("a mask as an index, whose result's shape depends on the data")
+        else:
+            found.update(enumerate(torch.atleast_1d(known).nonzero(as_tuple=True), axis))
+    return found
+
+
+def _flat_index(builder: Builder, positions: list[Value | Tensor], lengths: Sequence[int]) -> Value:
+    """One index over all those axes. Each is checked at its own size; only the last sum has the full one."""
+    fixed, terms = [], []
+    for place, (each, length) in enumerate(zip(positions, lengths, strict=True)):
+        stride = prod(lengths[place + 1 :])
+        if isinstance(each, Tensor):
+            require(((each >= -length) & (each < length)).all(), "an index out of range")
+            fixed.append(torch.where(each < 0, each + length, each) * stride)
+        elif len(positions) == 1:
+            terms.append((each < 0).where(each + length, each))
+        else:
+            terms.append(take(builder.constant(torch.arange(length).repeat(2) * stride), 0, each + length))
+    if fixed:
+        terms.append(builder.constant(sum(fixed[1:], fixed[0])))
+    terms.sort(key=lambda term: term.size)
+    return sum(terms[1:], terms[0])
+
+
+class _Selection:
+    """x as [before, indexed, after], and the rows of that which the indices name."""
+
+    def __init__(self, x: Value, indices: Indices) -> None:
+        positions = _by_axis(indices)
+        # An index without axes acts as a number does. The others' axes stay in place if they are adjacent.
+        shaped = [axis for axis, each in positions.items() if each.shape] or [0]
+        kept = [axis for axis in range(x.rank) if axis not in positions]
+        apart = any(shaped[0] < axis < shaped[-1] for axis in kept)
+        split = 0 if apart else sum(axis < shaped[0] for axis in kept)
+        groups = kept[:split], list(positions), kept[split:]
+        before, lengths, after = ([x.shape[axis] for axis in group] for group in groups)
+        flat = _flat_index(x.builder, list(positions.values()), lengths)
+        self.order = (*groups[0], *groups[1], *groups[2])
+        self.shape: Shape = (*before, *flat.shape, *after)
+        self.table = x.permute(self.order).reshape(prod(before), prod(lengths), prod(after))
+        self.index = flat.reshape(1, flat.size).expand((prod(before), flat.size))
+
+
+def _read(x: Value, indices: Indices) -> Value:
+    selection = _Selection(x, indices)
+    return lookup(selection.table, selection.index).reshape(*selection.shape)
+
+
+def _written(x: Value, indices: Indices, values: Operand, accumulate: bool = False) -> Value:
+    entries = as_entries(values, x)
+    while entries.rank and entries.shape[0] == 1:
+        entries = entries.select(0, 0)
+    (axis, mask), *others = indices.items()
+    after = x.rank - axis - max(mask.rank, 1)
+    if mask.dtype in _FLAGS and not others and entries.rank <= after:  # any number of places will do
+        entries = cast(x + entries, x.dtype) if accumulate else entries
+        return truth(mask).reshape(*mask.shape, *[1] * after).where(entries, x).to(x.dtype)
+    selection = _Selection(x, indices)
+    entries = entries.expand(selection.shape).reshape(*selection.index.shape, selection.table.shape[2])
+    table = reduced_into(selection.table, selection.index, entries, "sum" if accumulate else "replace")
+    return table.reshape(*x.permute(selection.order).shape).permute(inverse(selection.order))
 
 
 @lowers(Tensor.__getitem__)
 def get_item(x: Value, index: Any) -> Value:
-    x, indices = _apply_slices(x, list(index) if isinstance(index, tuple) else [index])
-    first, last = min(indices), max(indices)
-    require(last - first + 1 == len(indices), "tensor indices on axes that are not adjacent")
-    flat: Value | None = None
-    for axis, positions in indices.items():
-        length = x.shape[axis]
-        positions = (positions < 0).where(positions + length, positions)
-        if flat is not None:
-            inside = (positions >= 0) * (positions < length)
-            positions = inside.where(flat * length + positions, -1)
-        flat = positions
-    assert flat is not None
-    merged = x.reshape(*x.shape[:first], prod(x.shape[first : last + 1]), *x.shape[last + 1 :])
-    return take(merged, first, flat)
+    return _read(*_apply_slices(x, index))
 
 
 @lowers(Tensor.__setitem__)
-def set_masked(x: Value, mask: Any, value: Operand) -> Value:
+def set_item(x: Value, index: Any, values: Operand) -> Value:
     """Assignment to plain slices reaches `copy_` or `fill_` instead."""
-    require(isinstance(mask, Value) and mask.dtype == torch.bool, "assignment through tensor indices")
-    require(not isinstance(value, Value) or value.size == 1, "assignment of a tensor through a mask")
-    return masked_fill(x, mask.reshape(*mask.shape, *[1] * (x.rank - mask.rank)), value)
+    whole = x.contiguous()
+    part, indices = _apply_slices(whole, index)
+    return updated(whole, part, _written(part, indices, values))
+
+
+@lowers("index_put")
+def index_put(x: Value, indices: Sequence[Value], values: Value, accumulate: bool = False) -> Value:
+    return _written(*_apply_slices(x, tuple(indices)), values, accumulate).reshape(*x.shape)
+
+
+lowers("take")(lambda x, index: _read(x.reshape(x.size), {0: index}))
+
+
+@lowers("put")
+def put(x: Value, index: Value, source: Value, accumulate: bool = False) -> Value:
+    return _written(x.reshape(x.size), {0: index}, source.reshape(*index.shape), accumulate).reshape(*x.shape)
+
+
+@lowers("index_fill")
+def index_fill(x: Value, dim: int, index: Value, value: Operand) -> Value:
+    """Through a mask, since a value's gradient counts each place once."""
+    vector = as_vector(x)
+    named = _written(x.builder.full((vector.shape[dim],), False, torch.bool), {0: index}, True)
+    named = named.reshape(named.size, *[1] * (vector.rank - 1 - dim % vector.rank))
+    return named.where(as_entries(value, x), vector).to(x.dtype).reshape(*x.shape)
+
+
+@lowers("masked_select")
+def masked_select(x: Value, mask: Value) -> Value:
+    known, shape = mask.known(), broadcast_shape(x.shape, mask.shape)
+    if known is None:
+        raise NotImplementedError("the result's shape depends on the data")
+    return take(
+        x.expand(shape).reshape(prod(shape)),
+        0,
+        x.builder.constant(known.expand(shape).ravel().nonzero()[:, 0]),
+    )
+
+
+@lowers("masked_scatter")
+def masked_scatter(x: Value, mask: Value, source: Value) -> Value:
+    known, shape = mask.known(), broadcast_shape(x.shape, mask.shape)
+    if known is None:
+        taken = cumsum(mask.expand(shape).reshape(prod(shape)), 0)
+    else:
+        taken = x.builder.constant(known.expand(shape).ravel().cumsum(0))
+    # A zero stands before the source, for the places before the first.
+    padded = concatenate([x.builder.full((1,), False, x.dtype), source.reshape(source.size)], 0)
+    return mask.where(take(padded, 0, taken).reshape(*shape), x)

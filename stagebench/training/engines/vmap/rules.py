@@ -114,6 +114,12 @@ def _gamma(draws: Draws, input: Tensor) -> Tensor:
     return sample + (input - input.detach()) * torch._standard_gamma_grad(input.detach(), sample)
 
 
+def _select_scatter(draws: Draws, input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
+    """Under PyTorch's own batching rule, the source's gradient is too large by the axis's length."""
+    start = index % input.shape[dim]
+    return input.slice_scatter(src.unsqueeze(dim), dim, start, start + 1)
+
+
 def _body_of(function: Any) -> Callable[..., Any]:
     """A copy that does not hand itself to the active mode, which then sees the calls inside."""
     never = {name: lambda *_: False for name in function.__globals__ if name.startswith("has_torch_function")}
@@ -154,6 +160,8 @@ _RULES: dict[Any, Callable[..., Any]] = {
     torch.randint_like: _like("random_"),
     torch.dropout: lambda draws, input, p, train: draws.dropout(input, p, train),
     torch._standard_gamma: _gamma,
+    torch.select_scatter: _select_scatter,
+    Tensor.select_scatter: _select_scatter,
     F.dropout: _dropout,
     F.dropout1d: functools.partial(_dropout, spatial=1),
     F.dropout2d: functools.partial(_dropout, spatial=2),

@@ -1,0 +1,50 @@
+"""Products with a constant sparse matrix, which reaches these rules as PyTorch's own tensor."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...ir.graph import FLOAT
+from ...ops.movement import take
+from ...ops.value import Value
+from .bags import reduce_bags
+from .table import Rule, require
+
+
+def _times(matrix: Tensor, dense: Value, reduce: str = "sum", transposed: bool = False) -> Value:
+    """Along the first axis of `dense`."""
+    plain = matrix.ndim == 2 and not matrix.dense_dim() and matrix.dtype == FLOAT
+    require(plain and not matrix.requires_grad and isinstance(dense, Value), "a sparse tensor")
+    listed = matrix.to_sparse_coo()  # an entry that is listed twice counts twice
+    sides = listed._indices().flip(0) if transposed else listed._indices()
+    targets, sources, weights = (dense.builder.constant(each.clone()) for each in (*sides, listed._values()))
+    rows = take(dense.reshape(dense.shape[0], -1), 0, sources) * weights.unsqueeze(1)
+    count = matrix.shape[transposed]
+    return reduce_bags(rows, targets, count, reduce.removeprefix("a")).reshape(count, *dense.shape[1:])
+
+
+def _product(a: Any, other: Any, reduce: str = "sum") -> Value:
+    if isinstance(a, Tensor):
+        axis = max(other.rank - 2, 0)
+        return _times(a, other.move(axis, 0), reduce).move(0, axis)
+    return _times(other, a.move(-1, 0), transposed=True).move(0, -1)
+
+
+def _linear(input: Any, weight: Any, bias: Value | None = None) -> Value:
+    product = _product(input, weight.t() if isinstance(weight, Tensor) else weight.transpose())
+    return product + bias if bias else product
+
+
+def _addmm(x: Value, a: Any, b: Any, *, beta: float = 1, alpha: float = 1) -> Value:
+    return _product(a, b) * alpha + (x * beta if beta else 0.0)
+
+
+_CALLS: dict[Callable[..., Value], list[Any]] = {
+    _product: [torch.sparse.mm, torch.mm, Tensor.mm, torch.matmul, Tensor.matmul, torch.mv, Tensor.mv],
+    _linear: [F.linear],
+    _addmm: [torch.sparse.addmm, torch.addmm, Tensor.addmm],
+}
+SPARSE_RULES = {call: Rule(rule, False, False) for rule, calls in _CALLS.items() for call in calls}
