@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from stagebench.options import Options
@@ -9,6 +10,7 @@ from stagebench.profiling.measuring import traced
 from stagebench.runner.batch import Batch
 from stagebench.runner.dry_run import DryRun
 from stagebench.spec import Arm
+from stagebench.training.conditions import Departure
 from stagebench.training.engines.native import execution as native
 from stagebench.training.state import RunState
 from stagebench.training.trainer import Lane
@@ -85,10 +87,12 @@ def _profile(dry: DryRun, arm: Arm, peak: float, with_graphs: bool) -> ArmProfil
 
 
 def _operator_times(lane: Lane) -> list[native.OperatorTime]:
-    if lane.engine != "native":
-        return _pytorch_times(lane.state)
-    assert lane.profile is not None
-    return native.profile(lane.state, steps=int(min(max(_TIMED_FLOPS / max(lane.profile.flops, 1), 8), 200)))
+    if lane.engine == "native":
+        assert lane.profile is not None
+        with suppress(Departure):
+            steps = int(min(max(_TIMED_FLOPS / max(lane.profile.flops, 1), 8), 200))
+            return native.profile(lane.state, steps)
+    return _pytorch_times(lane.state)
 
 
 def _pytorch_times(state: RunState) -> list[native.OperatorTime]:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from stagebench.training.broadcasts import DIFFERENCES, PAIRED_LOSSES, check_pai
 from stagebench.training.flops import Argument, forward_flops
 from stagebench.training.mistakes import check_loss, reported
 from stagebench.training.state import RunState
+from stagebench_kernels.compiler.trace.checks import is_condition
 from stagebench_kernels.errors import Unsupported
 from stagebench_kernels.source import user_line
 
@@ -30,6 +31,8 @@ class StepProfile:
     fewest_classes: int | None  # the smallest table that the step looks indices up in
     ignored_labels: frozenset[int]
     obstacle: Unsupported | None  # why only the eager engine is right
+    # By batch size, what Python's conditions on tensors came to.
+    answers: dict[int, tuple[int, ...]] = field(compare=False)
 
 
 def inspect_forward(
@@ -53,6 +56,7 @@ def inspect_forward(
         fewest_classes=min(watcher.classes, default=None),
         ignored_labels=frozenset(watcher.ignored),
         obstacle=watcher.obstacle,
+        answers={len(batch[0]): tuple(watcher.answers)},
     )
     return loss, profile
 
@@ -65,6 +69,7 @@ class _Watcher(TorchFunctionMode):
         self.classes: set[int] = set()
         self.ignored: set[int] = set()
         self.obstacle: Unsupported | None = None
+        self.answers: list[int] = []
         self._rows = len(batch[0])
         self._device = batch[0].device.type
         self._seed = torch.default_generator.initial_seed()
@@ -85,6 +90,8 @@ class _Watcher(TorchFunctionMode):
         if func is not torch.autograd.grad:  # which can be recorded, unlike reading `.grad`
             self._note_obstacle(name)
         result = func(*args, **kwargs)
+        if is_condition(func, args):
+            self.answers.append(result)
         self._note_lookup(name, argument, result)
         first = result[0] if isinstance(result, tuple) and result else result
         if isinstance(first, Tensor):

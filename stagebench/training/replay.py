@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from stagebench.training.checkpoint import Checkpoint
+from stagebench.training.conditions import Departure
 from stagebench.training.engines.eager import Eager
 from stagebench.training.engines.protocol import Engine
 from stagebench.training.outcome import LR_FACTOR, Outcome, difference, outcome_of
@@ -73,27 +74,32 @@ class Replay:
                 self._audit_start()
             except Mismatch as mismatch:
                 self.audits[self._key()] = _Audited(0, 0, str(mismatch))
+            except Departure:
+                where = definition_line(self.state.loss.function)
+                raise Unsupported(
+                    "Python's path changes between two calls on the same batch", where
+                ) from None
         if (audited := self.audits.get(self._key())) and audited.mismatch:
             raise Unsupported(audited.mismatch, definition_line(self.state.loss.function))
 
     def _audit_start(self) -> None:
         """Also at nudged weights, where neither a gate at zero nor a value taken for a constant can hide."""
         state, order = self.state, self.state.order
-        steps = order.one_of_each_size(state.step)
-        if state.loss.takes_progress:
-            steps += [order.one_of_each_size(int(share * (state.steps - 1)))[0] for share in (0.618, 1)]
+        steps, shares = order.one_of_each_size(state.step), (0.618, 1) if state.loss.takes_progress else ()
+        later = [order.one_of_each_size(int(share * (state.steps - 1)))[0] for share in shares]
         with self._aside() as (plain, start):
             scale = self._compare(plain, start, steps[0], 0)
             if scale is None:
                 return
             _displace(self.parameters, lambda weight: _NUDGE * (weight.square().mean().sqrt() + 0.2))
             nudged = self.checkpoint()
-            for step in steps:
-                with suppress(InputError):  # a nudge may take a weight out of its domain
+            for step in steps + later:
+                with suppress(InputError, Departure):  # a nudge may take a weight out of its domain
                     if self._compare(plain, nudged, step, 0) is not None:
                         continue
                 start.restore()
-                self._compare(plain, start, step, 0)
+                with nullcontext() if step in steps else suppress(Departure):
+                    self._compare(plain, start, step, 0)
                 nudged.restore()
         self.audits[self._key()] = _Audited(state.step, scale)
 
@@ -104,7 +110,7 @@ class Replay:
             self.audit_update(LR_FACTOR, late=True) or self.audit_update(1.0, late=True)
         if audited is None or not self._is_due(audited):
             return
-        with self._aside() as (plain, start):
+        with suppress(Departure), self._aside() as (plain, start):
             steps = state.order.one_of_each_size(state.step - 1)
             if None not in [self._compare(plain, start, step, audited.scale) for step in steps]:
                 audited.step = state.step
@@ -227,21 +233,30 @@ class Replay:
             start.restore()
 
     def _compare(self, plain: Engine, before: Checkpoint, step: int, scale: float) -> float | None:
-        """Returns the gradient's norm, or None if the run is exploding, so that nothing was learned."""
+        """Returns the gradient's norm, or None if the run is exploding, so that nothing was learned.
+
+        Raises Departure if no batch nearby is on the plan's path.
+        """
         state, order, tolerance = self.state, self.state.order, _TOLERANCE[self.state.device.type]
 
-        def outcome(engine: Engine, step: int, shaken: bool = False) -> Outcome:
+        def outcome(engine: Engine, step: int, shaken: bool = False) -> Outcome | None:
             state.step = step
             if shaken:
                 _displace(self.parameters, lambda weight: _SHAKE * weight)
             try:
                 return outcome_of(engine, state, self.whole)
+            except Departure:
+                return None
             finally:
                 before.restore()
 
+        what = ""
         for attempt in range(_ATTEMPTS):
             at = order.another_like(step, attempt)
             expected, found = outcome(plain, at), outcome(self.engine, at)
+            if found is None or expected is None:
+                what = "choice of path" if found else what
+                continue
             if found.exploding and expected.exploding:
                 return None
             what = difference(found, expected, tolerance, scale)
@@ -250,6 +265,8 @@ class Replay:
                 return expected.gradient_norm
             if found.exploding or expected.exploding:  # no rounding explains that
                 break
+        if not what:
+            raise Departure
         batch = " on the short batch" * (len(order.indices(step)) < order.batch_size)
         raise Mismatch(f"the {self.engine.name} engine's {what} differs from PyTorch's{batch}")
 

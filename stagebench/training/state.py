@@ -48,9 +48,9 @@ class BatchOrder:
         return self.epoch(epoch)[position * self.batch_size : (position + 1) * self.batch_size]
 
     def one_of_each_size(self, step: int) -> list[int]:
-        """The first step of this step's epoch, and its last if that has a short batch."""
-        first = step - step % self.steps_per_epoch
-        return [first, first + self.steps_per_epoch - 1] if self.rows % self.batch_size else [first]
+        """The nearest step of this step's epoch with a full batch, and its last if that has a short one."""
+        last = step - step % self.steps_per_epoch + self.steps_per_epoch - 1
+        return [min(step, last - 1), last] if self.rows % self.batch_size else [step]
 
     def another_like(self, step: int, distance: int) -> int:
         """A step nearby whose batch has the same size, and other rows if there are any."""

@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from stagebench.training.admission import FASTEST_FIRST, Admission, Admitted
 from stagebench.training.bad_rows import check_rows
 from stagebench.training.checkpoint import Checkpoint
+from stagebench.training.conditions import Departure, Departures, Following
 from stagebench.training.engines.eager import Eager
 from stagebench.training.explosions import exploded
 from stagebench.training.guard.reach import Foreseen
@@ -21,6 +22,7 @@ from stagebench.training.needs import Learned, declared_needs, is_stock, take_fi
 from stagebench.training.plain_step import PlainStep
 from stagebench.training.process import torch_threads
 from stagebench.training.recipe import Recipe
+from stagebench.training.replay import Unconfirmed
 from stagebench.training.scheduler import Entangled, Scheduler
 from stagebench.training.state import RunState
 from stagebench.training.update_recorder import Attempts, UpdateRecorder
@@ -56,6 +58,7 @@ class Lane:
     readmissions: int = 0
     settlings: int = 0  # in a row
     attempts: Attempts = field(default_factory=Attempts)  # to record its update
+    departures: Departures = field(default_factory=Departures)
     checkpoint: Checkpoint | None = None
     lr_factors: list[np.ndarray] = field(default_factory=list)  # of the steps since the checkpoint
 
@@ -139,6 +142,8 @@ class Trainer:
                 self._plain_steps(lane, remaining[: until - state.step])
                 if state.step == until and not state.diverged:
                     self.admit(lane)
+            elif self._is_off_path(lane):
+                self._follow_path(lane)
             elif lane.admitted.sees_rates(state) and (remaining != 1).any():
                 where = definition_line(state.loss.function)
                 self._refuse(lane, "the step can read the learning rate, which changes by step", where)
@@ -199,6 +204,19 @@ class Trainer:
                 lane, f"{change} changes between most steps", self._hook_line or self._optimizer_line
             )
 
+    def _is_off_path(self, lane: Lane) -> bool:
+        gives_up = lane.departures.frequent and self.admission.engine == "compiled"
+        return lane.engine == "native" and (gives_up or lane.departures.lasting)
+
+    def _follow_path(self, lane: Lane) -> None:
+        departures = lane.departures
+        if departures.frequent and self.admission.engine == "compiled":
+            self._refuse(lane, "Python's path changes from step to step", departures.where)
+        else:
+            departures.switch()
+            lane.admitted = Admitted()
+            self.admit(lane)
+
     def _check(self, lane: Lane, profile: StepProfile) -> None:
         lane.profile = profile
         lane.ledger.largest_activations = max(lane.ledger.largest_activations, profile.activation_bytes)
@@ -241,6 +259,12 @@ class Trainer:
         except Unsupported as refusal:
             self._enter(lane, Admitted(reasons=(*lane.admitted.reasons, f"not {lane.engine}: {refusal}")))
             return
+        except Departure:
+            since, lane.checkpoint = lane.checkpoint, None
+            self._plain_steps(lane, factors[:1])
+            if state.diverged:
+                replay.confirm_divergence(since, np.concatenate([*lane.lr_factors, factors[:1]]))
+            return
         self._commit(lane)
         self._require_undisturbed(lane)
         tapes = state.update.table(factors).choices[: len(losses)].tolist() if state.update else []
@@ -263,6 +287,8 @@ class Trainer:
                 if state.hook is not None:
                     state.hook()
                 if lane.admitted.snapshot is not None and (change := lane.admitted.change(state)):
+                    break
+                if self._is_off_path(lane):
                     break
         if change:
             self._readmit(lane, change)
@@ -289,10 +315,30 @@ class Trainer:
         else:
             self._commit(lane)
             waits = lane.engine != "native" or self.uses_pool(lane)
-            with nullcontext() if waits else self.scheduler.without_waiting():
-                loss = lane.admitted.replay.confirmed_backward(draw)
-            self._require_undisturbed(lane)
+            try:
+                with nullcontext() if waits else self.scheduler.without_waiting():
+                    loss = lane.admitted.replay.confirmed_backward(draw)
+                self._require_undisturbed(lane)
+            except Departure as departure:
+                self._require_undisturbed(lane)
+                loss = self._hand_over(lane, draw, departure)
         self._bill(lane, [1])
+        return loss
+
+    def _hand_over(self, lane: Lane, draw: int, departure: Departure) -> Tensor:
+        """PyTorch takes the pass that the plan could not."""
+        assert lane.profile is not None
+        state = lane.state
+        path = Following(lane.profile.answers[len(state.order.indices(state.step))], stop=False)
+        loss = Eager(lambda: path).backward(state, draw)
+        if loss.isfinite():
+            # With draws of its own, PyTorch would hardly ever take a path that is rare.
+            if departure.drawn and path.left_at is None:
+                raise Unconfirmed("Python branches on a value that depends on random draws")
+            where = path.left_at or definition_line(state.loss.function)
+            lane.departures.note(state.step, where)
+            change = Unsupported("a condition has another answer than when the step was planned", where)
+            self.announce(f"PyTorch takes some steps: {change}")
         return loss
 
     def _require_undisturbed(self, lane: Lane) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from stagebench.training import streams
+from stagebench.training.conditions import Departure, Following
 from stagebench.training.engines.protocol import Examined
 from stagebench.training.guard.code import Seen
 from stagebench.training.guard.outline import outline
@@ -39,8 +40,10 @@ class Trials:
         for index, (seen, profiles) in enumerate(self._known):
             snapshot = Snapshot(state, seen)
             if not snapshot.reach.opaque and (key := outline(state, snapshot)) in profiles:
-                self._known.insert(0, self._known.pop(index))
-                return Examined(snapshot, key, profiles[key])
+                found = Examined(snapshot, key, profiles[key])
+                if _keeps_to(found, state):
+                    self._known.insert(0, self._known.pop(index))
+                    return found
         profile = _try_steps(state, seen := Seen())
         same = next((each for each in self._known if each[0].codes.keys() == seen.codes.keys()), (seen, {}))
         self._known = [same, *(each for each in self._known if each is not same)][:_KINDS_OF_CODE]
@@ -52,23 +55,43 @@ class Trials:
         return Examined(snapshot, key, profile)
 
 
+def _keeps_to(examined: Examined, state: RunState) -> bool:
+    """Whether this run's conditions have the answers of the one that was tried. Changes nothing."""
+    answers = examined.profile.answers
+    if not any(answers.values()) or examined.profile.obstacle:
+        return True
+    try:
+        for step in state.order.one_of_each_size(state.step):
+            with Trial(examined.snapshot, state.device, values=True):
+                _reseed(state)
+                batch = state.batch(step)
+                with Following(answers[len(batch[0])]):
+                    state.compute_loss(batch)
+    except (Departure, Exception):  # a trial of its own reports the error
+        return False
+    return True
+
+
+def _reseed(state: RunState) -> None:
+    for generator in streams.torch_generators(state.device):
+        generator.manual_seed(_TRIAL_SEED)
+
+
 def _try_steps(state: RunState, seen: Seen) -> StepProfile:
     """The full batch's profile, with the obstacle of either size."""
     full, *short = (_try_step(state, step, seen) for step in state.order.one_of_each_size(state.step))
     late = short[0].obstacle if short else None
     if isinstance(late, Unsettled):
         late.on_short_batch = True
-    return replace(full, obstacle=full.obstacle or late)
+    return replace(
+        full, obstacle=full.obstacle or late, answers=full.answers | (short[0].answers if short else {})
+    )
 
 
 def _try_step(state: RunState, step: int, seen: Seen) -> StepProfile:
     parameters = list(state.model.parameters())
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     where = definition_line(state.loss.function)
-
-    def reseed() -> None:
-        for generator in streams.torch_generators(state.device):
-            generator.manual_seed(_TRIAL_SEED)
 
     def backward(loss: Tensor) -> None:
         torch.autograd.grad(loss, trained, allow_unused=True)
@@ -85,7 +108,7 @@ def _try_step(state: RunState, step: int, seen: Seen) -> StepProfile:
                 effect, trial.locate(lambda: backward(state.compute_loss(state.batch(step)))) or where
             )
         trial.undo()
-        reseed()
+        _reseed(state)
         again = state.compute_loss(state.batch(step))
         if not torch.allclose(again, loss, rtol=1e-6 if loss.is_cpu else 1e-4, atol=0, equal_nan=True):
             return Unsupported("the loss differs between two calls on the same batch and seed", where)
@@ -94,7 +117,7 @@ def _try_step(state: RunState, step: int, seen: Seen) -> StepProfile:
     gradients = [parameter.grad for parameter in parameters]
     try:
         with Trial.of(state, seen) as trial:
-            reseed()
+            _reseed(state)
             loss, profile = inspect_forward(state, state.batch(step), trial.watching)
             return replace(profile, obstacle=profile.obstacle or find_obstacle(loss, trial))
     finally:

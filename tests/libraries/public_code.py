@@ -91,7 +91,7 @@ _NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 
 # `engine` is what `compiled` picks for two runs.
 MODELS = {
-    "llama": Case(llama, (TOKENS,), own_loss, "eager"),
+    "llama": Case(llama, (TOKENS,), own_loss, "native"),
     "gpt2": Case(lambda: causal("gpt2", **_NO_DROPOUT), (TOKENS,), own_loss, "native"),
     "bert": Case(bert, (TOKENS, LABELS), lambda model, x, y: model(x, labels=y).loss, "native"),
     "vit": Case(vision("vit_tiny_patch16_224", **_VIT, num_heads=2), (IMAGES, LABELS), classify, "native"),

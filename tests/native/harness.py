@@ -1,6 +1,7 @@
 """Runs one step's plan directly, without the engine's own check, and holds it against autograd."""
 
 from copy import deepcopy
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from stagebench_kernels.compiler.cpu.binding import Binding, as_column, differen
 from stagebench_kernels.compiler.cpu.plan import build_plan
 from stagebench_kernels.compiler.trace.recording import record
 
+ALWAYS = [True] * 100  # what Python's conditions are taken to come to
 ROUNDING = 2e-5  # of a tensor's largest element: some 170 roundings of fp32
 
 
@@ -23,7 +25,7 @@ def state_of(model, loss, data):
 def bound(model, loss, data, slices=None):
     """`slices` overrides the planner's choice, so that small cases reach the sliced paths."""
     run = state_of(model, loss, data)
-    recording = record(step_of(run), len(data[0]))
+    recording = record(replace(step_of(run), answers=dict.fromkeys([len(data[0])], ALWAYS)), len(data[0]))
     return Binding.of(build_plan(recording.graph, slices), recording)
 
 

@@ -21,7 +21,7 @@ def test_the_table_reaches_every_operator_that_other_tests_do_not():
         model = nn.ParameterList(torch.ones(shape) for shape in shapes)
         loss = lambda model, x: weighed(function(x + model[0], *list(model)[1:]))  # noqa: B023, E731
         reached |= {each.op for each in bound(model, loss, (torch.ones(shapes[0]),)).plan.graph.instructions}
-    draws = {"uniform", "normal", "dropout_mask", "permutation"}
+    draws = {"uniform", "normal", "dropout_mask", "permutation", "log_of_gamma", "gamma_slope", "beta_slope"}
     assert set(_native.operators) - reached == draws | {"recurrent", "recurrent_backward"}
 
 

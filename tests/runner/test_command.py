@@ -53,7 +53,7 @@ def test_compiled_runs_both_arms_on_native_whatever_the_threads(tmp_path):
 
 
 def test_a_slower_engine_is_announced_once_with_the_users_line(tmp_path, capsys):
-    branching = "loss=lambda model, x, y: mse(model, x, y) * (2 if x.sum() > 0 else 1)),"
+    branching = "loss=lambda model, x, y: mse(model, x, y) * x.abs().mean().item()),"
     file = write_study(tmp_path / "idea.py", ("nn.Tanh, width)),", f"nn.Tanh, width), {branching}"))
     assert main([file, "--compiled", "--seeds", "2"]) == 0
     assert sum("idea.py:27" in line for line in capsys.readouterr().err.splitlines()) == 1

@@ -26,9 +26,15 @@ STAGEBENCH_INLINE Vec random_uniform(uint64_t key, int64_t position) {
   return __builtin_convertvector((IntVec)(random_bits(key, position) >> 8), Vec) * 0x1p-24f;
 }
 
+// Box-Muller.
+STAGEBENCH_INLINE Vec random_normal(uint64_t radius_key, uint64_t angle_key, int64_t position) {
+  const Vec radius = sqrt(-2.0f * log(1.0f - random_uniform(radius_key, position)));
+  return radius * cos(6.283185307f * random_uniform(angle_key, position));
+}
+
 template <class Draw>
 STAGEBENCH_INLINE void fill_with(const Instruction& instruction, const Frame& frame, Draw draw) {
-  const Tensor out = tensor_of(instruction.operands[0], frame);
+  const Tensor out = tensor_of(instruction.operands[instruction.operand_count - 1], frame);
   const int64_t start = frame.slice * out.shape[0];
   for_each_vector(out.shape[0], [&](int64_t i, int lanes) { store(out.data + i, draw(start + i), lanes); });
 }
@@ -38,12 +44,30 @@ void uniform(const Instruction& instruction, const Frame& frame) {
   fill_with(instruction, frame, [=](int64_t position) { return random_uniform(key, position); });
 }
 
-// Box-Muller.
 void normal(const Instruction& instruction, const Frame& frame) {
   const uint64_t radius_key = stream_key(instruction, frame), angle_key = stream_key(instruction, frame, 1);
+  fill_with(instruction, frame,
+            [=](int64_t position) { return random_normal(radius_key, angle_key, position); });
+}
+
+// Marsaglia and Tsang's rejection sampler. It gives the logarithm, since the draw itself often underflows at
+// a small concentration. Each lane keeps the first proposal that it accepts, and a NaN accepts at once.
+void log_of_gamma(const Instruction& instruction, const Frame& frame) {
+  constexpr int kRounds = 32;  // each accepts more than 95%
+  const uint64_t key = stream_key(instruction, frame), boost_key = stream_key(instruction, frame, 1);
+  const Tensor concentrations = tensor_of(instruction.operands[0], frame);
   fill_with(instruction, frame, [=](int64_t position) {
-    const Vec radius = sqrt(-2.0f * log(1.0f - random_uniform(radius_key, position)));
-    return radius * cos(6.283185307f * random_uniform(angle_key, position));
+    const Vec a = load(concentrations.at(position - frame.slice * concentrations.shape[0]));
+    const Vec d = (a < 1.0f ? a + 1.0f : a) - 1.0f / 3, spread = 1.0f / (3.0f * sqrt(d));
+    Vec growth{}, waiting = splat(1.0f);
+    for (int n = 0; n < 3 * kRounds && max_lanes(waiting)[0] > 0.0f; n += 3) {
+      const Vec z = random_normal(split_mix(key, n), split_mix(key, n + 1), position), y = spread * z;
+      const Vec proposed = log1p(y), chance = 0.5f * z * z + d * (3.0f * (proposed - y) - y * y * (3.0f + y));
+      const Vec toss = log(1.0f - random_uniform(split_mix(key, n + 2), position));
+      growth = waiting > 0.0f ? proposed : growth;
+      waiting = ((y <= -1.0f) | (toss > chance)) ? waiting : Vec{};
+    }
+    return log(d) + 3.0f * growth + (a < 1.0f ? log(1.0f - random_uniform(boost_key, position)) / a : Vec{});
   });
 }
 
@@ -71,6 +95,7 @@ void permutation(const Instruction& instruction, const Frame& frame) {
 
 extern const Operator kUniform{"uniform", "->N", "n", 1, 0, no_scratch, uniform};
 extern const Operator kNormal{"normal", "->N", "n", 1, 0, no_scratch, normal};
+extern const Operator kLogOfGamma{"log_of_gamma", "N->N", "n", 1, 0, no_scratch, log_of_gamma};
 extern const Operator kDropoutMask{"dropout_mask", "->N", "n", 1, 1, no_scratch, dropout_mask};
 extern const Operator kPermutation{"permutation", "->N#", "", 1, 0, no_scratch, permutation};
 

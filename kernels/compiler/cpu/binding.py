@@ -12,6 +12,7 @@ from torch import Tensor
 from ... import _native
 from ...attention.pattern import table
 from ..ir.graph import is_wide
+from ..trace.checks import Checked
 from ..trace.recording import Recording
 from .plan import Plan
 
@@ -22,12 +23,14 @@ class Binding:
     residents: list[Tensor]  # the parameters first
     updated: list[Tensor]  # the buffers that a step writes to
     patterns: list[np.ndarray]
+    checked: Checked | None = None
 
     @classmethod
     def of(cls, plan: Plan, recording: Recording) -> "Binding":
         tensors = recording.tensors
         updated = [tensor for tensor, each in zip(tensors, plan.graph.residents, strict=True) if each.update]
-        return cls(plan, [tensors[n] for n in plan.residents], updated, list(map(table, recording.patterns)))
+        patterns = list(map(table, recording.patterns))
+        return cls(plan, [tensors[n] for n in plan.residents], updated, patterns, recording.checked)
 
     @property
     def parameters(self) -> list[Tensor]:

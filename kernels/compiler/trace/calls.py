@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 
-def _functions(names: str) -> frozenset[Any]:
+def functions(names: str) -> frozenset[Any]:
     found = [getattr(owner, name, None) for name in names.split() for owner in (torch, Tensor)]
     return frozenset(function for function in found if callable(function) and not isinstance(function, type))
 
@@ -20,28 +20,29 @@ def _getters(names: str) -> frozenset[Any]:
 # They look at a tensor's shape and type, never at its values.
 METADATA = _getters(
     "shape dtype device ndim requires_grad is_cuda is_cpu is_nested is_sparse layout"
-) | _functions(
+) | functions(
     "size dim ndimension numel nelement __len__ is_floating_point is_complex is_contiguous element_size "
-    "zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_full new_tensor"
+    "zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_full new_tensor new"
 )
-DETACHES = _functions("detach") | _getters("data")
+DETACHES = functions("detach") | _getters("data")
 # Their result shares the first argument's memory, or for the reshapes may be a copy in the same order.
 VIEWS = (
     DETACHES
-    | _getters("T mT")
-    | _functions(
+    | _getters("T mT real")
+    | functions(
         "view view_as reshape reshape_as flatten unflatten ravel contiguous t transpose swapaxes "
         "swapdims permute movedim moveaxis squeeze unsqueeze expand expand_as broadcast_to narrow select "
-        "chunk split split_with_sizes tensor_split unbind diagonal"
+        "chunk split split_with_sizes tensor_split unbind diagonal conj real view_as_real view_as_complex"
     )
 )
 # Our layouts need not be PyTorch's, so a `view` that it allows may need a copy here.
 FORGIVING: dict[Any, Callable[..., Tensor]] = {Tensor.view: Tensor.reshape, Tensor.view_as: Tensor.reshape_as}
 REQUIRES_GRAD = frozenset({Tensor.requires_grad_, vars(torch._C.TensorBase)["requires_grad"].__set__})
-READS_VALUES = _functions(
+READS_VALUES = functions(
     "item tolist numpy __bool__ __float__ __int__ __index__ __array__ __format__ __repr__"
 )
-CASTS = _functions("to type type_as") | {Tensor.float, Tensor.long, Tensor.int, Tensor.bool}
+VALIDATIONS = functions("_is_all_true _is_any_true")  # how PyTorch itself checks arguments
+CASTS = functions("to type type_as") | {Tensor.float, Tensor.long, Tensor.int, Tensor.bool}
 
 _AUGMENTED = frozenset(
     f"__i{name}__" for name in ("add", "sub", "mul", "div", "pow", "and", "or", "xor", "mod")

@@ -1,6 +1,6 @@
 """Runs the loss once on stand-in tensors, and turns its PyTorch calls into a graph. Nothing is computed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -13,16 +13,28 @@ from ...source import user_line
 from ..ir.graph import FLOAT
 from ..ops.value import Value
 from ..passes.differentiate import append_gradients
-from . import calls
+from . import calls, complex_numbers
+from .checks import CONDITIONS, UNKNOWN, Checks, is_condition
+from .composite_draws import COMPOSITE_DRAWS
 from .lowering import RULES, Rule, Updated
 from .lowering.arithmetic import cast
 from .lowering.sparse_products import SPARSE_RULES
 from .stand_ins import StandIns, address, require_ordinary
 
 
+def _without_unused(kwargs: dict[str, Any]) -> dict[str, Any]:
+    for unused in ("out", "generator", "requires_grad"):
+        given = kwargs.pop(unused, None)
+        if given is not None and given is not False:
+            raise NotImplementedError(f"the argument `{unused}`")
+    return kwargs
+
+
 class Recorder(TorchFunctionMode):
-    def __init__(self, stand_ins: StandIns) -> None:
+    def __init__(self, stand_ins: StandIns, answers: Iterable[int] | None = None) -> None:
+        """Without `answers`, Python may read nothing that varies."""
         super().__init__()
+        self.checks = Checks(answers)
         self.stand_ins = stand_ins
         self.builder = stand_ins.builder
         self.refusal: Unsupported | None = None  # kept, in case the user's code swallows it
@@ -64,13 +76,21 @@ class Recorder(TorchFunctionMode):
             return self._gradients(*args, **kwargs)
         if func in (Tensor.__getitem__, Tensor.__setitem__) and len(tensors) > 1:
             args = (args[0], self._with_numbers(args[1]), *args[2:])
+        if func in COMPOSITE_DRAWS:
+            with self:
+                return COMPOSITE_DRAWS[func](*args, **_without_unused(kwargs))
+        varies = any(map(self.stand_ins.varies, tensors))
+        answer = self.checks.next_answer() if is_condition(func, args) else None
         rule = RULES.get(func)
         in_place = bool(kwargs.get("inplace")) or calls.writes_first_argument(func)
         target = kwargs.get("out") if not in_place else args[0]
         writes_outside = target is not None and address(target) not in self.stand_ins.made_here
-        if not (writes_outside or (rule and rule.varies) or any(map(self.stand_ins.varies, tensors))):
+        if not (writes_outside or (rule and rule.varies) or varies):
             return self._fold(func, args, kwargs, tensors)
 
+        if func is torch._sample_dirichlet:
+            self.builder.tracking = True  # its gradient comes from the autograd.Function around the call
+            return self._lower(func, RULES[func], args, kwargs, in_place=False)
         self._require_ordinary_autograd()
         self.builder.tracking = torch.is_grad_enabled()
         if sparse := [tensor for tensor in tensors if tensor.layout != torch.strided]:
@@ -78,14 +98,30 @@ class Recorder(TorchFunctionMode):
                 raise NotImplementedError("a sparse tensor")
             self.builder.consulted += sparse
             return self._lower(func, SPARSE_RULES[func], args, kwargs, in_place=False)
-        if func in calls.VIEWS or (func == Tensor.__getitem__ and calls.is_plain_index(args[1])):
+        if answer is not None or func is torch._assert_async:
+            return self._check(func, args, kwargs, answer)
+        is_view = func in calls.VIEWS or (func == Tensor.__getitem__ and calls.is_plain_index(args[1]))
+        if is_view and (func is not torch.view_as_complex or complex_numbers.holds_pairs(args[0])):
             return self._view(func, args, kwargs)
+        if in_parts := complex_numbers.rule_for(func, [*tensors, *args]):
+            with self:
+                return in_parts(*args, **_without_unused(kwargs))
         if func == Tensor.__setitem__ and calls.is_plain_index(args[1]):
             return self._assign(*args)
         if rule is None:
             reads = func in calls.READS_VALUES
-            raise NotImplementedError("Python reads a value that varies" if reads else "no native operator")
-        return self._lower(func, rule, args, kwargs, in_place)
+            raise NotImplementedError(UNKNOWN if reads else "no native operator")
+        result = self._lower(func, rule, args, kwargs, in_place)
+        if func in calls.VALIDATIONS:
+            self.checks.validations.add(self.stand_ins.value_of(result).view.buffer)
+        return result
+
+    def _check(self, func: Callable[..., Any], args: Any, kwargs: Any, answer: int | None) -> int | None:
+        """An assertion has no answer, and must hold."""
+        with self:
+            condition = args[0].bool() if answer is None else CONDITIONS[func](*args, **kwargs)
+        self.checks.add(self.stand_ins.value_of(condition), True if answer is None else answer)
+        return answer
 
     def _with_numbers(self, index: Any) -> Any:
         """A constant integer without axes selects a view, as a Python number does."""
@@ -162,6 +198,9 @@ class Recorder(TorchFunctionMode):
         if not self.stand_ins.varies(base):
             return result
         if isinstance(result, Tensor) and address(result) != address(base):
+            if base.is_complex():
+                with self:
+                    return complex_numbers.on_each_part(Tensor.reshape, base, result.shape)
             return self.stand_ins.stand_in(self.stand_ins.value_of(base).clone().reshape(*result.shape))
         for view in calls.tensors_in(result):
             self.stand_ins.note_view(view, base, func in calls.DETACHES or not self.builder.tracking)
@@ -177,10 +216,7 @@ class Recorder(TorchFunctionMode):
         self, func: Callable[..., Any], rule: Rule, args: Any, kwargs: dict[str, Any], in_place: bool
     ) -> Any:
         kwargs.pop("inplace", None)
-        for unused in ("out", "generator", "requires_grad"):
-            given = kwargs.pop(unused, None)
-            if given is not None and given is not False:
-                raise NotImplementedError(f"the argument `{unused}`")
+        kwargs = _without_unused(kwargs)
         if rule.varies and self._drew():
             raise NotImplementedError("the step seeds the random generator")
         lifted = self._lift(func, args)

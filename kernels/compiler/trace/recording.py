@@ -1,7 +1,7 @@
 """A step, recorded for one batch size."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from ...errors import Unsupported
 from ..ir.graph import FLOAT, Graph, Resident
 from ..ops.value import Builder
+from .checks import Checked
 from .recorder import Recorder
 from .sparse_tensors import dense_parts
 from .stand_ins import StandIns, address
@@ -23,6 +24,8 @@ class Step:
     parameters: list[Tensor]
     buffers: list[Tensor]  # the tensors that it may write to
     data: tuple[Tensor, ...]  # a batch has their types, and rows of their shapes
+    # By batch size, what Python's conditions on tensors came to in a real step.
+    answers: Mapping[int, Sequence[int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Recording:
     patterns: list[Any]
     draws: bool  # whether the step draws random numbers
     sources: list[tuple[Tensor, Tensor]]  # tensors that constants came from, and what they held
+    checked: Checked | None = None
 
 
 def changed(sources: Sequence[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
@@ -67,7 +71,7 @@ def record_sizes(step: Step, batch_sizes: Sequence[int]) -> list[Recording]:
 def _record(step: Step, buffers: list[Tensor], batch_size: int) -> tuple[Recording, dict[int, Tensor]]:
     builder = Builder()
     stand_ins = StandIns(builder)
-    recorder = Recorder(stand_ins)
+    recorder = Recorder(stand_ins, step.answers.get(batch_size, ()))
     try:
         trained = [stand_ins.keep(parameter, trained=True) for parameter in step.parameters]
         homes = [stand_ins.keep(buffer, trained=False) for buffer in buffers]
@@ -95,6 +99,7 @@ def _record(step: Step, buffers: list[Tensor], batch_size: int) -> tuple[Recordi
         raise Unsupported("the step changes the random generator or a tensor behind the recorder's back")
     if loss.dtype != FLOAT or not loss.tracked:
         raise Unsupported("the loss is no float32 function of the parameters")
+    loss, checked = recorder.checks.guarding(loss, trained)
     residents = {value.view.buffer: Resident(value.view, "parameter") for value in trained}
     for home, update in zip(homes, updates, strict=True):
         if update.tracked:
@@ -115,4 +120,4 @@ def _record(step: Step, buffers: list[Tensor], batch_size: int) -> tuple[Recordi
         loss.view,
     )
     tensors, sources = [builder.tensors[buffer] for buffer in residents], list(recorder.sources.values())
-    return Recording(graph, tensors, builder.patterns, builder.draws > 0, sources), stand_ins.written
+    return Recording(graph, tensors, builder.patterns, builder.draws > 0, sources, checked), stand_ins.written

@@ -7,6 +7,7 @@ their storage, so views and in-place writes alias as they do in PyTorch. Any oth
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
+from torch.distributions.dirichlet import _Dirichlet
 
 from ..ir.graph import FLOAT
 from ..ir.strides import View
@@ -29,8 +30,16 @@ def require_plain(tensor: Tensor) -> None:
 
 
 def require_ordinary(tensor: Tensor) -> None:
-    if isinstance(tensor.grad_fn, BackwardCFunction):
+    node = tensor.grad_fn
+    if isinstance(node, BackwardCFunction) and type(node) is not _Dirichlet._backward_cls:
         raise NotImplementedError("the result of a custom autograd.Function or a backward hook")
+
+
+def _shares_version(tensor: Tensor, base: Tensor) -> bool:
+    """A change through `.data` escapes autograd's count of changes, and one through `.detach()` does not."""
+    before = base._version
+    torch.autograd.graph.increment_version(tensor)
+    return base._version != before
 
 
 def _flat(tensor: Tensor) -> Tensor:
@@ -64,7 +73,7 @@ class StandIns:
         whole = tensor.untyped_storage().nbytes() == tensor.nbytes
         if not whole or not tensor.is_contiguous() or self.varies(tensor):
             raise NotImplementedError("a parameter or buffer that is a view of another tensor")
-        if (trained or tensor.is_floating_point()) and tensor.dtype != FLOAT:
+        if (trained or tensor.is_floating_point() or tensor.is_complex()) and tensor.dtype != FLOAT:
             raise NotImplementedError(f"a parameter or buffer in {tensor.dtype}")
         value = self.builder.resident(tensor)
         value.tracked = trained and tensor.requires_grad
@@ -125,7 +134,15 @@ class StandIns:
         if storage.read_only:
             raise NotImplementedError(storage.read_only)
         if storage.tracked and (id(tensor) in self._detached or not tracking):
-            raise NotImplementedError("an in-place change that autograd does not see")
+            # PyTorch has run this step, and would have raised had its backward pass needed the old values.
+            if (
+                storage.readers
+                or (tracking and contents.tracked)
+                or not _shares_version(tensor, storage.keepalive)
+            ):
+                raise NotImplementedError("an in-place change that autograd does not see")
+            with self.builder.grad_mode(True):
+                return storage.write(tensor, contents.with_gradient_of(storage.read(tensor)), fresh=True)
         storage.write(tensor, contents if tracking else contents.detach(), fresh)
 
     def _start_varying(self, tensor: Tensor) -> Storage:

@@ -28,6 +28,8 @@ class Storage:
         return (self.link or self.contents).tracked
 
     def view_of(self, tensor: Tensor) -> View:
+        if tensor.is_complex():
+            raise NotImplementedError(f"a tensor in {tensor.dtype}")
         return View(
             self.contents.view.buffer, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
         )

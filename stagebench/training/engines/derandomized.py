@@ -7,6 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from stagebench_kernels.compiler.trace.composite_draws import COMPOSITE_DRAWS
 
 # Where the layers with dropout inside take its probability.
 _DROPOUT_ARGUMENT: dict[Any, int] = {
@@ -37,6 +40,7 @@ class Derandomized(WithoutDropout):
     def __init__(self) -> None:
         super().__init__()
         self._generator = torch.Generator().manual_seed(0)
+        self._simplices: dict[int, tuple[Tensor, Tensor]] = {}  # Dirichlet draws, with their concentrations
 
     def _draw(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         with torch._C.DisableTorchFunction():
@@ -45,6 +49,17 @@ class Derandomized(WithoutDropout):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self._simplices:
+            args, kwargs = tree_map_only(Tensor, self._simplex_for, (args, kwargs))
+        if func in COMPOSITE_DRAWS:
+            with self:
+                return COMPOSITE_DRAWS[func](*args, **{k: v for k, v in kwargs.items() if k != "generator"})
+        if func is torch._standard_gamma:
+            return args[0] * (self._draw(torch.rand, args[0].shape) + 0.5)
+        if func is torch._sample_dirichlet:
+            token = self._draw(torch.rand, args[0].shape)
+            self._simplices[id(token)] = token, args[0]
+            return token
         if kwargs.get("requires_grad") and func is not Tensor.requires_grad_:
             made = self.__torch_function__(func, types, args, kwargs | {"requires_grad": False})
             return made.requires_grad_()
@@ -59,6 +74,16 @@ class Derandomized(WithoutDropout):
         if func is torch.normal:
             return self._normal(*args, **kwargs)
         return super().__torch_function__(func, types, args, kwargs)
+
+    def _simplex_for(self, tensor: Tensor) -> Tensor:
+        """A Dirichlet draw is made inside an autograd.Function, so it is replaced where it is used."""
+        if id(tensor) not in self._simplices:
+            return tensor
+        token, concentration = self._simplices[id(tensor)]
+        with torch._C.DisableTorchFunction():
+            noise, learned = token.detach() + 0.5, token.requires_grad
+        parts = (concentration if learned else concentration.detach()) * noise
+        return parts / parts.sum(-1, keepdim=True)
 
     def _bernoulli(self, in_place: bool, x: Tensor, p: Any = None, **_: Any) -> Tensor:
         chance = p if p is not None else 0.5 if in_place else x

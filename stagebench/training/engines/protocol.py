@@ -41,11 +41,12 @@ class Engine(Protocol):
     def train(self, state: RunState, lr_factors: np.ndarray) -> np.ndarray:
         """Whole steps from `state.step`, which it leaves alone, up to the first loss that is not finite.
 
-        A recorded update must have a tape for each of them.
+        A recorded update must have a tape for each of them. They end before a step that leaves the plan's
+        path. If that is the first, raises Departure.
         """
 
     def backward(self, state: RunState, draw: int) -> Tensor:
-        """As `loss.backward()` on the next batch. `draw` counts the calls within a step."""
+        """As `loss.backward()` on the next batch. `draw` counts a step's calls. May raise Departure."""
 
     def steadied(self, state: RunState) -> AbstractContextManager[Mode]:
         """Inside, the engine has no randomness of its own, and PyTorch takes its step under the mode."""

@@ -29,6 +29,11 @@ def _in_heads(*tensors: Value) -> list[Value]:
     ]
 
 
+def _for_each_query_head(x: Value, heads: int) -> Value:
+    leading, (groups, *rest) = x.shape[:-3], x.shape[-3:]
+    return x.unsqueeze(-3).expand((*leading, groups, heads // groups, *rest)).reshape(*leading, heads, *rest)
+
+
 def _future(queries: int, keys: int) -> torch.Tensor:
     return torch.full((queries, keys), -math.inf).triu(1)
 
@@ -98,7 +103,8 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Value:
-    require(not enable_gqa or query.shape[-3] == key.shape[-3], "grouped-query attention")
+    if enable_gqa:
+        key, value = (_for_each_query_head(x, query.shape[-3]) for x in (key, value))
     leading = broadcast_shape(query.shape[:-2], key.shape[:-2], value.shape[:-2])
     q, k, v = _in_heads(query, key, value)
     if attn_mask and _is_causal(attn_mask, allowed=True):

@@ -1,5 +1,6 @@
 """Random draws and dropout."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -73,17 +74,31 @@ def bernoulli(x: Value, p: Operand | None = None) -> Value:
     return (draws.draw_like(x, "uniform") < (x if p is None else p)).to(x.dtype)
 
 
+@lowers(torch._standard_gamma, varies=True)
+def standard_gamma(concentration: Value) -> Value:
+    return draws.gamma(concentration)
+
+
+@lowers(torch._sample_dirichlet, varies=True)
+def sample_dirichlet(concentration: Value) -> Value:
+    return draws.dirichlet(concentration)
+
+
 @lowers(F.dropout, varies=True)
 def dropout(x: Value, p: float = 0.5, training: bool = True) -> Value:
     return draws.dropout(x, p if training else 0.0)
 
 
-@lowers(F.dropout1d, F.dropout2d, varies=True)
-def channel_dropout(x: Value, p: float = 0.5, training: bool = True) -> Value:
-    require(x.rank >= 3 and x.dtype == FLOAT, "channel dropout without a batch")
+def _channel_dropout(spatial: int, x: Value, p: float = 0.5, training: bool = True) -> Value:
+    """dropout2d reads three axes as batch, channel and length, like dropout1d."""
+    require(x.rank >= 2 and x.dtype == FLOAT, "channel dropout without channels")
     if not training or p == 0:
         return x
-    return x * draws.draw(x.builder, "dropout_mask", (*x.shape[:2], *[1] * (x.rank - 2)), p=float(p))
+    own = 2 if x.rank == spatial + 2 or spatial == 2 else 1
+    return x * draws.draw(x.builder, "dropout_mask", (*x.shape[:own], *[1] * (x.rank - own)), p=float(p))
 
 
+for _spatial, _function in enumerate((F.dropout1d, F.dropout2d, F.dropout3d), start=1):
+    lowers(_function, varies=True)(partial(_channel_dropout, _spatial))
+lowers(torch.dropout, varies=True)(lambda x, p, train: dropout(x, p, train))
 lowers(Tensor.bernoulli_, varies=True)(lambda x, p=0.5: bernoulli(x, p))

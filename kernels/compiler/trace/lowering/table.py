@@ -32,7 +32,7 @@ class Updated(NamedTuple):
 RULES: dict[Callable[..., Any], Rule] = {}
 
 
-def _spellings(name: str) -> list[Callable[..., Any]]:
+def spellings(name: str) -> list[Callable[..., Any]]:
     found = [getattr(owner, each, None) for owner in (torch, Tensor) for each in (name, name + "_")]
     functions = [function for function in found if callable(function)]
     if not functions:
@@ -47,7 +47,7 @@ def lowers(
 
     def register(lower: Function) -> Function:
         for target in targets:
-            for function in _spellings(target) if isinstance(target, str) else [target]:
+            for function in spellings(target) if isinstance(target, str) else [target]:
                 RULES[function] = Rule(lower, varies, takes_builder)
         return lower
 

@@ -4,7 +4,7 @@ import itertools
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from stagebench.training.conditions import Following
 from stagebench.training.engines.derandomized import Derandomized
 from stagebench.training.engines.native import execution, update
 from stagebench.training.engines.protocol import Examined, Mode
@@ -62,14 +63,16 @@ def _bound(recording: Recording) -> Binding:
     return Binding.of(plan, recording)
 
 
-def _compile(run: RunState, mode: Mode = nullcontext) -> tuple[Compiled, bool]:
+def _compile(
+    run: RunState, answers: Mapping[int, Sequence[int]], mode: Mode = nullcontext
+) -> tuple[Compiled, bool]:
     """The plans of the run's step as it is now, and whether it draws random numbers."""
 
     def loss(*arguments: Any) -> Tensor:
         with mode():  # within the recorder, so it sees each call first
             return run.loss(run.model, *arguments)
 
-    step = replace(step_of(run), loss=loss)
+    step = replace(step_of(run), loss=loss, answers=answers)
     full, short = run.order.batch_size, run.order.rows % run.order.batch_size
     try:
         for tensor in run.data:
@@ -96,7 +99,7 @@ class Native:
     def admit(self, state: RunState, step: Examined) -> Hashable:
         state.compiled, trial = None, Trial(step.snapshot, state.device)
         try:
-            compiled, draws = _compile(state)
+            compiled, draws = _compile(state, step.profile.answers)
             if effect := trial.effect():
                 raise Unsupported(effect, definition_line(state.loss.function))
         except Unsupported:
@@ -139,11 +142,19 @@ class Native:
 
     @contextmanager
     def steadied(self, state: RunState) -> Iterator[Mode]:
-        if state not in self._drawing:
-            yield nullcontext
-            return
-        compiled, state.compiled = state.compiled, _compile(state, Derandomized)[0]
+        compiled: Compiled = state.compiled
+        answers = {size: each.checked.answers for size, each in compiled.bindings.items() if each.checked}
+        steady: Mode = Derandomized if state in self._drawing else nullcontext
+
+        @contextmanager
+        def mode() -> Iterator[None]:
+            expected = answers.get(len(state.order.indices(state.step)))
+            with Following(expected) if expected else nullcontext(), steady():
+                yield
+
+        if steady is Derandomized:
+            state.compiled = _compile(state, answers, steady)[0]
         try:
-            yield Derandomized
+            yield mode
         finally:
             state.compiled = compiled

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from stagebench.training.engines.native.update import BoundUpdate
+from stagebench.training.conditions import Departure
 from stagebench.training.state import BuiltinOptimizer, RunState, derive_key
 from stagebench.training.updates.recorded import Table
 from stagebench_kernels import _native
@@ -35,6 +36,9 @@ def _naming_bad_data(run: RunState) -> Iterator[None]:
     try:
         yield
     except IndexError as error:
+        # A check that fails is an index fault too. PyTorch will tell the two apart.
+        if checked := [each.checked for each in run.compiled.bindings.values() if each.checked]:
+            raise Departure(any(each.drawn for each in checked)) from None
         raise InputError(f"{definition_line(run.loss.function) or 'the loss'}: {error}") from None
 
 
@@ -81,29 +85,34 @@ def train_steps(
 ) -> np.ndarray:
     """Whole steps from `run.step` on: a built-in optimiser, a recorded update, or both. Safe on any thread.
 
-    Returns their losses, cut after the first that is not finite, or once `stop` is set.
+    Returns their losses, cut after the first that is not finite, before a Departure, or once `stop` is set.
     """
     builtin = run.optimizer if isinstance(run.optimizer, BuiltinOptimizer) else BuiltinOptimizer("sgd")
     bindings, slots = list(run.compiled.bindings.values()), list(builtin.slots.values())
     parts = [part for parts in recorded[0].tapes for part in parts] if recorded else []
     moments = [(float(slot.lr), float(slot.wd), slot.first.numpy(), slot.second.numpy()) for slot in slots]
     counts = np.array([slot.count for slot in slots], np.int64)
-    factors, losses = np.ascontiguousarray(lr_factors, np.float64), np.empty(len(lr_factors), np.float32)
+    factors = np.ascontiguousarray(lr_factors, np.float64)
+    losses = np.full(len(factors), np.nan, np.float32)
     work = bindings[0].plan.work + sum(part.plan.work for part in parts)
     chunk = max(1, min(_WORK_PER_CALL // work, 2**18 // run.order.batch_size))
     written = [*bindings[0].parameters, *(each for binding in bindings + parts for each in binding.updated)]
     done = 0
-    with _naming_bad_data(run), lent(bindings + parts, written) as lent_plans:
-        while done < len(losses) and not stop.is_set() and (done == 0 or np.isfinite(losses[done - 1])):
-            span = slice(done, min(done + chunk, len(losses)))
-            steps = _steps(run, run.step + done, span.stop - done)
-            optimizer = *_settings(builtin, run.clip), moments, counts, factors[span]
-            plans = lent_plans[: len(bindings)]
-            if recorded:
-                update = _recorded(run, *recorded, iter(lent_plans[len(bindings) :]), span)
-                done += _native.train_recorded(plans, steps, optimizer, update, losses[span])
-            else:
-                done += _native.train(plans, steps, optimizer, losses[span], _UNTIMED)
+    try:
+        with _naming_bad_data(run), lent(bindings + parts, written) as lent_plans:
+            while done < len(losses) and not stop.is_set() and (done == 0 or np.isfinite(losses[done - 1])):
+                span = slice(done, min(done + chunk, len(losses)))
+                steps = _steps(run, run.step + done, span.stop - done)
+                optimizer = *_settings(builtin, run.clip), moments, counts, factors[span]
+                plans = lent_plans[: len(bindings)]
+                if recorded:
+                    update = _recorded(run, *recorded, iter(lent_plans[len(bindings) :]), span)
+                    done += _native.train_recorded(plans, steps, optimizer, update, losses[span])
+                else:
+                    done += _native.train(plans, steps, optimizer, losses[span], _UNTIMED)
+    except Departure:
+        if not (done := int(np.isfinite(losses).sum())):
+            raise
     for slot, count in zip(slots, counts.tolist(), strict=True):
         slot.count = count
     return losses[:done]
@@ -144,7 +153,11 @@ def instruction_times(run: RunState, steps: int) -> list[OperatorTime]:
         np.zeros(len(moments), np.int64),
         np.ones(steps),
     )
-    rows = np.resize(run.order.epoch(0), steps * size)
+    # Other batches may leave the plan's path.
+    rows = np.resize(
+        run.order.indices(run.order.one_of_each_size(run.step)[0]) if binding.checked else run.order.epoch(0),
+        steps * size,
+    )
     batches = run.compiled.columns, rows, np.full(steps, size), np.zeros(steps, np.float32), run.key, 0
     parts = [(each.op, flops_of(each)) for each in binding.plan.graph.instructions] + [
         ("batch", 0),
