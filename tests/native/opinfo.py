@@ -8,6 +8,8 @@ masked and sparse. It is wholly native if the engine takes every sample of every
 gradients and writes to arguments are PyTorch's. A sample's tensors that require a gradient are parameters,
 and the others are buffers. Random results are compared by their means and spreads.
 
+Its numbers are mostly drawn at random, so `--trials` also puts each sample through harder ones: see TRIALS.
+
 Importing the suite changes PyTorch's global settings, so the tests run this in a process of its own.
 """
 
@@ -22,12 +24,13 @@ from collections import Counter, defaultdict
 from copy import copy, deepcopy
 from fnmatch import fnmatch
 from functools import cache
+from itertools import product
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.testing._internal import common_methods_invocations as suite
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from stagebench.training.engines.vmap.draws import Draws
 from stagebench.training.engines.vmap.rules import StackingMode
@@ -139,13 +142,16 @@ def on_vmap(case):
     )
 
 
-def assert_same(ours, wanted, exactly):
+def assert_same(ours, wanted, exactly, lenient):
     """It is also enough to be as near as PyTorch is to the outcome in double precision, `exactly()`."""
     for name, expected in wanted.items():
         got = ours[name]
         if got is None or expected is None:
             assert got is expected, f"{name}: only one side has a gradient"
-        elif not close(got, expected).all():
+            continue
+        if lenient and not name.startswith("result"):
+            got = got.where(expected.isfinite(), expected)
+        if not close(got, expected).all():
             exact = exactly().get(name, expected)
             rounding = (expected.double() - exact.double()).nan_to_num(0, 0, 0).abs().max().item()
             right = close(got, expected) | close(got, exact, rounding)
@@ -172,7 +178,7 @@ def assert_same_distribution(ours, wanted):
             assert spreads[1] <= 2 * spreads[0] + 0.02, f"{name}: another spread"
 
 
-def check(case, isas):
+def check(case, isas, trial):
     """Yields (engine, "wrong" or why it refuses, the error)."""
 
     @cache
@@ -191,11 +197,15 @@ def check(case, isas):
             if is_random:
                 assert_same_distribution(outcomes, drawn())
             else:
-                assert_same(outcomes[0], wanted, exactly)
+                assert_same(outcomes[0], wanted, exactly, lenient)
 
     wanted = on_pytorch(case)
     is_random = not torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(0).get_state())
-    for engine, run in (("native", native), ("vmap", lambda: assert_same(on_vmap(case), wanted, exactly))):
+    if is_random and trial != "given":
+        return
+    lenient = trial in ("infinite", "large", "twice")
+    engines = {"native": native, "vmap": lambda: assert_same(on_vmap(case), wanted, exactly, lenient)}
+    for engine, run in engines.items():
         try:
             run()
         except Exception as error:
@@ -209,14 +219,52 @@ def samples_of(variant, most):
     return random.Random(variant.name).sample(samples, most) if len(samples) > (most or np.inf) else samples
 
 
-def findings(variant, most, isas):
-    for number, sample in samples_of(variant, most):
-        label = f"{variant.full_name}[{number}] {sample.summary()[11:200]}"
+def among(*choices):
+    return lambda x: torch.tensor(choices)[torch.randint(len(choices), x.shape)]
+
+
+def with_some(*choices):
+    return lambda x: x.where(torch.rand(x.shape) > min(0.5, 3 / (x.numel() + 1)), among(*choices)(x))
+
+
+# What becomes of each tensor that takes a gradient.
+TRIALS = {
+    "given": lambda x: x,
+    "ties": among(-1.0, -0.5, 0.0, 0.0, 0.5, 1.0, 3.0),
+    "infinite": with_some(torch.inf, -torch.inf, torch.nan),
+    "large": lambda x: x * 30,
+    "integers": lambda x: (x * 2).long(),
+    "bytes": lambda x: (x * 30).long().byte(),
+    "flags": lambda x: x > 0,
+    "twice": lambda x: x,  # the results are gradients, so that second derivatives are compared
+}
+
+
+def case_of(variant, sample, trial):
+    def changed(x):
+        if not (x.requires_grad and x.dtype == torch.float32):
+            return x
+        x = TRIALS[trial](x.detach())
+        return x.requires_grad_(x.is_floating_point())
+
+    def gradients(*args, **kwargs):
+        inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x.requires_grad]
+        results = [x for x in tree_leaves(variant.op(*args, **kwargs)) if x.requires_grad]
+        return torch.autograd.grad(sum(x.sin().sum() for x in results), inputs, create_graph=True)
+
+    torch.default_generator.manual_seed(0)
+    arguments = tree_map_only(Tensor, changed, ((sample.input, *sample.args), sample.kwargs))
+    return Case(gradients if trial == "twice" else variant.op, arguments)
+
+
+def findings(variant, most, isas, trials):
+    for (number, sample), trial in product(samples_of(variant, most), trials):
+        label = f"{variant.full_name}[{number}], {trial}: {sample.summary()[11:200]}"
         try:
-            found = list(check(Case(variant.op, ((sample.input, *sample.args), sample.kwargs)), isas))
+            found = list(check(case_of(variant, sample, trial), isas, trial))
         except Exception as error:
             found = [(engine, "PyTorch cannot train on it", error) for engine in ("native", "vmap")]
-        yield from ((label, *each) for each in found)
+        yield from ((label, *each) for each in found if trial == "given" or each[1] == "wrong")
 
 
 def operators(patterns):
@@ -234,6 +282,7 @@ def main():
     parser.add_argument("names", nargs="*", help="patterns for operators, without nn.functional")
     parser.add_argument("--samples", type=int, help="a seeded choice of so many from each variant")
     parser.add_argument("--one-isa", action="store_true", help="only the active instruction set")
+    parser.add_argument("--trials", nargs="+", choices=TRIALS, default=["given"])
     options = parser.parse_args()
     gc.freeze()  # or each collection walks the whole suite
     warnings.simplefilter("ignore")
@@ -245,7 +294,7 @@ def main():
     for name, variants in chosen.items():
         faults = set()
         for variant in variants:
-            for label, engine, verdict, error in findings(variant, options.samples, isas):
+            for label, engine, verdict, error in findings(variant, options.samples, isas, options.trials):
                 faults.add(engine)
                 counts[verdict] += 1
                 if verdict == "wrong":

@@ -3,7 +3,7 @@
 // Values are numbered: the input operands, then the reals, then the results of the steps.
 // ints: the number of inputs, then per step its function, three arguments and the operand that receives it
 // (or -1).
-#include "cpu/simd/math.h"
+#include "cpu/simd/special.h"
 #include "cpu/simd/tensor.h"
 
 namespace stagebench::STAGEBENCH_ISA {
@@ -20,9 +20,10 @@ constexpr int kStepInts = sizeof(Step) / sizeof(int64_t);
 
 STAGEBENCH_INLINE Vec truth(IntVec condition) { return condition ? splat(1.0f) : Vec{}; }
 
-Vec power(Vec base, Vec exponent) {
-  for (int i = 0; i < kLanes; ++i) base[i] = __builtin_powf(base[i], exponent[i]);
-  return base;
+constexpr int kMaxOrder = 34;  // the last whose factorial a float holds
+
+Vec polygammas(Vec x, Vec order) {
+  return each_lane([](float x, float n) { return n >= 0 && n <= kMaxOrder ? polygamma(n, x) : NAN; }, x, order);
 }
 
 STAGEBENCH_INLINE Vec silu_slope(Vec x) {
@@ -65,7 +66,7 @@ STAGEBENCH_INLINE Vec round_to_bfloat16(Vec x) {
   X(sub, a - b)                                           \
   X(mul, a* b)                                            \
   X(div, a / b)                                           \
-  X(pow, power(a, b))                                     \
+  X(pow, each_lane(powf, a, b))                                     \
   X(minimum, b != b ? b : at_most(b, a))                  \
   X(maximum, b != b ? b : at_least(b, a))                 \
   X(lt, truth(a < b))                                     \
@@ -74,6 +75,20 @@ STAGEBENCH_INLINE Vec round_to_bfloat16(Vec x) {
   X(ne, truth(a != b))                                    \
   X(gate, b <= 0.0f ? Vec{} : a)                          \
   X(where, a != 0.0f ? b : c)                             \
+  X(atan2, atan2(a, b)) \
+  X(asin, atan2(a, other_leg(a))) \
+  X(acos, atan2(other_leg(a), a)) \
+  X(asinh, asinh(a)) \
+  X(acosh, acosh(a)) \
+  X(logaddexp, log_add_exp(a, b)) \
+  X(logit, log(a / (1.0f - a))) \
+  X(copysign, with_sign_of(b, abs(a))) \
+  X(fmod, each_lane(fmodf, a, b)) \
+  X(hypot, each_lane(hypotf, a, b)) \
+  X(erfc, each_lane([](float x, float) { return erfcf(x); }, a)) \
+  X(erfinv, each_lane([](float x, float) { return inverse_erf(x); }, a)) \
+  X(lgamma, each_lane([](float x, float) { return log_gamma(x); }, a)) \
+  X(polygamma, polygammas(a, b)) \
   X(bce, (b - 1.0f) * at_least(splat(-100.0f), log1p(-a)) - b * at_least(splat(-100.0f), log(a)))
 
 #define ENUMERATE(name, formula) k_##name,

@@ -42,6 +42,17 @@ class View(NamedTuple):
     def repeated_axes(self) -> list[int]:
         return [axis for axis, length in enumerate(self.shape) if length > 1 and self.strides[axis] == 0]
 
+    @property
+    def overlapping_axis(self) -> int | None:
+        """The shorter of two axes that may reach the same elements, as those of sliding windows do."""
+        axes = [axis for axis in reversed(self.order) if self.shape[axis] > 1 and self.strides[axis]]
+        reach = 0
+        for place, axis in enumerate(axes):
+            if self.strides[axis] <= reach:
+                return min(axes[place - 1], axis, key=self.shape.__getitem__)
+            reach += (self.shape[axis] - 1) * self.strides[axis]
+        return None
+
 
 @_remembered
 def dense_strides(shape: Shape, order: Shape | None = None) -> Shape:

@@ -48,6 +48,19 @@ def _flat(g: Any, *_: Any) -> Any:
     return g.restrided((0,), (1,))  # an empty gradient counts as zero, and costs nothing
 
 
+def truncated(x: Value) -> Value:
+    return x.apply("abs").apply("floor").apply("copysign", x).with_flat_gradient(x)
+
+
+def _by_leg(g: Any, other: Any, a: Any, b: Any) -> Any:
+    squares = a * a + b * b
+    return g * other * squares.apply("eq", 0.0).where(0.0, 1.0 / squares)
+
+
+def _logit_slope(g: Any, y: Any, x: Any) -> Any:
+    return ((x >= 0.0) * (x <= 1.0)).where(g / (x * (1.0 - x)), math.nan)
+
+
 # For each argument: gradient(g, result, *arguments).
 _DERIVATIVES: dict[str, tuple[Callable[..., Any] | None, ...]] = {
     "copy": (lambda g, y, x: g,),
@@ -68,6 +81,23 @@ _DERIVATIVES: dict[str, tuple[Callable[..., Any] | None, ...]] = {
     "sigmoid": (lambda g, y, x: g * (1.0 - y) * y,),
     "log_sigmoid": (lambda g, y, x: g * (-x).apply("sigmoid"),),
     "erf": (lambda g, y, x: g * (2 / math.sqrt(math.pi)) * (-x * x).apply("exp"),),
+    "erfc": (lambda g, y, x: g * (-2 / math.sqrt(math.pi)) * (-x * x).apply("exp"),),
+    "erfinv": (lambda g, y, x: g * (math.sqrt(math.pi) / 2) * (y * y).apply("exp"),),
+    "lgamma": (lambda g, y, x: g * x.apply("polygamma", 0.0),),
+    "polygamma": (lambda g, y, x, order: g * x.apply("polygamma", order + 1.0), None),
+    "asin": (lambda g, y, x: g / (1.0 - x * x).apply("sqrt"),),
+    "acos": (lambda g, y, x: -g / (1.0 - x * x).apply("sqrt"),),
+    "asinh": (lambda g, y, x: g / (x * x + 1.0).apply("sqrt"),),
+    "acosh": (lambda g, y, x: g / (x * x - 1.0).apply("sqrt"),),
+    "logit": (_logit_slope,),
+    "atan2": (lambda g, y, a, b: _by_leg(g, b, a, b), lambda g, y, a, b: _by_leg(-g, a, a, b)),
+    "hypot": (lambda g, y, a, b: g * (a / y), lambda g, y, a, b: g * (b / y)),
+    "logaddexp": (
+        lambda g, y, a, b: g * (a - b).apply("sigmoid"),
+        lambda g, y, a, b: g * (b - a).apply("sigmoid"),
+    ),
+    "copysign": (lambda g, y, a, b: g * a.apply("eq", 0.0).where(0.0, y / a), _flat),
+    "fmod": (lambda g, y, a, b: g, lambda g, y, a, b: -g * truncated(a / b)),
     "relu": (lambda g, y, x: g.apply("gate", y),),
     "gelu": (lambda g, y, x: g * x.apply("gelu_slope"),),
     "silu": (lambda g, y, x: g * x.apply("silu_slope"),),

@@ -214,6 +214,11 @@ class Value:
         """These numbers, whose gradient goes to the other value instead."""
         return apply("through", self.detach(), other) if other.tracked else self.detach()
 
+    def with_flat_gradient(self, *inputs: Operand) -> Value:
+        """These numbers, through which each input gets a gradient of zero rather than none."""
+        flat = [x.apply("floor") for x in inputs if isinstance(x, Value) and x.tracked]
+        return self.with_gradient_of(sum(flat[1:], flat[0])) if flat else self.detach()
+
     def zeros(self) -> Value:
         return self.builder.full(self.shape, 0, self.dtype)
 

@@ -30,6 +30,10 @@ class _Totals:
         view = view._replace(shape=gradient.shape)
         if self._builder.value(view).is_whole:
             return self._add_whole(view.buffer, gradient.permute(view.order))
+        if (axis := view.overlapping_axis) is not None:
+            for n in range(view.shape[axis]):
+                self.add(self._builder.value(view).select(axis, n).view, gradient.select(axis, n))
+            return
         mosaics = self._parts[view.buffer]
         for mosaic in mosaics:
             earlier = mosaic.parts.get(view[1:])

@@ -28,7 +28,8 @@ DETACHES = functions("detach") | _getters("data")
 # Their result shares the first argument's memory, or for the reshapes may be a copy in the same order.
 VIEWS = (
     DETACHES
-    | _getters("T mT real")
+    | _getters("H mH T mT real")
+    | functions("hsplit vsplit dsplit unsafe_chunk unsafe_split unfold adjoint resolve_conj resolve_neg")
     | functions(
         "view view_as reshape reshape_as flatten unflatten ravel contiguous t transpose swapaxes "
         "swapdims permute movedim moveaxis squeeze unsqueeze expand expand_as broadcast_to narrow select "

@@ -219,6 +219,8 @@ class Recorder(TorchFunctionMode):
         kwargs = _without_unused(kwargs)
         if rule.varies and self._drew():
             raise NotImplementedError("the step seeds the random generator")
+        if rule.in_pytorch:
+            return self._compose(rule, args, kwargs, in_place)
         lifted = self._lift(func, args)
         named = {name: self._lift(func, each) for name, each in kwargs.items()}
         first_new = len(self.builder.buffers)
@@ -234,6 +236,13 @@ class Recorder(TorchFunctionMode):
             contents = cast(result, args[0].dtype)
             self.stand_ins.overwrite(args[0], contents, fresh=contents.view.buffer >= first_new)
         return None if func == Tensor.__setitem__ else args[0]
+
+    def _compose(self, rule: Rule, args: Any, kwargs: dict[str, Any], in_place: bool) -> Any:
+        if any(tensor.is_complex() for tensor in calls.tensors_in((args, tuple(kwargs.values())))):
+            raise NotImplementedError("a complex tensor")
+        with self:
+            result = rule.lower(*args, **kwargs)
+            return args[0].copy_(result) if in_place else result
 
     def _lift(self, func: Callable[..., Any], item: Any) -> Any:
         if isinstance(item, Tensor) and item.layout == torch.strided:

@@ -6,17 +6,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ...ir.graph import FLOAT
 from ...ops import rows
 from ...ops.value import Operand, Value
-from .table import lowers, require, require_float32
+from .table import body_of, composes, lowers, require_float32
 
 lowers("relu", F.relu)(lambda x: x.apply("relu"))
 lowers(F.silu)(lambda x: x.apply("silu"))
-lowers(torch.special.expit)(lambda x: x.apply("sigmoid"))
 lowers(F.logsigmoid)(lambda x: x.apply("log_sigmoid"))
 lowers(F.softsign)(lambda x: x / (x.apply("abs") + 1.0))
 lowers(F.tanhshrink)(lambda x: x - x.apply("tanh"))
-lowers(F.threshold)(lambda x, threshold, value: (x <= threshold).where(value, x))
+lowers(F.threshold, "threshold")(lambda x, threshold, value: (x <= threshold).where(value, x))
 
 
 @lowers(F.leaky_relu, F.leaky_relu_)
@@ -36,7 +36,7 @@ def elu(x: Value, alpha: float = 1.0) -> Value:
     return x.apply("elu", float(alpha))
 
 
-@lowers(F.hardtanh)
+@lowers(F.hardtanh, F.hardtanh_)
 def hardtanh(x: Value, min_val: float = -1.0, max_val: float = 1.0) -> Value:
     return (x <= min_val).where(min_val, (x >= max_val).where(max_val, x))
 
@@ -65,13 +65,15 @@ def glu(x: Value, dim: int = -1) -> Value:
 
 
 def _softmax(x: Value, dim: int | None, dtype: Any, logarithm: bool) -> Value:
-    require(dim is not None, "a softmax without `dim`")
     require_float32(dtype)
-    return rows.softmax(x, dim or 0, logarithm)
+    axis = int(x.rank not in (0, 1, 3)) if dim is None else dim
+    return rows.softmax(x.to(FLOAT).reshape(*x.shape or (1,)), axis, logarithm).reshape(*x.shape)
 
 
-lowers("softmax", F.softmax)(lambda x, dim=None, dtype=None, _stacklevel=0: _softmax(x, dim, dtype, False))
-lowers("log_softmax", F.log_softmax)(
+lowers("softmax", F.softmax, torch.special.softmax)(
+    lambda x, dim=None, dtype=None, _stacklevel=0: _softmax(x, dim, dtype, False)
+)
+lowers("log_softmax", F.log_softmax, torch.special.log_softmax)(
     lambda x, dim=None, dtype=None, _stacklevel=0: _softmax(x, dim, dtype, True)
 )
 
@@ -79,5 +81,8 @@ lowers("log_softmax", F.log_softmax)(
 lowers(F.mish)(lambda x: x * softplus(x).apply("tanh"))
 lowers(F.relu6)(lambda x: hardtanh(x, 0.0, 6.0))
 lowers(F.hardswish)(lambda x: x * hardsigmoid(x))
-lowers(F.celu)(lambda x, alpha=1.0: elu(x / alpha) * alpha)
-lowers(F.selu, torch.selu)(lambda x: elu(x, 1.6732632423543772) * 1.0507009873554805)
+lowers(F.celu, "celu")(lambda x, alpha=1.0: elu(x / alpha) * alpha)
+lowers(F.selu, "selu")(lambda x: elu(x, 1.6732632423543772) * 1.0507009873554805)
+lowers("hardshrink")(lambda x, lambd=0.5: (x.apply("abs") <= lambd).where(0.0, x))
+lowers(F.softshrink)(lambda x, lambd=0.5: (x.apply("abs") <= lambd).where(0.0, x - x.apply("sign") * lambd))
+composes(F.softmin)(body_of(F.softmin))

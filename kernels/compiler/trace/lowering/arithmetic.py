@@ -12,33 +12,27 @@ from ...ops.value import Operand, Value, apply, result_type
 from .conventions import beyond_range
 from .table import lowers, require
 
-for _name in "abs cos erf exp expm1 floor log log1p round sigmoid sign sin sqrt tanh".split():  # noqa: SIM905
-    lowers(_name)(partial(lambda name, x: apply(name, x), _name))
-for _name in ("eq", "ne", "lt", "le", "minimum", "maximum"):
-    lowers(_name)(partial(lambda name, a, other: apply(name, a, other), _name))
+_COMPARISONS = ("eq", Tensor.__eq__), ("ne", "not_equal", Tensor.__ne__), ("lt", "less"), ("le", "less_equal")
+for _names in (*_COMPARISONS, ("minimum",), ("maximum",)):
+    lowers(*_names)(partial(lambda name, a, other: apply(name, a, other), _names[0]))
 
-lowers(Tensor.__eq__)(lambda a, other: apply("eq", a, other))
-lowers(Tensor.__ne__)(lambda a, other: apply("ne", a, other))
-lowers("gt")(lambda a, other: apply("lt", other, a))
-lowers("ge")(lambda a, other: apply("le", other, a))
+lowers("gt", "greater")(lambda a, other: apply("lt", other, a))
+lowers("ge", "greater_equal")(lambda a, other: apply("le", other, a))
+lowers("fmax")(lambda a, other: ((a >= other) + other.apply("ne", other)).where(a, other))
+lowers("fmin")(lambda a, other: ((a <= other) + other.apply("ne", other)).where(a, other))
 lowers("neg", "negative")(lambda x: -x)
 lowers("mul", "multiply")(lambda a, other: a * other)
-lowers("rsub", Tensor.__rsub__)(lambda a, other: other - a)
+lowers("rsub", Tensor.__rsub__)(lambda a, other, *, alpha=1: subtract(other, a, alpha=alpha))
 lowers(Tensor.__rdiv__)(lambda a, other: other / a)
 lowers("square")(lambda x: x * x)
 lowers("reciprocal")(lambda x: 1.0 / x)
-lowers("rsqrt")(lambda x: 1.0 / x.apply("sqrt"))
-lowers("ceil")(lambda x: -(-x).apply("floor"))
-lowers("log2")(lambda x: x.apply("log") * (1 / math.log(2)))
-lowers("log10")(lambda x: x.apply("log") * (1 / math.log(10)))
-lowers("tan")(lambda x: x.apply("sin") / x.apply("cos"))
-lowers("cosh")(lambda x: (x.apply("exp") + (-x).apply("exp")) * 0.5)
-lowers("sinh")(lambda x: (x.apply("expm1") - (-x).apply("expm1")) * 0.5)
 lowers("lerp")(lambda start, end, weight: start + weight * (end - start))
 lowers("addcmul")(lambda x, a, b, *, value=1: x + a * b * value)
 lowers("addcdiv")(lambda x, a, b, *, value=1: x + a / b * value)
 lowers("isnan")(lambda x: x.apply("ne", x))
 lowers("isinf")(lambda x: x.apply("abs").apply("eq", math.inf))
+lowers("isposinf")(lambda x: x.apply("eq", math.inf))
+lowers("isneginf")(lambda x: x.apply("eq", -math.inf))
 lowers("isfinite")(lambda x: x.apply("abs") < math.inf)
 lowers(torch.where)(lambda condition, input, other: condition.where(input, other))
 lowers(Tensor.where)(lambda x, condition, other: condition.where(x, other))
@@ -72,18 +66,13 @@ def subtract(a: Operand, other: Operand, *, alpha: float = 1) -> Value:
     return apply("sub", a, other if alpha == 1 else other * alpha)
 
 
-@lowers("div", "divide", "true_divide")
-def divide(a: Operand, other: Operand, *, rounding_mode: str | None = None) -> Value:
-    if rounding_mode is None:
-        return apply("div", a, other)
-    require(is_integer(result_type((a, other))), "rounded division of floats")
-    return apply(f"{rounding_mode}_divide", a, other)
-
-
-lowers("floor_divide", Tensor.__floordiv__)(partial(divide, rounding_mode="floor"))
-lowers("remainder")(lambda a, other: a - divide(a, other, rounding_mode="floor") * other)
-lowers(Tensor.__rfloordiv__)(lambda a, other: divide(other, a, rounding_mode="floor"))
-lowers("fmod")(lambda a, other: a - divide(a, other, rounding_mode="trunc") * other)
+@lowers("isclose")
+def is_close(
+    a: Value, other: Value, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Value:
+    error = (a * 1.0 - other * 1.0).apply("abs")
+    close = a.apply("eq", other) + (error < math.inf) * (error <= (other * float(rtol)).apply("abs") + atol)
+    return close + a.apply("ne", a) * other.apply("ne", other) if equal_nan else close
 
 
 @lowers("pow", Tensor.__pow__, Tensor.__ipow__)
@@ -131,6 +120,7 @@ def cast(x: Value, dtype: torch.dtype) -> Value:
 @lowers(Tensor.to)
 def to(x: Value, *targets: Any, non_blocking: bool = False, copy: bool = False, **named: Any) -> Value:
     result = x
+    named.pop("memory_format", None)
     for target in (*targets, *named.values()):
         if isinstance(target, Value | torch.dtype):
             result = cast(x, target.dtype if isinstance(target, Value) else target)
@@ -139,14 +129,19 @@ def to(x: Value, *targets: Any, non_blocking: bool = False, copy: bool = False, 
     return result.clone() if copy else result
 
 
-lowers(Tensor.float)(lambda x: cast(x, FLOAT))
-lowers(Tensor.long)(lambda x: cast(x, torch.int64))
-lowers(Tensor.int)(lambda x: cast(x, torch.int32))
-lowers(Tensor.bool)(lambda x: cast(x, torch.bool))
+_CASTS = {"float": FLOAT, "long": torch.int64, "int": torch.int32, "short": torch.int16, "byte": torch.uint8}
+for _name, _dtype in (_CASTS | {"bool": torch.bool}).items():
+    lowers(getattr(Tensor, _name))(partial(lambda dtype, x, memory_format=None: cast(x, dtype), _dtype))
 lowers(Tensor.type_as)(lambda x, other: cast(x, other.dtype))
 lowers(Tensor.type, torch.as_tensor)(lambda x, dtype=None, device=None: to(x, dtype, device))
-lowers(Tensor.cpu, "positive")(lambda x: x)
+lowers(Tensor.cpu, "positive", "conj_physical")(lambda x: x)
 lowers("clone")(lambda x, *, memory_format=None: x.apply("copy"))
 lowers(Tensor.copy_)(lambda x, src, non_blocking=False: cast(src, x.dtype).expand(x.shape).apply("copy"))
-lowers(Tensor.fill_)(lambda x, value: cast(x.zeros() + value, x.dtype))
-lowers(Tensor.zero_)(lambda x: x.zeros())
+
+
+@lowers("fill")
+def fill(x: Value, value: Operand) -> Value:
+    return cast(x.zeros().with_flat_gradient(x) + value, x.dtype)
+
+
+lowers("zero")(lambda x: x.zeros().with_flat_gradient(x))

@@ -1,28 +1,23 @@
-"""Linear, normalisation and recurrent layers, and the matrix products."""
+"""Linear, normalisation and recurrent layers."""
 
 from collections.abc import Sequence
 from functools import partial
-from math import prod
+from math import nan, prod
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from ...ir.graph import FLOAT
 from ...ops import recurrent, rows
 from ...ops.draws import dropout
 from ...ops.movement import concatenate
 from ...ops.products import matmul, times_matrix
-from ...ops.reductions import mean_over, sum_over
+from ...ops.reductions import mean_over
 from ...ops.relayout import relaid
 from ...ops.value import Value
-from .table import Updated, lowers, require
-
-lowers("matmul", "mm", "bmm", "mv", "dot")(lambda a, other: matmul(a, other))
-lowers("outer")(lambda a, b: a.unsqueeze(1) * b)
-lowers("addmm", "baddbmm")(
-    lambda x, a, b, *, beta=1, alpha=1: matmul(a, b) * alpha + (x * beta if beta else 0.0)
-)
+from .table import Updated, composes, lowers, require
 
 
 @lowers(F.linear)
@@ -32,51 +27,12 @@ def linear(input: Value, weight: Value, bias: Value | None = None) -> Value:
     return matmul(input, weight.transpose() if weight.rank == 2 else weight) + (bias or 0.0)
 
 
-def _arranged(x: Value, letters: str, *groups: str) -> Value:
-    """Sums out the letters that no group has, and makes one axis of each group."""
-    wanted = "".join(groups)
-    x = sum_over(x, [axis for axis, letter in enumerate(letters) if letter not in wanted])
-    lengths = dict(zip(letters, x.shape, strict=True))
-    order = sorted(range(x.rank), key=lambda axis: wanted.find(letters[axis]))
-    return x.permute(order).reshape(*(prod(lengths[letter] for letter in group) for group in groups))
-
-
-@lowers(torch.einsum)
-def einsum(equation: str, *operands: Value) -> Value:
-    inputs, arrow, output = equation.replace(" ", "").partition("->")
-    terms = inputs.split(",")
-    if "..." in inputs:
-        ranks = [x.rank - len(term.replace("...", "")) for x, term in zip(operands, terms, strict=True)]
-        hidden = "0123456789"[: max(ranks)]
-        terms = [term.replace("...", hidden[max(ranks) - n :]) for term, n in zip(terms, ranks, strict=True)]
-        output = output.replace("...", hidden)
-    require(
-        arrow and all(len(set(term)) == len(term) for term in terms), "an einsum that is implicit or diagonal"
-    )
-    lengths = {
-        letter: n
-        for x, term in zip(operands, terms, strict=True)
-        for letter, n in zip(term, x.shape, strict=True)
-    }
-    result, letters = operands[0], terms[0]
-    for index, (x, term) in enumerate(zip(operands[1:], terms[1:], strict=True), start=2):
-        needed = output + "".join(terms[index:])
-        batch = "".join(c for c in letters if c in term and c in needed)
-        inner = "".join(c for c in letters if c in term and c not in needed)
-        left = "".join(c for c in letters if c not in term and c in needed)
-        right = "".join(c for c in term if c not in letters and c in needed)
-        product = matmul(
-            _arranged(result, letters, batch, left, inner), _arranged(x, term, batch, inner, right)
-        )
-        letters = batch + left + right
-        result = product.reshape(*(lengths[c] for c in letters))
-    return _arranged(result, letters, *output)
-
-
 def _normalized(
     x: Value, shape: Sequence[int], weight: Value | None, bias: Value | None, eps: float, centre: bool
 ) -> Value:
     flat = x.reshape(*x.shape[: x.rank - len(shape)], prod(shape))
+    if centre and flat.shape[-1] == 1:  # the kernel's gradient would be its rounding, divided by sqrt(eps)
+        return (x * 0.0 * (weight or 1.0) + (bias or 0.0)) if eps else x * nan
     return rows.normalize(flat, weight, bias, float(eps), centre).reshape(*x.shape)
 
 
@@ -98,6 +54,15 @@ def rms_norm(
     return _normalized(
         x, normalized_shape, weight, None, torch.finfo(FLOAT).eps if eps is None else eps, centre=False
     )
+
+
+@composes(F.local_response_norm)
+def local_response_norm(
+    x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+) -> Tensor:
+    squares = F.pad(x * x, (0, 0) * (x.ndim - 2) + (size // 2, (size - 1) // 2))
+    total = sum([squares.narrow(1, n, x.shape[1]) for n in range(1, size)], squares.narrow(1, 0, x.shape[1]))
+    return x / (total * (alpha / size) + k) ** beta
 
 
 def _per_channel(values: Value, x: Value) -> Value:

@@ -1,6 +1,5 @@
 """The loss functions of torch.nn.functional."""
 
-import math
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -12,8 +11,8 @@ from ...ops.movement import gather, take
 from ...ops.reductions import mean_over, sum_over
 from ...ops.rows import softmax
 from ...ops.value import Value
-from .conventions import slopes
 from .table import lowers, require
+from .transcendental import xlogy
 
 
 def _sum(x: Value) -> Value:
@@ -24,6 +23,12 @@ def _reduced(losses: Value, reduction: str) -> Value:
     if reduction == "none":
         return losses
     return _sum(losses) if reduction == "sum" else mean_over(losses, range(losses.rank)).reshape()
+
+
+def _weighted(losses: Value, weight: Value | None, reduction: str) -> Value:
+    if weight and reduction == "mean":
+        return _sum(losses * weight) / _sum(weight)
+    return _reduced(losses * weight if weight else losses, reduction)
 
 
 def _loss(function: Callable[..., Any]) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
@@ -43,27 +48,25 @@ def _loss(function: Callable[..., Any]) -> Callable[[Callable[..., Value]], Call
 
 @_loss(F.mse_loss)
 def mse(x: Value, target: Value, reduction: str = "mean", weight: Value | None = None) -> Value:
-    require(weight is None, "weights")
     error = x - target
-    return _reduced(error * error, reduction)
+    return _weighted(error * error, weight, reduction)
 
 
 @_loss(F.l1_loss)
 def l1(x: Value, target: Value, reduction: str = "mean", weight: Value | None = None) -> Value:
-    require(weight is None, "weights")
-    return _reduced((x - target).apply("abs"), reduction)
+    return _weighted((x - target).apply("abs"), weight, reduction)
 
 
 @_loss(F.huber_loss)
 def huber(
     x: Value, target: Value, reduction: str = "mean", delta: float = 1.0, weight: Value | None = None
 ) -> Value:
-    require(weight is None, "weights")
     error = x - target
     size = error.apply("abs")
     far = size > delta
     near = far.where(0.0, error)  # or the branch not taken would multiply an infinity by zero
-    return _reduced(far.where((size - 0.5 * delta) * delta, near * near * 0.5), reduction)
+    losses = far.where((size - 0.5 * delta) * delta, near * near * 0.5)
+    return _reduced(losses * weight if weight else losses, reduction)
 
 
 @_loss(F.smooth_l1_loss)
@@ -95,9 +98,7 @@ def kl_divergence(x: Value, target: Value, reduction: str = "mean", log_target: 
     if log_target:
         losses = target.apply("exp") * (target - x)
     else:
-        losses = target * target.apply("eq", 0.0).where(1.0, target).apply("log") - target * x
-        if target.tracked and math.isnan(sum(slopes("xlogy", (0.0, 0.0)))):  # at a target of zero
-            losses = losses.with_gradient_of(target * target.apply("log") - target * x)
+        losses = xlogy(target, target) - target * x
     return _sum(losses) / x.shape[0] if reduction == "batchmean" else _reduced(losses, reduction)
 
 

@@ -67,19 +67,33 @@ def _log_sum_exp(x: Value, axes: list[int]) -> Value:
     return sum_over((x - shift).apply("exp"), axes).apply("log") + shift
 
 
+def _sum_of_numbers(x: Value, axes: list[int]) -> Value:
+    return sum_over(x.apply("eq", x).where(x, False), axes)
+
+
 lowers("sum")(partial(_reduce, sum_over))
 lowers("mean")(partial(_reduce, mean_over))
 lowers("amax")(partial(_reduce, _largest))
 lowers("amin")(partial(_reduce, _smallest))
-lowers("logsumexp")(partial(_reduce, _log_sum_exp))
+lowers("nansum")(partial(_reduce, _sum_of_numbers))
+lowers("nanmean")(
+    partial(_reduce, lambda x, axes: _sum_of_numbers(x, axes) / sum_over(x.apply("eq", x), axes))
+)
+lowers("count_nonzero")(partial(_reduce, lambda x, axes: sum_over(truth(x), axes)))
+lowers("logsumexp", torch.special.logsumexp)(partial(_reduce, _log_sum_exp))
 lowers("any")(partial(_reduce, lambda x, axes: truth(sum_over(truth(x), axes))))
 lowers("all")(partial(_reduce, lambda x, axes: sum_over(x.apply("eq", 0), axes).apply("eq", 0)))
 
 
+@lowers("aminmax")
+def both_extremes(x: Value, *, dim: int | None = None, keepdim: bool = False) -> Any:
+    pair: Any = [_reduce(extreme, x, dim, keepdim) for extreme in (_smallest, _largest)]
+    return torch.return_types.aminmax(pair)
+
+
 def _position(sign: int, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
-    if dim is None:
-        require(not keepdim, "keepdim without `dim`")
-        x, dim = x.reshape(-1), 0
+    if dim is None or not x.rank:
+        return _position(sign, x.reshape(x.size), 0).reshape(*[1] * (x.rank if keepdim else 0))
     positions = argmax(x if sign > 0 else -x if x.dtype == FLOAT else -1 - x.to(torch.int64), dim)
     return positions if keepdim else positions.select(dim, 0)
 
@@ -89,6 +103,8 @@ def _extreme(sign: int, x: Value, dim: int | Value | None = None, keepdim: bool 
         return apply("maximum" if sign > 0 else "minimum", x, dim)
     if dim is None:
         return _reduce(partial(_extremes, sign, nan_wins=True), x)
+    if not x.rank:
+        return _extreme(sign, x.reshape(1), 0)
     positions = _position(sign, x, dim, keepdim=True)
     pair: Any = [each if keepdim else each.select(dim, 0) for each in (gather(x, dim, positions), positions)]
     return (torch.return_types.max if sign > 0 else torch.return_types.min)(pair)
@@ -134,15 +150,34 @@ lowers("var")(partial(_spread, False))
 lowers("std")(partial(_spread, True))
 
 
+def _with_mean(
+    root: bool, x: Value, dim: Any = None, unbiased: bool = True, keepdim: bool = False, **named: Any
+) -> tuple[Value, Value]:
+    mean = _reduce(mean_over, x, None if isinstance(dim, bool) else dim, keepdim)
+    return _spread(root, x, dim, unbiased, keepdim, **named), mean
+
+
+lowers("var_mean")(partial(_with_mean, False))
+lowers("std_mean")(partial(_with_mean, True))
+
+
 @lowers(torch.linalg.vector_norm)
 def vector_norm(
     x: Value, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Value:
     require_float32(dtype)
-    require(ord >= 1, f"a norm of order {ord}")
-    if ord in (1, math.inf):
-        return _reduce(sum_over if ord == 1 else _largest, x.apply("abs"), dim, keepdim)
-    return _root(_reduce(sum_over, x * x if ord == 2 else power(x.apply("abs"), ord), dim, keepdim), ord)
+    sizes = x.apply("abs")
+    if ord == 0:
+        return _reduce(sum_over, truth(x).to(FLOAT), dim, keepdim)
+    if ord in (1, math.inf, -math.inf):
+        operator = sum_over if ord == 1 else partial(_extremes, 1 if ord > 0 else -1, nan_wins=True)
+        return _reduce(operator, sizes, dim, keepdim)
+    if ord < 1:  # a zero then has an infinite slope, which PyTorch takes as none
+        zero = x.apply("eq", 0.0)
+        terms = zero.where(0.0 if ord > 0 else math.inf, power(zero.where(1.0, sizes), ord))
+    else:
+        terms = x * x if ord == 2 else power(sizes, ord)
+    return _root(_reduce(sum_over, terms, dim, keepdim), ord)
 
 
 @lowers(torch.norm, Tensor.norm)
@@ -160,6 +195,12 @@ def linalg_norm(x: Value, ord: Any = None, dim: Dims = None, keepdim: bool = Fal
 @lowers(F.normalize)
 def normalize(x: Value, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) -> Value:
     return x / clamp(vector_norm(x, p, dim, keepdim=True), eps)
+
+
+@lowers("renorm")
+def renormalize(x: Value, p: float, dim: int, maxnorm: float) -> Value:
+    lengths = vector_norm(x, p, [axis for axis in range(x.rank) if axis != dim % x.rank], keepdim=True)
+    return x * (lengths > maxnorm).where(maxnorm / (lengths + 1e-7), 1.0)
 
 
 @lowers(F.cosine_similarity)

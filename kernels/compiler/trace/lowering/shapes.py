@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ir.strides import broadcast_shape
 from ...ops.movement import concatenate, take
 from ...ops.value import Value
 from .table import lowers, require
@@ -27,32 +26,26 @@ def stack(tensors: Sequence[Value], dim: int = 0) -> Value:
     return concatenate([x.unsqueeze(dim) for x in tensors], dim)
 
 
-lowers(torch.hstack)(lambda tensors: concatenate(tensors, 1 if tensors[0].rank > 1 else 0))
-
-
-@lowers(torch.broadcast_tensors)
-def broadcast_tensors(*tensors: Value) -> tuple[Value, ...]:
-    shape = broadcast_shape(*(x.shape for x in tensors))
-    return tuple(x.expand(shape) for x in tensors)
-
-
 @lowers(Tensor.repeat)
 def repeat(x: Value, *repeats: Any) -> Value:
     counts = _integers(repeats)
     x = x.reshape(*[1] * (len(counts) - x.rank), *x.shape)
     for axis, count in enumerate(counts):
-        if count > 1:
+        if count != 1:
             spread = x.unsqueeze(axis).expand((*x.shape[:axis], count, *x.shape[axis:]))
-            x = spread.reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])
+            x = spread.reshape(*x.shape[:axis], count * x.shape[axis], *x.shape[axis + 1 :])
     return x.clone()
 
 
 @lowers("repeat_interleave")
-def repeat_interleave(x: Value, repeats: int, dim: int | None = None) -> Value:
-    require(isinstance(repeats, int), "a tensor of repeats")
+def repeat_interleave(
+    x: Value, repeats: int | Value, dim: int | None = None, *, output_size: Any = None
+) -> Value:
+    counts = repeats.known() if isinstance(repeats, Value) else repeats
+    require(counts is not None, "repeats that vary, so that the result's shape depends on the data")
     if dim is None:
-        x, dim = x.reshape(-1), 0
-    return _reorder(x, dim, torch.arange(x.shape[dim]).repeat_interleave(repeats))
+        x, dim = x.reshape(x.size), 0
+    return _reorder(x, dim, torch.arange(x.shape[dim]).repeat_interleave(torch.as_tensor(counts)))
 
 
 def _reorder(x: Value, axis: int, positions: Tensor) -> Value:
@@ -61,15 +54,15 @@ def _reorder(x: Value, axis: int, positions: Tensor) -> Value:
 
 @lowers("flip")
 def flip(x: Value, *axes: Any, dims: Any = None) -> Value:
-    for axis in _integers(axes or (dims,)):
+    for axis in _integers(axes or (dims,)) if x.rank else ():
         x = _reorder(x, axis, torch.arange(x.shape[axis]).flip(0))
-    return x
+    return x.viewing(x.view)  # never the argument itself
 
 
 @lowers("roll")
 def roll(x: Value, shifts: Any, dims: Any = None) -> Value:
-    if dims is None:
-        return roll(x.reshape(-1), shifts, 0).reshape(*x.shape)
+    if dims is None or dims in ((), []):
+        return roll(x.reshape(x.size), shifts, 0).reshape(*x.shape)
     for shift, axis in zip(_integers((shifts,)), _integers((dims,)), strict=True):
         x = _reorder(x, axis, torch.arange(x.shape[axis]).roll(shift))
     return x
@@ -81,10 +74,3 @@ def _keep(x: Value, where: Tensor) -> Value:
 
 lowers("tril")(lambda x, diagonal=0: _keep(x, torch.ones(x.shape[-2:], dtype=torch.bool).tril(diagonal)))
 lowers("triu")(lambda x, diagonal=0: _keep(x, torch.ones(x.shape[-2:], dtype=torch.bool).triu(diagonal)))
-
-
-@lowers("diag")
-def diag(x: Value) -> Value:
-    if x.rank == 1:
-        return _keep(x.expand(x.shape * 2), torch.eye(x.size, dtype=torch.bool))
-    return x.restrided((min(x.shape),), (sum(x.view.strides),))

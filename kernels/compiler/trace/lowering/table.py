@@ -3,9 +3,13 @@
 A rule takes the function's arguments under their PyTorch names, with a Value for each tensor. Arguments that
 it does not list rule the call out, as does NotImplementedError. It returns its own argument only where
 PyTorch does too. The recorder handles in-place spellings and `inplace=`.
+
+A rule that `composes` is written in PyTorch instead, on tensors, so its views alias and its kinks are PyTorch's.
 """
 
 from collections.abc import Callable
+from functools import partial
+from types import FunctionType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -20,6 +24,7 @@ class Rule(NamedTuple):
     lower: Callable[..., Any]
     varies: bool  # the call cannot be worked out once, even from constants
     takes_builder: bool
+    in_pytorch: bool = False  # it takes and returns tensors, and the recorder records its calls
 
 
 class Updated(NamedTuple):
@@ -41,17 +46,31 @@ def spellings(name: str) -> list[Callable[..., Any]]:
 
 
 def lowers(
-    *targets: str | Callable[..., Any], varies: bool = False, takes_builder: bool = False
+    *targets: str | Callable[..., Any],
+    varies: bool = False,
+    takes_builder: bool = False,
+    in_pytorch: bool = False,
 ) -> Callable[[Function], Function]:
     """A name stands for torch.name, Tensor.name and their in-place forms."""
 
     def register(lower: Function) -> Function:
         for target in targets:
             for function in spellings(target) if isinstance(target, str) else [target]:
-                RULES[function] = Rule(lower, varies, takes_builder)
+                RULES[function] = Rule(lower, varies, takes_builder, in_pytorch)
         return lower
 
     return register
+
+
+composes = partial(lowers, in_pytorch=True)
+
+
+def body_of(function: Any) -> Callable[..., Any]:
+    """A copy of a Python function that does not hand itself to the active mode, which then sees its calls."""
+    never = {name: lambda *_: False for name in function.__globals__ if name.startswith("has_torch_function")}
+    body = FunctionType(function.__code__, function.__globals__ | never, None, function.__defaults__)
+    body.__kwdefaults__ = function.__kwdefaults__
+    return body
 
 
 def require(condition: object, otherwise: str) -> None:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from stagebench.training.engines.vmap import recurrent
 from stagebench.training.engines.vmap.draws import Draws
+from stagebench_kernels.compiler.trace.lowering.table import body_of
 from stagebench_kernels.errors import Unsupported
 from stagebench_kernels.source import user_line
 
@@ -120,12 +120,6 @@ def _select_scatter(draws: Draws, input: Tensor, src: Tensor, dim: int, index: i
     return input.slice_scatter(src.unsqueeze(dim), dim, start, start + 1)
 
 
-def _body_of(function: Any) -> Callable[..., Any]:
-    """A copy that does not hand itself to the active mode, which then sees the calls inside."""
-    never = {name: lambda *_: False for name in function.__globals__ if name.startswith("has_torch_function")}
-    return types.FunctionType(function.__code__, function.__globals__ | never, None, function.__defaults__)
-
-
 def _sampler(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda draws, *args, **kwargs: draws.call(function, *args, **kwargs)
 
@@ -172,6 +166,4 @@ _RULES: dict[Any, Callable[..., Any]] = {
     Tensor.requires_grad.__get__: lambda draws, tensor: torch.func.debug_unwrap(tensor).requires_grad,  # type: ignore[attr-defined]
 }
 # Written in Python on top of calls that have a rule.
-_COMPOSITES = {
-    function: _body_of(function) for function in (F.multi_head_attention_forward, F.gumbel_softmax)
-}
+_COMPOSITES = {function: body_of(function) for function in (F.multi_head_attention_forward, F.gumbel_softmax)}

@@ -1,0 +1,136 @@
+"""Matrix products and other sums of products."""
+
+from collections import Counter
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...ops.products import matmul
+from ...ops.reductions import sum_over
+from ...ops.value import Value
+from .table import composes, lowers, require
+
+lowers("matmul", "mm", "bmm", "mv", "dot", "vdot", torch.linalg.matmul)(lambda a, other: matmul(a, other))
+lowers(Tensor.__rmatmul__)(lambda a, other: matmul(other, a))
+lowers("outer", "ger")(lambda a, vec2: a.unsqueeze(1) * vec2)
+
+
+def _added(x: Value, product: Value, beta: float, alpha: float) -> Value:
+    """With a beta of zero, x counts for nothing even where it is NaN."""
+    product = product if alpha == 1 else product * alpha
+    return product + (x if beta == 1 else x * beta if beta else x.zeros().with_flat_gradient(x))
+
+
+@lowers("addmm", "baddbmm", "addmv")
+def add_product(x: Value, a: Value, b: Value, *, beta: float = 1, alpha: float = 1) -> Value:
+    return _added(x, matmul(a, b), beta, alpha)
+
+
+lowers("addr")(lambda x, a, b, *, beta=1, alpha=1: _added(x, a.unsqueeze(1) * b, beta, alpha))
+lowers("addbmm")(lambda x, a, b, *, beta=1, alpha=1: _added(x, einsum("bij,bjk->ik", a, b), beta, alpha))
+
+
+def _arranged(x: Value, letters: str, *groups: str) -> Value:
+    """Sums out the letters that no group has, and makes one axis of each group."""
+    wanted = "".join(groups)
+    x = sum_over(x, [axis for axis, letter in enumerate(letters) if letter not in wanted])
+    lengths = dict(zip(letters, x.shape, strict=True))
+    order = sorted(range(x.rank), key=lambda axis: wanted.find(letters[axis]))
+    return x.permute(order).reshape(*(prod(lengths[letter] for letter in group) for group in groups))
+
+
+def _explicit(equation: str, operands: Sequence[Value]) -> tuple[list[str], str]:
+    """The letters of each operand and of the result, with digits for the axes of an ellipsis."""
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    terms = inputs.split(",")
+    if not arrow:
+        output = "..." + "".join(sorted(c for c, n in Counter(inputs).items() if n == 1 and c.isalpha()))
+    ranks = [x.rank - len(term.replace("...", "")) for x, term in zip(operands, terms, strict=True)]
+    hidden = "0123456789"[: max(ranks)]
+    terms = [term.replace("...", hidden[max(ranks) - n :]) for term, n in zip(terms, ranks, strict=True)]
+    return terms, output.replace("...", hidden)
+
+
+def _distinct(x: Value, term: str, lengths: dict[str, int]) -> tuple[Value, str]:
+    """A view along the diagonals of repeated letters, without the axes that only broadcast."""
+    strides: Counter[str] = Counter()
+    for letter, length, stride in zip(term, x.shape, x.view.strides, strict=True):
+        if length == lengths[letter]:
+            strides[letter] += stride
+    return x.restrided(tuple([lengths[c] for c in strides]), tuple(strides.values())), "".join(strides)
+
+
+@lowers(torch.einsum)
+def einsum(equation: str, *operands: Value) -> Value:
+    require(all(x.dtype == torch.float32 for x in operands), "a product of integer matrices")
+    terms, output = _explicit(equation, operands)
+    axes = [pair for x, term in zip(operands, terms, strict=True) for pair in zip(term, x.shape, strict=True)]
+    lengths = dict(sorted(axes, key=lambda pair: pair[1] != 1))
+    (result, letters), *others = (
+        _distinct(x, term, lengths) for x, term in zip(operands, terms, strict=True)
+    )
+    for index, (x, term) in enumerate(others, start=1):
+        needed = output + "".join(later for _, later in others[index:])
+        batch = "".join(c for c in letters if c in term and c in needed)
+        inner = "".join(c for c in letters if c in term and c not in needed)
+        left = "".join(c for c in letters if c not in term and c in needed)
+        right = "".join(c for c in term if c not in letters and c in needed)
+        product = matmul(
+            _arranged(result, letters, batch, left, inner), _arranged(x, term, batch, inner, right)
+        )
+        letters = batch + left + right
+        result = product.reshape(*(lengths[c] for c in letters))
+    return _arranged(result, letters, *output)
+
+
+@composes(torch.tensordot)
+def tensor_dot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
+    dims = dims.tolist() if isinstance(dims, Tensor) else dims
+    pairs = zip(*((range(-dims, 0), range(dims)) if isinstance(dims, int) else dims), strict=True)
+    shared = {j % b.ndim: i % a.ndim for i, j in pairs}
+    left, right = list(range(a.ndim)), [shared.get(j, a.ndim + j) for j in range(b.ndim)]
+    return torch.einsum(a, left, b, right, [n for n in left + right if n not in shared.values()])
+
+
+@composes("inner")
+def inner(a: Tensor, other: Tensor) -> Tensor:
+    return tensor_dot(a, other, ([-1], [-1])) if a.ndim and other.ndim else a * other
+
+
+@composes(F.bilinear)
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    result = (tensor_dot(input1, weight, ([-1], [1])) * input2.unsqueeze(-2)).sum(-1)
+    return result if bias is None else result + bias
+
+
+@composes("kron")
+def kronecker(a: Tensor, other: Tensor) -> Tensor:
+    rank = max(a.ndim, other.ndim)
+    pairs = list(zip(*((1,) * (rank - x.ndim) + x.shape for x in (a, other)), strict=True))
+    first = a.reshape([length for m, _ in pairs for length in (m, 1)])
+    second = other.reshape([length for _, n in pairs for length in (1, n)])
+    return (first * second).reshape([m * n for m, n in pairs])
+
+
+@composes("cross")
+def cross(a: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
+    dim = a.shape.index(3) if dim is None else dim
+    return a.roll(-1, dim) * other.roll(1, dim) - a.roll(1, dim) * other.roll(-1, dim)
+
+
+@composes("matrix_power", torch.linalg.matrix_power)
+def matrix_power(x: Tensor, n: int) -> Tensor:
+    require(n >= 1, "a power below 1")
+    if n == 1:
+        return x.clone()
+    even = matrix_power(x @ x, n // 2)
+    return even @ x if n % 2 else even
+
+
+composes(torch.linalg.cross)(lambda a, other, *, dim=-1: cross(a, other, dim))
+composes(torch.linalg.vecdot)(lambda x, y, *, dim=-1: (x * y).sum(dim))
+composes("trace")(lambda x: x.diagonal().sum())
