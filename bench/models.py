@@ -1,8 +1,9 @@
 """The workloads of the training benchmarks, in ordinary PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -119,6 +120,55 @@ class HandAttention(nn.Module):
         return self.head((x + self.out(scores.softmax(-1) @ self.value(x))).mean(1))
 
 
+class SignalNet(nn.Sequential):
+    """The CNN of the MNIST-1D paper."""
+
+    def __init__(self, width: int = 25) -> None:
+        super().__init__(
+            *(nn.Conv1d(1, width, 5, 2, 1), nn.ReLU()),
+            *(nn.Conv1d(width, width, 3, 2, 1), nn.ReLU()),
+            *(nn.Conv1d(width, width, 3, 2, 1), nn.ReLU()),
+            *(nn.Flatten(), nn.Linear(5 * width, 10)),
+        )
+
+
+class LeNet(nn.Sequential):
+    """Two rounds of convolution and pooling, then dense layers."""
+
+    def __init__(self, convolutions: Sequence[nn.Conv2d], widths: Sequence[int]) -> None:
+        pooled = [layer for each in convolutions for layer in (each, nn.ReLU(), nn.MaxPool2d(2))]
+        dense = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
+        super().__init__(*pooled, nn.Flatten(), *dense[:-1])
+
+
+def wide_lenet() -> LeNet:
+    return LeNet([nn.Conv2d(1, 16, 3, padding=1), nn.Conv2d(16, 32, 3, padding=1)], [512, 64, 10])
+
+
+def lenet5() -> LeNet:
+    return LeNet([nn.Conv2d(1, 6, 5, padding=2), nn.Conv2d(6, 16, 5)], [64, 120, 84, 10])
+
+
+def normed_convolution(inputs: int, outputs: int) -> list[nn.Module]:
+    return [nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs)]
+
+
+class ResNet(nn.Module):
+    def __init__(self, width: int = 32) -> None:
+        super().__init__()
+        self.stem, self.head = nn.Sequential(*normed_convolution(3, width)), nn.Linear(width, 10)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(*normed_convolution(width, width), nn.ReLU(), *normed_convolution(width, width))
+            for _ in range(2)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.stem(x).relu()
+        for block in self.blocks:
+            x = (x + block(x)).relu()
+        return self.head(x.mean((2, 3)))
+
+
 def mlp_products(width: int) -> int:
     return width * (16 + width + 6)
 
@@ -140,6 +190,14 @@ REFERENCE = {
     "MLP": Workload(MlpTiny, (16,), 6, mlp_products(64)),
     "GRU": Workload(RnnSmall, (16, 3), 2, 16 * 3 * 64 * (3 + 64) + 64 * 2),
     "transformer": transformer(),
+}
+
+# As PyTorch counts a convolution: the taps that land in the padding are included.
+CONVOLUTIONAL = {
+    "1-D CNN": Workload(SignalNet, (1, 40), 10, 25 * (19 * 5 + (10 + 5) * 3 * 25 + 5 * 10)),
+    "LeNet-like": Workload(wide_lenet, (1, 16, 16), 10, 9 * 16 * (16 * 16 + 8 * 8 * 32) + 64 * (512 + 10)),
+    "LeNet-5": Workload(lenet5, (1, 16, 16), 10, 25 * 6 * (16 * 16 + 4 * 4 * 16) + 120 * (64 + 84) + 84 * 10),
+    "ResNet": Workload(ResNet, (3, 8, 8), 10, 8 * 8 * 9 * 32 * (3 + 4 * 32) + 32 * 10),
 }
 
 OTHERS = {

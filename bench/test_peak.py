@@ -7,16 +7,18 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from bench.models import OTHERS, REFERENCE
+from bench.models import CONVOLUTIONAL, OTHERS, REFERENCE
 from bench.throughput import share_of_peak
 from stagebench_kernels import _native
 
 TARGETS = {"MLP": 0.7, "GRU": 0.6, "transformer": 0.7}
+TARGETS |= {"1-D CNN": 0.35, "LeNet-like": 0.45, "LeNet-5": 0.45, "ResNet": 0.7}
+WITH_TARGETS = REFERENCE | CONVOLUTIONAL
 
 
-@pytest.mark.parametrize("name", REFERENCE)
+@pytest.mark.parametrize("name", WITH_TARGETS)
 def test_reference_model(race, name):
-    share, seconds, peak = share_of_peak(race, REFERENCE[name], rounds=5)
+    share, seconds, peak = share_of_peak(race, WITH_TARGETS[name], rounds=5)
     race.record(f"{name}: share of peak", share, target=TARGETS[name])
     race.note(f"{name}: µs a step, native", seconds * 1e6)
     race.note("machine: peak GFLOP/s", peak / 1e9)
@@ -47,9 +49,9 @@ def test_ten_others(race):
     )
 
 
-@pytest.mark.parametrize("name", [*REFERENCE, *OTHERS])
+@pytest.mark.parametrize("name", [*WITH_TARGETS, *OTHERS])
 def test_the_flop_count_agrees_with_pytorch(name):
-    workload = (REFERENCE | OTHERS)[name]
+    workload = (WITH_TARGETS | OTHERS)[name]
     x, _ = workload.data(1)
     with (
         torch.backends.mkldnn.flags(enabled=False),

@@ -3,11 +3,12 @@
 import math
 import os
 import time
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
 
-from bench.models import OTHERS, REFERENCE, WIDE_MLP
+from bench.models import CONVOLUTIONAL, OTHERS, REFERENCE, WIDE_MLP
 from bench.peers import in_jax, loops
 from bench.peers.functional import functional
 from bench.peers.processes import Processes
@@ -21,6 +22,10 @@ PEERS = {
     "torch.compile": loops.torch_compile,
     "JAX vmap": in_jax.jax_vmap,
     "JAX map": in_jax.jax_map,
+}
+CHANNELS_LAST = {
+    "eager, channels last": partial(loops.eager, channels_last=True),
+    "torch.compile, channels last": partial(loops.torch_compile, channels_last=True),
 }
 # A peer gets a part of native's steps. Our vmap engine's time includes set-up, so it gets more.
 PEER_STEPS = {"vmap": 0.5}
@@ -46,9 +51,9 @@ def race_against(race, forms, name, workload, entries):
     wanted = loops.engine("native", workload, [0], 2)()
     for peer, form in entries:
         label = peer + form
-        share = min(steps["native"] * PEER_STEPS.get(peer, 0.1), MOST_STEPS.get(peer, math.inf))
+        share = min(steps["native"] * PEER_STEPS.get(peer, 0.1), MOST_STEPS.get(peer.partition(",")[0], math.inf))
         steps[label] = loops.whole_epochs(max(share, 2))
-        jobs[label] = forms[form].job(peer, PEERS[peer], workload, runs, steps[label])
+        jobs[label] = forms[form].job(peer, (PEERS | CHANNELS_LAST)[peer], workload, runs, steps[label])
         start = time.perf_counter()
         losses = jobs[label]()
         first_calls[label] = time.perf_counter() - start
@@ -70,6 +75,18 @@ def test_reference_model(race, forms, name):
     per_step = race_against(race, forms, name, REFERENCE[name], entries)
     ours = per_step.pop("native")
     race.record(f"{name}: against the best peer", min(per_step.values()) / ours, target=1.5)
+
+
+@pytest.mark.skipif(not find_spec("jax"), reason="needs the bench extra")
+@pytest.mark.parametrize("name", CONVOLUTIONAL)
+def test_convolutional_net(race, forms, name):
+    """Stacking runs makes a grouped convolution, the slowest form in both libraries, so each run goes alone."""
+    workload = CONVOLUTIONAL[name]
+    peers = ["eager", "torch.compile", "JAX map", *(CHANNELS_LAST if len(workload.sample) == 3 else ())]
+    entries = [(peer, " per core") for peer in peers if race.timed or "compile" not in peer]
+    per_step = race_against(race, forms, name, workload, entries)
+    ours = per_step.pop("native")
+    race.record(f"{name}: against the best peer", min(per_step.values()) / ours, target=1.3)
 
 
 @pytest.mark.parametrize("name", OTHERS)

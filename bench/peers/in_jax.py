@@ -1,4 +1,4 @@
-"""The three reference models in JAX: every step of every run in one compiled call, by scan."""
+"""The reference models and convolutional nets in JAX: every step of every run in one compiled call, by scan."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -18,9 +18,9 @@ def scanned(over_runs: str, workload: Workload, seeds: Sequence[int], steps: int
 
     def initial(seed: int) -> dict[str, Any]:
         torch.manual_seed(seed)
-        return {name: tensor.numpy() for name, tensor in workload.make_model().state_dict().items()}
+        return {name: tensor.numpy(force=True) for name, tensor in workload.make_model().named_parameters()}
 
-    forward: Callable[..., Any] = jax_models.FORWARD[type(workload.make_model())]
+    forward: Callable[..., Any] = jax_models.forward_of(workload.make_model())
     x, y = (jnp.asarray(c.numpy()).reshape(BATCHES_PER_EPOCH, -1, *c.shape[1:]) for c in workload.data())
 
     def step(state: Any, count: Any) -> Any:

@@ -1,9 +1,14 @@
-"""Forward passes in JAX, on the parameters of stagebench.models under their PyTorch names."""
+"""Forward passes in JAX, on the parameters of the PyTorch models under their names there."""
+
+from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from torch import nn
 
+from bench.models import ResNet
 from stagebench.models import MlpTiny, RnnSmall, TransformerTiny
 
 Weights = dict[str, Array]
@@ -52,4 +57,52 @@ def transformer(w: Weights, x: Array, heads: int = 2) -> Array:
     return linear(w, "head.", x.reshape(batch, -1))
 
 
-FORWARD = {MlpTiny: mlp, RnnSmall: gru, TransformerTiny: transformer}
+def convolution(layer: nn.Conv1d | nn.Conv2d, w: Weights, name: str, x: Array) -> Array:
+    axes = "HW"[: x.ndim - 2]
+    layouts = f"N{axes}C", f"OI{axes}", f"N{axes}C"
+    padding = [(n, n) for n in layer.padding]
+    y = jax.lax.conv_general_dilated(x, w[name + "weight"], layer.stride, padding, dimension_numbers=layouts)
+    return y if layer.bias is None else y + w[name + "bias"]
+
+
+def batch_norm(w: Weights, name: str, x: Array) -> Array:
+    """It keeps no running statistics, which only favours JAX."""
+    centred = x - x.mean((0, 1, 2))
+    scale = jax.lax.rsqrt((centred * centred).mean((0, 1, 2)) + 1e-5)
+    return centred * (scale * w[name + "weight"]) + w[name + "bias"]
+
+
+def max_pool(x: Array) -> Array:
+    """Two by two. XLA differentiates this form several times faster than `reduce_window`."""
+    samples, height, width, channels = x.shape
+    return x.reshape(samples, height // 2, 2, width // 2, 2, channels).max((2, 4))
+
+
+def in_sequence(layers: nn.Module, w: Weights, prefix: str, x: Array) -> Array:
+    """With channels last."""
+    for number, layer in layers.named_children():
+        name = f"{prefix}{number}."
+        x = {
+            nn.Conv1d: partial(convolution, layer, w, name),
+            nn.Conv2d: partial(convolution, layer, w, name),
+            nn.BatchNorm2d: partial(batch_norm, w, name),
+            nn.Linear: partial(linear, w, name),
+            nn.MaxPool2d: max_pool,
+            nn.ReLU: jax.nn.relu,
+            nn.Flatten: lambda x: jnp.moveaxis(x, -1, 1).reshape(len(x), -1),
+        }[type(layer)](x)
+    return x
+
+
+def resnet(model: ResNet, w: Weights, x: Array) -> Array:
+    x = jax.nn.relu(in_sequence(model.stem, w, "stem.", jnp.moveaxis(x, 1, -1)))
+    for number, block in enumerate(model.blocks):
+        x = jax.nn.relu(x + in_sequence(block, w, f"blocks.{number}.", x))
+    return linear(w, "head.", x.mean((1, 2)))
+
+
+def forward_of(model: nn.Module) -> Callable[[Weights, Array], Array]:
+    if isinstance(model, nn.Sequential):
+        return lambda w, x: in_sequence(model, w, "", jnp.moveaxis(x, 1, -1))
+    by_type = {MlpTiny: mlp, RnnSmall: gru, TransformerTiny: transformer, ResNet: partial(resnet, model)}
+    return by_type[type(model)]
