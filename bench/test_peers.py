@@ -51,7 +51,9 @@ def race_against(race, forms, name, workload, entries):
     wanted = loops.engine("native", workload, [0], 2)()
     for peer, form in entries:
         label = peer + form
-        share = min(steps["native"] * PEER_STEPS.get(peer, 0.1), MOST_STEPS.get(peer.partition(",")[0], math.inf))
+        share = min(
+            steps["native"] * PEER_STEPS.get(peer, 0.1), MOST_STEPS.get(peer.partition(",")[0], math.inf)
+        )
         steps[label] = loops.whole_epochs(max(share, 2))
         jobs[label] = forms[form].job(peer, (PEERS | CHANNELS_LAST)[peer], workload, runs, steps[label])
         start = time.perf_counter()
@@ -80,7 +82,7 @@ def test_reference_model(race, forms, name):
 @pytest.mark.skipif(not find_spec("jax"), reason="needs the bench extra")
 @pytest.mark.parametrize("name", CONVOLUTIONAL)
 def test_convolutional_net(race, forms, name):
-    """Stacking runs makes a grouped convolution, the slowest form in both libraries, so each run goes alone."""
+    """Stacking runs makes a grouped convolution, which is slow in both libraries, so each goes alone."""
     workload = CONVOLUTIONAL[name]
     peers = ["eager", "torch.compile", "JAX map", *(CHANNELS_LAST if len(workload.sample) == 3 else ())]
     entries = [(peer, " per core") for peer in peers if race.timed or "compile" not in peer]

@@ -1,4 +1,4 @@
-"""The reference models and convolutional nets in JAX: every step of every run in one compiled call, by scan."""
+"""The benchmarks' models in JAX: every step of every run in one compiled call, by scan."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -15,7 +15,9 @@ from stagebench.training.engines.native.engine import forget_plans
 Job = Callable[[], list[float]]
 
 
-def eager(workload: Workload, seeds: Sequence[int], steps: int, compiled: bool = False, channels_last: bool = False) -> Job:
+def eager(
+    workload: Workload, seeds: Sequence[int], steps: int, compiled: bool = False, channels_last: bool = False
+) -> Job:
     batches = list(zip(*(column.split(workload.batch_size) for column in workload.data()), strict=True))
     layout = torch.channels_last if channels_last else torch.preserve_format
     batches = [(x.to(memory_format=layout), y) for x, y in batches]

@@ -107,7 +107,8 @@ class Replay:
         """For the first run to get this far. Stages within the budget are audited ever more rarely."""
         state, audited = self.state, self.audits.get(self._key())
         if state.update is not None and not state.update.change():
-            self.audit_update(LR_FACTOR, late=True) or self.audit_update(1.0, late=True)
+            with suppress(Departure):
+                self.audit_update(LR_FACTOR, late=True) or self.audit_update(1.0, late=True)
         if audited is None or not self._is_due(audited):
             return
         with suppress(Departure), self._aside() as (plain, start):
@@ -118,7 +119,7 @@ class Replay:
     def audit_update(self, factor: float, late: bool = False) -> bool:
         """Holds the next whole step against the user's Python on the engine's own gradients.
 
-        Returns whether a tape serves that step. Raises Mismatch.
+        Returns whether a tape serves that step. Raises Mismatch or Departure.
         """
         update, factors = self.state.update, np.array([factor])
         for choice in update.table(factors).choices:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stagebench.training.admission import Admitted
+from stagebench.training.conditions import Departure
 from stagebench.training.recipe import Recipe
 from stagebench.training.replay import Mismatch
 from stagebench.training.scheduler import Scheduler
@@ -79,6 +80,9 @@ class UpdateRecorder:
                 self._common.require_unchanged(update.places, found)
             admitted.engine.admit_tape(state, update.tapes[-1])
             admitted.replay.audit_update(factor)
+        except Departure:
+            update.forget_latest()
+            raise Unsupported("its audit met a step that leaves the plan's path") from None
         except (Unsupported, Mismatch, InputError) as error:
             update.forget_latest()
             raise error if isinstance(error, Unsupported) else Unsupported(str(error)) from None

@@ -93,6 +93,7 @@ _NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 MODELS = {
     "llama": Case(llama, (TOKENS,), own_loss, "native"),
     "gpt2": Case(lambda: causal("gpt2", **_NO_DROPOUT), (TOKENS,), own_loss, "native"),
+    "mamba": Case(lambda: causal("mamba", state_size=4), (TOKENS,), own_loss, "native"),
     "bert": Case(bert, (TOKENS, LABELS), lambda model, x, y: model(x, labels=y).loss, "native"),
     "vit": Case(vision("vit_tiny_patch16_224", **_VIT, num_heads=2), (IMAGES, LABELS), classify, "native"),
     "convnext": Case(
@@ -103,6 +104,7 @@ MODELS = {
     ),
     "gcn": Case(lambda: geometric.GCN(5, 8, 2, 3), _GRAPH, classify_nodes, "native"),
     "cached gcn": Case(cached_gcn, _GRAPH, classify_nodes, "native"),
+    "sage": Case(lambda: geometric.GraphSAGE(5, 8, 2, 3), _GRAPH, classify_nodes, "native"),
     "gat": Case(lambda: geometric.GAT(5, 8, 2, 3), _GRAPH, classify_nodes, "native"),
     "geometric linear": Case(lambda: geometric.Linear(5, 3), (NODES, LABELS), classify, "native"),
     "decoder": Case(decoder, (TOKENS,), next_token, "native"),

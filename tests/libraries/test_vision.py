@@ -47,15 +47,28 @@ def frozen_statistics():
     return model
 
 
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), 0.01)
+
+
 _STILL = {"drop_path_rate": 0.0}
-_SWIN = {"img_size": 16, "patch_size": 2, "window_size": 2, "embed_dim": 8, "depths": (2, 1), "num_heads": (1, 2)}
+_SWIN = {
+    "img_size": 16,
+    "patch_size": 2,
+    "window_size": 2,
+    "embed_dim": 8,
+    "depths": (2, 1),
+    "num_heads": (1, 2),
+}
 FAMILIES = {
     "ResNet": vision("test_resnet", zero_init_last=False, output_stride=8),
     "ResNet, frozen statistics": frozen_statistics,
     "EfficientNet": vision("test_efficientnet"),
-    "MobileNet, padded as in TensorFlow": vision("tf_mobilenetv3_small_minimal_100", channel_multiplier=0.1),
+    "EfficientNet, padded as in TensorFlow": vision("test_efficientnet", pad_type="same"),
     "DenseNet": vision("densenet121", growth_rate=4, block_config=(2, 2)),
-    "RegNet": lambda: models.RegNet(models.regnet.BlockParams([1, 1], [8, 16], [4, 4], [1, 1], [2, 2], 0.25), 3),
+    "RegNet": lambda: models.RegNet(
+        models.regnet.BlockParams([1, 1], [8, 16], [4, 4], [1, 1], [2, 2], 0.25), 3
+    ),
     "NFNet": vision("test_nfnet"),
     "ConvNeXt V2": vision("convnextv2_atto", depths=(1, 1, 1, 1), dims=(8, 8, 8, 8), patch_size=1),
     "Swin": vision("swin_tiny_patch4_window7_224", **_SWIN, **_STILL),
@@ -67,9 +80,10 @@ FAMILIES = {
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_model_trains_on_native_as_in_a_plain_loop(name):
+    """With SGD, as Adam amplifies the rounding noise in the zero gradient of a bias before BatchNorm."""
     data = IMAGES, IMAGES.argmax(1) if name == "U-Net" else LABELS
-    (run,) = short(FAMILIES[name], data, classify, epochs=1, engine="native")
-    model, losses = loop(FAMILIES[name], data, classify, epochs=1)
+    (run,) = short(FAMILIES[name], data, classify, epochs=1, engine="native", optimizer="sgd")
+    model, losses = loop(FAMILIES[name], data, classify, epochs=1, optimizer=sgd)
     assert_losses(run.losses, losses, 1e-3)
     with torch.no_grad():
         assert_losses(classify(run.model.eval(), *data), classify(model, *data), 1e-2)

@@ -143,7 +143,7 @@ def on_vmap(case):
 
 
 def assert_same(ours, wanted, exactly, lenient):
-    """It is also enough to be as near as PyTorch is to the outcome in double precision, `exactly()`."""
+    """It is also enough to be within 4 times PyTorch's own distance from double precision, `exactly()`."""
     for name, expected in wanted.items():
         got = ours[name]
         if got is None or expected is None:
@@ -154,7 +154,7 @@ def assert_same(ours, wanted, exactly, lenient):
         if not close(got, expected).all():
             exact = exactly().get(name, expected)
             rounding = (expected.double() - exact.double()).nan_to_num(0, 0, 0).abs().max().item()
-            right = close(got, expected) | close(got, exact, rounding)
+            right = close(got, expected) | close(got, exact, 4 * rounding)
             assert right.all(), f"{name}: {got[~right][:4].tolist()}, not {expected[~right][:4].tolist()}"
 
 

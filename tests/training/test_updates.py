@@ -1,9 +1,12 @@
 """Optimisers and hooks in ordinary PyTorch are recorded, and then give the plain loop's result."""
 
+import contextlib
 import copy
+import gc
 import logging
 import math
 import random
+import time
 from functools import partial
 from math import sqrt
 
@@ -151,7 +154,9 @@ def test_groups_and_parameters_without_a_gradient(engine, capsys):
 
     def groups(model):
         rest = [*model[1:].parameters(), model.unused]
-        return optim.NAdam([{"params": model[0].parameters(), "weight_decay": 0.5}, {"params": rest, "lr": 0.02}])
+        return optim.NAdam(
+            [{"params": model[0].parameters(), "weight_decay": 0.5}, {"params": rest, "lr": 0.02}]
+        )
 
     assert not check(capsys, engine, make_model=make_model, optimizer=groups, seeds=[0, 1])
 
@@ -321,7 +326,10 @@ def swaps(model):
 @pytest.mark.parametrize(
     ("hook", "cause"),
     [
-        (reads_a_norm, f"reads a tensor's value, by `__bool__` (tests/training/{line_of(__file__, 'reads')})"),
+        (
+            reads_a_norm,
+            f"reads a tensor's value, by `__bool__` (tests/training/{line_of(__file__, 'reads')})",
+        ),
         (takes_a_value, f"a number that changes by step (tests/training/{line_of(__file__, 'takes')})"),
         (draws, "it calls `random`"),
         (swaps, ""),
@@ -331,7 +339,9 @@ def test_what_cannot_be_recorded_runs_in_python_and_one_line_says_why(hook, caus
     runs = short(after_step=hook, seeds=[0, 1], epochs=EPOCHS)
     said = capsys.readouterr().err.splitlines()
     assert not cause or (len(said) == 1 and cause in said[0] and "Python runs between the steps" in said[0])
-    for run, plain in zip(runs, short(after_step=hook, seeds=[0, 1], epochs=EPOCHS, engine="eager"), strict=True):
+    for run, plain in zip(
+        runs, short(after_step=hook, seeds=[0, 1], epochs=EPOCHS, engine="eager"), strict=True
+    ):
         assert_states(run.model, plain.model)
 
 
@@ -352,6 +362,20 @@ def logs(run):
     logging.getLogger("hook").warning("step")
 
 
+def counts_whatever_happens(run):
+    with contextlib.suppress(BaseException):
+        time.time()
+    counts(run)
+
+
+def counts_after_a_bare_except(run):
+    try:  # noqa: SIM105
+        time.time()
+    except:  # noqa: E722
+        pass
+    counts(run)
+
+
 def collects(run):
     run.notes.setdefault("sizes", []).append(run.model[0].weight.numel() + run.step)
 
@@ -361,7 +385,9 @@ def tallies(run):
 
 
 @fast
-@pytest.mark.parametrize("hook", [counts, prints, logs, collects, tallies])
+@pytest.mark.parametrize(
+    "hook", [counts, prints, logs, counts_whatever_happens, counts_after_a_bare_except, collects, tallies]
+)
 def test_a_side_effect_happens_once_a_step(hook, engine, capsys, caplog):
     def effects(engine):
         before = COUNT
@@ -370,6 +396,17 @@ def test_a_side_effect_happens_once_a_step(hook, engine, capsys, caplog):
         return COUNT - before, sorted(capsys.readouterr().out.splitlines()), len(caplog.records), notes
 
     assert effects(engine) == effects("eager")
+
+
+def test_the_garbage_collectors_callbacks_are_no_part_of_a_step(capsys):
+    times, thresholds = [], gc.get_threshold()
+    gc.callbacks.append(lambda *_: times.append(time.time()))
+    gc.set_threshold(20, 10**6, 10**6)
+    try:
+        assert not check(capsys, optimizer=of(Lion)) and times
+    finally:
+        gc.callbacks.pop()
+        gc.set_threshold(*thresholds)
 
 
 @pytest.fixture

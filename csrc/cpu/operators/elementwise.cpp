@@ -23,7 +23,8 @@ STAGEBENCH_INLINE Vec truth(IntVec condition) { return condition ? splat(1.0f) :
 constexpr int kMaxOrder = 34;  // the last whose factorial a float holds
 
 Vec polygammas(Vec x, Vec order) {
-  return each_lane([](float x, float n) { return n >= 0 && n <= kMaxOrder ? polygamma(n, x) : NAN; }, x, order);
+  return each_lane([](float x, float n) { return n >= 0 && n <= kMaxOrder ? polygamma(n, x) : NAN; }, x,
+                   order);
 }
 
 STAGEBENCH_INLINE Vec silu_slope(Vec x) {
@@ -37,58 +38,58 @@ STAGEBENCH_INLINE Vec round_to_bfloat16(Vec x) {
   return x != x ? x : (Vec)((bits + 0x7fff + (bits >> 16 & 1)) & ~0xffff);
 }
 
-#define EACH_FUNCTION(X)                                  \
-  X(copy, a)                                              \
-  X(neg, -a)                                              \
-  X(abs, abs(a))                                          \
-  X(sign, truth(a > 0.0f) - truth(a < 0.0f))              \
-  X(floor, floor(a))                                      \
-  X(round, round(a))                                      \
-  X(bfloat16, round_to_bfloat16(a))                       \
-  X(sqrt, sqrt(a))                                        \
-  X(exp, exp(a))                                          \
-  X(expm1, expm1(a))                                      \
-  X(log, log(a))                                          \
-  X(log1p, log1p(a))                                      \
-  X(sin, sin(a))                                          \
-  X(cos, cos(a))                                          \
-  X(tanh, tanh(a))                                        \
-  X(sigmoid, sigmoid(a))                                  \
-  X(log_sigmoid, at_most(Vec{}, a) - log1p(exp(-abs(a)))) \
-  X(erf, erf(a))                                          \
-  X(relu, at_least(Vec{}, a))                             \
-  X(gelu, gelu(a))                                        \
-  X(gelu_slope, gelu_slope(a))                            \
-  X(silu, a* sigmoid(a))                                  \
-  X(silu_slope, silu_slope(a))                            \
-  X(add, a + b)                                           \
-  X(elu, a > 0.0f ? a : b * expm1(a))                     \
-  X(sub, a - b)                                           \
-  X(mul, a* b)                                            \
-  X(div, a / b)                                           \
-  X(pow, each_lane(powf, a, b))                                     \
-  X(minimum, b != b ? b : at_most(b, a))                  \
-  X(maximum, b != b ? b : at_least(b, a))                 \
-  X(lt, truth(a < b))                                     \
-  X(le, truth(a <= b))                                    \
-  X(eq, truth(a == b))                                    \
-  X(ne, truth(a != b))                                    \
-  X(gate, b <= 0.0f ? Vec{} : a)                          \
-  X(where, a != 0.0f ? b : c)                             \
-  X(atan2, atan2(a, b)) \
-  X(asin, atan2(a, other_leg(a))) \
-  X(acos, atan2(other_leg(a), a)) \
-  X(asinh, asinh(a)) \
-  X(acosh, acosh(a)) \
-  X(logaddexp, log_add_exp(a, b)) \
-  X(logit, log(a / (1.0f - a))) \
-  X(copysign, with_sign_of(b, abs(a))) \
-  X(fmod, each_lane(fmodf, a, b)) \
-  X(hypot, each_lane(hypotf, a, b)) \
-  X(erfc, each_lane([](float x, float) { return erfcf(x); }, a)) \
+#define EACH_FUNCTION(X)                                                 \
+  X(copy, a)                                                             \
+  X(neg, -a)                                                             \
+  X(abs, abs(a))                                                         \
+  X(sign, truth(a > 0.0f) - truth(a < 0.0f))                             \
+  X(floor, floor(a))                                                     \
+  X(round, round(a))                                                     \
+  X(bfloat16, round_to_bfloat16(a))                                      \
+  X(sqrt, sqrt(a))                                                       \
+  X(exp, exp(a))                                                         \
+  X(expm1, expm1(a))                                                     \
+  X(log, log(a))                                                         \
+  X(log1p, log1p(a))                                                     \
+  X(sin, sin(a))                                                         \
+  X(cos, cos(a))                                                         \
+  X(tanh, tanh(a))                                                       \
+  X(sigmoid, sigmoid(a))                                                 \
+  X(log_sigmoid, at_most(Vec{}, a) - log1p(exp(-abs(a))))                \
+  X(erf, erf(a))                                                         \
+  X(relu, at_least(Vec{}, a))                                            \
+  X(gelu, gelu(a))                                                       \
+  X(gelu_slope, gelu_slope(a))                                           \
+  X(silu, a* sigmoid(a))                                                 \
+  X(silu_slope, silu_slope(a))                                           \
+  X(add, a + b)                                                          \
+  X(elu, a > 0.0f ? a : b * expm1(a))                                    \
+  X(sub, a - b)                                                          \
+  X(mul, a* b)                                                           \
+  X(div, a / b)                                                          \
+  X(pow, each_lane(powf, a, b))                                          \
+  X(minimum, b != b ? b : at_most(b, a))                                 \
+  X(maximum, b != b ? b : at_least(b, a))                                \
+  X(lt, truth(a < b))                                                    \
+  X(le, truth(a <= b))                                                   \
+  X(eq, truth(a == b))                                                   \
+  X(ne, truth(a != b))                                                   \
+  X(gate, b <= 0.0f ? Vec{} : a)                                         \
+  X(where, a != 0.0f ? b : c)                                            \
+  X(atan2, atan2(a, b))                                                  \
+  X(asin, atan2(a, other_leg(a)))                                        \
+  X(acos, atan2(other_leg(a), a))                                        \
+  X(asinh, asinh(a))                                                     \
+  X(acosh, acosh(a))                                                     \
+  X(logaddexp, log_add_exp(a, b))                                        \
+  X(logit, log(a / (1.0f - a)))                                          \
+  X(copysign, with_sign_of(b, abs(a)))                                   \
+  X(fmod, each_lane(fmodf, a, b))                                        \
+  X(hypot, each_lane(hypotf, a, b))                                      \
+  X(erfc, each_lane([](float x, float) { return erfcf(x); }, a))         \
   X(erfinv, each_lane([](float x, float) { return inverse_erf(x); }, a)) \
-  X(lgamma, each_lane([](float x, float) { return log_gamma(x); }, a)) \
-  X(polygamma, polygammas(a, b)) \
+  X(lgamma, each_lane([](float x, float) { return log_gamma(x); }, a))   \
+  X(polygamma, polygammas(a, b))                                         \
   X(bce, (b - 1.0f) * at_least(splat(-100.0f), log1p(-a)) - b * at_least(splat(-100.0f), log(a)))
 
 #define ENUMERATE(name, formula) k_##name,

@@ -89,7 +89,8 @@ inline float log_gamma(float x) {
 inline double inverse_erf(double y) {
   if (__builtin_fabs(y) == 1) return y * kInfinity;
   const double logarithm = __builtin_log1p(-y * y), middle = 4.3307 + logarithm / 2;
-  double x = __builtin_copysign(__builtin_sqrt(__builtin_sqrt(middle * middle - logarithm / 0.147) - middle), y);
+  double x =
+      __builtin_copysign(__builtin_sqrt(__builtin_sqrt(middle * middle - logarithm / 0.147) - middle), y);
   if (__builtin_fabs(y) < 1e-3) x = y * 0.886226925452758;
   for (int step = 0; step < 2; ++step) {
     const double newton = (__builtin_erf(x) - y) * 0.886226925452758 * __builtin_exp(x * x);

@@ -22,7 +22,7 @@ METADATA = _getters(
     "shape dtype device ndim requires_grad is_cuda is_cpu is_nested is_sparse layout"
 ) | functions(
     "size dim ndimension numel nelement __len__ is_floating_point is_complex is_contiguous element_size "
-    "zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_full new_tensor new"
+    "is_conj zeros_like ones_like empty_like full_like new_zeros new_ones new_empty new_full new_tensor new"
 )
 DETACHES = functions("detach") | _getters("data")
 # Their result shares the first argument's memory, or for the reshapes may be a copy in the same order.

@@ -38,7 +38,8 @@ def _geometric(shape: torch.Size, p: float) -> Tensor:
 
 def _integers(shape: torch.Size, *bounds: Any, **named: Any) -> Tensor:
     require(bounds or named, "random integers without bounds")
-    return torch.randint(*bounds, **named | {"size": shape})
+    named["size"] = shape
+    return torch.randint(*bounds, **named)
 
 
 def _fill(draw: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

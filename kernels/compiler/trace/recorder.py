@@ -54,6 +54,8 @@ class Recorder(TorchFunctionMode):
         try:
             return self._record(func, args, kwargs)
         except Exception as error:
+            if error is self.refusal:  # of a call within a rule
+                raise
             # PyTorch has run this step, so whatever went wrong is a limit of the recorder.
             detail = str(error) if isinstance(error, NotImplementedError) else "these arguments"
             if any(tensor.layout != torch.strided for tensor in calls.tensors_in(args)):

@@ -2,6 +2,8 @@
 
 import dis
 import functools
+import gc
+import itertools
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -20,6 +22,7 @@ class Names(NamedTuple):
     imports: frozenset[str]
     stored: frozenset[str]  # the attributes that it assigns to
     rebinds: bool  # whether it assigns to a global or a nonlocal
+    catches_all: bool  # with a bare `except`, or BaseException
 
 
 @functools.lru_cache(maxsize=8192)
@@ -34,7 +37,9 @@ def names_in(code: types.CodeType) -> Names:
 
     rebinds = bool(used("STORE_GLOBAL") or used("STORE_DEREF").intersection(code.co_freevars))
     named = used("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL")
-    return Names(every, named, used("IMPORT_NAME"), used("STORE_ATTR"), rebinds)
+    bare = ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(operation for operation, _ in uses)
+    catches_all = bare or "BaseException" in named
+    return Names(every, named, used("IMPORT_NAME"), used("STORE_ATTR"), rebinds, catches_all)
 
 
 def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -86,10 +91,14 @@ def watching(seen: Seen, entered: Callable[[types.CodeType, dict[str, Any]], Non
                 entered(code, frame.f_globals)
 
     previous: Any = sys.getprofile()
+    collects = gc.isenabled()
+    gc.disable()  # finalisers and the collector's callbacks are no part of a step
     sys.setprofile(profile)
     try:
         yield
     finally:
+        if collects:
+            gc.enable()
         sys.setprofile(previous if callable(previous) else None)
         if hasattr(previous, "enable"):  # cProfile's is no function
             previous.enable()

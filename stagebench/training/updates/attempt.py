@@ -34,7 +34,7 @@ def attempt(
     taper = Taper(places, log)
     try:
         with places.restored(log):
-            _run(state, places, taper, trained, log.read(0, step), log.read(1, factor))
+            _run(state, places, taper, trained, log.read(0, step), log.read(1, factor), loss_change)
             after = streams.capture(state.device)
             drew = any(
                 not torch.equal(a[1], b[1]) for a, b in zip(before.tensors, after.tensors, strict=True)
@@ -56,7 +56,13 @@ def attempt(
 
 
 def _run(
-    state: RunState, places: Places, taper: Taper, trained: list[Tensor], step: Any, factor: Any
+    state: RunState,
+    places: Places,
+    taper: Taper,
+    trained: list[Tensor],
+    step: Any,
+    factor: Any,
+    loss_change: Callable[[], str],
 ) -> None:
     """As PlainStep does."""
     parameters = list(state.model.parameters())
@@ -70,12 +76,18 @@ def _run(
         clip_gradients(parameters, state.clip)
         return loss
 
+    def again() -> Tensor:
+        with torch._C.DisableTorchFunction():
+            if name := loss_change():
+                raise Unrecordable(f"it changes `{name}` before its closure", "")
+        return gradients()
+
     try:
         with logging_math(), harmless(places.reach), taper:
             with scaled_lr(state.own_optimizers, factor):
                 loss = gradients()
                 for optimizer, wants in zip(state.own_optimizers, closures, strict=True):
-                    optimizer.step(*[closure_for(optimizer, loss, gradients, taper.watch)] if wants else [])
+                    optimizer.step(*[closure_for(optimizer, loss, again, taper.watch)] if wants else [])
             if state.hook is not None:
                 state.step = step + 1
                 state.hook()

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stagebench.training.guard.code import watching
+from stagebench.training.guard.code import names_in, watching
 from stagebench.training.guard.reach import Reach
 from stagebench.training.updates.tape import Unrecordable
 from stagebench_kernels.source import is_ours
@@ -70,6 +70,8 @@ def harmless(reach: Reach) -> Iterator[None]:
             raise Unrecordable(f"it uses {name}", "")
 
     def entered(code: types.CodeType, module: dict[str, Any]) -> None:
+        if names_in(code).catches_all:  # it would catch the refusal too, and go on unwatched
+            raise Unrecordable("it catches every exception")
         with torch._C.DisableTorchFunction():
             reach.enter(code, module)
         check()
@@ -86,3 +88,5 @@ def harmless(reach: Reach) -> Iterator[None]:
 
         sys.setprofile(profile)
         yield
+        if sys.getprofile() is not profile:  # Python drops a profiler that has raised
+            raise Unrecordable("it catches every exception", "")

@@ -28,7 +28,7 @@ def leaky_relu(x: Value, negative_slope: Operand = 0.01) -> Value:
 
 @lowers("prelu")
 def prelu(x: Value, weight: Value) -> Value:
-    return leaky_relu(x, weight.reshape(-1, *[1] * (x.rank - 2)))
+    return leaky_relu(x, weight.reshape(-1, *[1] * (x.rank - 2))).reshape(*x.shape)
 
 
 @lowers(F.elu, F.elu_)

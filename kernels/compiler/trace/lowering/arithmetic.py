@@ -22,7 +22,6 @@ lowers("fmax")(lambda a, other: ((a >= other) + other.apply("ne", other)).where(
 lowers("fmin")(lambda a, other: ((a <= other) + other.apply("ne", other)).where(a, other))
 lowers("neg", "negative")(lambda x: -x)
 lowers("mul", "multiply")(lambda a, other: a * other)
-lowers("rsub", Tensor.__rsub__)(lambda a, other, *, alpha=1: subtract(other, a, alpha=alpha))
 lowers(Tensor.__rdiv__)(lambda a, other: other / a)
 lowers("square")(lambda x: x * x)
 lowers("reciprocal")(lambda x: 1.0 / x)
@@ -64,6 +63,9 @@ def add(a: Operand, other: Operand, *, alpha: float = 1) -> Value:
 @lowers("sub", "subtract")
 def subtract(a: Operand, other: Operand, *, alpha: float = 1) -> Value:
     return apply("sub", a, other if alpha == 1 else other * alpha)
+
+
+lowers("rsub", Tensor.__rsub__)(lambda a, other, *, alpha=1: subtract(other, a, alpha=alpha))
 
 
 @lowers("isclose")

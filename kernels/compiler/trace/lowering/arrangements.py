@@ -69,7 +69,7 @@ def tile(x: Tensor, *counts: Any, dims: Sequence[int] = ()) -> Tensor:
 
 @composes("rot90")
 def quarter_turns(x: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
-    flipped = x.flip([[], dims[1:], dims, dims[:1]][k % 4])
+    flipped = x.flip(list([[], dims[1:], dims, dims[:1]][k % 4]))
     return flipped.transpose(*dims) if k % 2 else flipped
 
 

@@ -25,13 +25,12 @@ def _added(x: Value, product: Value, beta: float, alpha: float) -> Value:
     return product + (x if beta == 1 else x * beta if beta else x.zeros().with_flat_gradient(x))
 
 
-@lowers("addmm", "baddbmm", "addmv")
-def add_product(x: Value, a: Value, b: Value, *, beta: float = 1, alpha: float = 1) -> Value:
-    return _added(x, matmul(a, b), beta, alpha)
-
-
-lowers("addr")(lambda x, a, b, *, beta=1, alpha=1: _added(x, a.unsqueeze(1) * b, beta, alpha))
-lowers("addbmm")(lambda x, a, b, *, beta=1, alpha=1: _added(x, einsum("bij,bjk->ik", a, b), beta, alpha))
+lowers("addmm")(lambda x, mat1, mat2, *, beta=1, alpha=1: _added(x, matmul(mat1, mat2), beta, alpha))
+lowers("baddbmm")(
+    lambda x, batch1, batch2, *, beta=1, alpha=1: _added(x, matmul(batch1, batch2), beta, alpha)
+)
+lowers("addmv")(lambda x, mat, vec, *, beta=1, alpha=1: _added(x, matmul(mat, vec), beta, alpha))
+lowers("addr")(lambda x, vec1, vec2, *, beta=1, alpha=1: _added(x, vec1.unsqueeze(1) * vec2, beta, alpha))
 
 
 def _arranged(x: Value, letters: str, *groups: str) -> Value:
@@ -65,7 +64,8 @@ def _distinct(x: Value, term: str, lengths: dict[str, int]) -> tuple[Value, str]
 
 
 @lowers(torch.einsum)
-def einsum(equation: str, *operands: Value) -> Value:
+def einsum(equation: str, *given: Any) -> Value:
+    operands = given[0] if isinstance(given[0], Sequence) else given
     require(all(x.dtype == torch.float32 for x in operands), "a product of integer matrices")
     terms, output = _explicit(equation, operands)
     axes = [pair for x, term in zip(operands, terms, strict=True) for pair in zip(term, x.shape, strict=True)]
@@ -85,6 +85,9 @@ def einsum(equation: str, *operands: Value) -> Value:
         letters = batch + left + right
         result = product.reshape(*(lengths[c] for c in letters))
     return _arranged(result, letters, *output)
+
+
+lowers("addbmm")(lambda x, a, b, *, beta=1, alpha=1: _added(x, einsum("bij,bjk->ik", a, b), beta, alpha))
 
 
 @composes(torch.tensordot)

@@ -21,7 +21,7 @@ def pairwise_distance(
 
 
 def _lengths(differences: Tensor, p: float) -> Tensor:
-    """Unlike a norm's, the gradient of the largest difference is not shared in a tie, and a count's is zero."""
+    """Unlike a norm's, the largest difference's gradient is not shared in a tie, and a count's is zero."""
     if p not in (0, math.inf) or not differences.shape[-1]:
         return torch.linalg.vector_norm(differences, p if p < math.inf else 1, -1)
     if p == 0:

@@ -65,13 +65,14 @@ def normal(
         sizes = [x.shape for x in (mean, std) if isinstance(x, Value)]
         size = max(sizes, key=len)
         require(all(shape == size for shape in sizes), "a mean and a std of different shapes")
-    require(not any(isinstance(x, Value) and x.tracked for x in (mean, std)), "a learned mean or std")
-    return draws.draw(builder, "normal", tuple(size)) * std + mean
+    sample = draws.draw(builder, "normal", tuple(size)) * std + mean
+    return sample.with_flat_gradient(mean, std)
 
 
 @lowers(torch.bernoulli, Tensor.bernoulli, varies=True)
 def bernoulli(x: Value, p: Operand | None = None) -> Value:
-    return (draws.draw_like(x, "uniform") < (x if p is None else p)).to(x.dtype)
+    chance = x if p is None else p
+    return (draws.draw_like(x, "uniform") < chance).to(x.dtype).with_flat_gradient(x, chance)
 
 
 @lowers(torch._standard_gamma, varies=True)

@@ -95,10 +95,7 @@ def bce(x: Value, target: Value, weight: Value | None = None, reduction: str = "
 
 @_loss(F.kl_div)
 def kl_divergence(x: Value, target: Value, reduction: str = "mean", log_target: bool = False) -> Value:
-    if log_target:
-        losses = target.apply("exp") * (target - x)
-    else:
-        losses = xlogy(target, target) - target * x
+    losses = target.apply("exp") * (target - x) if log_target else xlogy(target, target) - target * x
     return _sum(losses) / x.shape[0] if reduction == "batchmean" else _reduced(losses, reduction)
 
 

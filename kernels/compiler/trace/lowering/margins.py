@@ -77,3 +77,12 @@ def poisson_nll(x: Tensor, target: Tensor, log_input: bool, full: bool, eps: flo
         return losses
     stirling = target * target.log() - target + 0.5 * (2 * math.pi * target).log()
     return losses + stirling.masked_fill(target <= 1, 0)
+
+
+@_reducing(F.gaussian_nll_loss)
+def gaussian_nll(x: Tensor, target: Tensor, var: Tensor | float, full: bool, eps: float) -> Tensor:
+    var = var if isinstance(var, Tensor) else torch.tensor(float(var))
+    torch._assert_async(torch._is_all_true(~(var < 0)), "var has negative entry/entries")
+    var = var.unsqueeze(-1) if var.shape == x.shape[:-1] else var
+    var = var.detach().clamp(min=eps) + (var - var.detach())  # the bound does not stop the gradient
+    return 0.5 * (var.log() + (x - target) ** 2 / var + full * math.log(2 * math.pi))

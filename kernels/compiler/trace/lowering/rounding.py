@@ -83,7 +83,7 @@ lowers("fmod")(partial(_remainder, "trunc"))
 def _shifted(left: bool, x: Operand, other: Operand) -> Value:
     """By a number of places that is the same at every step."""
     require(isinstance(x, Value) and isinstance(other, int), "a shift by a tensor")
-    assert isinstance(x, Value)
+    assert isinstance(x, Value) and isinstance(other, int)
     require(0 <= other < 8 * x.dtype.itemsize - 1, "a shift beyond the type's width")
     return x.apply("mul" if left else "floor_divide", 2**other)
 

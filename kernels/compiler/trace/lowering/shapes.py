@@ -18,6 +18,7 @@ def _integers(arguments: Sequence[Any]) -> tuple[int, ...]:
 @lowers(torch.cat, torch.concat, torch.concatenate)
 def cat(tensors: Sequence[Value], dim: int = 0, *, axis: int | None = None) -> Value:
     rank = max(x.rank for x in tensors)  # PyTorch lets an empty vector stand among tensors of any shape
+    require(not any(x.tracked for x in tensors if x.rank != rank), "a learned vector that is empty")
     return concatenate([x for x in tensors if x.rank == rank], dim if axis is None else axis)
 
 

@@ -4,7 +4,7 @@ A rule takes the function's arguments under their PyTorch names, with a Value fo
 it does not list rule the call out, as does NotImplementedError. It returns its own argument only where
 PyTorch does too. The recorder handles in-place spellings and `inplace=`.
 
-A rule that `composes` is written in PyTorch instead, on tensors, so its views alias and its kinks are PyTorch's.
+A rule that `composes` is written in PyTorch instead, so its views alias and its kinks are PyTorch's.
 """
 
 from collections.abc import Callable

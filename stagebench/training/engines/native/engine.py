@@ -124,6 +124,9 @@ class Native:
         return list(itertools.compress(full.parameters, full.plan.has_gradient))
 
     def admit_tape(self, state: RunState, tape: Tape) -> None:
+        if len(tape.parts) > 1 and any(each.checked for each in state.compiled.bindings.values()):
+            # A condition that failed in a later pass would leave half a step behind.
+            raise Unsupported("it takes several gradients of a loss in which Python tests a tensor")
         update.compiled_parts(state, tape)
         update.require_seen_by_loss(state, tape)
 

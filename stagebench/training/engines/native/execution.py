@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stagebench.training.engines.native.update import BoundUpdate
 from stagebench.training.conditions import Departure
+from stagebench.training.engines.native.update import BoundUpdate
 from stagebench.training.state import BuiltinOptimizer, RunState, derive_key
 from stagebench.training.updates.recorded import Table
 from stagebench_kernels import _native

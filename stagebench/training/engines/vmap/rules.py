@@ -121,7 +121,15 @@ def _select_scatter(draws: Draws, input: Tensor, src: Tensor, dim: int, index: i
 
 
 def _sampler(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda draws, *args, **kwargs: draws.call(function, *args, **kwargs)
+    def sample(draws: Draws, *args: Any, **kwargs: Any) -> Tensor:
+        """As in autograd, a learned argument gets a gradient of zero, so weight decay still reaches it."""
+        result = draws.call(function, *args, **kwargs)
+        for each in (*args, *kwargs.values()) if result.is_floating_point() else ():
+            if isinstance(each, Tensor) and torch.func.debug_unwrap(each).requires_grad:
+                result = result.where(result.new_ones((), dtype=torch.bool), each.sum())
+        return result
+
+    return sample
 
 
 def _fill(method: str) -> Callable[..., Tensor]:
@@ -166,4 +174,8 @@ _RULES: dict[Any, Callable[..., Any]] = {
     Tensor.requires_grad.__get__: lambda draws, tensor: torch.func.debug_unwrap(tensor).requires_grad,  # type: ignore[attr-defined]
 }
 # Written in Python on top of calls that have a rule.
-_COMPOSITES = {function: body_of(function) for function in (F.multi_head_attention_forward, F.gumbel_softmax)}
+_COMPOSITES = {
+    getattr(F, name): body_of(getattr(F, name))
+    for name in ("multi_head_attention_forward", "gumbel_softmax", "linear_cross_entropy")
+    if hasattr(F, name)
+}
