@@ -13,6 +13,7 @@ RESULTS = pytest.StashKey[Results]()
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--ratios", type=Path, help="write the measured ratios to this JSON file")
+    parser.addoption("--cora", type=Path, help="an NPZ file of Cora, for test_graphs.py")
 
 
 def pytest_configure(config: pytest.Config) -> None:

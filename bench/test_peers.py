@@ -1,7 +1,6 @@
 """Native training against the peers, each in its best form and without its compile time."""
 
 import math
-import os
 import time
 from functools import partial
 from importlib.util import find_spec
@@ -11,9 +10,8 @@ import pytest
 from bench.models import CONVOLUTIONAL, OTHERS, REFERENCE, WIDE_MLP
 from bench.peers import in_jax, loops
 from bench.peers.functional import functional
-from bench.peers.processes import Processes
+from bench.peers.processes import Processes, usable_core_numbers
 from bench.throughput import run_count, steps_to_last
-from stagebench_kernels.resources import usable_cores
 
 PEERS = {
     "eager": loops.eager,
@@ -34,10 +32,7 @@ MOST_STEPS = {"eager": 190, "torch.compile": 190, "vmap": 1900}  # seconds of wo
 
 @pytest.fixture(scope="module")
 def forms():
-    cores = (
-        sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count()))
-    )
-    cores = cores[: usable_cores()]
+    cores = usable_core_numbers()
     forms = {"": Processes([cores]), " per core": Processes([[core] for core in cores])}
     yield forms
     for processes in forms.values():

@@ -9,9 +9,15 @@ import torch
 
 from bench.models import Workload
 from bench.peers.loops import Job
+from stagebench_kernels.resources import usable_cores
 
 Peer = Callable[[Workload, Sequence[int], int], Job]
 _jobs: dict[str, Job] = {}
+
+
+def usable_core_numbers() -> list[int]:
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else range(usable_cores())
+    return list(cores[: usable_cores()])
 
 
 def _confine(cores: list[int]) -> None:
