@@ -1,6 +1,7 @@
 """A page's Python blocks run in order, in one namespace, in an empty folder. Its links lead somewhere."""
 
 import re
+import runpy
 import sys
 import textwrap
 from pathlib import Path
@@ -49,3 +50,10 @@ def test_links_lead_to_a_file_and_a_heading(page):
         assert target.exists(), link[0]
         if link["anchor"] and target.suffix == ".md":
             assert link["anchor"] in anchors(target), link[0]
+
+
+def test_the_list_of_native_calls_is_current():
+    script = runpy.run_path(str(ROOT / "scripts/list_native_calls.py"))
+    listed = script["section"]()
+    assert "`conv2d`" in listed and "`svd`" not in listed
+    assert script["PAGE"].read_text().endswith(listed), "run scripts/list_native_calls.py"
