@@ -10,6 +10,7 @@ import transformers
 from bench import unstacked
 from stagebench import train
 from stagebench.training.admission import Admission
+from tests.libraries import public_code  # noqa: F401  (it lets transformers import torchvision)
 
 
 @pytest.mark.parametrize("runs", [2, 24])
