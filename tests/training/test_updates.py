@@ -137,8 +137,16 @@ class Lookahead(optim.RMSprop):
                 weight.copy_(slow.lerp_(weight, 0.5))
 
 
+class NamingItsDevice(optim.SGD):
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            weight.grad.mul_(torch.full((), 0.5, device=torch.device("cpu")))
+        super().step()
+
+
 @fast
-@pytest.mark.parametrize("kind", [Lion, ByHand, Lookahead])
+@pytest.mark.parametrize("kind", [Lion, ByHand, Lookahead, NamingItsDevice])
 def test_hand_written_ones_with_a_schedule_and_clipping(kind, engine, capsys):
     options = {"grid": {"clip": [0.3, 0.6]}, "schedule": cosine, "seeds": [0, 1]}
     assert not check(capsys, engine, optimizer=of(kind), **options)

@@ -21,7 +21,7 @@ from stagebench.training.updates.tape import Call, Ref, Tape, Unrecordable, leav
 _CONSTANTS = PLAIN | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, type(...)}
 _DESCRIBES = frozenset(
     "size dim ndimension numel nelement __len__ stride is_floating_point is_complex is_contiguous "  # noqa: SIM905
-    "element_size get_device result_type".split()
+    "element_size device get_device result_type".split()
 )
 _VIEWING_ATTRIBUTES = {"data": Tensor.detach} | {name: getattr(Tensor, name).__get__ for name in ("T", "mT")}
 _READS = {

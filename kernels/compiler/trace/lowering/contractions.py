@@ -12,9 +12,16 @@ from torch import Tensor
 from ...ops.products import matmul
 from ...ops.reductions import sum_over
 from ...ops.value import Value
+from .sparse_products import as_sparse, sparse_matmul
 from .table import composes, lowers, require
 
-lowers("matmul", "mm", "bmm", "mv", "dot", "vdot", torch.linalg.matmul)(lambda a, other: matmul(a, other))
+
+@lowers("matmul", "mm", "bmm", "mv", "dot", "vdot", torch.linalg.matmul)
+def _matmul(a: Value, other: Value) -> Value:
+    sparse = as_sparse(a)
+    return matmul(a, other) if sparse is None else sparse_matmul(sparse, other)
+
+
 lowers(Tensor.__rmatmul__)(lambda a, other: matmul(other, a))
 lowers("outer", "ger")(lambda a, vec2: a.unsqueeze(1) * vec2)
 

@@ -17,11 +17,14 @@ from ...ops.products import matmul, times_matrix
 from ...ops.reductions import mean_over
 from ...ops.relayout import relaid
 from ...ops.value import Value
+from .sparse_products import as_sparse, sparse_matmul
 from .table import Updated, composes, lowers, require
 
 
 @lowers(F.linear)
 def linear(input: Value, weight: Value, bias: Value | None = None) -> Value:
+    if weight.rank == 2 and (sparse := as_sparse(input)) is not None:
+        return sparse_matmul(sparse, weight.transpose()) + (bias or 0.0)
     if weight.rank == 2 and (bias is None or bias.rank <= 1):
         return times_matrix(input, weight.transpose(), bias)
     return matmul(input, weight.transpose() if weight.rank == 2 else weight) + (bias or 0.0)

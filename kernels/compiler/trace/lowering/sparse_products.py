@@ -1,8 +1,9 @@
-"""Products with a constant sparse matrix, which reaches these rules as PyTorch's own tensor."""
+"""Products with a constant sparse matrix: PyTorch's own sparse tensor, or a dense one that is mostly zeros."""
 
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,6 +13,25 @@ from ...ops.movement import take
 from ...ops.value import Value
 from .bags import reduce_bags
 from .table import Rule, require
+
+_SMALLEST_WORTH_LISTING = 1 << 16
+_DENSEST_WORTH_LISTING = 0.03  # a listed entry costs as much as 10 to 20 dense ones
+
+
+def as_sparse(matrix: Value) -> Tensor | None:
+    """A large constant with few entries, such as word counts or an adjacency matrix."""
+    constant = matrix.origin is not None and matrix.view.buffer in matrix.builder.constants
+    plain = matrix.rank == 2 and matrix.dtype == FLOAT and not matrix.tracked
+    if not (constant and plain and matrix.size >= _SMALLEST_WORTH_LISTING):
+        return None
+    values = matrix.origin.numpy(force=True)
+    present = values != 0  # NumPy finds them several times faster than `to_sparse`
+    if np.count_nonzero(present) > _DENSEST_WORTH_LISTING * matrix.size or not present.any():
+        return None
+    matrix.known()  # the plan now depends on its values
+    places = np.stack(np.divmod(np.flatnonzero(present), matrix.shape[1]))
+    entries = torch.from_numpy(values[tuple(places)])
+    return torch.sparse_coo_tensor(torch.from_numpy(places), entries, matrix.shape, check_invariants=False)
 
 
 def _times(matrix: Tensor, dense: Value, reduce: str = "sum", transposed: bool = False) -> Value:
@@ -26,7 +46,7 @@ def _times(matrix: Tensor, dense: Value, reduce: str = "sum", transposed: bool =
     return reduce_bags(rows, targets, count, reduce.removeprefix("a")).reshape(count, *dense.shape[1:])
 
 
-def _product(a: Any, other: Any, reduce: str = "sum") -> Value:
+def sparse_matmul(a: Any, other: Any, reduce: str = "sum") -> Value:
     if isinstance(a, Tensor):
         axis = max(other.rank - 2, 0)
         return _times(a, other.move(axis, 0), reduce).move(0, axis)
@@ -34,16 +54,16 @@ def _product(a: Any, other: Any, reduce: str = "sum") -> Value:
 
 
 def _linear(input: Any, weight: Any, bias: Value | None = None) -> Value:
-    product = _product(input, weight.t() if isinstance(weight, Tensor) else weight.transpose())
+    product = sparse_matmul(input, weight.t() if isinstance(weight, Tensor) else weight.transpose())
     return product + bias if bias else product
 
 
 def _addmm(x: Value, a: Any, b: Any, *, beta: float = 1, alpha: float = 1) -> Value:
-    return _product(a, b) * alpha + (x * beta if beta else 0.0)
+    return sparse_matmul(a, b) * alpha + (x * beta if beta else 0.0)
 
 
 _CALLS: dict[Callable[..., Value], list[Any]] = {
-    _product: [torch.sparse.mm, torch.mm, Tensor.mm, torch.matmul, Tensor.matmul, torch.mv, Tensor.mv],
+    sparse_matmul: [torch.sparse.mm, torch.mm, Tensor.mm, torch.matmul, Tensor.matmul, torch.mv, Tensor.mv],
     _linear: [F.linear],
     _addmm: [torch.sparse.addmm, torch.addmm, Tensor.addmm],
 }
