@@ -1,4 +1,4 @@
-"""Products with a constant sparse matrix: PyTorch's own sparse tensor, or a dense one that is mostly zeros."""
+"""Products with a constant sparse matrix: PyTorch's own kind, or a dense one that is mostly zeros."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,9 +20,9 @@ _DENSEST_WORTH_LISTING = 0.03  # a listed entry costs as much as 10 to 20 dense 
 
 def as_sparse(matrix: Value) -> Tensor | None:
     """A large constant with few entries, such as word counts or an adjacency matrix."""
-    constant = matrix.origin is not None and matrix.view.buffer in matrix.builder.constants
-    plain = matrix.rank == 2 and matrix.dtype == FLOAT and not matrix.tracked
-    if not (constant and plain and matrix.size >= _SMALLEST_WORTH_LISTING):
+    constant = matrix.view.buffer in matrix.builder.constants and not matrix.tracked
+    large = matrix.rank == 2 and matrix.size >= _SMALLEST_WORTH_LISTING
+    if matrix.origin is None or not (constant and large and matrix.dtype == FLOAT):
         return None
     values = matrix.origin.numpy(force=True)
     present = values != 0  # NumPy finds them several times faster than `to_sparse`
