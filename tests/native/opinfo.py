@@ -142,8 +142,26 @@ def on_vmap(case):
     )
 
 
+def in_double(case):
+    """By name, the result in double precision, and PyTorch's largest distance from it in single.
+
+    Where terms cancel, one sample's distance may be small by luck, so its nearest neighbours count too.
+    """
+    neighbours = [deepcopy(case) for _ in range(8)]
+    for number, neighbour in enumerate(neighbours):
+        for parameter in neighbour.parameters():
+            parameter.data *= 1 + number * 2**-22
+    pairs = [(on_pytorch(each), on_pytorch(deepcopy(each).double().settled())) for each in neighbours]
+
+    def distance(name):
+        gaps = torch.stack([single[name].double() - double[name].double() for single, double in pairs])
+        return gaps.nan_to_num(0, 0, 0).abs().max().item() if gaps.numel() else 0.0
+
+    return {name: (exact, distance(name)) for name, exact in pairs[0][1].items() if exact is not None}
+
+
 def assert_same(ours, wanted, exactly, lenient):
-    """It is also enough to be within 4 times PyTorch's own distance from double precision, `exactly()`."""
+    """It is also enough to be about as near to double precision as PyTorch is: see `in_double`."""
     for name, expected in wanted.items():
         got = ours[name]
         if got is None or expected is None:
@@ -152,9 +170,8 @@ def assert_same(ours, wanted, exactly, lenient):
         if lenient and not name.startswith("result"):
             got = got.where(expected.isfinite(), expected)
         if not close(got, expected).all():
-            exact = exactly().get(name, expected)
-            rounding = (expected.double() - exact.double()).nan_to_num(0, 0, 0).abs().max().item()
-            right = close(got, expected) | close(got, exact, 4 * rounding)
+            exact, rounding = exactly().get(name, (expected, 0.0))
+            right = close(got, expected) | close(got, exact, 2 * rounding)
             assert right.all(), f"{name}: {got[~right][:4].tolist()}, not {expected[~right][:4].tolist()}"
 
 
@@ -184,7 +201,7 @@ def check(case, isas, trial):
     @cache
     def exactly():
         try:
-            return on_pytorch(deepcopy(case).double().settled())
+            return in_double(case)
         except RuntimeError:
             return {}
 
