@@ -8,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -52,6 +53,10 @@ def test_links_lead_to_a_file_and_a_heading(page):
             assert link["anchor"] in anchors(target), link[0]
 
 
+@pytest.mark.skipif(
+    f"torch=={torch.__version__.partition('+')[0]}\n" not in (ROOT / "constraints.txt").read_text(),
+    reason="the page lists the calls of the pinned torch",
+)
 def test_the_list_of_native_calls_is_current():
     script = runpy.run_path(str(ROOT / "scripts/list_native_calls.py"))
     listed = script["section"]()

@@ -1,6 +1,7 @@
 """Picks the fastest engine that is right for a run's step, and says why a faster one is not."""
 
 import operator
+import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -149,6 +150,7 @@ class Admission:
                 replay = Replay(engine, plan, state, *tensors, whole, self._scheduler, self.findings.audits)
                 replay.at_start()
             except Unsupported as refusal:
+                _release_frames(refusal)
                 refusals[engine.name] = self._at_users_line(refusal)
             else:
                 return Admitted(
@@ -163,6 +165,13 @@ class Admission:
         if is_users_line(refusal.where) or not is_users_line(self._model_line):
             return refusal
         return Unsupported(refusal.reason, self._model_line)
+
+
+def _release_frames(error: BaseException | None) -> None:
+    """They may keep a context open, as `checkpoint` in torch 2.11 does with its saved-tensor hooks."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def _reasons(refusals: dict[str, Unsupported]) -> tuple[str, ...]:
