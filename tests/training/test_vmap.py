@@ -155,6 +155,31 @@ def test_on_the_cpu_a_run_meets_the_loops_own_draws(name):
         torch.testing.assert_close(run.model.head.weight, model.head.weight, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("engine", ["vmap", "native"])
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda bias, h: torch.addbmm(bias, h[None], torch.eye(2)[None], beta=0),
+        lambda bias, h: bias.baddbmm(h[None], torch.eye(2)[None], beta=0),
+        lambda bias, h: torch.addmv(bias, h.T, h[:, 0], beta=0),
+        lambda bias, h: bias.addr(h[:, 0], h[0], beta=0),
+    ],
+)
+def test_weight_decay_reaches_an_input_that_a_beta_of_zero_leaves_out(product, engine):
+    def make_model():
+        return nn.ModuleList([mlp(), nn.Linear(1, 2)])
+
+    def loss(model, x, y):
+        return product(model[1].bias, model[0](x)).square().mean()
+
+    def decaying(model, lr=0.01):
+        return torch.optim.AdamW(model.parameters(), lr, weight_decay=1)
+
+    for run in short(make_model, loss=loss, optimizer=decaying, seeds=range(2), engine=engine):
+        model, _ = loop(make_model, loss=loss, optimizer=decaying, seed=run.seed)
+        torch.testing.assert_close(run.model[1].bias, model[1].bias)
+
+
 def spectral(model, x, y):
     return torch.fft.rfft(F.dropout(model(x), 0.2) - y).abs().mean()
 

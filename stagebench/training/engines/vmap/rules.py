@@ -106,9 +106,9 @@ def _binary_cross_entropy(draws: Draws, input: Tensor, *args: Any, **kwargs: Any
     return F.binary_cross_entropy(input.nan_to_num(0.5), *args, **kwargs) + 0 * input.detach().sum()
 
 
-def _gamma(draws: Draws, input: Tensor) -> Tensor:
+def _gamma(draws: Draws, input: Tensor, generator: torch.Generator | None = None) -> Tensor:
     """The one draw that PyTorch differentiates."""
-    sample = draws.call(torch._standard_gamma, input)
+    sample = draws.call(torch._standard_gamma, input, generator=generator)
     if not torch.func.debug_unwrap(input).requires_grad:
         return sample
     return sample + (input - input.detach()) * torch._standard_gamma_grad(input.detach(), sample)
@@ -120,16 +120,28 @@ def _select_scatter(draws: Draws, input: Tensor, src: Tensor, dim: int, index: i
     return input.slice_scatter(src.unsqueeze(dim), dim, start, start + 1)
 
 
-def _sampler(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def sample(draws: Draws, *args: Any, **kwargs: Any) -> Tensor:
-        """As in autograd, a learned argument gets a gradient of zero, so weight decay still reaches it."""
-        result = draws.call(function, *args, **kwargs)
-        for each in (*args, *kwargs.values()) if result.is_floating_point() else ():
-            if isinstance(each, Tensor) and torch.func.debug_unwrap(each).requires_grad:
-                result = result.where(result.new_ones((), dtype=torch.bool), each.sum())
-        return result
+def _reaching(result: Tensor, *ignored: Any) -> Tensor:
+    """As in autograd, a learned argument gets a gradient of zero, so weight decay still reaches it."""
+    for each in ignored if result.is_floating_point() else ():
+        if isinstance(each, Tensor) and torch.func.debug_unwrap(each).requires_grad:
+            result = result.where(result.new_ones((), dtype=torch.bool), each.sum())
+    return result
 
-    return sample
+
+def _sampler(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda draws, *args, **kwargs: _reaching(
+        draws.call(function, *args, **kwargs), *args, *kwargs.values()
+    )
+
+
+def _added_product(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """PyTorch's own batching rules drop the input if beta is 0."""
+
+    def product(draws: Draws, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        result = function(input, *args, **kwargs)
+        return _reaching(result, input) if kwargs.get("beta") == 0 else result
+
+    return product
 
 
 def _fill(method: str) -> Callable[..., Tensor]:
@@ -148,6 +160,11 @@ _FILLS = ("uniform_", "normal_", "bernoulli_", "exponential_", "random_")
 
 _RULES: dict[Any, Callable[..., Any]] = {
     **{function: _sampler(function) for function in _SAMPLERS},
+    **{
+        getattr(owner, name): _added_product(getattr(owner, name))
+        for owner in (torch, Tensor)
+        for name in ("addbmm", "baddbmm", "addmv", "addr")
+    },
     **{getattr(Tensor, method): _fill(method) for method in _FILLS},
     **{
         getattr(torch, name): functools.partial(recurrent.layers, cell)
