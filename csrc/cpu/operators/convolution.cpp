@@ -15,7 +15,8 @@ constexpr int kFewRows = 4;
 
 constexpr int64_t kRowBlock = 768;
 constexpr int64_t kDepthBlock = 384;
-constexpr int64_t kPanelFloats = 6144;  // of b, which stay in the first-level cache while the rows pass by
+// Of b. They stay in the first-level cache while the rows pass by, beside a line of the source for each term.
+constexpr int64_t kPanelFloats = 3072;
 
 // c = gate(relu(a b + bias + addend)), as in gemm.h. The addend and the gate are laid out like c.
 struct Product {
@@ -34,8 +35,9 @@ struct List {
 };
 
 // Rows past the last repeat it. Lanes past the last column compute on whatever lies there, unstored.
+// Inlined, GCC parks the rows' pointers in vector registers, and fetching them takes a multiply-add's port.
 template <int Height, int Vectors, bool Depthwise>
-void tiles(const Product& p, List rows, List depth, int64_t column, const Vec* panel) {
+__attribute__((noinline)) void tiles(const Product& p, List rows, List depth, int64_t column, const Vec* panel) {
   const int last_lanes = smaller<int64_t>(kLanes, p.columns - column - (Vectors - 1) * kLanes);
   for (const Offsets *row = rows.offsets, *end = row + rows.count; row < end; row += Height) {
     Vec sums[Height][Vectors];

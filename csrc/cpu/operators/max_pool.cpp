@@ -51,18 +51,24 @@ void forward(const Instruction& instruction, const Frame& frame) {
   for_each_window(window_of(instruction), x, y, pool);
 }
 
+bool overlaps(const Slide& slide) { return (slide.taps - 1) * slide.dilation >= slide.stride; }
+
 void backward(const Instruction& instruction, const Frame& frame) {
   const auto [dy, chosen, dx] = tensors<3>(instruction, frame).each;
   fill(dx.data, dx.shape[0] * dx.shape[1] * dx.shape[2] * dx.shape[3], 0.0f);
-  const auto spread = [from = dy.data, to = dx.data, taps = chosen.data](
+  // A load that follows a partial store waits for it, so only overlapping windows read what is there.
+  const Window& window = window_of(instruction);
+  const bool adds = overlaps(window.down) || overlaps(window.across);
+  const auto spread = [from = dy.data, to = dx.data, taps = chosen.data, adds](
                           Offsets at, int lanes, Vec, auto each) __attribute__((always_inline)) {
     const Vec gradient = load(from + at.other), tap = load(taps + at.other);
     each([&](int64_t offset, Vec number) __attribute__((always_inline)) {
       float* place = to + at.source + offset;
-      store(place, tap == number ? load(place) + gradient : load(place), lanes);
+      const Vec before = adds ? load(place) : Vec{};
+      store(place, tap == number ? before + gradient : before, lanes);
     });
   };
-  for_each_window(window_of(instruction), dx, dy, spread);
+  for_each_window(window, dx, dy, spread);
 }
 
 bool fits(const Window& window, const Operand& y, const Operand& chosen) {
