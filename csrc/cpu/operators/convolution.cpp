@@ -37,7 +37,8 @@ struct List {
 // Rows past the last repeat it. Lanes past the last column compute on whatever lies there, unstored.
 // Inlined, GCC parks the rows' pointers in vector registers, and fetching them takes a multiply-add's port.
 template <int Height, int Vectors, bool Depthwise>
-__attribute__((noinline)) void tiles(const Product& p, List rows, List depth, int64_t column, const Vec* panel) {
+__attribute__((noinline)) void tiles(const Product& p, List rows, List depth, int64_t column,
+                                     const Vec* panel) {
   const int last_lanes = smaller<int64_t>(kLanes, p.columns - column - (Vectors - 1) * kLanes);
   for (const Offsets *row = rows.offsets, *end = row + rows.count; row < end; row += Height) {
     Vec sums[Height][Vectors];
