@@ -8,6 +8,8 @@ from stagebench.models import MlpTiny
 
 def orthogonalised(matrix):
     """Five Newton-Schulz steps. torch.optim.Muon takes them in bfloat16, which is slow on many CPUs."""
+    if matrix.shape[0] > matrix.shape[1]:  # the same result, from the smaller Gram matrix
+        return orthogonalised(matrix.T).T
     x = matrix / matrix.norm().clamp(min=1e-7)
     for _ in range(5):
         gram = x @ x.T
