@@ -34,6 +34,7 @@ def train(
     procedure: Callable[..., Any] | None = None,
     device: str | torch.device = "cpu",
     threads: int | None = None,
+    precision: str = "fp32",
 ) -> list[Run]:
     """Trains one model for each config of the grid and each seed, and returns the runs in that order.
 
@@ -55,6 +56,7 @@ def train(
             its parameter is named `run`.
         procedure: `procedure(run)` trains in stages through the run's handle.
         threads: by default, as many as the CPU affinity and the container's quota allow.
+        precision: "fp32", or "bf16" to round the operands of matrix products and convolutions to bfloat16.
     """
     recipe = Recipe(
         make_model,
@@ -68,6 +70,7 @@ def train(
         schedule,
         after_step,
         procedure,
+        precision,
     )
     if isinstance(grid, Mapping):
         grid = {key: _listed(values, f"values for {key!r} in the grid") for key, values in grid.items()}

@@ -215,6 +215,11 @@ class Handle(Opaque):
         if not values.keys().isdisjoint(["lr", "wd", *named]):
             self._rebuild_optimizer()
 
+    @property
+    def _interval(self) -> int:
+        """The steps from one observation to the next."""
+        return self._recipe.observe_every or self.steps_per_epoch
+
     def _check_idle(self, method: str) -> None:
         if self._training:
             raise InputError(f"run.{method} belongs in a procedure, between two calls of run.train")
@@ -275,11 +280,11 @@ class Handle(Opaque):
         while state.step < end and not state.diverged:
             size = self._trainer.chunk_size(lane)
             if observed:
-                size = min(size, self.steps_per_epoch - state.step % self.steps_per_epoch)
+                size = min(size, self._interval - state.step % self._interval)
             self._trainer.advance(lane, factors[state.step - end :][:size])
             if self._report is not None:
                 self._report(state.step / state.steps)
-            if observed and state.step % self.steps_per_epoch == 0:
+            if observed and state.step % self._interval == 0:
                 optimizers.set_mode(state.optimizer, "eval")
                 self._observe()
                 optimizers.set_mode(state.optimizer, "train")
@@ -326,7 +331,7 @@ def carry_out(
                 run.train()
             else:
                 call_with(recipe.procedure, offered, run)
-        if run.step % run.steps_per_epoch or not run.step:
+        if run.step % run._interval or not run.step:
             run._observe()
     if rates and rates == optimizers.scheduled_rates(state.optimizer) and run.step >= run.steps:
         trainer.announce(

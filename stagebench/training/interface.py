@@ -14,7 +14,15 @@ from stagebench.training.handle import Handle, Run
 from stagebench.training.jobs import Rehearsal, rehearse, run_jobs
 from stagebench.training.mistakes import describe_error
 from stagebench.training.process import borrowed, resolve_device
-from stagebench.training.recipe import Job, Recipe, call_with, check_rate, expand_grid, keywords_of
+from stagebench.training.recipe import (
+    PRECISIONS,
+    Job,
+    Recipe,
+    call_with,
+    check_rate,
+    expand_grid,
+    keywords_of,
+)
 from stagebench.training.state import derive_key
 from stagebench.training.streams import Streams, seed_all
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from stagebench_kernels.errors import InputError
 
 ENGINES = ("eager", "vmap", "native", "compiled")
+PRECISIONS = ("fp32", "bf16")
 OPTIMIZER_KEYS = {"adam": ("betas", "eps"), "adamw": ("betas", "eps"), "sgd": ("momentum",)}
 _RESERVED_KEYS = ("seed", "progress", "step", "steps", "run", "model")
 _STOCK_LOSSES = ("torch.nn.modules.loss", "torch.nn.functional", "torch._C._nn")
@@ -47,17 +48,25 @@ class Recipe:
     # (model), or (run) if it is so named; may name `run`, `step` and `steps`. Called without gradients.
     after_step: Callable[..., Any] | None = None
     procedure: Callable[..., Any] | None = None  # (run), a `Handle`; without one, a run trains its epochs
+    precision: str = "fp32"  # "bf16" rounds the operands of the loss's matrix products and convolutions
 
     # The rest is for the runner, and is trusted to leave the loss's behaviour alone.
     extras: Callable[[int], Mapping[str, Any]] | None = None  # (seed) -> more keywords on offer
     initialise: Callable[[Any, Job], None] | None = None  # (new model, job); may reseed and draw freely
-    # (handle) after each epoch, and where a run ends within one, with `handle.evaluated` in evaluation mode
+    # (handle) at each interval, and where a run ends within one, with `handle.evaluated` in evaluation mode
     # and no gradients. What it returns is appended to `observations`.
     observe: Callable[[Any], Any] | None = None
+    observe_every: int | None = None  # the interval in steps; by default an epoch
 
     def __post_init__(self) -> None:
         check_count("epochs", self.epochs)
         check_count("batch_size", self.batch_size)
+        if self.observe_every is not None:
+            check_count("observe_every", self.observe_every)
+        if self.precision not in PRECISIONS:
+            raise InputError(f"unknown precision {self.precision!r}: use {' or '.join(PRECISIONS)}")
+        if self.precision == "bf16":
+            raise InputError("no engine has bf16 yet; use fp32")
         if not callable(self.optimizer) and self.optimizer not in tuple(OPTIMIZER_KEYS):
             choices = ", ".join(OPTIMIZER_KEYS)
             raise InputError(
