@@ -49,14 +49,16 @@ class Comparison:
     margin: float
 
 
-def compare_family(pairs: Sequence[tuple[Values, Values]], rule: Rule) -> list[Comparison]:
+def compare_family(pairs: Sequence[tuple[Values, Values]], rule: Rule | Sequence[Rule]) -> list[Comparison]:
     """Compares each (baseline, idea). Where there are several, the verdicts rest on Holm-corrected p.
 
     Values are paired by position. None, NaN or infinity is a diverged run, which loses its pair.
     """
-    tests = [paired_test(baseline, idea, rule) for baseline, idea in pairs]
+    rules = [rule] * len(pairs) if isinstance(rule, Rule) else rule
+    tests = [paired_test(*pair, its_rule) for pair, its_rule in zip(pairs, rules, strict=True)]
     corrected = holm([p for p, _ in tests]) if len(tests) > 1 else [None] * len(tests)
-    return [_compare(*pair, *test, p, rule) for pair, test, p in zip(pairs, tests, corrected, strict=True)]
+    each = zip(pairs, tests, corrected, rules, strict=True)
+    return [_compare(*pair, *test, p, its_rule) for pair, test, p, its_rule in each]
 
 
 def paired_test(baseline: Values, idea: Values, rule: Rule) -> tuple[float, str]:

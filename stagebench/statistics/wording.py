@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from .across_tasks import AcrossTasks, Estimate
 from .comparison import Comparison
 from .precision import ALPHA, FEWEST_PAIRS
 from .verdicts import BETTER, NO_EFFECT, UNCLEAR, WORSE
@@ -73,3 +74,34 @@ def too_few_pairs(n_pairs: int, family: int) -> str:
     if least >= ALPHA:
         return f"{n_pairs} pairs cannot reach p < {ALPHA} once corrected for {family} comparisons"
     return ""
+
+
+def estimate_text(estimate: Estimate, form: str) -> str:
+    """`form` is a format, such as ".0%"."""
+    if estimate.value is None:
+        return "none"
+    ends = estimate.ci95 and " to ".join(f"{end:{form}}" for end in estimate.ci95)
+    return f"{estimate.value:{form}}" + (f" ({ends})" if ends else "")
+
+
+def overall_phrase(overall: AcrossTasks, other: str) -> str:
+    """Follows "The idea". It names every task with a significant result, whatever the verdict."""
+    tasks = counted(len(overall.per_task), "task")
+    phrase = {
+        "helps": f"beats {other} across {tasks}",
+        "harms": f"is worse than {other} across {tasks}",
+        "mixed": f"has mixed results against {other} across {tasks}",
+        "no_effect": f"is within the margin of {other} on each of {tasks}",
+        "inconclusive": f"does not differ clearly from {other} across {tasks}",
+    }[overall.verdict]
+    found = {"worse": overall.tasks_with(WORSE), "better": overall.tasks_with(BETTER)}
+    named = ", and ".join(f"{way} on {', '.join(names)}" for way, names in found.items() if names)
+    return f"{phrase}; it is significantly {named}" if named else phrase
+
+
+def overall_evidence(overall: AcrossTasks) -> str:
+    p = f"{_P_NAMES[overall.p_method]} p = {figure(overall.p_value)}"
+    p += "" if overall.p_holm is None else f", {figure(overall.p_holm)} after Holm's correction"
+    chance = estimate_text(overall.probability_of_improvement, ".0%")
+    gain = estimate_text(overall.iqm, "+.1%")
+    return f"Interquartile mean gain {gain}; probability of improvement {chance}; {p}."
