@@ -10,6 +10,9 @@ import polars as pl
 
 _INVISIBLE = r"\x1b\[[0-9;]*m|[\x00\u200b\u2060\ufeff]"  # colour codes, NULs, zero-width marks
 _NUMBER = r"^[+-]?([1-9][0-9]{0,2}([T '’][0-9]{3})+|[0-9]*)([D][0-9]*)?([eE][+-]?[0-9]+)? *%?$"
+# Na is sodium, and None or a dash can be a category.
+MISSING_TEXT = r"^(|NA|(?i:#(N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)|n/a|nan|null|<na>|\?))$"
+_MISSING_NUMBER = rf"{MISSING_TEXT}|^(?i:none|na|n\.a\.|-nan|missing|[-–—.]+)$"
 _BATCH = 250_000
 SETTLED = 200  # a lead in votes after which no further cell is asked for its decimal mark
 
@@ -71,9 +74,18 @@ def is_number(cells: pl.Series) -> pl.Series:
     return found.scatter(rest, parse_numbers(cells[rest], ",").is_not_null())
 
 
+def is_missing(cells: pl.Series) -> pl.Series:
+    """In a column of numbers."""
+    return cells.str.contains(_MISSING_NUMBER)
+
+
 def is_parsed(column: pl.Series) -> bool:
     """Whether it holds finite numbers throughout, so that no message will have to quote its text."""
     return column.dtype.is_numeric() and not column.has_nulls() and math.isfinite(column.sum())
+
+
+def numbers_the_rows(values: np.ndarray) -> bool:
+    return len(values) > 1 and float(values[1]) - float(values[0]) == 1 and bool((np.diff(values) == 1).all())
 
 
 def decimal_mark(frame: pl.DataFrame, lead: int = 1) -> str | None:

@@ -17,6 +17,8 @@ from .located import Table
 _SEPARATORS = "\t;|,"  # a tie goes to the earlier: 1,5;2,5 has two cells
 _SEPARATOR_LINE = re.compile(r'\A\s*"?sep=(.)"?[^\w\n]*$', re.IGNORECASE | re.MULTILINE)
 _FENCED = re.compile(r"^```[^\n]*\n(.*?)^```", re.DOTALL | re.MULTILINE)
+_QUOTED_WORDS = re.compile(r'(?<!\S)"[^"]*"(?!\S)')
+_SPACED_CELLS = re.compile(r"\S  +\S|\d\.\d* -?\d+\.")  # what no single cell between tabs holds
 # Many cells that are quoted as RFC 4180 asks, then one that may not be. S is the separator.
 _CELLS = r'((?:(?:"[^"\n]*(?:""[^"\n]*)*"|[^"S\n]*)[S\n]){0,999}) *(?:"((?:[^"]+|"")*)("?))?([^S\n]*)'
 
@@ -67,6 +69,7 @@ def split_lines(text: str, source: str) -> Lines:
     separator = declared[1] if declared else _separator(text)
     if not separator.isascii():  # Polars takes one byte
         text, separator = text.replace(separator, "\x1f"), "\x1f"
+    text = text.replace("\t", " ") if separator == " " else text
     while separator == " " and (aligned := text.replace("  ", " ").replace("\n ", "\n").lstrip(" ")) != text:
         text = aligned
     # Line 0 keeps Polars from taking a header such as x^2 for the start of a compressed file.
@@ -84,18 +87,23 @@ def split_lines(text: str, source: str) -> Lines:
 
 
 def _separator(text: str) -> str:
-    """The one that gives the most rows of one width. Spaces separate only where nothing else does."""
-    lines = list(filter(str.strip, text[:2_000_000].split("\n")))[:200]
+    """The one that gives the most rows of one width. Spaces do where nothing else does, or beside tabs."""
+    lines = [
+        _QUOTED_WORDS.sub('""', line) for line in [*filter(str.strip, text[:2_000_000].split("\n"))][:200]
+    ]
 
     def agreeing_rows(separator: str) -> int:
+        rows = [" ".join(line.split()) for line in lines] if separator == " " else lines
         try:
-            widths = Counter(map(len, csv.reader(lines, delimiter=separator, skipinitialspace=True)))
+            widths = Counter(map(len, csv.reader(rows, delimiter=separator, skipinitialspace=True)))
         except csv.Error:
             return 0
         return max((count for width, count in widths.items() if width > 1), default=0)
 
     best = max(_SEPARATORS, key=agreeing_rows)
-    return " " if agreeing_rows(" ") > 3 * agreeing_rows(best) else best
+    aligned = best == "\t" and 2 * sum(bool(_SPACED_CELLS.search(line)) for line in lines) > len(lines)
+    to_beat = agreeing_rows(best) - 1 if aligned else 3 * agreeing_rows(best)
+    return " " if agreeing_rows(" ") > max(0, to_beat) else best
 
 
 def _strictly_quoted(text: str, separator: str, source: str) -> str:

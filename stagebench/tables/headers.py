@@ -21,7 +21,7 @@ _ROW_INDEX = ("", "Unnamed: 0")  # what pandas and R call their first column
 
 class Header(NamedTuple):
     cells: tuple[str, ...]
-    line: int
+    line: int  # 0 where the user gave the names
 
 
 def header_rows(width: int) -> int:
@@ -35,10 +35,18 @@ def with_values(grid: Table) -> Table:
     return grid.only(~_rows_of(grid.cells, _NO_VALUE, lambda cells: cells.str.contains(_NO_VALUE)))
 
 
-def find_header(grid: Table, expected: Sequence[str]) -> Header:
-    """`grid` has the file's first rows with values, in columns that have no names yet."""
+def find_header(grid: Table, expected: Sequence[str], given: Sequence[str] | None = None) -> Header:
+    """`grid` has the file's first rows with values, in columns that have no names yet.
+
+    `given` names the columns of a file that has no header.
+    """
     if not len(grid.rows):
         raise InputError(f"{grid.source} has no rows with a value in them")
+    if given is not None:
+        used = np.flatnonzero(each_cell(lambda cells: cells != "", grid.cells).any(1))
+        if not used[-1] < len(given) <= grid.cells.width:
+            raise InputError(f"columns= has {len(given)} names, but {grid.source} has {used[-1] + 1} columns")
+        return Header((*given, *[""] * (grid.cells.width - len(given))), 0)
     position = _header_position(grid, expected)
     return Header(grid.cells.row(position), grid.rows[position])
 
@@ -81,7 +89,7 @@ def _header_position(grid: Table, expected: Sequence[str]) -> int:
     named = [i for i in named if i == 0 or not is_data[i]] if len({sample[i] for i in named}) == 1 else []
     candidates = list(filter(is_full, named))[:1] or list(filter(is_full, range(above)))
     if not candidates and not above:
-        raise InputError(f"{grid.source} needs a header row that names its columns")
+        raise InputError(f"{grid.source} needs a header row that names its columns, or for a track columns=")
     if above < len(sample):
         gaps = [i for i in candidates if i > 0 and grid.rows[i] > grid.rows[i - 1] + 1]
         candidates = [i for i in gaps if not numbers[:, i].any()][-1:] or candidates
@@ -116,16 +124,16 @@ def _data_rows(grid: Table, header: Header) -> Table:
 
 def _named_columns(body: Table, header: Header) -> pl.DataFrame:
     columns: dict[str, pl.Series] = {}
-    names, line = column_names(header.cells), header.line
+    names, place = column_names(header.cells), f"row {header.line}" if header.line else "columns="
     for position, (name, cells) in enumerate(zip(names, body.cells, strict=True)):
         if name in columns:
-            raise InputError(f"{body.source}, row {line}: two columns are named {name!r}")
+            raise InputError(f"{body.source}, {place}: two columns are named {name!r}")
         if name and not (position == 0 and name in _ROW_INDEX):
             columns[name] = cells
         elif position and len(filled := (cells != "").arg_true()):
             raise InputError(
                 f"{body.source}, row {body.rows[filled[0]]}: column {position + 1} has a value, but no "
-                f"name in row {line}; name it, or put quotation marks around a value with the separator in it"
+                f"name in {place}; name it, or put quotation marks around a value with the separator in it"
             )
     if not columns:
         raise InputError(f"{body.source} needs a header row that names its columns")

@@ -9,7 +9,7 @@ import polars as pl
 
 from stagebench_kernels.errors import InputError
 
-from .cells import each_cell, folded, is_number, parse_numbers, text_columns
+from .cells import each_cell, folded, is_missing, is_number, parse_numbers, text_columns
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,10 @@ class Table:
 
     @cached_property
     def number_share(self) -> dict[str, float]:
-        """By text column, of the cells that are not empty."""
+        """By text column, of the cells that are not missing."""
         sample = text_columns(self.cells).gather_every(1 + len(self.rows) // 1000)
-        filled = each_cell(lambda cells: cells != "", sample).sum(1)
-        return dict(zip(sample.columns, each_cell(is_number, sample).sum(1) / filled.clip(1), strict=True))
+        numbers, filled = (each_cell(test, sample).sum(1) for test in (is_number, lambda c: ~is_missing(c)))
+        return dict(zip(sample.columns, numbers / filled.clip(1), strict=True))
 
     def labels(self, column: str) -> pl.Series:
         """The cells as text, none of which may be empty."""
@@ -48,15 +48,16 @@ class Table:
             raise InputError(f"{self.where(empty.arg_true()[0], column)}: the value is missing")
         return self.cells[column]
 
-    def numbers(self, *columns: str) -> np.ndarray:
-        """[columns, rows], from text columns."""
+    def numbers(self, *columns: str, gaps: bool = False) -> np.ndarray:
+        """[columns, rows], from text columns. With `gaps`, a missing value is NaN."""
         numbers = each_cell(self._parse, map(self.cells.get_column, columns), float)
-        if (bad := np.isnan(numbers)).any():
-            column, index = divmod(int(bad.argmax()), len(self.rows))
-            cell = self.labels(columns[column])[index]
-            raise InputError(
-                f"{self.where(index, columns[column])}: {cell[:60]!r} {self._fault(cell, index)}"
-            )
+        for name, bad in zip(columns, np.isnan(numbers), strict=True):
+            if gaps and bad.any():
+                bad[bad] = ~is_missing(self.cells[name].filter(bad)).to_numpy()
+            if bad.any():
+                cell = self.cells[name][index := int(bad.argmax())]
+                fault = f"{cell[:60]!r} {self._fault(cell, index)}" if cell else "the value is missing"
+                raise InputError(f"{self.where(index, name)}: {fault}")
         return numbers
 
     def _parse(self, cells: pl.Series) -> pl.Series:

@@ -14,7 +14,7 @@ from .binary import read_parquet, read_workbook
 from .cells import SETTLED, decimal_mark, each_cell
 from .decoding import as_text, read_bytes
 from .delimited import Lines, split_lines
-from .headers import column_names, find_header, header_rows, table_below, with_values
+from .headers import Header, column_names, find_header, header_rows, table_below, with_values
 from .located import Table
 from .records import looks_like_json, read_records
 
@@ -24,34 +24,42 @@ def read_table(
     expected: Sequence[str] = (),
     decimal: str | None = None,
     may_parse: Callable[[str], bool] = lambda name: False,
+    names: Sequence[str] | None = None,
 ) -> Table:
     """`expected` names columns that tell the header from titles above it. `decimal` is "." or ",".
 
     A column whose name passes `may_parse` may come as numbers, which is several times quicker than text.
+    `names` are those of the columns of a file that has no header.
     """
     if decimal not in (None, ".", ","):
         raise InputError(f"the decimal mark is '.' or ',', not {decimal!r}")
     source, raw = str(path), read_bytes(path)
     if raw.startswith(b"PAR1\x15"):
+        _refuse_names(names, source)
         return read_parquet(raw, source, decimal, may_parse)
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         grid = with_values(read_workbook(raw, source, expected, decimal))
-        return table_below(find_header(grid, expected), grid)
+        return table_below(find_header(grid, expected, names), grid)
     text = as_text(raw, source)
     del raw  # a large file is not held in three forms at once
     if looks_like_json(text, source):
+        _refuse_names(names, source)
         return read_records(text, source)
     lines = split_lines(text, source)
     del text
-    return _read_lines(lines, expected, decimal, may_parse)
+    top = _top(lines)
+    return _read_lines(lines, top, find_header(top, expected, names), decimal, may_parse)
+
+
+def _refuse_names(names: Sequence[str] | None, source: str) -> None:
+    if names is not None:
+        raise InputError(f"{source} names its own columns: leave out columns=")
 
 
 def _read_lines(
-    lines: Lines, expected: Sequence[str], decimal: str | None, may_parse: Callable[[str], bool]
+    lines: Lines, top: Table, header: Header, decimal: str | None, may_parse: Callable[[str], bool]
 ) -> Table:
-    """The first rows, read as text, show the header and the columns that Polars can parse."""
-    top = _top(lines)
-    header = find_header(top, expected)
+    """The first rows, read as text, show the columns that Polars can parse."""
     sample = top.only(top.rows > header.line).cells
     wanted = np.array([bool(name) and may_parse(name) for name in column_names(header.cells)])
     # 1.250 is a number to Polars whatever the file's mark is. A whole number is the same under both.

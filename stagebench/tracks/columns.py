@@ -3,22 +3,24 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from os import PathLike
+from typing import Any
 
 import numpy as np
 import polars as pl
 
-from stagebench.tables.cells import folded
+from stagebench.tables.cells import MISSING_TEXT, folded, numbers_the_rows
 from stagebench.tables.located import Table, choose
 from stagebench.tables.reader import read_table
 from stagebench_kernels.errors import InputError
 
+from .missing import Column, usable_rows
 from .npz import read_npz
 from .splitting import as_array
 
 _MOST_CATEGORIES = 1000
 _FEW_CATEGORIES = 20
-_BROKEN_CELL = r"(?i)^(#(N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)|n/a|nan|null|\?)$"
 _DATE_OR_AMOUNT = r"^([^\w\s]?\s?\d[\d.,]*\s?\D{0,8}|\d{1,4}(-\w{1,9}-|/\w{1,9}/|\.\w{1,9}\.| \w{1,9} )\d.*)$"
 
 
@@ -47,42 +49,40 @@ class Selection:
 
 @dataclass(frozen=True)
 class Encoded:
-    """`names` has one for each column of x, and `one_hot` marks those that stand for a category."""
+    """`names` has one for each column of x, and `categories` the one-hot columns of each feature of text."""
 
     x: np.ndarray
     y: np.ndarray
     names: list[str]
-    one_hot: np.ndarray | None = None
-    notes: tuple[str, ...] = ()
+    categories: dict[str, slice]
+    notes: Sequence[str] = ()
+
+    @property
+    def one_hot(self) -> np.ndarray | None:
+        return np.isin(range(len(self.names)), np.r_[*self.categories.values()]) if self.categories else None
 
 
 def encode_table(
-    path: str | PathLike[str], given: Selection, task: str | None, decimal: str | None
+    path: str | PathLike[str],
+    given: Selection,
+    task: str | None,
+    decimal: str | None,
+    missing: str,
+    header: Sequence[str] | None,
 ) -> Encoded:
     labels = set(map(folded, given.categories))
-    table = read_table(path, given.targets, decimal, may_parse=lambda name: folded(name) not in labels)
+    table = read_table(path, given.targets, decimal, lambda name: folded(name) not in labels, header)
     chosen = given.among(table.cells.columns, f"{path} has no column")
-    values: dict[str, np.ndarray | pl.Series] = {}
-    names = [*chosen.targets, *(chosen.features or ())]
-    for name in names:
-        role = task if name in chosen.targets else None
-        if (cells := table.cells[name]).dtype != pl.String:
-            values[name] = (cells.shrink_dtype() if cells.dtype.is_integer() else cells).to_numpy()
-        elif role != "regression" and name in chosen.categories:
-            values[name] = table.labels(name)
-        elif role != "regression" and table.number_share[name] < (1 if role == "classification" else 0.5):
-            values[name] = _likely_categories(table, name, certain=role == "classification")
-    if numeric := [name for name in names if name not in values]:
-        values.update(zip(numeric, table.numbers(*numeric), strict=True))
-    notes = table.notes
-    del table, cells  # its text is larger than all that follows
+    values = _values(table, chosen, task)
+    notes = [*table.notes, *(() if given.features else _row_counter_notes(values, chosen.features or ()))]
+    values, remarks = usable_rows(table.source, values, chosen.targets, missing, partial(_gap, table))
+    del table  # its text is larger than all that follows
     targets = {name: values.pop(name) for name in chosen.targets}
     ys = {n: np.take(*_coded(y)) if isinstance(y, pl.Series) else y.astype(float) for n, y in targets.items()}
-    encoded = _join({name: values[name] for name in chosen.features or ()}, ys)
-    return replace(encoded, notes=(*notes, *(() if given.features else _row_counter_notes(encoded))))
+    return replace(_join(values, ys), notes=notes + remarks)
 
 
-def encode_npz(path: str | PathLike[str], given: Selection) -> Encoded:
+def encode_npz(path: str | PathLike[str], given: Selection, missing: str) -> Encoded:
     """Nothing is unpickled. One array of features keeps its shape; several are joined as columns."""
     chosen = given
 
@@ -92,39 +92,67 @@ def encode_npz(path: str | PathLike[str], given: Selection) -> Encoded:
         return [*(chosen.features or ()), *chosen.targets]
 
     stored = read_npz(path, wanted)
-    arrays = {name: as_array(f"{path}: {name}", values) for name, values in stored.items()}
+    arrays: dict[str, Any] = {
+        name: as_array(f"{path}: {name}", values, gaps=name not in chosen.categories)
+        for name, values in stored.items()
+    }
     if len({len(values) for values in arrays.values()}) > 1:
         rows = ", ".join(f"{name} {len(values)}" for name, values in arrays.items())
         raise InputError(f"the arrays of {path} differ in their number of rows: {rows}")
-    arrays = {name: a.astype(str) if name in chosen.categories else a for name, a in arrays.items()}
+    arrays, notes = usable_rows(
+        str(path), arrays, chosen.targets, missing, lambda row, name: f"{path}: {name}[{row}] has a NaN"
+    )
+    arrays = {name: np.asarray(a, str) if name in chosen.categories else a for name, a in arrays.items()}
     targets = {name: arrays.pop(name) for name in chosen.targets}
     first = next(iter(arrays.values()))
     if len(arrays) == 1 and first.ndim > 1 and first.dtype.kind != "U":
-        return Encoded(first, _targets(targets), list(arrays))
-    return _join(arrays, targets)
+        return Encoded(np.ascontiguousarray(first), _targets(targets), list(arrays), {}, notes)
+    return replace(_join(arrays, targets), notes=notes)
 
 
-def _row_counter_notes(encoded: Encoded) -> list[str]:
+def _values(table: Table, chosen: Selection, task: str | None) -> dict[str, Column]:
+    """The targets and then the features, each as numbers or as categories."""
+    values: dict[str, Column] = {}
+    names = [*chosen.targets, *(chosen.features or ())]
+    for name in names:
+        role = task if name in chosen.targets else None
+        if (cells := table.cells[name]).dtype != pl.String:
+            values[name] = (cells.shrink_dtype() if cells.dtype.is_integer() else cells).to_numpy()
+        elif role != "regression" and name in chosen.categories:
+            values[name] = cells.set(cells == "", None)
+        elif role != "regression" and table.number_share[name] < (1 if role == "classification" else 0.5):
+            values[name] = _likely_categories(table, name, certain=role == "classification")
+    if numeric := [name for name in names if name not in values]:
+        values.update(zip(numeric, table.numbers(*numeric, gaps=True), strict=True))
+    return {name: values[name] for name in names}
+
+
+def _gap(table: Table, row: int, name: str) -> str:
+    cell = table.cells[name][row]
+    marker = f"{cell!r} marks a missing value (if it is a category, pass categories=[{name!r}])"
+    return f"{table.where(row, name)}: {marker if cell else 'the value is missing'}"
+
+
+def _row_counter_notes(values: Mapping[str, Column], features: Sequence[str]) -> list[str]:
     """In a file sorted by its target, a column that numbers the rows gives the target away."""
-    x = encoded.x
-    rising = np.flatnonzero((np.diff(x[:2], axis=0) == 1).all(0))
-    names = [encoded.names[i] for i in rising if (np.diff(x[:, i]) == 1).all()]
     return [
-        f"the feature {name!r} only numbers the rows; leave it out with ignore=[{name!r}]" for name in names
+        f"the feature {name!r} only numbers the rows; leave it out with ignore=[{name!r}]"
+        for name in features
+        if isinstance(column := values[name], np.ndarray) and numbers_the_rows(column)
     ]
 
 
 def _likely_categories(table: Table, name: str, certain: bool) -> pl.Series:
     """Refuses text that is unlikely to be a category, since one-hot columns of it would train silently."""
-    cells = table.labels(name)
+    cells = table.cells[name]
     levels = cells.unique(maintain_order=True)
+    if (marks := levels.str.contains(MISSING_TEXT)).any():
+        cells, levels = cells.set(cells.is_in(levels.filter(marks).implode()), None), levels.filter(~marks)
     advice = f"if these are categories, pass categories=[{name!r}]"
 
     def refusal(cell: str, fault: str) -> InputError:
         return InputError(f"{table.where(cells.index_of(cell) or 0, name)}: {cell!r} {fault}; {advice}")
 
-    if len(broken := levels.filter(levels.str.contains(_BROKEN_CELL))):
-        raise refusal(broken[0], "marks a missing value")
     spellings: dict[str, str] = {}
     for cell in levels if certain else levels.head(_MOST_CATEGORIES):
         if (other := spellings.setdefault(folded(cell), cell)) != cell and len(cell) > 1:
@@ -133,39 +161,41 @@ def _likely_categories(table: Table, name: str, certain: bool) -> pl.Series:
         advice += f", or leave the column out with ignore=[{name!r}]"
         if 2 * len(amounts := levels.filter(levels.str.contains(_DATE_OR_AMOUNT))) > len(levels):
             raise refusal(amounts[0], "is not a plain number")
-        if len(levels) > min(_MOST_CATEGORIES, max(_FEW_CATEGORIES, len(cells) // 2)):
+        if len(levels) > min(_MOST_CATEGORIES, max(_FEW_CATEGORIES, cells.count() // 2)):
             raise InputError(
                 f"{table.source}, column {name!r}: {len(levels)} different texts in {len(cells)} rows, "
-                f"such as {cells[0][:60]!r}, look like names; {advice}"
+                f"such as {levels[0][:60]!r}, look like names; {advice}"
             )
     return cells
 
 
 def _coded(cells: pl.Series) -> tuple[np.ndarray, np.ndarray]:
-    """The different texts in order, and each row's number among them."""
-    levels = cells.unique().sort()
+    """The different texts in order, and each row's number among them, or NaN."""
+    levels = cells.drop_nulls().unique().sort()
     return np.array(levels.to_list()), cells.cast(pl.Enum(levels)).to_physical().to_numpy()
 
 
-def _join(features: Mapping[str, np.ndarray | pl.Series], targets: dict[str, np.ndarray]) -> Encoded:
+def _join(features: Mapping[str, Column], targets: dict[str, np.ndarray]) -> Encoded:
     """A series holds categories, since in an array of text each row takes the room of the longest."""
-    blocks, names, one_hot = [], [], []
+    blocks, names, categories = [], list[str](), {}
     for name, values in features.items():
-        if is_text := isinstance(values, pl.Series) or values.dtype.kind == "U":
+        if isinstance(values, pl.Series) or values.dtype.kind == "U":
             if math.prod(values.shape) > len(values):
                 raise InputError(f"{name!r} holds categories, so it must have one value per row")
             levels, codes = (
                 _coded(values) if isinstance(values, pl.Series) else np.unique(values, return_inverse=True)
             )
             block = codes.reshape(-1, 1) == np.arange(len(levels))
+            if np.isnan(codes).any():
+                block = np.where(np.isnan(codes)[:, None], np.float32("nan"), block)
+            categories[name] = slice(len(names), len(names) + len(levels))
             names += [f"{name}={level}" for level in levels]
         else:
             block = values.reshape(len(values), -1)
             names += [name] if block.shape[1] == 1 else [f"{name}[{i}]" for i in range(block.shape[1])]
         blocks.append(block)
-        one_hot += [is_text] * block.shape[1]
     exact = np.result_type(np.float32, *{block.dtype for block in blocks})  # pixels need half the room
-    return Encoded(np.hstack(blocks, dtype=exact), _targets(targets), names, np.array(one_hot))
+    return Encoded(np.hstack(blocks, dtype=exact), _targets(targets), names, categories)
 
 
 def _targets(targets: dict[str, np.ndarray]) -> np.ndarray:

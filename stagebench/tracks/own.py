@@ -2,10 +2,12 @@
 
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from stagebench_kernels.errors import InputError
 
@@ -39,7 +41,7 @@ def track_from_arrays(
         Signed integers in x are token ids, and are never scaled.
     """
     x, y = as_array("x", x), as_array("y", y)
-    task = task or guess_task(x, y)
+    task = task or _announced_guess(x, y)
     data = split(x, y, task, Cut(test, validation, ordered, standardize))
     return supervised_track(name, data, task, metric)
 
@@ -82,6 +84,8 @@ def track_from_file(
     ignore: str | Sequence[str] = (),
     categories: str | Sequence[str] = (),
     decimal: str | None = None,
+    missing: str = "error",
+    columns: Sequence[str] | None = None,
     name: str | None = None,
     task: str | None = None,
     metric: str = "loss",
@@ -96,27 +100,51 @@ def track_from_file(
     categories: columns to encode one-hot even though they hold numbers or many values. Other text columns
         are encoded without being named.
     decimal: "." or ",", for a file whose numbers leave that open.
+    missing: "error", "drop" for the rows that lack a value, or "impute" for the training split's median or
+        commonest category. A target is never imputed: its row is dropped.
+    columns: the names of all columns, for a file that has no header.
 
     The other arguments are those of `track_from_arrays`.
     """
     if not isinstance(path, str | PathLike):
         raise InputError(f"track_from_file needs a path, not a {type(path).__name__}: see track_from_arrays")
     from .columns import Selection, encode_npz, encode_table  # other tracks need not wait for Polars
+    from .missing import check_remedy, impute
 
     cut = Cut(test, validation, ordered, standardize)
     chosen = Selection(_names(target), _names(features or ()), _names(ignore), _names(categories))
-    if Path(path).suffix.lower() == ".npz":
-        encoded = encode_npz(path, chosen)
+    check_remedy(missing)
+    if Path(path).suffix.lower() != ".npz":
+        header = None if columns is None else _names(columns)
+        encode = functools.partial(encode_table, os.fspath(path), chosen, task, decimal, missing, header)
+        encoded = fork_safe(encode)
+    elif columns is None:
+        encoded = encode_npz(path, chosen, missing)
     else:
-        encoded = fork_safe(functools.partial(encode_table, os.fspath(path), chosen, task, decimal))
+        raise InputError(f"{path} names its own arrays: leave out columns=")
     for text in encoded.notes:
         note(text)
-    task = task or guess_task(encoded.x, encoded.y)
+    task = task or _announced_guess(encoded.x, encoded.y)
     if task == "classification" and len(chosen.targets) > 1:
         raise InputError(f"classification takes one target, not {len(chosen.targets)}")
-    data = split(encoded.x, encoded.y, task, cut, encoded.one_hot, features=encoded.names)
+    fill = functools.partial(impute, encoded.x, encoded.names, encoded.categories)
+    fills = fill if missing == "impute" else None
+    data = split(encoded.x, encoded.y, task, cut, encoded.one_hot, fills, features=encoded.names)
     return supervised_track(name or Path(path).stem, data, task, metric)
 
 
+def _announced_guess(x: np.ndarray, y: np.ndarray) -> str:
+    """Whole numbers can be classes as well as counts, ages or ratings."""
+    task = guess_task(x, y)
+    if y.dtype.kind in "iuf" and y.size == len(y) and not (y % 1).any() and (n := len(np.unique(y))) > 2:
+        other = "regression" if task == "classification" else "classification"
+        note(f'the target has {n:,} different whole numbers, and {task} is guessed; else pass task="{other}"')
+    return task
+
+
 def _names(given: str | Sequence[str]) -> list[str]:
-    return [str(name) for name in given] if isinstance(given, list | tuple) else [str(given)]
+    return (
+        [str(name) for name in given]
+        if isinstance(given, Iterable) and not isinstance(given, str)
+        else [str(given)]
+    )

@@ -90,8 +90,8 @@ def note_repeats(inputs: Sequence[np.ndarray], describe: Callable[[int, int], st
             )
 
 
-def as_array(name: str, values: Any) -> np.ndarray:
-    """From a tensor, an array, a data frame or nested lists."""
+def as_array(name: str, values: Any, gaps: bool = False) -> np.ndarray:
+    """From a tensor, an array, a data frame or nested lists. `gaps` lets NaN through."""
     if hasattr(values, "detach"):
         values = values.detach().cpu()
         values = values.float() if values.is_floating_point() and values.itemsize < 4 else values
@@ -105,8 +105,8 @@ def as_array(name: str, values: Any) -> np.ndarray:
         array = _from_objects(name, array)
     if array.ndim == 0 or array.size == 0 or array.dtype.kind not in "biufUS":
         raise InputError(f"{name} must hold one row of numbers or labels per sample")
-    if array.dtype.kind == "f" and not np.isfinite(array).all():
-        where = np.argwhere(~np.isfinite(array))[0].tolist()
+    if array.dtype.kind == "f" and (bad := np.isinf(array) if gaps else ~np.isfinite(array)).any():
+        where = np.argwhere(bad)[0].tolist()
         raise InputError(f"{name}{where} is {array[tuple(where)]}: every value must be finite")
     return array.astype(str) if array.dtype.kind == "S" else array
 
@@ -124,9 +124,18 @@ def guess_task(x: np.ndarray, y: np.ndarray) -> str:
 
 
 def split(
-    x: np.ndarray, y: np.ndarray, task: str, cut: Cut, unscaled: np.ndarray | None = None, **info: Any
+    x: np.ndarray,
+    y: np.ndarray,
+    task: str,
+    cut: Cut,
+    unscaled: np.ndarray | None = None,
+    impute: Callable[[np.ndarray], Any] | None = None,
+    **info: Any,
 ) -> Splits:
-    """Signed integers in x are token ids, and stay so. `unscaled` marks the one-hot columns of a table."""
+    """Signed integers in x are token ids, and stay so. `unscaled` marks the one-hot columns of a table.
+
+    `impute(training rows)` fills the gaps of x in place, and returns what it put there.
+    """
     check_task(task)
     if len(x) != len(y):
         raise InputError(f"x has {len(x)} rows, but y has {len(y)}")
@@ -140,6 +149,8 @@ def split(
     elif y.dtype.kind == "U":
         raise InputError(f"regression needs numbers as targets, not text such as {str(y.flat[0])!r}")
     rows = cut.rows(len(x), y if classes and y.ndim == 1 else None)
+    if impute:
+        info["imputed"] = impute(rows[TRAIN])
 
     def parts(name: str, values: np.ndarray, unscaled: np.ndarray | None = None) -> Iterator[torch.Tensor]:
         """As floats, one at a time, so that a large table is not held again in 64 bits."""
