@@ -1,7 +1,7 @@
 """Admits a run to a stack, and lets it wait for the others."""
 
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -40,11 +40,18 @@ class _Compiled:
 class Vmap:
     name = "vmap"
 
-    def __init__(self, scheduler: Scheduler, must_pay: bool = False, runs: int | None = None) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        must_pay: bool = False,
+        runs: int | None = None,
+        announce: Callable[[str], None] = print,
+    ) -> None:
         """With `must_pay`, it declines what eager does as fast. Without `runs`, any stack counts as full."""
         self._scheduler = scheduler
         self._must_pay = must_pay
         self._runs = runs
+        self._announce = announce
         self._kinds: dict[Hashable, Kind | Unsupported] = {}
         self._mode: Mode = nullcontext
 
