@@ -31,6 +31,7 @@ class Findings:
 
     trials: Trials = field(default_factory=Trials)
     audits: Audits = field(default_factory=dict)
+    rates: set[float] = field(default_factory=set)  # the learning rates that its jobs have had
     mismatch: str = ""  # once an audit has failed late, no fast engine is trusted
 
 

@@ -48,7 +48,8 @@ def train(
         grid: the values to try for `lr`, `wd`, `clip`, and any keyword that one of the functions names.
         engine: "eager", "vmap", "native", or "compiled" for the fastest that is right.
         optimizer: "adam", "adamw", "sgd", an optimiser class, or a function of the model that returns one
-            optimiser or several.
+            optimiser or several. It may add their schedulers, to be stepped after each update, or after each
+            epoch if "epoch" comes last, and it may name `steps` and `epochs`.
         groups: for the three built-in optimisers, a function of the model that returns dicts of `params`
             with their own `lr` or `wd`.
         schedule: `schedule(step, steps)` gives the factor on every learning rate.

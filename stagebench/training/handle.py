@@ -167,6 +167,7 @@ class Handle(Opaque):
         copied = dataclasses.replace(
             state, model=model, optimizer=optimizer, losses=[*state.losses], compiled=None, update=None
         )
+        copied.schedulers = copy.deepcopy(state.schedulers, memo)
         fork = self._offspring(
             self._recipe, self._offered, copied, self._trainer.scheduler.streams.copy(self._stream)
         )
@@ -238,14 +239,18 @@ class Handle(Opaque):
     def _rebuild_optimizer(self, origins: succession.Origins | None = None) -> None:
         if origins is None:
             origins = {id(parameter): (parameter, ...) for parameter in self.model.parameters()}
-        rebuilt = optimizers.build_optimizer(self._recipe, self.model, self._offered)
-        built_with, self._built_with = self._built_with, succession.settings_of(rebuilt)
-        succession.carry_state(self._state.optimizer, rebuilt, origins, built_with)
-        if isinstance(rebuilt, list) and list(map(type, rebuilt)) != list(
-            map(type, self._state.own_optimizers)
-        ):
-            self._state.needs = None
-        self._state.optimizer = rebuilt
+        state, old = self._state, self._state.optimizer
+        kinds = list(map(type, state.own_optimizers))
+        state.optimizer, state.schedulers, _ = optimizers.build_optimizer(
+            self._recipe, self.model, self._offered, self.steps_per_epoch
+        )
+        built_with, self._built_with = self._built_with, succession.settings_of(state.optimizer)
+        if state.schedulers is not None:
+            self._starter.look_ahead(self._recipe, state)
+            state.schedulers.catch_up(state.step)
+        succession.carry_state(old, state.optimizer, origins, built_with)
+        if list(map(type, state.own_optimizers)) != kinds:
+            state.needs = None
 
     def _lr_factors(self, steps: int | None, epochs: int | None, lr_factor: Any) -> np.ndarray:
         factors = np.asarray(lr_factor, dtype=np.float64)
@@ -260,6 +265,8 @@ class Handle(Opaque):
         if factors.shape not in ((), (steps,)):
             raise InputError(f"lr_factor must be one number or {steps}, one per step, not {factors.size}")
         factors = _checked(np.full(steps, factors), self.step)
+        if self._state.lr_factors is not None:
+            factors *= self._state.lr_factors[self.step : self.step + steps]
         if (schedule := self._recipe.schedule) is not None:
             named, planned = named_by(schedule, 2, self._offered), range(self.step, self.step + steps)
             with reported(schedule):
@@ -325,7 +332,7 @@ def carry_out(
         lane = Lane(state, Ledger(trainer.admission.fastest, distrust=distrust))
         run = Handle(trainer, starter, recipe, offered, lane, stream)
         run.config, run._report = dict(job.config), report
-        rates = optimizers.scheduled_rates(state.optimizer)
+        rates = state.schedulers is None and optimizers.scheduled_rates(state.optimizer)
         with suppress(_Diverged):
             if recipe.procedure is None:
                 run.train()
@@ -335,8 +342,8 @@ def carry_out(
             run._observe()
     if rates and rates == optimizers.scheduled_rates(state.optimizer) and run.step >= run.steps:
         trainer.announce(
-            "the optimiser has a learning-rate scheduler, but its rate never changed: nothing steps a "
-            "scheduler for you, so use `schedule`, or step it in `after_step`"
+            "the optimiser has a learning-rate scheduler, but its rate never changed: "
+            "return `(optimizer, scheduler)` to have it stepped"
         )
     profile, state.update = lane.profile, None  # which refers back to the handle
     cost = Cost(

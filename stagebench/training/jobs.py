@@ -180,7 +180,7 @@ def _run(
 def _schedule(
     trainer: Trainer, recipe: Recipe, jobs: dict[int, Job], report: Callable[[int, float], None]
 ) -> Generator[tuple[int, Run], None, None]:
-    starter = Starter(recipe, trainer.scheduler.streams.device, trainer.memory)
+    starter = Starter(recipe, jobs.values(), trainer)
 
     def body(index: int) -> tuple[int, Run]:
         attempt = functools.partial(

@@ -1,8 +1,9 @@
 """Builds a run's optimiser."""
 
 import numbers
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from inspect import Parameter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,8 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 from stagebench.training.guard.reach import is_library_class
 from stagebench.training.mistakes import reported
-from stagebench.training.recipe import Recipe, call_with, check_rate, keywords_of
+from stagebench.training.rates import Schedulers
+from stagebench.training.recipe import Recipe, call_with, check_rate, keywords_of, parameters_of
 from stagebench.training.state import BuiltinOptimizer, Slot
 from stagebench_kernels.errors import InputError
 from stagebench_kernels.source import LIBRARY, origin
@@ -22,14 +24,20 @@ _STOCK: dict[str, Any] = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, 
 _DEFAULT_WD = {"adam": 0.0, "adamw": 0.01, "sgd": 0.0}  # as in torch.optim
 
 
-def build_optimizer(recipe: Recipe, model: nn.Module, offered: Mapping[str, Any]) -> Optimizer:
+class Built(NamedTuple):
+    optimizer: Optimizer
+    schedulers: Schedulers | None = None
+    own_lr: float | None = None  # the optimiser's default, where the grid's rate has replaced it
+
+
+def build_optimizer(
+    recipe: Recipe, model: nn.Module, offered: Mapping[str, Any], steps_per_epoch: int
+) -> Built:
     if isinstance(recipe.optimizer, str):
         builtin = _builtin(recipe.optimizer, recipe, model, offered)
-        return [_as_stock(builtin)] if _globally_hooked() else builtin
+        return Built([_as_stock(builtin)] if _globally_hooked() else builtin)
     with reported(recipe.optimizer):
-        return _own(
-            recipe.optimizer, model, offered, steps_scheduler=bool(recipe.after_step or recipe.procedure)
-        )
+        return _own(recipe, model, offered, steps_per_epoch)
 
 
 def _globally_hooked() -> bool:
@@ -94,23 +102,24 @@ def _group_rates(
     return rates
 
 
-def _own(
-    make: Callable[..., Any], model: nn.Module, offered: Mapping[str, Any], steps_scheduler: bool
-) -> list[Any]:
-    named = keywords_of(make, 1)
-    unnamed = {key: offered[key] for key in ("lr", "wd") if key in offered and key not in named}
+def _own(recipe: Recipe, model: nn.Module, offered: Mapping[str, Any], steps_per_epoch: int) -> Built:
+    make: Any = recipe.optimizer
+    defaults = {each.name: each.default for each in parameters_of(make)}
+    unnamed = {
+        key: offered[key] for key in ("lr", "wd") if key in offered and key not in keywords_of(make, 1)
+    }
+    own_lr = None
     if isinstance(make, type) and issubclass(make, torch.optim.Optimizer):
         renamed = {"weight_decay": offered["wd"]} if "wd" in offered else {}
         made = call_with(make, {**offered, **renamed}, model.parameters())
+        own_lr = defaults.get("lr") if "lr" in offered else None
     else:
-        made = call_with(make, offered, model)
-    optimizers = list(made) if isinstance(made, tuple | list) else [made]
-    if not optimizers or not all(
-        hasattr(each, "step") and hasattr(each, "param_groups") for each in optimizers
-    ):
-        raise InputError(
-            f"optimizer must return a torch.optim.Optimizer or several, not {type(made).__name__}"
-        )
+        budget = {"steps": recipe.epochs * steps_per_epoch, "epochs": recipe.epochs}
+        # With a default, the name means something else, such as the iterations of Muon.
+        budget = {key: value for key, value in budget.items() if defaults.get(key) in (None, Parameter.empty)}
+        made = call_with(make, {**budget, **offered}, model)
+    optimizers, schedulers = _sorted_out(made, steps_per_epoch)
+    steps_scheduler = bool(schedulers or recipe.after_step or recipe.procedure)
     stepped = (p for each in optimizers for group in each.param_groups for p in group["params"])
     if {id(p) for p in stepped if p.requires_grad} - set(map(id, model.parameters())):
         raise InputError("the optimizer holds a parameter that is not the model's; make it part of the model")
@@ -128,17 +137,57 @@ def _own(
             raise InputError(
                 f"the grid has {key!r}, so the optimizer function must name it and say where it goes"
             )
+        own_lr = groups[0]["lr"] if key == "lr" else own_lr
         for group in groups:
             group[option] = value
-    return optimizers
+    return Built(optimizers, schedulers, float(own_lr) if isinstance(own_lr, numbers.Real) else None)
 
 
-def as_builtin(optimizers: list[Any], model: nn.Module) -> BuiltinOptimizer | None:
-    """An untouched Adam, AdamW or SGD as the built-in one, which the fast engines fuse into their step."""
+def _sorted_out(made: Any, steps_per_epoch: int) -> tuple[list[Any], Schedulers | None]:
+    """The optimisers and the schedulers among what the user's function has returned."""
+    parts = [each for part in _listed(made) for each in _listed(part)]
+    interval = parts.pop() if parts and isinstance(parts[-1], str) else "step"
+    if interval not in ("step", "epoch"):
+        raise InputError(f"a scheduler is stepped after each 'step' or 'epoch', not {interval!r}")
+    optimizers = [each for each in parts if hasattr(each, "param_groups")]
+    schedulers = [each for each in parts if hasattr(each, "optimizer") and not hasattr(each, "param_groups")]
+    if (
+        not optimizers
+        or len(optimizers + schedulers) < len(parts)
+        or not all(hasattr(x, "step") for x in parts)
+    ):
+        raise InputError(
+            "optimizer must return a torch.optim.Optimizer or several, and may add their schedulers, "
+            f"not {', '.join(type(each).__name__ for each in parts) or 'nothing'}"
+        )
+    for each in schedulers:
+        if not any(each.optimizer is own for own in nested(optimizers)):
+            raise InputError(f"the {type(each).__name__} schedules an optimiser that is not returned with it")
+        if needed := [
+            p.name for p in parameters_of(each.step) if p.default is p.empty and p.kind < p.VAR_POSITIONAL
+        ]:
+            raise InputError(
+                f"{type(each).__name__}.step needs `{needed[0]}`, which only you can give it: keep it as "
+                "`model.scheduler`, return the optimiser alone, and step it in a `procedure`, between calls "
+                "of `run.train(epochs=1)`"
+            )
+    every = steps_per_epoch if interval == "epoch" else 1
+    return optimizers, Schedulers(schedulers, list(nested(optimizers)), every) if schedulers else None
+
+
+def _listed(item: Any) -> list[Any]:
+    return list(item) if isinstance(item, tuple | list) else [item]
+
+
+def as_builtin(optimizers: list[Any], model: nn.Module, scheduled: bool = False) -> BuiltinOptimizer | None:
+    """An untouched Adam, AdamW or SGD as the built-in one, which the fast engines fuse into their step.
+
+    With `scheduled`, the caller takes over from a scheduler that has wrapped its `step`.
+    """
     stock = optimizers[0]
     rule = next((name for name, cls in _STOCK.items() if type(stock) is cls), None)
     hooked = rule and (stock._optimizer_step_pre_hooks or stock._optimizer_step_post_hooks)
-    if rule is None or len(optimizers) > 1 or hooked or _globally_hooked() or _is_patched(stock):
+    if rule is None or len(optimizers) > 1 or hooked or _globally_hooked() or _is_patched(stock, scheduled):
         return None
     first = stock.param_groups[0]
     optimizer = BuiltinOptimizer("adamw" if first.get("decoupled_weight_decay") else rule)
@@ -171,12 +220,12 @@ def as_builtin(optimizers: list[Any], model: nn.Module) -> BuiltinOptimizer | No
     return optimizer if complete else None
 
 
-def _is_patched(stock: Any) -> bool:
+def _is_patched(stock: Any, scheduled: bool) -> bool:
     layers = [stock.step]
     while hasattr(layers[-1], "__wrapped__"):
         layers.append(layers[-1].__wrapped__)
     files = [getattr(getattr(layer, "__code__", None), "co_filename", "<unknown>") for layer in layers]
-    return "step" in vars(stock) or any(origin(file) != LIBRARY for file in files)
+    return ("step" in vars(stock) and not scheduled) or any(origin(file) != LIBRARY for file in files)
 
 
 def set_mode(optimizer: Optimizer, mode: str) -> None:

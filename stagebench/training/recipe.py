@@ -40,7 +40,7 @@ class Recipe:
     epochs: int = 10
     batch_size: int = 64
     shuffle: bool = True
-    # "adam", "adamw", "sgd", a torch.optim.Optimizer class, or (model) -> one optimiser or several
+    # "adam", "adamw", "sgd", a torch.optim.Optimizer class, or (model) -> optimisers and their schedulers
     optimizer: str | Callable[..., Any] = "adam"
     # (model) -> [{"params": [...], "lr": ..., "wd": ...}] for a built-in optimiser; the rest get the config's
     groups: Callable[..., Any] | None = None

@@ -4,7 +4,7 @@ import copy
 import math
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -13,23 +13,28 @@ from torch import Tensor, nn
 
 from stagebench.training.columns import as_columns
 from stagebench.training.guard.reach import Foreseen
-from stagebench.training.memory import Memory
+from stagebench.training.lookahead import Lookahead
 from stagebench.training.mistakes import reported
 from stagebench.training.optimizers import build_optimizer
 from stagebench.training.recipe import Job, Recipe, call_with, keywords_of, named_by
 from stagebench.training.state import BatchOrder, Loss, RunState, derive_key
 from stagebench.training.streams import capture, seed_all
+from stagebench.training.trainer import Trainer
 from stagebench_kernels.errors import InputError
 
 _KEPT_DATA_BYTES = 1 << 27
+_FAR = 50  # from an optimiser's own rate; its square upwards, as SGD's default is far below its usual rates
 
 
 class Starter:
     """Leaves the global generators where the run's training is to draw from."""
 
-    def __init__(self, recipe: Recipe, device: torch.device, memory: Memory) -> None:
-        self._device = device
-        self._memory = memory
+    def __init__(self, recipe: Recipe, jobs: Iterable[Job], trainer: Trainer) -> None:
+        self._device = device = trainer.scheduler.streams.device
+        self._memory, self._announce = trainer.memory, trainer.announce
+        self._rates = trainer.admission.findings.rates
+        self._rates.update(job.config["lr"] for job in jobs if job.config.get("lr"))
+        self._lookahead = Lookahead() if trainer.admission.engines else None
         self._data = recipe.data if callable(recipe.data) else as_columns(recipe.data, device)
         self._made: OrderedDict[Any, tuple[Tensor, ...]] = OrderedDict()
         self._made_bytes = 0
@@ -70,17 +75,34 @@ class Starter:
             model.to(self._device)
         shuffle = derive_key(job.seed, "order") if recipe.shuffle else None
         order = BatchOrder(len(data[0]), int(recipe.batch_size), shuffle)
-        return RunState(
+        optimizer, schedulers, own_lr = build_optimizer(recipe, model, offered, order.steps_per_epoch)
+        if own_lr and isinstance(optimizer, list):
+            self._compare_with_grid(own_lr, type(optimizer[0]).__name__)
+        state = RunState(
             seed=job.seed,
             key=derive_key(job.seed, "draws"),
             model=model,
             data=data,
             loss=bind_loss(recipe.loss, len(data), offered),
             order=order,
-            optimizer=build_optimizer(recipe, model, offered),
+            optimizer=optimizer,
             steps=int(recipe.epochs) * order.steps_per_epoch,
             clip=clip_of(offered),
+            schedulers=schedulers,
         )
+        self.look_ahead(recipe, state)
+        return state
+
+    def look_ahead(self, recipe: Recipe, state: RunState) -> None:
+        if self._lookahead is not None and state.schedulers is not None:
+            self._lookahead.apply(recipe, state)
+
+    def _compare_with_grid(self, own_lr: float, name: str) -> None:
+        if self._rates and not min(self._rates) / _FAR**2 < own_lr < max(self._rates) * _FAR:
+            self._announce(
+                f"the grid's lr replaces the rate {own_lr:g} that {name} has of its own, and comes nowhere "
+                f"near it; if it wants that rate, use the grid {{'lr': [{own_lr!r}]}}"
+            )
 
     def _own(self, model: nn.Module, data: tuple[Tensor, ...]) -> nn.Module:
         """The model, or a copy if training it would write to the caller's tensors or to the data."""

@@ -148,6 +148,8 @@ class RunState:
     diverged: bool = False
     needs: Needs | None = None  # unknown until the user's own optimisers have taken a step
     compiled: Any = None  # what the admitting engine keeps; a fork starts without it
+    schedulers: Any = None  # the Schedulers that came with the user's optimisers
+    lr_factors: np.ndarray | None = None  # by step: what schedulers come to, for a built-in optimiser
     hook: Hook | None = None  # only while the run trains
     update: Any = None  # the RecordedUpdate that a fast engine takes in place of the optimisers and the hook
 
@@ -163,6 +165,13 @@ class RunState:
     def has_own_update(self) -> bool:
         """Whether the user's code runs between two gradients."""
         return self.hook is not None or isinstance(self.optimizer, list)
+
+    def after_update(self) -> None:
+        """What follows the optimisers, once `step` counts the step that they took."""
+        if self.schedulers is not None:
+            self.schedulers.step(self.step)
+        if self.hook is not None:
+            self.hook()
 
     def batch(self, step: int | None = None) -> tuple[Tensor, ...]:
         """A copy of the rows of the given step, by default the next."""

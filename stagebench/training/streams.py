@@ -21,6 +21,11 @@ class GlobalState(NamedTuple):
         for generator, state in self.tensors:
             generator.set_state(state)
 
+    def moved_on(self) -> bool:
+        """Whether anything has been drawn since."""
+        drew = any(not torch.equal(generator.get_state(), state) for generator, state in self.tensors)
+        return drew or random.getstate() != self.python or numpy_state() != self.numpy
+
 
 def torch_generators(device: torch.device) -> tuple[torch.Generator, ...]:
     if device.type == "cuda":

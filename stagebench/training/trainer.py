@@ -284,8 +284,7 @@ class Trainer:
                 _record(state, [self._first_step(lane, step, factor) if untried else step(factor)])
                 if state.diverged:
                     break
-                if state.hook is not None:
-                    state.hook()
+                state.after_update()
                 if lane.admitted.snapshot is not None and (change := lane.admitted.change(state)):
                     break
                 if self._is_off_path(lane):

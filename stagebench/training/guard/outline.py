@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from stagebench.training.guard.access import PLAIN
-from stagebench.training.guard.reach import Holder, is_library_class
+from stagebench.training.guard.reach import Holder, Reach, is_library_class
 from stagebench.training.guard.snapshot import Snapshot
 from stagebench.training.state import RunState
 from stagebench_kernels.attention.pattern import Pattern
@@ -20,20 +20,23 @@ _LARGEST_HASHED = 1 << 20
 
 def outline(state: RunState, snapshot: Snapshot) -> Hashable:
     """Equal for runs that differ at most in the contents of their tensors and patterns."""
-    position = snapshot.reach.position
+    columns = [(column.shape[1:], column.dtype) for column in state.data]
+    batches = state.order.rows, state.order.batch_size
+    return outline_of(snapshot.reach), tuple(columns), tuple(state.loss.keywords), batches
+
+
+def outline_of(reach: Reach) -> Hashable:
+    position = reach.position
     holders = [
         # A module's hooks are keyed by a serial number, which says nothing about them.
         (
             () if type(holder.target) is OrderedDict and _numbered(holder) else holder.keys,
             tuple([_token(value, position) for value in holder.values]),
         )
-        for holder in snapshot.reach.holders
+        for holder in reach.holders
     ]
-    described = {id(holder.owner) for holder in snapshot.reach.holders}
-    objects = [_kind(value, id(value) in described) for value in snapshot.reach.objects]
-    columns = [(column.shape[1:], column.dtype) for column in state.data]
-    batches = state.order.rows, state.order.batch_size
-    return tuple(holders), tuple(objects), tuple(columns), tuple(state.loss.keywords), batches
+    described = {id(holder.owner) for holder in reach.holders}
+    return tuple(holders), tuple([_kind(value, id(value) in described) for value in reach.objects])
 
 
 def constants(snapshot: Snapshot) -> Hashable:
@@ -46,7 +49,7 @@ def constants(snapshot: Snapshot) -> Hashable:
         for value in holder.values
         if type(value) is Pattern
     ]
-    return (*patterns, *(_digest(array) for array in snapshot.reach.arrays if not snapshot.owns(array)))
+    return (*patterns, *(digest(array) for array in snapshot.reach.arrays if not snapshot.owns(array)))
 
 
 def _numbered(holder: Holder) -> bool:
@@ -78,9 +81,9 @@ def _kind(value: Any, described: bool) -> Hashable:
     return value if is_library_class(cls) and issubclass(cls, Hashable) else id(value)
 
 
-def _digest(array: Any) -> Hashable:
+def digest(array: Any) -> Hashable:
     if isinstance(array, np.ndarray):
         return id(array) if array.nbytes > _LARGEST_HASHED else hashlib.sha1(array.tobytes()).digest()
     if array.layout is not torch.strided or array.nbytes > _LARGEST_HASHED:
         return id(array)
-    return _digest(array.detach().cpu().flatten().clone().view(torch.uint8).numpy())
+    return digest(array.detach().cpu().flatten().clone().view(torch.uint8).numpy())

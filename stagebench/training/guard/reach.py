@@ -3,6 +3,7 @@
 import enum
 import functools
 import logging
+import operator
 import random
 import sys
 import types
@@ -76,6 +77,13 @@ class Holder(NamedTuple):
     keys: tuple[Any, ...]
     values: tuple[Any, ...]
 
+    def is_unchanged(self) -> bool:
+        """Whether it holds the very same objects."""
+        keys, values = self.access.read(self.target)
+        return len(values) == len(self.values) and all(
+            map(operator.is_, keys + values, self.keys + self.values)
+        )
+
 
 def module_origin(module: Any) -> int:
     names = namespace(module)
@@ -120,6 +128,14 @@ class Reach:
         """Takes in what this code adds. It has not run yet, so its state is still as it was."""
         self._admit(code, module)
         self._walk()
+
+    def restore(self) -> None:
+        """Puts back each object's contents. What was noted twice gets its earlier ones."""
+        for holder in reversed(self.holders):
+            if holder.access.write and not holder.is_unchanged():
+                holder.access.write(holder.target, (holder.keys, holder.values))
+        for container in self.empty:
+            container.clear()
 
     def name_of(self, value: Any) -> str:
         """A name under which the user knows a reached object."""

@@ -83,12 +83,7 @@ class Snapshot:
         return ""
 
     def restore(self) -> None:
-        # What was noted twice gets its earlier contents.
-        for holder in reversed(self.reach.holders):
-            if holder.access.write and _changed_keys(holder):
-                holder.access.write(holder.target, (holder.keys, holder.values))
-        for container in self.reach.empty:
-            container.clear()
+        self.reach.restore()
         for index, record in enumerate(self._arrays):
             array, versioned = record.array, record.marks[-1] is not None
             if record.marks != _marks(array, versioned):

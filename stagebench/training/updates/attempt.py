@@ -1,6 +1,5 @@
 """Records the next update of a run, and leaves no trace of having done so."""
 
-import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -35,11 +34,7 @@ def attempt(
     try:
         with places.restored(log):
             _run(state, places, taper, trained, log.read(0, step), log.read(1, factor), loss_change)
-            after = streams.capture(state.device)
-            drew = any(
-                not torch.equal(a[1], b[1]) for a, b in zip(before.tensors, after.tensors, strict=True)
-            )
-            if drew or after.numpy != before.numpy or random.getstate() != before.python:
+            if before.moved_on():
                 raise Unrecordable("it draws random numbers", "")
             numbers, tensors = places.changes()
             if name := loss_change():
@@ -88,9 +83,9 @@ def _run(
                 loss = gradients()
                 for optimizer, wants in zip(state.own_optimizers, closures, strict=True):
                     optimizer.step(*[closure_for(optimizer, loss, again, taper.watch)] if wants else [])
-            if state.hook is not None:
+            if state.hook is not None or state.schedulers is not None:
                 state.step = step + 1
-                state.hook()
+                state.after_update()
     except Exception as error:  # if it is the user's mistake, the plain step will report it
         cause = error.__cause__ or error
         raise Unrecordable(f"a recording of it raises {type(cause).__name__}", failing_line(cause)) from error

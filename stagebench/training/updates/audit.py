@@ -70,8 +70,7 @@ def plain_steps(
             if not math.isfinite(loss := step(factor)):
                 break
             state.step += 1
-            if state.hook is not None:
-                state.hook()
+            state.after_update()
     return loss
 
 

@@ -23,6 +23,7 @@ _HARMLESS_MODULES = frozenset(
         "_operator",
         "_functools",
         "_abc",
+        "_bisect",
         "_thread",
         "_weakref",
         "itertools",

@@ -199,11 +199,7 @@ class Places:
             yield
         finally:
             self._given = {}
-            for holder in reversed(holders):
-                if holder.access.write and not _is_as_it_was(holder):
-                    _store(holder, holder.values)
-            for container in self.reach.empty:
-                container.clear()
+            self.reach.restore()
             self.write(numbers)
             self._marks += map(_marks, self.reach.arrays[len(self._marks) :])
 
@@ -263,13 +259,6 @@ def _values(holder: Holder) -> tuple[Any, ...]:
 def _store(holder: Holder, values: Iterable[Any]) -> None:
     assert holder.access.write is not None
     holder.access.write(holder.target, (holder.keys, tuple(values)))
-
-
-def _is_as_it_was(holder: Holder) -> bool:
-    keys, values = holder.access.read(holder.target)
-    return len(values) == len(holder.values) and all(
-        map(operator.is_, (*keys, *values), (*holder.keys, *holder.values))
-    )
 
 
 def _equal(old: Any, new: Any) -> bool:

@@ -79,7 +79,8 @@ class RecordedUpdate:
 def _roots(state: RunState) -> list[Any]:
     hook = [] if state.hook is None else [state.hook.function, *state.hook.keywords.values()]
     hooks = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
-    return [state.model, state.clip, *state.own_optimizers, *hook, *hooks]
+    schedulers = state.schedulers.members if state.schedulers and state.schedulers.timetable is None else []
+    return [state.model, state.clip, *state.own_optimizers, *schedulers, *hook, *hooks]
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,0 +1,151 @@
+"""Works a scheduler's rates out before training, where nothing that training does can change or see them."""
+
+import types
+import warnings
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from stagebench.training import streams
+from stagebench.training.guard.access import PLAIN, bases_of, class_dict
+from stagebench.training.guard.code import names_in
+from stagebench.training.guard.outline import digest, outline_of
+from stagebench.training.guard.reach import Foreseen, is_library_class
+from stagebench.training.needs import is_stock
+from stagebench.training.optimizers import as_builtin
+from stagebench.training.rates import Column, Schedulers, Setting, Timetable
+from stagebench.training.recipe import Recipe
+from stagebench.training.state import RunState
+from stagebench.training.updates.numbers import is_number
+from stagebench_kernels.errors import InputError
+from stagebench_kernels.source import USER, origin
+
+_TIMETABLES_KEPT = 64
+
+
+class _Course(Foreseen):
+    """All that the schedulers keep and name, short of their optimisers."""
+
+    def __init__(self, schedulers: Schedulers) -> None:
+        self._ends = set(map(id, schedulers.optimizers))
+        self.methods: list[types.FunctionType] = []  # of scheduler classes that are not PyTorch's
+        super().__init__(schedulers.members)
+
+    def _follow(self, values: Iterable[Any]) -> None:
+        super()._follow([value for value in values if id(value) not in self._ends])
+
+    def _visit_class(self, cls: type) -> None:
+        super()._visit_class(cls)
+        if any("step" in class_dict(base) for base in bases_of(cls)) and not is_library_class(cls):
+            methods = [each for each in class_dict(cls).values() if type(each) is types.FunctionType]
+            self.methods += methods
+            self._follow(methods)
+
+
+class Lookahead:
+    """Runs whose schedulers are alike share a timetable, so a config's are stepped only once."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Timetable | None] = {}
+
+    def apply(self, recipe: Recipe, state: RunState) -> None:
+        """A stock optimiser whose rates keep their proportions becomes the built-in one, with factors."""
+        schedulers: Schedulers = state.schedulers
+        course = _Course(schedulers)
+        if not _is_fixed(course, schedulers) or _is_exposed(course, recipe, state):
+            return
+        settings = [repr(_settings(group)) for group in schedulers.groups]
+        key = outline_of(course), *map(digest, course.arrays), *settings, schedulers.interval, state.steps
+        if key not in self._known:
+            if len(self._known) >= _TIMETABLES_KEPT:
+                self._known.clear()
+            self._known[key] = _timetable(course, schedulers, state)
+        timetable = schedulers.timetable = self._known[key]
+        if timetable is not None and recipe.after_step is None and recipe.procedure is None:
+            _fuse(timetable, state)
+
+
+def _is_fixed(course: _Course, schedulers: Schedulers) -> bool:
+    """Whether the rates depend on the step alone."""
+    if course.opaque or course.generators or any(isinstance(each, Tensor) for each in course.arrays):
+        return False
+    if any(names_in(code).rebinds for code in course.seen.codes.values()):
+        return False
+    return not course.methods or (
+        is_stock(schedulers.optimizers)
+        and all(origin(each.__code__.co_filename) == USER for each in course.methods)
+        and course.seen.names.isdisjoint(("state", "params"))
+    )
+
+
+def _is_exposed(course: _Course, recipe: Recipe, state: RunState) -> bool:
+    """Whether the user's other code can see the schedulers, or change what they read."""
+    parts = [*state.schedulers.members, *state.own_optimizers, *state.schedulers.groups]
+    kept = Foreseen((state.model, recipe.optimizer))
+    others = Foreseen((recipe.loss, recipe.after_step, recipe.procedure))
+    mutable = [each.target for each in others.holders if each.access.write] + others.arrays
+    return (
+        any(id(part) in kept.position for part in parts)
+        or any(id(each) in course.position for each in mutable)
+        or not set(map(id, others.empty)).isdisjoint(map(id, course.empty))
+        or any(names_in(code).rebinds for code in others.seen.codes.values())
+    )
+
+
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key != "params"}
+
+
+def _timetable(course: _Course, schedulers: Schedulers, state: RunState) -> Timetable | None:
+    """Steps the schedulers to the budget's end, and takes that back."""
+    groups, generators = schedulers.groups, streams.capture(state.device)
+    rows = [list(map(dict, groups))]
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            for step in range(state.steps):
+                schedulers.step(step + 1)
+                rows.append(list(map(dict, groups)))
+        if generators.moved_on():
+            return None
+    except InputError:  # it comes again if the run gets that far
+        return None
+    finally:
+        generators.restore()
+        course.restore()
+        for group, settings in zip(groups, rows[0], strict=True):
+            group.clear()
+            group.update(settings)
+    timetable = {}
+    for index, group in enumerate(groups):
+        if any(row[index].keys() != group.keys() for row in rows):
+            return None
+        for key, first in _settings(group).items():
+            for item in range(len(first)) if type(first) is tuple else [None]:
+                values = [(at := Setting(index, key, item)).get(row) for row in rows]
+                if not all(
+                    each is values[0] or (type(each) in PLAIN and each == values[0]) for each in values
+                ):
+                    if not all(map(is_number, values)):
+                        return None
+                    timetable[at] = Column(values)
+    return timetable
+
+
+def _fuse(timetable: Timetable, state: RunState) -> None:
+    groups = state.schedulers.groups
+    if any(at.key != "lr" for at in timetable):
+        return
+    rates = np.array([np.full(state.steps + 1, group["lr"], np.float64) for group in groups])
+    for at, column in timetable.items():
+        rates[at.group] = column.values
+    peaks = rates.max(axis=1)
+    factors = rates[peaks.argmax()] / (peaks.max() or 1)
+    if not np.allclose(rates, np.outer(peaks, factors), rtol=1e-9, atol=0) or factors.min() < 0:
+        return
+    if (builtin := as_builtin(state.own_optimizers, state.model, scheduled=True)) is not None:
+        peak_of = {id(p): peak for group, peak in zip(groups, peaks, strict=True) for p in group["params"]}
+        for slot in builtin.slots.values():
+            slot.lr = float(peak_of[id(slot.parameter)])
+        state.optimizer, state.schedulers, state.lr_factors = builtin, None, factors
