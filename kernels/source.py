@@ -1,4 +1,4 @@
-"""Finds the user's own line among the frames of PyTorch, Python and this project."""
+"""Finds the user's own line among the frames of libraries, and opens PyTorch's Python functions to a mode."""
 
 import functools
 import os
@@ -8,9 +8,9 @@ import sys
 import sysconfig
 import tempfile
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 USER, PACKAGE, LIBRARY = range(3)
@@ -91,3 +91,11 @@ def _closest_to_user(frames: Iterable[tuple[FrameType, int]]) -> str:
     lines = [(frame.f_code.co_filename, line) for frame, line in frames]
     filename, line = min(lines, key=lambda entry: origin(entry[0]), default=(__file__, 0))
     return "" if origin(filename) == LIBRARY else describe_line(filename, line)
+
+
+def body_of(function: Any) -> Callable[..., Any]:
+    """A copy of a Python function that does not hand itself to the active mode, which then sees its calls."""
+    never = {name: lambda *_: False for name in function.__globals__ if name.startswith("has_torch_function")}
+    body = FunctionType(function.__code__, function.__globals__ | never, None, function.__defaults__)
+    body.__kwdefaults__ = function.__kwdefaults__
+    return body

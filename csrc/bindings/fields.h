@@ -11,13 +11,14 @@ namespace stagebench {
 
 using Ints = std::vector<int64_t>;
 using MaybeOffset = std::optional<int64_t>;
-using OperandFields = std::optional<std::tuple<int64_t, int64_t, bool, Ints, Ints, bool>>;
-using InstructionFields = std::tuple<std::string, std::vector<OperandFields>, Ints, std::vector<double>>;
+using OperandFields = std::optional<std::tuple<int64_t, int64_t, bool, Ints, Ints, bool, bool>>;
+using InstructionFields =
+    std::tuple<std::string, std::vector<OperandFields>, Ints, std::vector<double>, double>;
 using StageFields = std::tuple<int64_t, std::vector<InstructionFields>>;
 using RegionFields = std::tuple<int64_t, int64_t>;
 using ResidentFields = std::tuple<int64_t, int64_t, MaybeOffset, MaybeOffset>;
 using PlanFields = std::tuple<int64_t, int64_t, std::vector<StageFields>, std::vector<RegionFields>,
-                              std::vector<ResidentFields>, int64_t, int64_t>;
+                              std::vector<ResidentFields>, int64_t, RegionFields>;
 
 // An Array is contiguous, and has data(), size(), ndim() and shape(axis).
 template <template <class> class Array>
@@ -44,20 +45,20 @@ auto each_of(const std::vector<Item>& items, Convert convert) {
 }
 
 inline Operand to_operand(const OperandFields& fields) {
-  if (!fields) return {0, 0, false, false, -1, {}, {}};
-  const auto& [offset, advance, sums_slices, shape, strides, integer] = *fields;
+  if (!fields) return {0, 0, false, false, -1, {}, {}, false};
+  const auto& [offset, advance, sums_slices, shape, strides, integer, one_slice] = *fields;
   if (shape.size() != strides.size() || shape.size() > kMaxRank) {
     throw std::invalid_argument("invalid plan: an operand has an unsupported rank");
   }
-  Operand operand{offset, advance, sums_slices, integer, static_cast<int>(shape.size()), {}, {}};
+  Operand operand{offset, advance, sums_slices, integer, static_cast<int>(shape.size()), {}, {}, one_slice};
   std::ranges::copy(shape, operand.shape);
   std::ranges::copy(strides, operand.stride);
   return operand;
 }
 
 inline InstructionSpec to_instruction(const InstructionFields& fields) {
-  const auto& [name, operands, ints, reals] = fields;
-  return {name, each_of(operands, to_operand), ints, {reals.begin(), reals.end()}};
+  const auto& [name, operands, ints, reals, work] = fields;
+  return {name, each_of(operands, to_operand), ints, {reals.begin(), reals.end()}, work};
 }
 
 inline StageSpec to_stage(const StageFields& fields) {
@@ -83,7 +84,7 @@ inline PlanSpec to_plan(const PlanFields& fields) {
           each_of(columns, to_region),
           each_of(residents, to_resident),
           progress,
-          loss};
+          to_region(loss)};
 }
 
 inline constexpr auto to_bound_plan = [](const auto& fields) {

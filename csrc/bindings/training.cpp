@@ -41,40 +41,53 @@ void describe_operators(nb::module_& module) {
 void bind_training(nb::module_& module) {
   describe_operators(module);
 
-  nb::class_<Plan>(module, "Plan").def("__init__", [](Plan* self, const PlanFields& fields) {
-    new (self) Plan(to_plan(fields), active_isa());
-  });
+  nb::class_<Plan>(module, "Plan")
+      .def("__init__",
+           [](Plan* self, const PlanFields& fields) { new (self) Plan(to_plan(fields), active_isa()); })
+      .def_prop_ro("useful_threads", &Plan::useful_threads);
 
   module.def(
       "train",
       [](const std::vector<Fields::Binding>& plans, const Fields::Steps& steps,
-         const Fields::Optimizer& optimizer, const Array<float>& losses, const Array<double>& seconds) {
+         const Fields::Optimizer& optimizer, const Array<float>& losses, const Array<double>& seconds,
+         int threads) {
         const nb::gil_scoped_release released;
         return train(each_of(plans, to_bound_plan), to_steps(steps), to_optimizer(optimizer), span_of(losses),
-                     span_of(seconds));
+                     span_of(seconds), threads);
       },
       "plans"_a.noconvert(), "steps"_a.noconvert(), "optimizer"_a.noconvert(), "losses"_a.noconvert(),
-      "seconds"_a.noconvert());
+      "seconds"_a.noconvert(), "threads"_a = 1);
 
   module.def(
       "train_recorded",
       [](const std::vector<Fields::Binding>& plans, const Fields::Steps& steps,
          const Fields::Optimizer& optimizer, const Fields::RecordedUpdate& recorded,
-         const Array<float>& losses) {
+         const Array<float>& losses, int threads) {
         const nb::gil_scoped_release released;
         return train(each_of(plans, to_bound_plan), to_steps(steps), to_optimizer(optimizer),
-                     to_recorded_update(recorded), span_of(losses));
+                     to_recorded_update(recorded), span_of(losses), threads);
       },
       "plans"_a.noconvert(), "steps"_a.noconvert(), "optimizer"_a.noconvert(), "recorded"_a.noconvert(),
-      "losses"_a.noconvert());
+      "losses"_a.noconvert(), "threads"_a = 1);
 
   module.def(
       "differentiate",
-      [](const Fields::Binding& plan, const Fields::Steps& step, const std::vector<Array<float>>& gradients) {
+      [](const Fields::Binding& plan, const Fields::Steps& step, const std::vector<Array<float>>& gradients,
+         int threads) {
         const nb::gil_scoped_release released;
-        return differentiate(to_bound_plan(plan), to_steps(step), each_of(gradients, span_of));
+        return differentiate(to_bound_plan(plan), to_steps(step), each_of(gradients, span_of), threads);
       },
-      "plan"_a.noconvert(), "step"_a.noconvert(), "gradients"_a.noconvert());
+      "plan"_a.noconvert(), "step"_a.noconvert(), "gradients"_a.noconvert(), "threads"_a = 1);
+
+  module.def(
+      "evaluate",
+      [](const Fields::Binding& plan, const Fields::Steps& steps, const Array<float>& results, int threads) {
+        const nb::gil_scoped_release released;
+        evaluate(to_bound_plan(plan), to_steps(steps), span_of(results), threads);
+      },
+      "plan"_a.noconvert(), "steps"_a.noconvert(), "results"_a.noconvert(), "threads"_a = 1);
+
+  module.def("multiplies_pairs", [] { return kernel_table(active_isa()).multiplies_pairs(); });
 
   module.def(
       "shuffle_rows",

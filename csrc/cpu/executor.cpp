@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <numeric>
 #include <stdexcept>
 
 #include "cpu/sparse_attention.h"
@@ -37,6 +38,10 @@ void check_binding(const BoundPlan& bound, const Steps& steps) {
   for (const auto table : bound.patterns) check_pattern_table(table.data(), table.size());
 }
 
+void check_threads(int threads) { require(threads >= 1 && threads <= 4096, "a run takes 1 to 4096 threads"); }
+
+void check_scalar_loss(const PlanSpec& spec) { require(spec.loss.size == 1, "the plan's loss is no scalar"); }
+
 void check_steps(const Steps& steps) {
   require(steps.progress.size() == steps.batch_sizes.size(), "each step needs its progress");
   int64_t left = steps.order.size();
@@ -62,7 +67,8 @@ void check_optimizer(const Optimizer& optimizer, const PlanSpec& spec) {
 
 // Returns the size of the workspace that the plans need.
 int64_t check_training(const std::vector<BoundPlan>& plans, const Steps& steps, const Optimizer& optimizer,
-                       std::span<float> losses) {
+                       std::span<float> losses, int threads) {
+  check_threads(threads);
   check_steps(steps);
   require(losses.size() == steps.batch_sizes.size() && optimizer.lr_factors.size() == losses.size(),
           "each step needs its lr factor and a place for its loss");
@@ -70,13 +76,15 @@ int64_t check_training(const std::vector<BoundPlan>& plans, const Steps& steps, 
   for (const BoundPlan& bound : plans) {
     check_binding(bound, steps);
     check_optimizer(optimizer, bound.plan->spec());
-    size = std::max(size, bound.plan->workspace_size());
+    check_scalar_loss(bound.plan->spec());
+    size = std::max(size, bound.plan->workspace_size(threads));
   }
   return size;
 }
 
 // Likewise.
-int64_t check_recorded(const RecordedUpdate& recorded, const std::vector<BoundPlan>& plans, int64_t steps) {
+int64_t check_recorded(const RecordedUpdate& recorded, const std::vector<BoundPlan>& plans, int64_t steps,
+                       int threads) {
   require(
       std::ssize(recorded.choices) == steps && recorded.numbers.rows == steps && recorded.loss.size() == 1,
       "each step needs its branch and its numbers");
@@ -98,7 +106,7 @@ int64_t check_recorded(const RecordedUpdate& recorded, const std::vector<BoundPl
       const std::vector<Region>& columns = part.plan->spec().columns;
       check_residents(part);
       require(columns.size() == 1 && columns[0].size <= recorded.numbers.width, "a part needs more numbers");
-      size = std::max(size, part.plan->workspace_size());
+      size = std::max(size, part.plan->workspace_size(threads));
     }
   }
   return size;
@@ -180,19 +188,23 @@ class Residence {
     }
   }
 
-  template <class After>
-  float forward_backward(const Steps& steps, int64_t step, After after) const {
+  // `execute` runs the plan on a frame. Returns the loss.
+  template <class Execute>
+  std::span<const float> step(const Steps& steps, int64_t number, Execute execute) const {
     Fault fault = Fault::kNone;
-    arena_[spec_.progress] = steps.progress[step];
-    plan().run({arena_, arena_ + plan().scratch_offset(), 0, step_key(steps, step), patterns_.data(),
-                std::ssize(patterns_), &fault},
-               after);
+    arena_[spec_.progress] = steps.progress[number];
+    execute(
+        Frame{arena_, nullptr, 0, step_key(steps, number), patterns_.data(), std::ssize(patterns_), &fault});
     throw_on(fault);
     for (size_t i = 0; i < spec_.residents.size(); ++i) {
       const Resident& resident = spec_.residents[i];
       if (resident.next) std::memmove(home(i), arena_ + *resident.next, resident.home.size * sizeof(float));
     }
-    return arena_[spec_.loss];
+    return {arena_ + spec_.loss.offset, static_cast<size_t>(spec_.loss.size)};
+  }
+
+  std::span<const float> step(const Steps& steps, int64_t number, Team& team) const {
+    return step(steps, number, [&](const Frame& frame) { plan().run(frame, team); });
   }
 
  private:
@@ -203,28 +215,95 @@ class Residence {
   std::vector<SparsePattern> patterns_;
 };
 
-float clipping_scale(const Residence& run, const Optimizer& optimizer) {
-  if (!optimizer.clip) return 1.0f;
-  double squares = 0;
-  for (size_t i = 0; i < optimizer.slots.size(); ++i) {
-    squares += run.plan().kernels().sum_of_squares(run.gradient(i).data(), run.gradient(i).size());
-  }
-  const double scale = *optimizer.clip / (std::sqrt(squares) + 1e-6);
-  return scale > 1.0 ? 1.0 : scale;
-}
+// Weights that are worth another thread's while. A multiple of every vector's length.
+constexpr int64_t kWeightsPerTask = 1 << 14;
 
-void update(const Residence& run, const Optimizer& optimizer, double lr_factor) {
+// Calls visit(parameter, first weight, count, task) for runs of the gradients' elements, on the team.
+class WeightTasks {
+ public:
+  WeightTasks(const Residence& run, size_t parameters) {
+    for (size_t i = 0; i < parameters; ++i) {
+      const int64_t size = run.gradient(i).size();
+      total_ += size;
+      for (int64_t first = 0; first < size; first += kWeightsPerTask) {
+        tasks_.push_back({i, first, std::min(kWeightsPerTask, size - first)});
+      }
+    }
+  }
+
+  size_t size() const { return tasks_.size(); }
+
+  template <class Visit>
+  void share(Team& team, Visit visit) const {
+    const auto one = [&](int64_t task, int) {
+      visit(tasks_[task].parameter, tasks_[task].first, tasks_[task].count, task);
+    };
+    if (total_ >= 2 * kWeightsPerTask) return team.share(size(), one);
+    for (size_t task = 0; task < size(); ++task) one(task, 0);
+  }
+
+ private:
+  struct Task {
+    size_t parameter;
+    int64_t first, count;
+  };
+
+  std::vector<Task> tasks_;
+  int64_t total_ = 0;
+};
+
+// The built-in optimisers, on the weights that a Residence holds.
+class Updater {
+ public:
+  Updater(const Residence& run, const Optimizer& optimizer)
+      : run_(run),
+        optimizer_(optimizer),
+        tasks_(run, optimizer.slots.size()),
+        squares_(tasks_.size()),
+        updates_(optimizer.slots.size()) {}
+
+  void step(double lr_factor, Team& team) {
+    set_updates(lr_factor, optimizer_.clip ? clipping_scale(team) : 1.0f);
+    tasks_.share(team, [&](size_t parameter, int64_t first, int64_t count, int64_t) {
+      Update part = updates_[parameter];
+      part.weights += first, part.gradient += first, part.second += first, part.size = count;
+      if (part.first) part.first += first;
+      run_.plan().kernels().update(part);
+    });
+  }
+
+ private:
+  float clipping_scale(Team& team) {
+    tasks_.share(team, [&](size_t parameter, int64_t first, int64_t count, int64_t task) {
+      squares_[task] = run_.plan().kernels().sum_of_squares(run_.gradient(parameter).data() + first, count);
+    });
+    const double scale =
+        *optimizer_.clip / (std::sqrt(std::accumulate(squares_.begin(), squares_.end(), 0.0)) + 1e-6);
+    return scale > 1.0 ? 1.0 : scale;
+  }
+
+  void set_updates(double lr_factor, float gradient_scale);
+
+  const Residence& run_;
+  const Optimizer& optimizer_;
+  WeightTasks tasks_;
+  std::vector<double> squares_;  // by task
+  std::vector<Update> updates_;  // by parameter
+};
+
+void Updater::set_updates(double lr_factor, float gradient_scale) {
+  const Optimizer& optimizer = optimizer_;
   const bool adam = optimizer.rule == UpdateRule::kAdam;
   Update shared{};
   shared.rule = optimizer.rule;
-  shared.gradient_scale = clipping_scale(run, optimizer);
+  shared.gradient_scale = gradient_scale;
   shared.beta1 = optimizer.beta1, shared.one_minus_beta1 = 1 - optimizer.beta1;
   shared.beta2 = optimizer.beta2, shared.one_minus_beta2 = 1 - optimizer.beta2;
   shared.epsilon = optimizer.epsilon;
   int64_t corrected_for = -1;
   double first_correction = 1;
   for (size_t i = 0; i < optimizer.slots.size(); ++i) {
-    if (run.gradient(i).empty()) continue;
+    if (run_.gradient(i).empty()) continue;
     const Slot& slot = optimizer.slots[i];
     const int64_t count = ++optimizer.counts[i];
     if (adam && count != corrected_for) {
@@ -233,27 +312,25 @@ void update(const Residence& run, const Optimizer& optimizer, double lr_factor) 
       shared.second_correction = 1 / std::sqrt(1 - std::pow(optimizer.beta2, count));
     }
     const double lr = slot.lr * lr_factor;
-    Update each = shared;
-    each.weights = run.home(i);
-    each.gradient = run.gradient(i).data();
+    Update& each = updates_[i] = shared;
+    each.weights = run_.home(i);
+    each.gradient = run_.gradient(i).data();
     each.first = adam || optimizer.beta1 != 0 ? slot.first.data() : nullptr;
     each.second = slot.second.data();
-    each.size = slot.first.size();
     each.penalty = optimizer.decoupled_decay ? 0 : slot.weight_decay;
     each.shrink = optimizer.decoupled_decay ? 1 - lr * slot.weight_decay : 1;
     each.step_size = lr * first_correction;
-    run.plan().kernels().update(each);
   }
 }
 
-void run_part(const BoundPlan& part, const float* numbers, float* arena) {
+void run_part(const BoundPlan& part, const float* numbers, float* arena, Team& team) {
   const PlanSpec& spec = part.plan->spec();
   std::copy_n(numbers, spec.columns[0].size, arena + spec.columns[0].offset);
   for (size_t i = 0; i < spec.residents.size(); ++i) {
     if (!spec.residents[i].next) std::ranges::copy(part.residents[i], arena + spec.residents[i].home.offset);
   }
   Fault fault = Fault::kNone;
-  part.plan->run({arena, arena + part.plan->scratch_offset(), 0, 0, nullptr, 0, &fault}, [](size_t) {});
+  part.plan->run({arena, nullptr, 0, 0, nullptr, 0, &fault}, team);
   throw_on(fault);
   for (size_t i = 0; i < spec.residents.size(); ++i) {
     const Resident& resident = spec.residents[i];
@@ -281,36 +358,43 @@ class Stopwatch {
 }  // namespace
 
 int64_t train(const std::vector<BoundPlan>& plans, const Steps& steps, const Optimizer& optimizer,
-              std::span<float> losses, std::span<double> seconds) {
+              std::span<float> losses, std::span<double> seconds, int threads) {
   require(
       seconds.empty() || (plans.size() == 1 && std::ssize(seconds) == plans[0].plan->instruction_count() + 2),
       "timing needs one plan and a total for each of its parts");
-  float* workspace = thread_workspace(check_training(plans, steps, optimizer, losses));
+  float* workspace = thread_workspace(check_training(plans, steps, optimizer, losses, threads));
   const FlushDenormals flush;
+  Team team(seconds.empty() ? threads : 1);
   std::optional<Residence> run;
+  std::optional<Updater> updater;
   Stopwatch stopwatch(seconds);
   const int64_t* rows = steps.order.data();
   for (int64_t step = 0; step < std::ssize(losses); ++step) {
     const int64_t batch_size = steps.batch_sizes[step];
     if (!run || run->plan().spec().batch_size != batch_size) {
       run.emplace(plan_for(plans, batch_size), workspace, optimizer.slots.size());
+      updater.emplace(*run, optimizer);
     }
     run->gather(steps.columns, rows);
     rows += batch_size;
     stopwatch(seconds.size() - 2);
-    losses[step] = run->forward_backward(steps, step, [&](size_t instruction) { stopwatch(instruction); });
+    losses[step] = run->step(steps, step, [&](const Frame& frame) {
+      seconds.empty() ? run->plan().run(frame, team) : run->plan().run_alone(frame, std::ref(stopwatch));
+    })[0];
     if (!std::isfinite(losses[step])) return step + 1;
-    update(*run, optimizer, optimizer.lr_factors[step]);
+    updater->step(optimizer.lr_factors[step], team);
     stopwatch(seconds.size() - 1);
   }
   return losses.size();
 }
 
 int64_t train(const std::vector<BoundPlan>& plans, const Steps& steps, const Optimizer& optimizer,
-              const RecordedUpdate& recorded, std::span<float> losses) {
-  float* workspace = thread_workspace(std::max(check_training(plans, steps, optimizer, losses),
-                                               check_recorded(recorded, plans, std::ssize(losses))));
+              const RecordedUpdate& recorded, std::span<float> losses, int threads) {
+  const int64_t size = check_training(plans, steps, optimizer, losses, threads);
+  float* workspace =
+      thread_workspace(std::max(size, check_recorded(recorded, plans, losses.size(), threads)));
   const FlushDenormals flush;
+  Team team(threads);
   Steps drawing = steps;
   const int64_t* rows = steps.order.data();
   for (int64_t step = 0; step < std::ssize(losses); rows += steps.batch_sizes[step++]) {
@@ -320,38 +404,59 @@ int64_t train(const std::vector<BoundPlan>& plans, const Steps& steps, const Opt
         const Residence run(plan_for(plans, steps.batch_sizes[step]), workspace, optimizer.slots.size());
         run.gather(steps.columns, rows);
         drawing.random_key = recorded.random_keys[pass];
-        recorded.loss[0] = run.forward_backward(drawing, step, [](size_t) {});
+        recorded.loss[0] = run.step(drawing, step, team)[0];
         if (pass == 0) {
           losses[step] = recorded.loss[0];
           if (!std::isfinite(losses[step])) return step + 1;
-          update(run, optimizer, optimizer.lr_factors[step]);
+          Updater(run, optimizer).step(optimizer.lr_factors[step], team);
         }
         for (size_t i = 0; i < recorded.gradients.size(); ++i)
           std::copy_n(run.gradient(i).data(), recorded.gradients[i].size(), recorded.gradients[i].data());
       }
-      run_part(parts[pass], recorded.numbers.data + step * recorded.numbers.width, workspace);
+      run_part(parts[pass], recorded.numbers.data + step * recorded.numbers.width, workspace, team);
     }
   }
   return losses.size();
 }
 
-float differentiate(const BoundPlan& bound, const Steps& step,
-                    const std::vector<std::span<float>>& gradients) {
+float differentiate(const BoundPlan& bound, const Steps& step, const std::vector<std::span<float>>& gradients,
+                    int threads) {
   const PlanSpec& spec = bound.plan->spec();
+  check_threads(threads);
+  check_scalar_loss(spec);
   check_steps(step);
   check_binding(bound, step);
   require(step.batch_sizes.size() == 1 && step.batch_sizes[0] == spec.batch_size,
           "the plan needs one batch of its size");
   require(gradients.size() <= spec.residents.size(), "the plan has fewer parameters");
   const FlushDenormals flush;
-  const Residence run(bound, thread_workspace(bound.plan->workspace_size()), 0);
+  const Residence run(bound, thread_workspace(bound.plan->workspace_size(threads)), 0);
   for (size_t i = 0; i < gradients.size(); ++i) {
     require(gradients[i].size() == run.gradient(i).size(), "a gradient's size differs from the plan's");
   }
   run.gather(step.columns, step.order.data());
-  const float loss = run.forward_backward(step, 0, [](size_t) {});
+  Team team(threads);
+  const float loss = run.step(step, 0, team)[0];
   for (size_t i = 0; i < gradients.size(); ++i) std::ranges::copy(run.gradient(i), gradients[i].data());
   return loss;
+}
+
+void evaluate(const BoundPlan& bound, const Steps& steps, std::span<float> results, int threads) {
+  const PlanSpec& spec = bound.plan->spec();
+  const int64_t batches = steps.batch_sizes.size();
+  check_threads(threads);
+  check_steps(steps);
+  check_binding(bound, steps);
+  require(std::ranges::count(steps.batch_sizes, spec.batch_size) == batches,
+          "the plan needs batches of its size");
+  require(std::ssize(results) == batches * spec.loss.size, "each batch needs a place for its result");
+  const FlushDenormals flush;
+  const Residence run(bound, thread_workspace(bound.plan->workspace_size(threads)), 0);
+  Team team(threads);
+  for (int64_t batch = 0; batch < batches; ++batch) {
+    run.gather(steps.columns, steps.order.data() + batch * spec.batch_size);
+    std::ranges::copy(run.step(steps, batch, team), results.data() + batch * spec.loss.size);
+  }
 }
 
 }  // namespace stagebench

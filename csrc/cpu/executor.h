@@ -1,4 +1,4 @@
-// Runs plans on a run's tensors: batch gather, forward, backward and update, on the calling thread.
+// Runs plans on a run's tensors: batch gather, forward, backward and update.
 #pragma once
 
 #include <optional>
@@ -63,18 +63,23 @@ struct RecordedUpdate {
 
 // These functions throw std::invalid_argument if their arguments do not fit the plans, and
 // std::out_of_range if the data holds an index or a divisor that the step cannot take.
+// `threads` counts the calling one, and changes no bit of the results.
 
 // There is a plan for each batch size. Fills `losses`, and returns how many: it stops at one that is not
 // finite, before the update. If `seconds` is not empty, it gains the time of each instruction of the
-// first plan, then of the gather, then of the update.
+// first plan, then of the gather, then of the update, on one thread.
 int64_t train(const std::vector<BoundPlan>& plans, const Steps& steps, const Optimizer& optimizer,
-              std::span<float> losses, std::span<double> seconds);
+              std::span<float> losses, std::span<double> seconds, int threads);
 
 // The same, with a recorded update after the optimiser's, which may have no slots.
 int64_t train(const std::vector<BoundPlan>& plans, const Steps& steps, const Optimizer& optimizer,
-              const RecordedUpdate& recorded, std::span<float> losses);
+              const RecordedUpdate& recorded, std::span<float> losses, int threads);
 
 // One step without an update. Overwrites the gradients of the first residents and returns the loss.
-float differentiate(const BoundPlan& plan, const Steps& step, const std::vector<std::span<float>>& gradients);
+float differentiate(const BoundPlan& plan, const Steps& step, const std::vector<std::span<float>>& gradients,
+                    int threads);
+
+// Runs a plan without gradients on each batch, and lays what it gives end to end in `results`.
+void evaluate(const BoundPlan& plan, const Steps& steps, std::span<float> results, int threads);
 
 }  // namespace stagebench

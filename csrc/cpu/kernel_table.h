@@ -24,6 +24,7 @@ struct Operand {
   int rank;
   int64_t shape[kMaxRank];
   int64_t stride[kMaxRank];
+  bool one_slice;  // every slice reuses its memory, so slices that run at once each need their own
 };
 
 struct Instruction {
@@ -44,9 +45,11 @@ struct Frame {
   const SparsePattern* patterns;
   int64_t pattern_count;
   Fault* fault;
+  int part = 0, parts = 1;  // of the instruction, for an operator that divides itself among threads
 };
 
 constexpr int64_t kInvalid = -1;
+constexpr char kDividesItself[] = "*";
 
 struct Operator {
   const char* name;
@@ -60,6 +63,10 @@ struct Operator {
   // Checks what the signature cannot say. Returns the floats of scratch needed, or kInvalid.
   int64_t (*prepare)(const Instruction&);
   void (*run)(const Instruction&, const Frame&);
+  // The axes along which threads may divide it without changing a bit: anywhere, or for a capital at
+  // multiples of 16. Null stands for the separable ones, as capitals. An axis that an output lacks is never
+  // divided.
+  const char* divisible = nullptr;
 };
 
 enum class UpdateRule { kAdam, kSgd };
@@ -90,6 +97,8 @@ struct KernelTable {
   double (*sum_of_squares)(const float* values, int64_t count);
   // Runs a register-only loop and returns its floating-point operations.
   double (*saturate_fma)(int64_t rounds);
+  // Whether its products can take operands as pairs of bf16 on this machine.
+  bool (*multiplies_pairs)();
 };
 
 #define STAGEBENCH_DECLARE_TABLE(isa) \

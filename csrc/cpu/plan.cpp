@@ -25,7 +25,8 @@ int64_t bounded_product(int64_t count, int64_t stride) {
              : std::min(product, kLimit);
 }
 
-void check_bounds(const Operand& operand, int64_t slices, int64_t arena_size, std::string_view name) {
+// Returns the offset of the last float that it reaches.
+int64_t check_bounds(const Operand& operand, int64_t slices, int64_t arena_size, std::string_view name) {
   require(operand.rank >= 1 && operand.rank <= kMaxRank, name, "has an operand of an unsupported rank");
   int64_t last = bounded_product(1, operand.offset) + bounded_product(slices - 1, operand.advance);
   last += operand.integer;
@@ -36,6 +37,7 @@ void check_bounds(const Operand& operand, int64_t slices, int64_t arena_size, st
     elements = bounded_product(elements, operand.shape[axis]);
   }
   require(last < arena_size && elements < kLimit, name, "reaches outside the arena");
+  return last;
 }
 
 std::vector<std::string_view> operand_terms(std::string_view signature) {
@@ -86,6 +88,29 @@ void check_signature(const InstructionSpec& instruction, std::string_view signat
   }
 }
 
+// Along the axis that gives the most parts.
+Division division_of(const Operator& op, const InstructionSpec& instruction) {
+  const std::string_view signature = op.signature;
+  if (signature.starts_with('*')) return {};
+  const std::vector<std::string_view> terms = operand_terms(signature);
+  const size_t inputs = operand_terms(signature.substr(0, signature.find("->"))).size();
+  Division best;
+  for (const char letter : std::string_view(op.divisible ? op.divisible : op.separable)) {
+    Division along{.axes = {}, .grain = op.divisible && std::islower(letter) ? 1 : 16};
+    bool in_every_output = true;
+    for (size_t i = 0; i < terms.size(); ++i) {
+      const Operand& operand = instruction.operands[i];
+      int axis = operand.rank - 1;
+      while (axis >= 0 && std::tolower(terms[i][axis]) != std::tolower(letter)) --axis;
+      along.axes.push_back(axis);
+      if (axis >= 0) along.length = operand.shape[axis];
+      in_every_output &= axis >= 0 || i < inputs || operand.rank < 0;
+    }
+    if (in_every_output && along.length / along.grain > best.length / best.grain) best = along;
+  }
+  return best;
+}
+
 const Operator& find_operator(const KernelTable& kernels, const std::string& name) {
   const Operator* const* entry = kernels.operators;
   while (*entry && name != (*entry)->name) ++entry;
@@ -101,7 +126,7 @@ void check_regions(const PlanSpec& spec) {
   require(spec.arena_size > 0 && spec.arena_size < kLimit, "the arena", "has an impossible size");
   require(spec.batch_size > 0, "the batch", "is empty");
   check(spec.progress, 1);
-  check(spec.loss, 1);
+  check(spec.loss.offset, spec.loss.size);
   for (const Region& column : spec.columns) check(column.offset, column.size);
   for (const auto& [home, gradient, next] : spec.residents) {
     for (const int64_t offset : {home.offset, gradient.value_or(0), next.value_or(0)})
@@ -119,31 +144,55 @@ const KernelTable& kernel_table(int isa) {
 
 Plan::Plan(PlanSpec spec, int isa) : spec_(std::move(spec)), kernels_(kernel_table(isa)) {
   check_regions(spec_);
-  scratch_offset_ = (spec_.arena_size + 2 * kSlack - 1) / kSlack * kSlack;
+  scratch_offset_ = round_to_lines(spec_.arena_size + kSlack);
   for (const StageSpec& stage : spec_.stages) {
     require(stage.slices >= 1 && stage.slices <= spec_.batch_size, "a stage",
             "has an impossible number of slices");
+    stages_.push_back({stage.slices, {}});
     for (const InstructionSpec& each : stage.instructions) {
-      const Operator& op = find_operator(kernels_, each.name);
-      for (const Operand& operand : each.operands) {
-        if (operand.rank != -1) check_bounds(operand, stage.slices, spec_.arena_size, each.name);
-      }
-      check_signature(each, op.signature);
-      const Instruction instruction{each.operands.data(),
-                                    each.ints.data(),
-                                    each.reals.data(),
-                                    static_cast<int>(each.operands.size()),
-                                    static_cast<int>(each.ints.size()),
-                                    static_cast<int>(each.reals.size())};
-      require((op.int_count < 0 || op.int_count == instruction.int_count) &&
-                  (op.real_count < 0 || op.real_count == instruction.real_count),
-              each.name, "has the wrong number of settings");
-      const int64_t scratch = op.prepare(instruction);
-      require(scratch != kInvalid, each.name, "has settings that do not fit its operands");
-      scratch_size_ = std::max(scratch_size_, scratch);
-      calls_.push_back({op.run, instruction});
+      stages_.back().calls.push_back(call_of(each, stage.slices));
     }
   }
+}
+
+Plan::Call Plan::call_of(const InstructionSpec& each, int64_t slices) {
+  const Operator& op = find_operator(kernels_, each.name);
+  require(each.operands.size() <= kMaxOperands, each.name, "has the wrong number of operands");
+  require(each.work >= 0, each.name, "has an impossible cost");
+  for (const Operand& operand : each.operands) {
+    if (operand.rank == -1) continue;
+    const int64_t last = check_bounds(operand, slices, spec_.arena_size, each.name);
+    if (!operand.one_slice) continue;
+    const auto [offset, size] = slice_region_;
+    const int64_t first = std::min(size ? offset : kLimit, operand.offset / 16 * 16);
+    slice_region_ = {first, std::max(offset + size, round_to_lines(last + 1)) - first};
+  }
+  check_signature(each, op.signature);
+  const Instruction instruction{each.operands.data(),
+                                each.ints.data(),
+                                each.reals.data(),
+                                static_cast<int>(each.operands.size()),
+                                static_cast<int>(each.ints.size()),
+                                static_cast<int>(each.reals.size())};
+  require((op.int_count < 0 || op.int_count == instruction.int_count) &&
+              (op.real_count < 0 || op.real_count == instruction.real_count),
+          each.name, "has the wrong number of settings");
+  const int64_t scratch = op.prepare(instruction);
+  require(scratch != kInvalid, each.name, "has settings that do not fit its operands");
+  scratch_size_ = std::max(scratch_size_, scratch);
+
+  const bool divides_itself = op.divisible && std::string_view(op.divisible) == kDividesItself;
+  const Division division = divides_itself ? Division{} : division_of(op, each);
+  const double possible = divides_itself ? kLimit : division.length / division.grain;
+  return {op.run,    instruction,
+          each.work, std::ranges::any_of(each.operands, &Operand::sums_slices),
+          division,  static_cast<int64_t>(std::clamp(each.work, 1.0, possible))};
+}
+
+int64_t Plan::instruction_count() const {
+  int64_t count = 0;
+  for (const Stage& stage : stages_) count += stage.calls.size();
+  return count;
 }
 
 }  // namespace stagebench

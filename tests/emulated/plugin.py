@@ -31,6 +31,10 @@ def encode(item, arrays):
     return struct.pack("q", len(item)) + b"".join(encode(each, arrays) for each in item)
 
 
+class Plan(tuple):
+    useful_threads = 1
+
+
 @pytest.fixture(scope="session", autouse=True)
 def emulated_executor(request):
     command, calls, lock = shlex.split(request.config.getoption("--server")), [], threading.Lock()
@@ -51,8 +55,10 @@ def emulated_executor(request):
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server,
         pytest.MonkeyPatch.context() as patch,
     ):
-        patch.setattr(_native, "Plan", tuple)
-        patch.setattr(_native, "train", lambda *arguments: int(call("train", arguments)))
+        patch.setattr(_native, "Plan", Plan)
+        patch.setattr(_native, "multiplies_pairs", lambda: False)
+        patch.setattr(_native, "train", lambda *arguments: int(call("train", (*arguments, 1)[:6])))
         patch.setattr(_native, "differentiate", lambda *arguments: call("differentiate", arguments))
+        patch.setattr(_native, "evaluate", lambda *arguments: call("evaluate", arguments))
         yield
-    assert set(calls) == {"train", "differentiate"}
+    assert set(calls) >= {"train", "differentiate"}

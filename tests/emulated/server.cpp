@@ -87,15 +87,21 @@ T receive() {
 
 double answer(const std::string& call) {
   if (call == "train") {
-    const auto [bound, steps, optimizer, losses, seconds] =
+    const auto [bound, steps, optimizer, losses, seconds, threads] =
         receive<std::tuple<std::vector<Fields::Binding>, Fields::Steps, Fields::Optimizer, Array<float>,
-                           Array<double>>>();
+                           Array<double>, int>>();
     return train(each_of(bound, to_bound_plan), to_steps(steps), to_optimizer(optimizer), losses.values,
-                 seconds.values);
+                 seconds.values, threads);
   }
-  const auto [bound, step, gradients] =
-      receive<std::tuple<Fields::Binding, Fields::Steps, std::vector<Array<float>>>>();
-  return differentiate(to_bound_plan(bound), to_steps(step), each_of(gradients, span_of));
+  if (call == "evaluate") {
+    const auto [bound, steps, results, threads] =
+        receive<std::tuple<Fields::Binding, Fields::Steps, Array<float>, int>>();
+    evaluate(to_bound_plan(bound), to_steps(steps), results.values, threads);
+    return 0;
+  }
+  const auto [bound, step, gradients, threads] =
+      receive<std::tuple<Fields::Binding, Fields::Steps, std::vector<Array<float>>, int>>();
+  return differentiate(to_bound_plan(bound), to_steps(step), each_of(gradients, span_of), threads);
 }
 
 }  // namespace

@@ -12,6 +12,7 @@ from stagebench.training.state import BatchOrder, BuiltinOptimizer, Loss, RunSta
 from stagebench_kernels.compiler.cpu.binding import Binding, as_column, differentiate
 from stagebench_kernels.compiler.cpu.plan import build_plan
 from stagebench_kernels.compiler.trace.recording import record
+from stagebench_kernels.precision import rounding
 
 ALWAYS = [True] * 100  # what Python's conditions are taken to come to
 ROUNDING = 2e-5  # of a tensor's largest element: some 170 roundings of fp32
@@ -22,29 +23,32 @@ def state_of(model, loss, data):
     return RunState(0, 0, model, data, Loss(loss), order, BuiltinOptimizer("adam"), steps=1)
 
 
-def bound(model, loss, data, slices=None):
+def bound(model, loss, data, slices=None, **options):
     """`slices` overrides the planner's choice, so that small cases reach the sliced paths."""
     run = state_of(model, loss, data)
     recording = record(replace(step_of(run), answers=dict.fromkeys([len(data[0])], ALWAYS)), len(data[0]))
-    return Binding.of(build_plan(recording.graph, slices), recording)
+    return Binding.of(build_plan(recording.graph, slices, **options), recording)
 
 
-def native_step(model, loss, data, slices=None, key=0):
-    binding = bound(model, loss, data, slices)
+def native_step(model, loss, data, slices=None, key=0, precision="fp32"):
+    binding = bound(model, loss, data, slices, precision=precision)
     return differentiate(binding, list(map(as_column, data)), np.arange(len(data[0])), 0.0, key, 0)
 
 
-def autograd_step(model, loss, data):
-    value = loss(model, *(column.clone() for column in data))
+def autograd_step(model, loss, data, precision="fp32"):
+    with rounding(precision):
+        value = loss(model, *(column.clone() for column in data))
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     return value.item(), torch.autograd.grad(value, trained, allow_unused=True)
 
 
-def assert_matches_autograd(model, loss, data, slices=None, in_double=False, tolerance=ROUNDING):
+def assert_matches_autograd(
+    model, loss, data, slices=None, in_double=False, tolerance=ROUNDING, precision="fp32"
+):
     reference = deepcopy(model).double() if in_double else deepcopy(model)
     columns = [c.double() if in_double and c.is_floating_point() else c for c in data]
-    wanted_loss, wanted = autograd_step(reference, loss, columns)
-    our_loss, ours = native_step(model, loss, data, slices)
+    wanted_loss, wanted = autograd_step(reference, loss, columns, precision)
+    our_loss, ours = native_step(model, loss, data, slices, precision=precision)
     # A gradient that is zero in theory, as for attention's key bias, carries the others' rounding.
     largest = max((g.abs().max().item() for g in wanted if g is not None), default=0.0)
     assert abs(our_loss - wanted_loss) <= tolerance * max(abs(wanted_loss), 1.0)
@@ -65,7 +69,7 @@ def weighed(result):
     )
 
 
-def assert_function_matches(function, shapes, slices=None, tolerance=ROUNDING):
+def assert_function_matches(function, shapes, slices=None, tolerance=ROUNDING, precision="fp32"):
     """Each argument gets a gradient. The first varies with the batch, along its first axis."""
     torch.manual_seed(0)
     model = nn.ParameterList(nn.Parameter(torch.randn(shape)) for shape in shapes)
@@ -75,4 +79,4 @@ def assert_function_matches(function, shapes, slices=None, tolerance=ROUNDING):
         first, *others = model
         return weighed(function(x + first, *others))
 
-    assert_matches_autograd(model, loss, (batch,), slices, tolerance=tolerance)
+    assert_matches_autograd(model, loss, (batch,), slices, tolerance=tolerance, precision=precision)

@@ -22,7 +22,7 @@ def test_the_table_reaches_every_operator_that_other_tests_do_not():
         loss = lambda model, x: weighed(function(x + model[0], *list(model)[1:]))  # noqa: B023, E731
         reached |= {each.op for each in bound(model, loss, (torch.ones(shapes[0]),)).plan.graph.instructions}
     draws = {"uniform", "normal", "dropout_mask", "permutation", "log_of_gamma", "gamma_slope", "beta_slope"}
-    assert set(_native.operators) - reached == draws | {"recurrent", "recurrent_backward"}
+    assert set(_native.operators) - reached == draws | {"recurrent", "recurrent_backward", "pair"}
 
 
 lengths = st.integers(1, 70)

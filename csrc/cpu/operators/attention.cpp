@@ -188,9 +188,15 @@ int64_t prepare(const Instruction& instruction) {
 
 }  // namespace
 
-extern const Operator kAttention{"attention", "bhlD,bhsD,bhsE,bhsL?,bhsL?->bhlE,bhP", "b", 2, 1, prepare<6>,
-                                 forward};
-extern const Operator kAttentionBackward{
-    "attention_backward", "bhlD,bhsD,bhsE,bhsL?,bhP,bhlE->bhlD,bhsD,bhsE", "b", 2, 1, prepare<4>, backward};
+extern const Operator kAttention{
+    "attention", "bhlD,bhsD,bhsE,bhsL?,bhsL?->bhlE,bhP", "b", 2, 1, prepare<6>, forward, "bh"};
+extern const Operator kAttentionBackward{"attention_backward",
+                                         "bhlD,bhsD,bhsE,bhsL?,bhP,bhlE->bhlD,bhsD,bhsE",
+                                         "b",
+                                         2,
+                                         1,
+                                         prepare<4>,
+                                         backward,
+                                         "bh"};
 
 }  // namespace stagebench::STAGEBENCH_ISA

@@ -103,10 +103,10 @@ void backward(const Instruction& instruction, const Frame& frame) {
 
 }  // namespace
 
-extern const Operator kMoments{"moments", "orC->oC,oC", "o", 0, 0, no_scratch, moments};
-extern const Operator kBatchNorm{"batch_norm", "orC,oC,oC,C?,C?,orC?,orC?->orC", "o", 1, 1, no_scratch,
-                                 forward};
+extern const Operator kMoments{"moments", "orC->oC,oC", "o", 0, 0, no_scratch, moments, "oC"};
+extern const Operator kBatchNorm{
+    "batch_norm", "orC,oC,oC,C?,C?,orC?,orC?->orC", "o", 1, 1, no_scratch, forward, "oRC"};
 extern const Operator kBatchNormBackward{
-    "batch_norm_backward", "orC,orC,oC,oC,C?->orC,oC,oC", "o", 0, 0, no_scratch, backward};
+    "batch_norm_backward", "orC,orC,oC,oC,C?->orC,oC,oC", "o", 0, 0, no_scratch, backward, "oC"};
 
 }  // namespace stagebench::STAGEBENCH_ISA

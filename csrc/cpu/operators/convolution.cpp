@@ -3,6 +3,7 @@
 // The left matrix is never built. Its element for a pixel and a tap lies in the source, at the sum of their
 // offsets. The result has the pixels as rows and sums over the taps; the weights' gradient swaps the two.
 // The source's gradient is a convolution with the transposed window.
+#include "cpu/simd/pairs.h"
 #include "cpu/simd/windows.h"
 
 namespace stagebench::STAGEBENCH_ISA {
@@ -24,6 +25,7 @@ struct Product {
   float* c;
   int64_t columns;
   bool depthwise;  // each column has an `a` of its own, one float after the last
+  bool pairs;      // each float of a and b is two terms in bf16
   bool accumulate = false;
   const float *bias = nullptr, *addend = nullptr, *gate = nullptr;
   bool relu = false;
@@ -36,7 +38,7 @@ struct List {
 
 // Rows past the last repeat it. Lanes past the last column compute on whatever lies there, unstored.
 // Inlined, GCC parks the rows' pointers in vector registers, and fetching them takes a multiply-add's port.
-template <int Height, int Vectors, bool Depthwise>
+template <int Height, int Vectors, bool Depthwise, bool Pairs>
 __attribute__((noinline)) void tiles(const Product& p, List rows, List depth, int64_t column,
                                      const Vec* panel) {
   const int last_lanes = smaller<int64_t>(kLanes, p.columns - column - (Vectors - 1) * kLanes);
@@ -68,11 +70,15 @@ __attribute__((noinline)) void tiles(const Product& p, List rows, List depth, in
     const Vec* b = panel;
     for (const Offsets *term = depth.offsets, *last = term + depth.count; term < last; ++term, b += Vectors) {
       const int64_t offset = term->source;
+      Vec right[Vectors];
+#pragma GCC unroll 4
+      for (int j = 0; j < Vectors; ++j) right[j] = b[j];
 #pragma GCC unroll 8
       for (int i = 0; i < Height; ++i) {
 #pragma GCC unroll 4
         for (int j = 0; j < Vectors; ++j) {
-          sums[i][j] += (Depthwise ? load(a[i] + offset + j * kLanes) : splat(a[i][offset])) * b[j];
+          const Vec left = Depthwise ? load(a[i] + offset + j * kLanes) : splat(a[i][offset]);
+          multiply_add<Pairs>(sums[i][j], left, right[j]);
         }
       }
     }
@@ -88,10 +94,11 @@ __attribute__((noinline)) void tiles(const Product& p, List rows, List depth, in
   }
 }
 
-template <int Vectors, bool Depthwise>
+template <int Vectors, bool Depthwise, bool Pairs = false>
 void panel_of_width(int64_t vectors, const Product& p, List rows, List depth, int64_t column) {
   if constexpr (Vectors > 1) {
-    if (vectors < Vectors) return panel_of_width<Vectors - 1, Depthwise>(vectors, p, rows, depth, column);
+    if (vectors < Vectors)
+      return panel_of_width<Vectors - 1, Depthwise, Pairs>(vectors, p, rows, depth, column);
   }
   Vec panel[kPanelFloats / kLanes];
   for (int64_t k = 0; k < depth.count; ++k) {
@@ -100,8 +107,8 @@ void panel_of_width(int64_t vectors, const Product& p, List rows, List depth, in
   }
   constexpr int kHeight = max_rows(Vectors);
   const int64_t rest = rows.count % kHeight <= kFewRows ? rows.count % kHeight : 0, most = rows.count - rest;
-  if (most) tiles<kHeight, Vectors, Depthwise>(p, {rows.offsets, most}, depth, column, panel);
-  if (rest) tiles<kFewRows, Vectors, Depthwise>(p, {rows.offsets + most, rest}, depth, column, panel);
+  if (most) tiles<kHeight, Vectors, Depthwise, Pairs>(p, {rows.offsets, most}, depth, column, panel);
+  if (rest) tiles<kFewRows, Vectors, Depthwise, Pairs>(p, {rows.offsets + most, rest}, depth, column, panel);
 }
 
 STAGEBENCH_INLINE int64_t parts_of(int64_t total, int64_t most) { return (total + most - 1) / most; }
@@ -127,7 +134,9 @@ void multiply(const Product& whole, const Nest& rows, const Nest& depth) {
       Product part = whole;
       part.accumulate |= done > 0;
       if ((done += those.count) < terms) part.addend = part.gate = nullptr, part.relu = false;
-      const auto panel = whole.depthwise ? panel_of_width<2, true> : panel_of_width<kMaxVectors, false>;
+      const auto panel = whole.depthwise ? panel_of_width<2, true>
+                         : whole.pairs   ? panel_of_width<kMaxVectors, false, kHasPairs>
+                                         : panel_of_width<kMaxVectors, false>;
       for (int64_t at = 0; at < vectors; at += width) {
         panel(smaller(width, vectors - at), part, these, those, at * kLanes);
       }
@@ -145,25 +154,34 @@ void for_each_group(const Tensor& x, const Tensor& weights, Visit visit) {
   }
 }
 
+int64_t operands_of(const Instruction& instruction) { return instruction.ints[instruction.int_count - 1]; }
+
 void convolve(const Instruction& instruction, const Frame& frame) {
   const auto [x, weights, bias, addend, gate, y] = tensors<6>(instruction, frame).each;
   for_each_patch(window_of(instruction), x, weights, y, [&](const Nest& pixels, const Nest& taps) {
     for_each_group(x, weights, [&](int64_t from, int64_t to, int64_t columns, bool depthwise) {
-      multiply({x.data + from, weights.data + to, y.data + to, columns, depthwise, false,
-                bias ? bias.data + to : nullptr, addend ? addend.data + to : nullptr,
-                gate ? gate.data + to : nullptr, instruction.ints[kWindowInts] != 0},
+      multiply({x.data + from, weights.data + to, y.data + to, columns, depthwise,
+                operands_of(instruction) == kPairs, false, bias ? bias.data + to : nullptr,
+                addend ? addend.data + to : nullptr, gate ? gate.data + to : nullptr,
+                instruction.ints[kWindowInts] != 0},
                pixels, taps);
     });
   });
 }
 
+// Threads divide the source's channels within each group.
 void weights_gradient(const Instruction& instruction, const Frame& frame) {
   const auto [x, dy, dweights] = tensors<3>(instruction, frame).each;
-  const int64_t* shape = dweights.shape;
-  if (!dweights.accumulate) fill(dweights.data, shape[0] * shape[1] * shape[2] * shape[3], 0.0f);
-  for_each_patch(window_of(instruction), x, dweights, dy, [&](const Nest& pixels, const Nest& taps) {
+  const auto [first, end] = share_of(dweights.shape[0], frame);
+  if (first == end) return;
+  const int64_t shape[] = {end - first, dweights.shape[1], dweights.shape[2], dweights.shape[3]};
+  const Tensor part{dweights.at(first), shape, dweights.stride, dweights.accumulate};
+  const float* source = x.data + first;
+  const bool pairs = operands_of(instruction) == kPairs;
+  if (!part.accumulate) fill(part.data, shape[0] * shape[1] * shape[2] * shape[3], 0.0f);
+  for_each_patch(window_of(instruction), x, part, dy, [&](const Nest& pixels, const Nest& taps) {
     for_each_group(x, dweights, [&](int64_t from, int64_t to, int64_t columns, bool depthwise) {
-      multiply({x.data + from, dy.data + to, dweights.data + to, columns, depthwise, true}, taps, pixels);
+      multiply({source + from, dy.data + to, part.data + to, columns, depthwise, pairs, true}, taps, pixels);
     });
   });
 }
@@ -176,20 +194,27 @@ bool fits(const Window& window, const Operand& x, const Operand& weights) {
 int64_t prepare(const Instruction& instruction) {
   const Operand* operands = instruction.operands;
   const bool alike = laid_out_alike(operands[3], operands[5]) && laid_out_alike(operands[4], operands[5]);
-  return alike && fits(window_of(instruction), operands[0], operands[1]) ? 0 : kInvalid;
+  return alike && can_multiply(operands_of(instruction)) &&
+                 fits(window_of(instruction), operands[0], operands[1])
+             ? 0
+             : kInvalid;
 }
 
 int64_t prepare_weights(const Instruction& instruction) {
   const Operand* operands = instruction.operands;
-  return is_dense(operands[2]) && fits(window_of(instruction), operands[0], operands[2]) ? 0 : kInvalid;
+  return is_dense(operands[2]) && can_multiply(operands_of(instruction)) &&
+                 fits(window_of(instruction), operands[0], operands[2])
+             ? 0
+             : kInvalid;
 }
 
 }  // namespace
 
-// ints: the window, then whether to apply a ReLU.
+// ints: the window; for a convolution, whether to apply a ReLU; the Operands.
 extern const Operator kConvolution{
-    "convolution", "nhwC,gijO,O?,nyxO?,nyxO?->nyxO", "n", kWindowInts + 1, 0, prepare, convolve};
-extern const Operator kConvolutionWeights{"convolution_weights", "nhwC,nyxO->gijO", "n", kWindowInts, 0,
-                                          prepare_weights,       weights_gradient};
+    "convolution", "nhwC,gijO,O?,nyxO?,nyxO?->nyxO", "n", kWindowInts + 2, 0, prepare, convolve, "n"};
+extern const Operator kConvolutionWeights{
+    "convolution_weights", "nhwC,nyxO->gijO", "n",           kWindowInts + 1, 0,
+    prepare_weights,       weights_gradient,  kDividesItself};
 
 }  // namespace stagebench::STAGEBENCH_ISA

@@ -212,9 +212,12 @@ void run(const Instruction& instruction, const Frame& frame) {
   int64_t rows = 1;
   for (int axis = 0; axis + 1 < operands[0].rank; ++axis) rows *= operands[0].shape[axis];
   const int64_t rows_per_block = rows == 1 ? 1 : larger<int64_t>(1, kBlock / columns);
+  const int64_t across = (columns + kBlock - 1) / kBlock;
+  const auto [first, end] = share_of((rows + rows_per_block - 1) / rows_per_block * across, frame);
 
-  for (int64_t row = 0; row < rows; row += rows_per_block) {
-    for (int64_t column = 0; column < columns; column += kBlock) {
+  int64_t row = first / across * rows_per_block, column = first % across * kBlock;
+  for (int64_t left = end - first; left > 0; row += rows_per_block, column = 0) {
+    for (; column < columns && left > 0; column += kBlock, --left) {
       const Block block{row, smaller(rows_per_block, rows - row), column, smaller(kBlock, columns - column)};
       const int64_t count = block.rows * block.columns;
       for (int i = 0; i < inputs; ++i) {
@@ -256,6 +259,6 @@ int64_t prepare(const Instruction& instruction) {
 #define NAME(name, formula) #name,
 extern const char* const kElementwiseNames[] = {EACH_FUNCTION(NAME) nullptr};
 
-extern const Operator kElementwise{"elementwise", "*", "", -1, -1, prepare, run};
+extern const Operator kElementwise{"elementwise", "*", "", -1, -1, prepare, run, kDividesItself};
 
 }  // namespace stagebench::STAGEBENCH_ISA

@@ -30,7 +30,7 @@ struct Panel {
 };
 
 // `count` tiles, one below the other. Lanes past the last column compute on whatever lies there, unstored.
-template <int Height, int Vectors>
+template <int Height, int Vectors, bool Pairs>
 void tiles(const Gemm& g, const Panel& panel, int64_t row, int64_t count) {
   const int last_lanes = smaller<int64_t>(kLanes, g.n - panel.column - (Vectors - 1) * kLanes);
   const int64_t a_row = g.a.row_stride, a_column = g.a.column_stride, b_row = panel.b.stride;
@@ -57,7 +57,7 @@ void tiles(const Gemm& g, const Panel& panel, int64_t row, int64_t count) {
 #pragma GCC unroll 8
       for (int i = 0; i < Height; ++i) {
 #pragma GCC unroll 4
-        for (int j = 0; j < Vectors; ++j) sums[i][j] += splat(a[i * a_row]) * right[j];
+        for (int j = 0; j < Vectors; ++j) multiply_add<Pairs>(sums[i][j], splat(a[i * a_row]), right[j]);
       }
       a += a_column;
       b += b_row;
@@ -74,22 +74,22 @@ void tiles(const Gemm& g, const Panel& panel, int64_t row, int64_t count) {
   }
 }
 
-template <int Vectors, int Height = max_rows(Vectors)>
+template <int Vectors, bool Pairs, int Height = max_rows(Vectors)>
 STAGEBENCH_INLINE void tile_of_height(int64_t height, const Gemm& g, const Panel& panel, int64_t row) {
-  if (height == Height) return tiles<Height, Vectors>(g, panel, row, 1);
-  if constexpr (Height > 1) tile_of_height<Vectors, Height - 1>(height, g, panel, row);
+  if (height == Height) return tiles<Height, Vectors, Pairs>(g, panel, row, 1);
+  if constexpr (Height > 1) tile_of_height<Vectors, Pairs, Height - 1>(height, g, panel, row);
 }
 
 // The last two tiles share their rows evenly, since a very short tile would wait on its own sums.
-template <int Vectors>
+template <int Vectors, bool Pairs>
 STAGEBENCH_INLINE void stack_tiles(const Gemm& g, const Panel& panel) {
   constexpr int kHeight = max_rows(Vectors);
   int64_t whole = g.m / kHeight;
   if (whole > 0 && g.m % kHeight > 0 && g.m % kHeight < kHeight / 2) --whole;
-  if (whole > 0) tiles<kHeight, Vectors>(g, panel, 0, whole);
+  if (whole > 0) tiles<kHeight, Vectors, Pairs>(g, panel, 0, whole);
   for (int64_t row = whole * kHeight; row < g.m;) {
     const int64_t height = g.m - row > kHeight ? (g.m - row) / 2 : g.m - row;
-    tile_of_height<Vectors>(height, g, panel, row);
+    tile_of_height<Vectors, Pairs>(height, g, panel, row);
     row += height;
   }
 }
@@ -113,7 +113,7 @@ STAGEBENCH_INLINE void panel_of_width(int64_t vectors, const Gemm& g, int64_t co
       }
       panel.b = {packed, Vectors * kLanes};
     }
-    stack_tiles<Vectors>(g, panel);
+    g.pairs ? stack_tiles<Vectors, kHasPairs>(g, panel) : stack_tiles<Vectors, false>(g, panel);
   } else if constexpr (Vectors > 1) {
     panel_of_width<Vectors - 1>(vectors, g, column);
   }
@@ -134,7 +134,7 @@ void panels(const Gemm& g) {
 }  // namespace
 
 void gemm(const Gemm& whole) {
-  if (narrow_gemm(whole)) return;
+  if (!whole.pairs && narrow_gemm(whole)) return;
   if (whole.k < 2 * kDepthBlock) return panels(whole);
   for (int64_t done = 0; done < whole.k;) {
     const bool last = whole.k - done < kDepthBlock + kDepthBlock / 2;
@@ -164,13 +164,16 @@ void run(const Instruction& instruction, const Frame& frame) {
           .bias = bias.data,
           .addend = {addend.at(batch), addend.stride[1]},
           .relu = instruction.ints[0] != 0,
-          .gate = {gate.at(batch), gate.stride[1]}});
+          .gate = {gate.at(batch), gate.stride[1]},
+          .pairs = instruction.ints[1] == kPairs});
   }
 }
 
+int64_t prepare(const Instruction& instruction) { return can_multiply(instruction.ints[1]) ? 0 : kInvalid; }
+
 }  // namespace
 
-// ints: whether to apply a ReLU.
-extern const Operator kGemm{"gemm", "bmk,bkN,N?,bmN?,bmN?->bmN", "bmk", 1, 0, no_scratch, run};
+// ints: whether to apply a ReLU; the Operands.
+extern const Operator kGemm{"gemm", "bmk,bkN,N?,bmN?,bmN?->bmN", "bmk", 2, 0, prepare, run, "bMN"};
 
 }  // namespace stagebench::STAGEBENCH_ISA

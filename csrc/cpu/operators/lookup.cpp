@@ -146,10 +146,10 @@ int64_t prepare_scatter(const Instruction& instruction) {
 }  // namespace
 
 extern const Operator kLookup{"lookup", "onC~,oj#->ojC~", "oj", 0, 0, same_types, lookup};
-extern const Operator kLookupBackward{"lookup_backward", "ojC,oj#->onC", "oj", 0, 0,
-                                      no_scratch,        lookup_backward};
-extern const Operator kScatter{"scatter", "onC~,oj#,ojC~->onC~", "o", 1, 0, prepare_scatter, scatter};
+extern const Operator kLookupBackward{"lookup_backward", "ojC,oj#->onC",  "oj", 0, 0,
+                                      no_scratch,        lookup_backward, "oC"};
+extern const Operator kScatter{"scatter", "onC~,oj#,ojC~->onC~", "o", 1, 0, prepare_scatter, scatter, "oC"};
 extern const Operator kSparseProduct{"sparse_product", "onC,oj#,oj?,oj#->omC", "o", 0, 0,
-                                     no_scratch,       sparse_product};
+                                     no_scratch,       sparse_product,         "oC"};
 
 }  // namespace stagebench::STAGEBENCH_ISA

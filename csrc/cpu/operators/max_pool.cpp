@@ -86,8 +86,8 @@ int64_t prepare_backward(const Instruction& instruction) {
 
 }  // namespace
 
-extern const Operator kMaxPool{"max_pool", "nhwC->nyxC,nyxC", "n", kWindowInts, 0, prepare, forward};
+extern const Operator kMaxPool{"max_pool", "nhwC->nyxC,nyxC", "n", kWindowInts, 0, prepare, forward, "n"};
 extern const Operator kMaxPoolBackward{"max_pool_backward", "nyxC,nyxC->nhwC", "n", kWindowInts, 0,
-                                       prepare_backward,    backward};
+                                       prepare_backward,    backward,          "n"};
 
 }  // namespace stagebench::STAGEBENCH_ISA

@@ -36,7 +36,10 @@ template <class Draw>
 STAGEBENCH_INLINE void fill_with(const Instruction& instruction, const Frame& frame, Draw draw) {
   const Tensor out = tensor_of(instruction.operands[instruction.operand_count - 1], frame);
   const int64_t start = frame.slice * out.shape[0];
-  for_each_vector(out.shape[0], [&](int64_t i, int lanes) { store(out.data + i, draw(start + i), lanes); });
+  const auto [first, end] = share_of((out.shape[0] + kLanes - 1) / kLanes, frame);
+  for (int64_t i = first * kLanes; i < end * kLanes; i += kLanes) {
+    store(out.data + i, draw(start + i), smaller<int64_t>(kLanes, out.shape[0] - i));
+  }
 }
 
 void uniform(const Instruction& instruction, const Frame& frame) {
@@ -93,10 +96,12 @@ void permutation(const Instruction& instruction, const Frame& frame) {
 
 }  // namespace
 
-extern const Operator kUniform{"uniform", "->N", "n", 1, 0, no_scratch, uniform};
-extern const Operator kNormal{"normal", "->N", "n", 1, 0, no_scratch, normal};
-extern const Operator kLogOfGamma{"log_of_gamma", "N->N", "n", 1, 0, no_scratch, log_of_gamma};
-extern const Operator kDropoutMask{"dropout_mask", "->N", "n", 1, 1, no_scratch, dropout_mask};
+extern const Operator kUniform{"uniform", "->N", "n", 1, 0, no_scratch, uniform, kDividesItself};
+extern const Operator kNormal{"normal", "->N", "n", 1, 0, no_scratch, normal, kDividesItself};
+extern const Operator kLogOfGamma{"log_of_gamma", "N->N",       "n",           1, 0,
+                                  no_scratch,     log_of_gamma, kDividesItself};
+extern const Operator kDropoutMask{"dropout_mask", "->N",        "n",           1, 1,
+                                   no_scratch,     dropout_mask, kDividesItself};
 extern const Operator kPermutation{"permutation", "->N#", "", 1, 0, no_scratch, permutation};
 
 }  // namespace stagebench::STAGEBENCH_ISA

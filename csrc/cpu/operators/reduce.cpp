@@ -116,7 +116,7 @@ void cumsum(const Instruction& instruction, const Frame& frame) {
 
 }  // namespace
 
-extern const Operator kSumColumns{"sum_columns", "orI->oI", "or", 0, 0, no_scratch, sum_columns};
+extern const Operator kSumColumns{"sum_columns", "orI->oI", "or", 0, 0, no_scratch, sum_columns, "oI"};
 extern const Operator kSumRows{"sum_rows", "oR->O", "or", 0, 0, no_scratch, sum_each_row};
 extern const Operator kArgmax{"argmax", "or~->o#", "o", 0, 0, no_scratch, argmax};
 extern const Operator kCumsum{"cumsum", "ori~->ori~", "o", 1, 0, same_types, cumsum};

@@ -10,7 +10,8 @@ void transpose(float* to, int64_t to_stride, const float* from, int64_t from_str
       Vec square[kLanes];
 #pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i) {
-        square[i] = i < height ? load(from + (row + i) * from_stride + column) * scale : Vec{};
+        square[i] = i < height ? load(from + (row + i) * from_stride + column) : Vec{};
+        if (scale != 1.0f) square[i] *= scale;  // even a factor of 1 would spoil pairs of bf16
       }
       transpose_square(square);
 #pragma GCC unroll 16
@@ -32,6 +33,6 @@ void run(const Instruction& instruction, const Frame& frame) {
 
 }  // namespace
 
-extern const Operator kTranspose{"transpose", "brC->bcR", "brc", 0, 0, no_scratch, run};
+extern const Operator kTranspose{"transpose", "brC->bcR", "brc", 0, 0, no_scratch, run, "bRC"};
 
 }  // namespace stagebench::STAGEBENCH_ISA

@@ -1,7 +1,7 @@
 // The one matrix product under every layer.
 #pragma once
 
-#include "cpu/simd/vec.h"
+#include "cpu/simd/pairs.h"
 
 namespace stagebench::STAGEBENCH_ISA {
 
@@ -29,7 +29,8 @@ struct Gemm {
   const float* bias = nullptr;
   Rows addend = {};
   bool relu = false;
-  Rows gate = {};  // zeroes the result where it is not positive: the gradient of a ReLU
+  Rows gate = {};      // zeroes the result where it is not positive: the gradient of a ReLU
+  bool pairs = false;  // each float of a and b is two terms in bf16
 };
 
 void gemm(const Gemm& product);

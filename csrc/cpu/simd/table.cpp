@@ -1,6 +1,6 @@
 // Everything that this instruction set offers the executor.
 #include "cpu/kernel_table.h"
-#include "cpu/simd/vec.h"
+#include "cpu/simd/pairs.h"
 #include "each_operator.h"  // written by library.cmake
 
 namespace stagebench::STAGEBENCH_ISA {
@@ -19,6 +19,6 @@ double sum_of_squares(const float* values, int64_t count);
 double saturate_fma(int64_t rounds);
 
 constinit const KernelTable kTable{kOperators, kElementwiseNames, kIntegerNames, gather_rows,
-                                   update,     sum_of_squares,    saturate_fma};
+                                   update,     sum_of_squares,    saturate_fma,  multiplies_pairs};
 
 }  // namespace stagebench::STAGEBENCH_ISA

@@ -42,6 +42,16 @@ STAGEBENCH_INLINE Tensors<Count> tensors(const Instruction& instruction, const F
   return result;
 }
 
+// This thread's share of [0, count), for an operator that divides itself.
+struct Share {
+  int64_t first, end;
+};
+
+STAGEBENCH_INLINE Share share_of(int64_t count, const Frame& frame) {
+  if (frame.parts == 1) return {0, count};
+  return {count * frame.part / frame.parts, count * (frame.part + 1) / frame.parts};
+}
+
 // An element of either type, from the arena's floats.
 template <class T>
 STAGEBENCH_INLINE T read(const float* from) {

@@ -47,14 +47,14 @@ class Compiled:
     trainable: list[bool]
 
 
-def _stored_type(tensor: Tensor) -> torch.dtype:
-    return torch.int64 if is_wide(tensor.dtype) else torch.float32
+def _stored_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.int64 if is_wide(dtype) else torch.float32
 
 
 def as_floats(tensor: Tensor) -> np.ndarray:
     """As the arena holds it: an int64 is the bits of two floats. Shares the tensor's memory where it can."""
     # Each PyTorch operator gives the GIL away, and a thread of the pool may wait long to get it back.
-    dtype = _stored_type(tensor)
+    dtype = _stored_type(tensor.dtype)
     array = np.ascontiguousarray((tensor if tensor.dtype == dtype else tensor.to(dtype)).numpy(force=True))
     return array if dtype == torch.float32 else array.reshape(-1).view(np.float32)
 
@@ -73,19 +73,43 @@ def lent(bindings: Sequence[Binding], written: Sequence[Tensor]) -> Iterator[lis
         yield [(b.plan.native, [arrays[id(tensor)] for tensor in b.residents], b.patterns) for b in bindings]
     finally:
         for tensor in written:
-            if tensor.dtype != _stored_type(tensor) or not tensor.is_contiguous():
-                stored = torch.from_numpy(arrays[id(tensor)]).view(_stored_type(tensor))
+            if tensor.dtype != _stored_type(tensor.dtype) or not tensor.is_contiguous():
+                stored = torch.from_numpy(arrays[id(tensor)]).view(_stored_type(tensor.dtype))
                 tensor.data.copy_(stored.reshape(tensor.shape))
 
 
 def differentiate(
-    binding: Binding, columns: list[np.ndarray], rows: np.ndarray, progress: float, key: int, step: int
+    binding: Binding,
+    columns: list[np.ndarray],
+    rows: np.ndarray,
+    progress: float,
+    key: int,
+    step: int,
+    threads: int = 1,
 ) -> tuple[float, list[Tensor | None]]:
     """The loss on those rows and each parameter's gradient. Updates the buffers."""
     wanted = zip(binding.parameters, binding.plan.has_gradient, strict=True)
     gradients = [np.empty(tuple(parameter.shape) if used else 0, np.float32) for parameter, used in wanted]
     batch = columns, rows, np.array([len(rows)], np.int64), np.array([progress], np.float32), key, step
     with lent([binding], binding.updated) as (plan,):
-        loss = _native.differentiate(plan, batch, gradients)
+        loss = _native.differentiate(plan, batch, gradients, threads)
     found = zip(gradients, binding.plan.has_gradient, strict=True)
     return loss, [torch.from_numpy(gradient) if used else None for gradient, used in found]
+
+
+def evaluate(
+    binding: Binding,
+    columns: list[np.ndarray],
+    rows: np.ndarray,
+    progress: float = 0.0,
+    key: int = 0,
+    threads: int = 1,
+) -> Tensor:
+    """What a plan without gradients gives on each whole batch of those rows, stacked. Updates the buffers."""
+    graph = binding.plan.graph
+    count, dtype = len(rows) // graph.batch_size, graph.buffers[graph.loss.buffer].dtype
+    results = torch.empty((count, *graph.loss.shape), dtype=_stored_type(dtype))
+    batches = columns, rows, np.full(count, graph.batch_size), np.full(count, progress, np.float32), key, 0
+    with lent([binding], binding.updated) as (plan,):
+        _native.evaluate(plan, batches, as_floats(results), threads)
+    return results if results.dtype == dtype else results.to(dtype)

@@ -1,21 +1,27 @@
 """Runs the passes, and encodes their result as a C++ plan."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from typing import Any
 
 from ... import _native
+from ...precision import Precision, bf16_is_faster
 from ..ir.graph import Graph, Instruction, is_integer, is_wide
 from ..ir.strides import View
 from ..ops import OPS
+from ..ops.products import PAIRS
+from ..passes.defer import defer_copies
 from ..passes.differentiate import differentiate
 from ..passes.layout import choose_layouts
 from ..passes.messages import fuse_messages
 from ..passes.prune import prune
+from ..passes.round_operands import round_operands
 from ..passes.schedule import Schedule, best_schedule, in_slices
 from ..passes.slice import Access, Scheduled
 
-_FLOPS_PER_FLOAT_MOVED = 20
+_FLOPS_PER_FLOAT_MOVED = 10
+_WORK_PER_PART = 1e6  # some 10 µs: less is not worth another thread's while
 
 
 @dataclass(eq=False)
@@ -27,9 +33,21 @@ class Plan:
     has_gradient: list[bool]  # for each parameter
     work: int  # a rough cost of one step, in floating-point operations
 
+    @cached_property
+    def useful_threads(self) -> int:
+        """The most threads that one run gains from."""
+        return self.native.useful_threads
+
 
 def flops_of(instruction: Instruction) -> int:
-    return OPS[instruction.op].flops(instruction)
+    return OPS[instruction.op].flops(instruction) * (
+        2 if ("operands", PAIRS) in instruction.attributes else 1
+    )
+
+
+def _work_of(instruction: Instruction) -> int:
+    moved = sum(prod(view.shape) for view in instruction.reads + instruction.writes)
+    return OPS[instruction.op].flops(instruction) or _FLOPS_PER_FLOAT_MOVED * moved
 
 
 def _settings(graph: Graph, instruction: Instruction) -> tuple[list[int], list[float]]:
@@ -64,13 +82,16 @@ def _fields(schedule: Schedule, residents: list[int]) -> tuple[Any, ...]:
 
     def operand(access: Access) -> tuple[Any, ...]:
         view, buffer = access.view, graph.buffers[access.view.buffer]
-        advance = 0 if view.buffer in arena.one_slice else access.advance * buffer.floats_each
+        one_slice = view.buffer in arena.one_slice
+        advance = 0 if one_slice else access.advance * buffer.floats_each
         strides = [stride * buffer.floats_each for stride in view.strides]
-        return place(view), advance, access.sums_slices, view.shape, strides, is_wide(buffer.dtype)
+        return place(view), advance, access.sums_slices, view.shape, strides, is_wide(buffer.dtype), one_slice
 
     def encoded(each: Scheduled) -> tuple[Any, ...]:
         accesses = each.accesses if OPS[each.instruction.op].axes else each.present()
-        return each.instruction.op, [x and operand(x) for x in accesses], *_settings(graph, each.instruction)
+        operands = [x and operand(x) for x in accesses]
+        work = _work_of(each.instruction) / (slices if each.sliced else 1) / _WORK_PER_PART
+        return each.instruction.op, operands, *_settings(graph, each.instruction), work
 
     bound = [graph.residents[number] for number in residents]
     return (
@@ -80,24 +101,31 @@ def _fields(schedule: Schedule, residents: list[int]) -> tuple[Any, ...]:
         list(map(region, graph.columns)),
         [(*region(each.view), place(each.gradient), place(each.update)) for each in bound],
         place(graph.progress),
-        place(graph.loss),
+        region(graph.loss),
     )
 
 
-def build_plan(recorded: Graph, slices: int | None = None) -> Plan:
-    """Raises NotImplementedError. `slices` overrides the choice of how to split the batch."""
-    return plan_of(prune(differentiate(recorded)), slices)
+def build_plan(
+    recorded: Graph, slices: int | None = None, *, precision: Precision = "fp32", gradients: bool = True
+) -> Plan:
+    """Raises NotImplementedError. `slices` overrides the choice of how to split the batch.
+
+    Without gradients, the graph's loss may have any shape and type.
+    """
+    return plan_of(prune(differentiate(recorded) if gradients else defer_copies(recorded)), slices, precision)
 
 
-def plan_of(source: Graph, slices: int | None = None) -> Plan:
+def plan_of(source: Graph, slices: int | None = None, precision: Precision = "fp32") -> Plan:
     """The same, for a graph that needs no more gradients."""
-    graph = prune(choose_layouts(fuse_messages(source)))
+    graph = fuse_messages(source)
+    if precision == "bf16":
+        graph = round_operands(graph, in_pairs=bf16_is_faster())
+    graph = prune(choose_layouts(graph))
     schedule = in_slices(graph, slices) if slices else best_schedule(graph)
     graph = schedule.graph
     residents = [n for n, each in enumerate(graph.residents) if each.view.buffer in schedule.arena.offsets]
     has_gradient = [each.gradient is not None for each in graph.residents if each.role == "parameter"]
-    moved = sum(prod(view.shape) for instruction in graph.instructions for view in instruction.writes)
-    work = sum(map(flops_of, graph.instructions)) + _FLOPS_PER_FLOAT_MOVED * moved
+    work = sum(map(_work_of, graph.instructions))
     return Plan(
         _native.Plan(_fields(schedule, residents)), source, graph, residents, has_gradient, max(work, 1)
     )

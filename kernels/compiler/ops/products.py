@@ -3,24 +3,35 @@
 from math import prod
 from typing import Any
 
+from ...precision import is_worth_rounding
 from ..ir.graph import FLOAT
 from ..ir.strides import broadcast_shape, inverse
 from .reductions import sum_over
 from .table import Result, define
-from .value import Call, Value
+from .value import Builder, Call, Value
+
+# What a product's operands are. Its gradients take after it, and precision.py must round the same ones.
+EXACT, ROUNDABLE, PAIRS = range(3)
 
 
-def product(a: Value, b: Value, bias: Value | None = None) -> Value:
+def operands_for(builder: Builder, depth: int, columns: int) -> int:
+    return ROUNDABLE if is_worth_rounding(depth, columns) and not builder.exact else EXACT
+
+
+def product(a: Value, b: Value, bias: Value | None = None, operands: int | None = None) -> Value:
     """Of [batch, rows, columns] operands. The other two inputs and the ReLU are for the fusion pass."""
-    return a.builder.emit("gemm", a, b, bias, None, None, relu=False)[0]
+    operands = operands_for(a.builder, *b.shape[1:]) if operands is None else operands
+    return a.builder.emit("gemm", a, b, bias, None, None, relu=False, operands=operands)[0]
 
 
-def right_gradient(a: Value, b: Value, g: Value) -> Value:
+def right_gradient(a: Value, b: Value, g: Value, operands: int = EXACT) -> Value:
     """aᵀ g, laid out like b."""
-    return product(g.transpose(), a).transpose() if b.view.strides[1] == 1 else product(a.transpose(), g)
+    if b.view.strides[1] == 1:
+        return product(g.transpose(), a, operands=operands).transpose()
+    return product(a.transpose(), g, operands=operands)
 
 
-def _results(a: Value, b: Value, bias: Value | None, *_: Any, relu: bool) -> list[Result]:
+def _results(a: Value, b: Value, bias: Value | None, *_: Any, **__: int) -> list[Result]:
     if a.dtype != FLOAT or b.dtype != FLOAT:
         raise NotImplementedError("a product of integer matrices")
     if a.shape[2] != b.shape[1] or (bias and not a.shape[2]):
@@ -29,13 +40,14 @@ def _results(a: Value, b: Value, bias: Value | None, *_: Any, relu: bool) -> lis
 
 
 def _gradient(call: Call, g: Value) -> list[Value | None]:
-    a, b, bias, _, _ = call.inputs
+    (a, b, bias, _, _), operands = call.inputs, call.attributes["operands"]
     by_bias = sum_over(g, (0, 1)).reshape(*bias.shape) if bias and bias.tracked else None
-    by_b = right_gradient(a, b, g) if b.tracked else None
-    return [product(g, b.transpose()) if a.tracked else None, by_b, by_bias]
+    by_b = right_gradient(a, b, g, operands) if b.tracked else None
+    return [product(g, b.transpose(), operands=operands) if a.tracked else None, by_b, by_bias]
 
 
 define("gemm", _results, _gradient, lambda a, b, *_: 2 * prod(a) * b[2])
+define("pair")
 
 
 def times_matrix(x: Value, matrix: Value, bias: Value | None = None) -> Value:

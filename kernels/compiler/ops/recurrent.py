@@ -23,7 +23,8 @@ def recurrent(
     cell: int, x: Value, weights: Weights, hidden: Value | None, memory: Value | None, reverse: bool = False
 ) -> tuple[Value, Value | None]:
     """Every step's hidden state, and an LSTM's last cell state. Without `hidden`, it starts from zeros."""
-    inputs = times_matrix(x.contiguous(), weights.input.transpose(), weights.input_bias)
+    with x.builder.exactly():
+        inputs = times_matrix(x.contiguous(), weights.input.transpose(), weights.input_bias)
     operands = inputs, weights.hidden.transpose(), weights.hidden_bias, hidden, memory
     outputs, _, _, last_memory = x.builder.emit("recurrent", *operands, cell=cell, reverse=reverse)
     return outputs, last_memory

@@ -43,6 +43,7 @@ class Builder:
         self.buffers = list(buffers)
         self.instructions = list(instructions)
         self.tracking = True  # as torch.is_grad_enabled()
+        self.exact = False  # whether new products keep fp32 operands at every precision
         # What each run brings, and the graph does not hold.
         self.tensors: dict[int, Tensor] = {}  # by buffer
         self.constants: dict[int, Value] = {}  # those of them that no step changes
@@ -93,6 +94,14 @@ class Builder:
             yield
         finally:
             self.tracking = before
+
+    @contextmanager
+    def exactly(self, exact: bool = True) -> Iterator[None]:
+        before, self.exact = self.exact, self.exact or exact
+        try:
+            yield
+        finally:
+            self.exact = before
 
 
 class Call(NamedTuple):

@@ -11,6 +11,7 @@ import torch
 
 from ..ir.strides import Shape
 from .movement import gather
+from .products import operands_for
 from .reductions import cumsum, sum_over
 from .table import Result, define
 from .value import Call, Value
@@ -43,9 +44,15 @@ def _window_of(call: Call) -> Window:
     return Window(*[call.attributes[name] for name in Window._fields])
 
 
-def convolve(x: Value, weights: Value, bias: Value | None, window: Window, size: Shape) -> Value:
+def convolve(
+    x: Value, weights: Value, bias: Value | None, window: Window, size: Shape, operands: int | None = None
+) -> Value:
     """`size` is the result's height and width. The last two inputs and the ReLU are for the fusion pass."""
-    settings = window._asdict() | {"relu": False, "size": size}
+    if operands is None:
+        operands = operands_for(
+            x.builder, weights.shape[0], weights.shape[3] * weights.shape[0] // x.shape[3]
+        )
+    settings = window._asdict() | {"relu": False, "operands": operands, "size": size}
     return x.builder.emit("convolution", x, weights, bias, None, None, **settings)[0]
 
 
@@ -56,23 +63,27 @@ def turned(weights: Value, groups: int) -> Value:
     return by_group.permute((4, 1, 2, 3, 0)).reshape(channels // groups, height, width, groups * each)
 
 
-def _by_source(x: Value, weights: Value, g: Value, window: Window) -> Value:
+def _by_source(x: Value, weights: Value, g: Value, window: Window, operands: int) -> Value:
     back = window._replace(transposed=not window.transposed)
-    return convolve(g, turned(weights, x.shape[3] // weights.shape[0]), None, back, x.shape[1:3])
+    return convolve(g, turned(weights, x.shape[3] // weights.shape[0]), None, back, x.shape[1:3], operands)
 
 
 def _convolution_gradient(call: Call, g: Value) -> list[Value | None]:
-    (x, weights, bias, _, _), window = call.inputs, _window_of(call)
+    (x, weights, bias, _, _), window, operands = call.inputs, _window_of(call), call.attributes["operands"]
     by_bias = sum_over(g, (0, 1, 2)).reshape(-1) if bias and bias.tracked else None
     by_weights = None
     if weights.tracked:
-        (by_weights,) = g.builder.emit("convolution_weights", x, g, **window._asdict(), shape=weights.shape)
-    return [_by_source(x, weights, g, window) if x.tracked else None, by_weights, by_bias]
+        settings = window._asdict() | {"operands": operands, "shape": weights.shape}
+        (by_weights,) = g.builder.emit("convolution_weights", x, g, **settings)
+    return [_by_source(x, weights, g, window, operands) if x.tracked else None, by_weights, by_bias]
 
 
 def _weights_gradient(call: Call, weights: Value) -> list[Value]:
-    (x, g), window = call.inputs, _window_of(call)
-    return [_by_source(x, weights, g, window), convolve(x, weights, None, window, g.shape[1:3])]
+    (x, g), window, operands = call.inputs, _window_of(call), call.attributes["operands"]
+    return [
+        _by_source(x, weights, g, window, operands),
+        convolve(x, weights, None, window, g.shape[1:3], operands),
+    ]
 
 
 def _products(x: Shape, weights: Shape, y: Shape) -> int:

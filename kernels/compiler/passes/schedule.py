@@ -31,6 +31,8 @@ def in_slices(graph: Graph, slices: int) -> Schedule:
 def best_schedule(graph: Graph) -> Schedule:
     """The fewest slices whose activations fit the budget, if slicing frees a good part of the arena."""
     batch = graph.batch_size
+    if batch % 2 == 0 and any(each.op == "pair" for each in graph.instructions):
+        batch //= 2  # a weight's gradient may pair two samples
     whole = in_slices(graph, 1)
     if whole.arena.size <= SLICE_BUDGET or batch == 1:
         return whole

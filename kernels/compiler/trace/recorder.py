@@ -242,7 +242,7 @@ class Recorder(TorchFunctionMode):
     def _compose(self, rule: Rule, args: Any, kwargs: dict[str, Any], in_place: bool) -> Any:
         if any(tensor.is_complex() for tensor in calls.tensors_in((args, tuple(kwargs.values())))):
             raise NotImplementedError("a complex tensor")
-        with self:
+        with self, self.builder.exactly():
             result = rule.lower(*args, **kwargs)
             return args[0].copy_(result) if in_place else result
 

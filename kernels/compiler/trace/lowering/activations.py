@@ -6,10 +6,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ....source import body_of
 from ...ir.graph import FLOAT
 from ...ops import rows
 from ...ops.value import Operand, Value
-from .table import body_of, composes, lowers, require_float32
+from .table import composes, lowers, require_float32
 
 lowers("relu", F.relu)(lambda x: x.apply("relu"))
 lowers(F.silu)(lambda x: x.apply("silu"))

@@ -73,14 +73,16 @@ def _attend(
     )
     weights = None
     if need_weights or (mask and mask.tracked):
-        scores = matmul(q, k.transpose()) * scale
+        with q.builder.exactly():
+            scores = matmul(q, k.transpose()) * scale
         if causal:
             scores = scores + q.builder.constant(_future(queries, keys))
         scores = scores + mask if mask else scores
         weights = softmax(scores, -1) if need_weights else _softmax_or_zeros(scores)
         weights = weights * dropout if dropout else weights
         if mask and mask.tracked:
-            return matmul(weights, v), weights
+            with q.builder.exactly():
+                return matmul(weights, v), weights
     # PyTorch gives a query with no keys zeros, but NaN where it returns the weights.
     settings = {"causal": bool(causal), "empty_is_zero": not need_weights}
     return attention.dense_attention(q, k, v, scale, mask, dropout, **settings), weights

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ....einsum import explicit
 from ...ops.products import matmul
 from ...ops.reductions import sum_over
 from ...ops.value import Value
@@ -49,18 +50,6 @@ def _arranged(x: Value, letters: str, *groups: str) -> Value:
     return x.permute(order).reshape(*(prod(lengths[letter] for letter in group) for group in groups))
 
 
-def _explicit(equation: str, operands: Sequence[Value]) -> tuple[list[str], str]:
-    """The letters of each operand and of the result, with digits for the axes of an ellipsis."""
-    inputs, arrow, output = equation.replace(" ", "").partition("->")
-    terms = inputs.split(",")
-    if not arrow:
-        output = "..." + "".join(sorted(c for c, n in Counter(inputs).items() if n == 1 and c.isalpha()))
-    ranks = [x.rank - len(term.replace("...", "")) for x, term in zip(operands, terms, strict=True)]
-    hidden = "0123456789"[: max(ranks)]
-    terms = [term.replace("...", hidden[max(ranks) - n :]) for term, n in zip(terms, ranks, strict=True)]
-    return terms, output.replace("...", hidden)
-
-
 def _distinct(x: Value, term: str, lengths: dict[str, int]) -> tuple[Value, str]:
     """A view along the diagonals of repeated letters, without the axes that only broadcast."""
     strides: Counter[str] = Counter()
@@ -74,7 +63,7 @@ def _distinct(x: Value, term: str, lengths: dict[str, int]) -> tuple[Value, str]
 def einsum(equation: str, *given: Any) -> Value:
     operands = given[0] if isinstance(given[0], Sequence) else given
     require(all(x.dtype == torch.float32 for x in operands), "a product of integer matrices")
-    terms, output = _explicit(equation, operands)
+    terms, output = explicit(equation, [x.rank for x in operands])
     axes = [pair for x, term in zip(operands, terms, strict=True) for pair in zip(term, x.shape, strict=True)]
     lengths = dict(sorted(axes, key=lambda pair: pair[1] != 1))
     (result, letters), *others = (
@@ -86,9 +75,10 @@ def einsum(equation: str, *given: Any) -> Value:
         inner = "".join(c for c in letters if c in term and c not in needed)
         left = "".join(c for c in letters if c not in term and c in needed)
         right = "".join(c for c in term if c not in letters and c in needed)
-        product = matmul(
-            _arranged(result, letters, batch, left, inner), _arranged(x, term, batch, inner, right)
-        )
+        with x.builder.exactly(len(operands) > 2):  # PyTorch may take them in another order
+            product = matmul(
+                _arranged(result, letters, batch, left, inner), _arranged(x, term, batch, inner, right)
+            )
         letters = batch + left + right
         result = product.reshape(*(lengths[c] for c in letters))
     return _arranged(result, letters, *output)

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .table import body_of, composes, require
+from ....source import body_of
+from .table import composes, require
 
 for _name in ("multilabel_soft_margin_loss", "triplet_margin_with_distance_loss", "linear_cross_entropy"):
     if hasattr(F, _name):  # the last came with PyTorch 2.13

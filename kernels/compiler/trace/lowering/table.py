@@ -9,7 +9,6 @@ A rule that `composes` is written in PyTorch instead, so its views alias and its
 
 from collections.abc import Callable
 from functools import partial
-from types import FunctionType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -63,14 +62,6 @@ def lowers(
 
 
 composes = partial(lowers, in_pytorch=True)
-
-
-def body_of(function: Any) -> Callable[..., Any]:
-    """A copy of a Python function that does not hand itself to the active mode, which then sees its calls."""
-    never = {name: lambda *_: False for name in function.__globals__ if name.startswith("has_torch_function")}
-    body = FunctionType(function.__code__, function.__globals__ | never, None, function.__defaults__)
-    body.__kwdefaults__ = function.__kwdefaults__
-    return body
 
 
 def require(condition: object, otherwise: str) -> None:

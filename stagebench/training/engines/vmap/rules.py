@@ -12,9 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from stagebench.training.engines.vmap import recurrent
 from stagebench.training.engines.vmap.draws import Draws
-from stagebench_kernels.compiler.trace.lowering.table import body_of
 from stagebench_kernels.errors import Unsupported
-from stagebench_kernels.source import user_line
+from stagebench_kernels.source import body_of, user_line
 
 
 class StackingMode(TorchFunctionMode):
