@@ -1,6 +1,7 @@
 """Measures the kernels again, and fails if one has lost more than noise against the saved baseline."""
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from bench.results import Results, baseline_path, this_machine
+from bench.results import Results, baseline_path, find_baseline, this_machine
 
 # Each ratio of these is a kernel against the peak, and higher is better. A lead over a peer is left out:
 # the peers' page faults alone move it by more than the losses to be found.
@@ -51,29 +52,34 @@ def save(path: Path) -> None:
         for name, ratio in attempts[0].ratios.items()
     }
     Results(attempts[0].machine, ratios).save(path)
+    print(f"Saved {len(ratios)} ratios as {path}.")
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     machine = this_machine()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("baseline", nargs="?", type=Path, default=baseline_path(machine["isa"]))
+    parser.add_argument("baseline", nargs="?", type=Path, help="by default, that of this CPU model")
     parser.add_argument(
         "--save", action="store_true", help="measure what is tracked, and keep it as that baseline"
     )
-    flags = parser.parse_args()
-    path = flags.baseline
+    flags = parser.parse_args(argv)
     if flags.save:
-        return save(path)
-    if not path.is_file():
-        sys.exit(f"there is no baseline at {path}; `python -m bench.check --save` saves one")
-    baseline = Results.load(path)
-    if (baseline.machine["cpu"], baseline.machine["cores"]) != (machine["cpu"], machine["cores"]):
-        print(
-            "The baseline is from {cores} cores of {cpu}, so the machine may explain a loss.".format(
-                **baseline.machine
+        return save(flags.baseline or baseline_path(machine))
+    if not (path := flags.baseline or find_baseline(machine)):
+        sys.exit(
+            "There is no baseline for {cpu}, model {model}, with {isa} kernels. Save one, on code that you "
+            "trust, with `{python} -m bench.check --save`.".format(
+                **machine, python=os.path.relpath(sys.executable)
             )
         )
-    changes = best_changes(baseline, measure)
+    baseline = Results.load(path)
+    if any(
+        baseline.machine.get(key, machine[key]) != machine[key] for key in ("cpu", "model", "isa", "cores")
+    ):
+        origin = "{cores} cores of {cpu} with {isa}".format(**baseline.machine)
+        print(f"The baseline is from {origin}, so the machine may explain a loss.")
+    if not (changes := best_changes(baseline, measure)):
+        sys.exit(f"{path} has none of the ratios that are tracked")
     for name, change in changes.items():
         print(f"{change:+7.1%}  {name}")
     if lost := [name for name, change in changes.items() if change < -NOISE]:

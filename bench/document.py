@@ -1,66 +1,78 @@
-"""Keeps a `make bench` result as its instruction set's baseline, and writes docs/performance.md from it."""
+"""Keeps a `make bench` result as its CPU model's baseline, and writes docs/performance.md from it."""
 
+import re
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import jinja2
-from matplotlib.figure import Figure
 
-from bench.results import Results, baseline_path
+from bench.models import CONVOLUTIONAL, OTHERS, REFERENCE
+from bench.results import ROOT, Ratio, Results, baseline_path
 
-BENCH = Path(__file__).parent
-DOCS = BENCH.parent / "docs"
+PAGE = ROOT / "docs" / "performance.md"
+MODELS = REFERENCE | CONVOLUTIONAL | OTHERS
+# The names of the first table's ratios, in its order.
+MAIN_TARGETS = (
+    rf"^({'|'.join(REFERENCE)}): share of peak",
+    r"^ten others",
+    rf"^({'|'.join(REFERENCE)}): against the best peer",
+    r"bf16",
+    r"^one run of",
+    r"full-batch",
+    r"^the main job: share of time outside",
+    r"^the standard suite",
+)
+TRAINING = ("bench/test_peak.py", "bench/test_peers.py")
+ONLY_TRACKED = "bench/test_kernels.py"
 
 
 def figure(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def step_times(results: Results) -> dict[str, dict[str, float]]:
-    """Microseconds per model-step, by model and then by engine or peer."""
-    times: dict[str, dict[str, float]] = {}
-    for name, value in results.notes.items():
-        model, found, engine = name.partition(": µs a step, ")
-        if found:
-            times.setdefault(model, {})[engine] = value
-    return times
+def best_peer(results: Results, model: str) -> str:
+    prefix = f"{model}: against "
+    leads = {
+        name[len(prefix) :]: each.value for name, each in results.ratios.items() if name.startswith(prefix)
+    }
+    return min(leads.keys() - {"the best peer"}, key=lambda peer: (leads[peer], peer))
 
 
 def page(results: Results) -> str:
+    """Shows whatever was measured, so a section may be missing or new."""
+    ratios = results.ratios
+    main = {n: r for pattern in MAIN_TARGETS for n, r in ratios.items() if r.goal and re.search(pattern, n)}
+    in_training_table = re.compile(rf"({'|'.join(MODELS)}): (share of peak|against .*)")
+    by_file: dict[str, dict[str, Ratio]] = defaultdict(dict)
+    for name, ratio in ratios.items():
+        file = ratio.source.partition("::")[0]
+        is_shown = name in main or (in_training_table.fullmatch(name) and file in TRAINING)
+        if not is_shown and file != ONLY_TRACKED:
+            by_file[file][name] = ratio
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(BENCH),
+        loader=jinja2.FileSystemLoader(ROOT / "bench"),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters["figure"] = figure
-    environment.filters["percent"] = "{:.0%}".format
-    return environment.get_template("performance.md.jinja").render(**vars(results), times=step_times(results))
-
-
-def plot(results: Results, path: Path) -> None:
-    times = step_times(results)
-    ours = [100 * results.ratios[f"{model}: share of peak"].value for model in times]
-    speedups = [
-        min(results.ratios[f"{model}: against {peer}"].value for peer in each if peer != "native")
-        for model, each in times.items()
-    ]
-    peers = [share / speedup for share, speedup in zip(ours, speedups, strict=True)]
-    canvas = Figure(figsize=(8, 5), layout="constrained")
-    axes = canvas.subplots()
-    axes.grouped_bar({"native": ours, "best peer": peers}, tick_labels=list(times), orientation="horizontal")
-    axes.set(xlim=(0, 100), xlabel="% of the fp32 multiply-add peak")
-    axes.yaxis.set_inverted(True)
-    canvas.legend(loc="outside upper right", ncols=2, frameon=False)
-    canvas.savefig(path, dpi=100)
+    environment.filters |= {"figure": figure, "percent": lambda share: f"{figure(100 * share)}%"}
+    return environment.get_template("performance.md.jinja").render(
+        **vars(results),
+        baseline=baseline_path(results.machine).name,
+        main=main,
+        models=[model for model in MODELS if f"{model}: share of peak" in ratios],
+        best_peer=lambda model: best_peer(results, model),
+        missed={name: ratio for name, ratio in ratios.items() if ratio.met is False},
+        by_file=by_file,
+    )
 
 
 def main(source: Path) -> None:
     results = Results.load(source)
-    text = page(results)  # fails on a partial run, before anything is replaced
-    results.save(baseline_path(results.machine["isa"]))
-    (DOCS / "performance.md").write_text(text)
-    plot(results, DOCS / "images/performance.png")
+    text = page(results)
+    results.save(baseline_path(results.machine))
+    PAGE.write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -26,6 +26,6 @@ TARGETS = torch.randn(ROWS, 6, generator=GENERATOR)
 def test_forty_steps_on_one_core(race, name):
     make_model, x = CASES[name]
     job = partial(train, make_model, (x, TARGETS), mse, epochs=4 if race.timed else 1, threads=1)
-    seconds = race({engine: partial(job, engine=engine) for engine in ("compiled", "eager")})
+    seconds = race({engine: partial(job, engine=engine) for engine in ("compiled", "eager")}, rounds=3)
     ratio = seconds["compiled"] / seconds["eager"]
     race.record(f"{name}, 40 steps: compiled's time over eager's", ratio, at_most=1.1)

@@ -25,7 +25,7 @@ def shuffled(graph):
 @pytest.mark.parametrize(
     ("name", "group", "vertices"), [("cyclic", Cyclic(4), 256), ("dihedral", Dihedral(3), 64)]
 )
-def test_oracle_decides_a_tight_graph_within_a_second(race, name, group, vertices):
+def test_oracle_on_a_tight_graph(race, name, group, vertices):
     n = vertices if race.timed else 12
     graphs = {
         "random": shuffled(GainGraph.random(n, group, edges=2 * n - group.is_cyclic)),
@@ -34,8 +34,7 @@ def test_oracle_decides_a_tight_graph_within_a_second(race, name, group, vertice
     }
     assert all(graph.is_tight() for graph in graphs.values())
     slowest = max(race({shape: graph.is_tight for shape, graph in graphs.items()}, rounds=3).values())
-    race.note(f"gain oracle, {name}, {vertices} vertices: seconds", slowest)
-    assert slowest < 1 or not race.timed
+    race.record(f"gain oracle, {name}, {vertices} vertices: seconds", slowest, at_most=1)
 
 
 def test_builder(race):

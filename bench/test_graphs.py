@@ -89,7 +89,7 @@ def test_a_gcn_on_cora(race, graph, drops_inputs, pytestconfig):
     """The plain loop caches the graph's normalisation, which is its best form, and gets fewer steps."""
     still = partial(Gcn, drops_inputs, cached=False, p=0.0), graph
     assert native(still, [0], 3) == pytest.approx(plain_loop(still, [0], 3)(), rel=1e-4)
-    runs, steps = (8, {"native": 200, "loop": 40}) if race.timed else (2, {"native": 2, "loop": 2})
+    runs, steps = (8, {"native": 200, "loop": 20}) if race.timed else (2, {"native": 2, "loop": 2})
     processes = Processes([[core] for core in usable_core_numbers()])
     try:
         theirs, ours = ((partial(Gcn, drops_inputs, cached), graph) for cached in (True, False))
@@ -97,7 +97,7 @@ def test_a_gcn_on_cora(race, graph, drops_inputs, pytestconfig):
             "native": partial(native, ours, range(runs), steps["native"]),
             "loop": processes.job("loop", plain_loop, theirs, runs, steps["loop"]),
         }
-        seconds = {name: each / steps[name] for name, each in race(rivals, rounds=3).items()}
+        seconds = {name: each / steps[name] for name, each in race(rivals, rounds=2).items()}
     finally:
         processes.close()
     where = "Cora" if pytestconfig.getoption("--cora") else "a graph like Cora"

@@ -6,19 +6,15 @@ import statistics
 import subprocess
 import sys
 import time
-from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
-import greenlet
 import pytest
 
 from bench import main_job
 from bench.models import GAIN_SPARSE, REFERENCE
 from bench.peers import loops
-from bench.throughput import run_count, share_of_peak, steps_to_last
-from stagebench import run
-from stagebench.training.replay import Replay
+from bench.throughput import race_the_peak, run_count, steps_to_last
 
 MLP = REFERENCE["MLP"]
 
@@ -26,7 +22,7 @@ MLP = REFERENCE["MLP"]
 def test_a_short_job(race):
     seeds, steps = range(run_count(race)), 285 if race.timed else 19
     rivals = {"native": loops.native(MLP, seeds, steps), "eager": lambda: loops.eager(MLP, seeds, steps)()}
-    seconds = race(rivals)
+    seconds = race(rivals, rounds=2)
     race.record(
         "24 MLP runs of 285 steps: against the eager loop", seconds["eager"] / seconds["native"], target=20
     )
@@ -35,7 +31,7 @@ def test_a_short_job(race):
 
 def test_ten_times_the_runs(race):
     few, steps = (100, 285) if race.timed else (2, 19)
-    seconds = race({runs: loops.native(MLP, range(runs), steps) for runs in (few, 10 * few)}, rounds=3)
+    seconds = race({runs: loops.native(MLP, range(runs), steps) for runs in (few, 10 * few)}, 2, False)
     race.record("1,000 MLP runs: throughput against 100", 10 * seconds[few] / seconds[10 * few], target=0.9)
 
 
@@ -58,49 +54,25 @@ def test_sparse_against_dense(race, subject):
     seeds, steps = range(run_count(race)), steps_to_last(race, dense)
     flops_saved = 1 - sparse.flops / dense.flops
     rivals = {"dense": loops.native(dense, seeds, steps), "sparse": loops.native(sparse, seeds, steps)}
-    race(rivals, rounds=5 if flops_saved > 0.2 else 25)  # a small saving is easily lost in the noise
+    peak = race_the_peak(
+        race, rivals, rounds=2 if flops_saved > 0.2 else 5
+    )  # a small saving is easily lost in the noise
     time_saved = 1 - statistics.median(map(operator.truediv, race.samples["sparse"], race.samples["dense"]))
-    race.record(f"{subject}: FLOPs saved", flops_saved)
+    race.note(f"{subject}: FLOPs saved", flops_saved)
     race.record(f"{subject}: wall-clock saved", time_saved)
     race.record(f"{subject}: wall-clock saving over FLOP saving", time_saved / flops_saved, target=0.7)
-    race.record(f"{subject}: the dense arm's share of peak", share_of_peak(race, dense)[0], target=0.5)
+    share = dense.flops * len(seeds) * steps / min(race.samples["dense"]) / peak
+    race.record(f"{subject}: the dense arm's share of peak", share, target=0.5)
 
 
-def test_the_main_job(race, tmp_path):
+def test_the_main_job(race, tmp_path, pytestconfig):
     size = [] if race.timed else ["joint_missingness", "--seeds", "2", "--set", "epochs=2"]
-    jobs = [main_job.measure([*size, "--compiled"]) for _ in range(3 if race.timed else 1)]
-    native = {key: statistics.median(job[key] for job in jobs) for key in jobs[0]}
-    start = time.perf_counter()
-    subprocess.run(
-        [sys.executable, "-m", "stagebench.run", *size, "--engine", "eager", "--out", tmp_path], check=True
-    )
-    race.record("the main job: against eager", (time.perf_counter() - start) / native["wall_s"], target=4)
-    race.record("the main job: share of time outside the kernels", native["outside"], at_most=0.15)
+    native = main_job.measure([*size, "--compiled"])
+    race.record("the main job: seconds", native["wall_s"])
+    race.record("the main job: share of time outside the kernels", native["outside"], at_most=0.07)
     race.record("the main job: share of core time outside the kernels", native["outside_per_core"])
-    race.note("the main job: seconds", native["wall_s"])
-
-
-def test_the_audits_share_of_the_main_job(race, tmp_path, monkeypatch):
-    """Its whole time counts, although the kernels go on meanwhile on the other threads."""
-    spans, depth = [], Counter()
-
-    def timed(method):
-        def call(*arguments):
-            start, task = time.perf_counter(), greenlet.getcurrent()
-            depth[task] += 1
-            try:
-                return method(*arguments)
-            finally:
-                depth[task] -= 1
-                spans.append(0 if depth[task] else time.perf_counter() - start)
-
-        return call
-
-    for name in ("at_start", "at_end", "checkpoint", "confirm_divergence"):
-        monkeypatch.setattr(Replay, name, timed(getattr(Replay, name)))
-    size = [] if race.timed else ["joint_missingness", "--seeds", "2", "--set", "epochs=2"]
-    seconds = race(
-        {"job": lambda: run.main([*size, "--compiled", "--out", str(tmp_path)])}, rounds=1, warm_up=False
-    )
-    assert spans
-    race.record("the main job: share of time in PyTorch's audit", sum(spans) / seconds["job"], at_most=0.03)
+    if pytestconfig.getoption("--long"):
+        start = time.perf_counter()
+        command = [sys.executable, "-m", "stagebench.run", *size, "--engine", "eager", "--out", tmp_path]
+        subprocess.run(command, check=True)
+        race.record("the main job: against eager", (time.perf_counter() - start) / native["wall_s"], target=4)

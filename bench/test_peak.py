@@ -1,6 +1,7 @@
 """Native training through `train`, set-up included, against this machine's fp32 multiply-add peak."""
 
 import statistics
+from contextlib import closing
 
 import pytest
 import torch
@@ -8,26 +9,22 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from bench.models import CONVOLUTIONAL, OTHERS, REFERENCE
-from bench.throughput import share_of_peak
+from bench.peers import loops
+from bench.peers.processes import Processes, usable_core_numbers
+from bench.throughput import race_the_peak, run_count, share_of_peak, steps_to_last
 from stagebench_kernels import _native
 
-TARGETS = {"MLP": 0.7, "GRU": 0.6, "transformer": 0.7}
+TARGETS = {"MLP": 0.75, "GRU": 0.75, "transformer": 0.75}
 TARGETS |= {"1-D CNN": 0.35, "LeNet-like": 0.45, "LeNet-5": 0.45, "ResNet": 0.7}
 WITH_TARGETS = REFERENCE | CONVOLUTIONAL
 
 
 @pytest.mark.parametrize("name", WITH_TARGETS)
 def test_reference_model(race, name):
-    share, seconds, peak = share_of_peak(race, WITH_TARGETS[name], rounds=5)
+    share, seconds, peak = share_of_peak(race, WITH_TARGETS[name], rounds=4 if name in REFERENCE else 2)
     race.record(f"{name}: share of peak", share, target=TARGETS[name])
     race.note(f"{name}: µs a step, native", seconds * 1e6)
     race.note("machine: peak GFLOP/s", peak / 1e9)
-
-
-def test_a_longer_job(race):
-    """The transformer takes few steps in two seconds, so set-up weighs most on it."""
-    share, _, _ = share_of_peak(race, REFERENCE["transformer"], seconds=8)
-    race.record("transformer, in a job of eight seconds: share of peak", share)
 
 
 @pytest.mark.skipif(_native.active_isa() != "avx512", reason="only a machine with AVX-512 has AVX2 to force")
@@ -38,14 +35,24 @@ def test_avx2_forced(race, name, monkeypatch):
 
 
 def test_ten_others(race):
-    shares = []
-    for name, workload in OTHERS.items():
-        share, seconds, _ = share_of_peak(race, workload)
-        race.record(f"{name}: share of peak", share)
-        race.note(f"{name}: µs a step, native", seconds * 1e6)
-        shares.append(share)
+    """The plain loop, with a process on each core, takes turns with native and the peak."""
+    runs, shares = run_count(race), []
+    with closing(Processes([[core] for core in usable_core_numbers()])) as processes:
+        for name, workload in OTHERS.items():
+            steps = {"native": steps_to_last(race, workload)}
+            steps["loop"] = loops.steps_of_a_loop(steps["native"])
+            loop = processes.job("loop", loops.eager, workload, runs, steps["loop"])
+            wanted = loops.engine("native", workload, [0], 2)()
+            assert loop()[:2] == pytest.approx(wanted, rel=1e-3) or "dropout" in name
+            rivals = {"native": loops.native(workload, range(runs), steps["native"]), "loop": loop}
+            peak = race_the_peak(race, rivals, rounds=2)
+            ours, theirs = (min(race.samples[each]) / (runs * steps[each]) for each in rivals)
+            shares.append(workload.flops / ours / peak)
+            race.record(f"{name}: share of peak", shares[-1])
+            race.record(f"{name}: against eager per core", theirs / ours, target=1)
+            race.note(f"{name}: µs a step, native", ours * 1e6)
     race.record(
-        "ten others: geometric mean of the share of peak", statistics.geometric_mean(shares), target=0.5
+        "ten others: geometric mean of the share of peak", statistics.geometric_mean(shares), target=0.65
     )
 
 

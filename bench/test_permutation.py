@@ -30,7 +30,7 @@ def test_exact_at_16_pairs(race):
         ).pvalue
 
     assert ours() == by_scipy()
-    seconds = race({"ours": repeated(ours), "scipy": by_scipy}, rounds=3, warm_up=False)
+    seconds = race({"ours": repeated(ours), "scipy": by_scipy}, rounds=2, warm_up=False)
     race.record(
         "permutation exact 16: against SciPy", CALLS * seconds["scipy"] / seconds["ours"], target=1000
     )
@@ -55,7 +55,7 @@ def test_sampled_at_64_pairs(race):
         return share_as_extreme(d.sum() - 2 * (np.unpackbits(raw).reshape(DRAWS, -1) @ d))
 
     assert [numpy_signs(), numpy_bits()] == pytest.approx([ours()] * 2, abs=0.02)
-    seconds = race({f.__name__: repeated(f) for f in (ours, numpy_signs, numpy_bits)})
+    seconds = race({f.__name__: repeated(f) for f in (ours, numpy_signs, numpy_bits)}, rounds=3)
     race.record("permutation sampled 64: against NumPy", seconds["numpy_signs"] / seconds["ours"], target=15)
     race.record(
         "permutation sampled 64: against NumPy on packed bits", seconds["numpy_bits"] / seconds["ours"]

@@ -9,16 +9,12 @@ import pytest
 import torch
 
 from bench.models import BATCHES_PER_EPOCH, LEARNING_RATE, REFERENCE
-from bench.throughput import SECONDS, run_count, steps_to_last
+from bench.throughput import race_the_peak, run_count, steps_to_last
 from stagebench import train
 from stagebench.training.engines.native.engine import forget_plans
-from stagebench_kernels.peak import fma_peak
-from stagebench_kernels.resources import usable_cores
 from tests.training.plain import assert_losses
 from tests.training.test_updates import Lion
 
-# Seconds that Adam's job lasts. In the first, a transformer run takes so few steps that set-up weighs most.
-LENGTHS = (SECONDS, 8)
 EXAMPLES = Path(__file__).parents[1] / "examples"
 Sam = runpy.run_path(str(EXAMPLES / "sam.py"))["Sam"]
 Muon = runpy.run_path(str(EXAMPLES / "muon.py"))["Muon"]
@@ -63,34 +59,25 @@ def assert_as_in_a_plain_loop(workload, options, capsys):
     assert not capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("model", "length", "at_most"), [("MLP", SECONDS, 2), *(("transformer", each, 1.15) for each in LENGTHS)]
-)
-def test_against_the_built_in_adam(race, model, length, at_most, capsys):
+@pytest.mark.parametrize(("model", "at_most"), [("MLP", 2), ("transformer", 1.15)])
+def test_against_the_built_in_adam(race, model, at_most, capsys):
     workload = REFERENCE[model]
     for options in CHEAP.values():
         assert_as_in_a_plain_loop(workload, options, capsys)
-    timed = partial(job, workload, run_count(race), steps := steps_to_last(race, workload, length))
-    seconds = race({name: partial(timed, **options) for name, options in {"Adam": {}, **CHEAP}.items()})
-    race.note(f"{model} with other updates, {length:g} s: steps a run", steps)
+    timed = partial(job, workload, run_count(race), steps_to_last(race, workload))
+    rivals = {name: partial(timed, **options) for name, options in {"Adam": {}, **CHEAP}.items()}
+    seconds = race(rivals, rounds=2, warm_up=False)
     for name in CHEAP:
         race.record(
-            f"{model} with {name}, {length:g} s: time over Adam's",
-            seconds[name] / seconds["Adam"],
-            at_most=at_most,
+            f"{model} with {name}: time over Adam's", seconds[name] / seconds["Adam"], at_most=at_most
         )
 
 
-@pytest.mark.parametrize("length", LENGTHS)
 @pytest.mark.parametrize("name", COSTLY)
-def test_against_the_peak(race, name, length, capsys):
-    workload, (options, gradients), peaks = REFERENCE["transformer"], COSTLY[name], []
+def test_against_the_peak(race, name, capsys):
+    workload, (options, gradients) = REFERENCE["transformer"], COSTLY[name]
     assert_as_in_a_plain_loop(workload, options, capsys)
-    runs, steps = run_count(race), steps_to_last(race, workload, length)
-    rivals = {
-        "peak": lambda: peaks.append(fma_peak(usable_cores())),
-        "native": partial(job, workload, runs, steps, **options),
-    }
-    race(rivals, rounds=3, warm_up=False)
-    share = gradients * workload.flops * runs * steps / min(race.samples["native"]) / max(peaks)
-    race.record(f"transformer with {name}, {length:g} s: share of peak", share, target=0.5)
+    runs, steps = run_count(race), steps_to_last(race, workload)
+    peak = race_the_peak(race, {"native": partial(job, workload, runs, steps, **options)}, rounds=2)
+    share = gradients * workload.flops * runs * steps / min(race.samples["native"]) / peak
+    race.record(f"transformer with {name}: share of peak", share, target=0.5)

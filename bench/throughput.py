@@ -1,10 +1,13 @@
 """Training throughput as a share of the machine's peak."""
 
+import functools
 import time
+from collections.abc import Callable, Mapping
 
 from bench.models import Workload
 from bench.peers.loops import native, whole_epochs
 from bench.race import Race
+from stagebench_kernels import _native
 from stagebench_kernels.peak import fma_peak
 from stagebench_kernels.resources import usable_cores
 
@@ -20,29 +23,33 @@ def steps_to_last(race: Race, workload: Workload, seconds: float = SECONDS) -> i
     """Enough for the native engine to take that long on RUNS runs."""
     if not race.timed:
         return 1
+    return whole_epochs(seconds / _seconds_a_step(workload, _native.active_isa()))
 
+
+@functools.cache
+def _seconds_a_step(workload: Workload, isa: str) -> float:
     def elapsed(steps: int) -> float:
         job, start = native(workload, range(RUNS), steps), time.perf_counter()
         job()
         return time.perf_counter() - start
 
     shortest, steps = min(elapsed(1), elapsed(1)), 3
-    while (extra := elapsed(steps) - shortest) < seconds / 5:
+    while (extra := elapsed(steps) - shortest) < SECONDS / 5:
         steps = whole_epochs(steps * 3)
     extra = min(extra, max(elapsed(steps) - shortest, extra / 2))  # one slow sample would shorten the job
-    return whole_epochs((steps - 1) * seconds / extra)
+    return extra / (steps - 1)
 
 
-def share_of_peak(
-    race: Race, workload: Workload, rounds: int = 3, seconds: float = SECONDS
-) -> tuple[float, float, float]:
-    """The share, the seconds per model-step, and the peak: each side's best round, as noise only slows."""
-    runs, steps = run_count(race), steps_to_last(race, workload, seconds)
+def race_the_peak(race: Race, rivals: Mapping[str, Callable[[], object]], rounds: int) -> float:
+    """The best peak between the rounds. The rivals' times are left in `race.samples`."""
     peaks: list[float] = []
-    rivals = {
-        "peak": lambda: peaks.append(fma_peak(usable_cores())),
-        "native": native(workload, range(runs), steps),
-    }
-    race(rivals, rounds, warm_up=False)
+    race({"peak": lambda: peaks.append(fma_peak(usable_cores())), **rivals}, rounds, warm_up=False)
+    return max(peaks)
+
+
+def share_of_peak(race: Race, workload: Workload, rounds: int = 2) -> tuple[float, float, float]:
+    """The share, the seconds per model-step, and the peak: each side's best round, as noise only slows."""
+    runs, steps = run_count(race), steps_to_last(race, workload)
+    peak = race_the_peak(race, {"native": native(workload, range(runs), steps)}, rounds)
     per_step = min(race.samples["native"]) / (runs * steps)
-    return workload.flops / per_step / max(peaks), per_step, max(peaks)
+    return workload.flops / per_step / peak, per_step, peak

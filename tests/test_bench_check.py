@@ -1,12 +1,17 @@
 import json
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from bench import check, document
-from bench.results import Ratio, Results, baseline_path
+from bench.results import BASELINES, ROOT, Ratio, Results, baseline_path, find_baseline
 
+RELEASED = Path(__file__).with_name("released_baseline_v1.json")
+ZEN_3 = {"cpu": "AMD EPYC (family 25)", "model": "1", "isa": "avx2", "cores": "2"}
 SOURCE = "bench/test_peak.py::test_reference_model[{}]"
 
 
@@ -32,21 +37,104 @@ def test_a_ratio_that_is_no_longer_measured_is_a_loss():
     assert check.best_changes(results(MLP=0.8), lambda tests: results()) == {"MLP": -1}
 
 
-def test_a_baseline_of_a_later_format_is_refused(tmp_path):
-    (tmp_path / "later.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(ValueError, match="format version 2"):
-        Results.load(tmp_path / "later.json")
+@pytest.mark.parametrize(
+    ("text", "cause"), [(json.dumps({"format_version": 3}), "format version 3"), ('{"format_', "line 1")]
+)
+def test_an_unreadable_baseline_is_refused(tmp_path, text, cause):
+    (tmp_path / "other.json").write_text(text)
+    with pytest.raises(SystemExit, match=f"other.json.*{cause}"):
+        Results.load(tmp_path / "other.json")
 
 
 def test_the_performance_page_is_that_of_a_saved_baseline():
-    text = (document.DOCS / "performance.md").read_text()
-    isa = re.search(r"(\w+) kernels, an fp32", text)[1]
-    assert text == document.page(Results.load(baseline_path(isa)))
+    text = document.PAGE.read_text(encoding="utf-8")
+    name = re.search(r"bench/baselines/(\S+json)", text)[1]
+    assert text == document.page(Results.load(BASELINES / name))
 
 
-def test_a_released_baseline_without_the_short_samples_still_gives_a_page():
-    saved = Results.load(Path(__file__).with_name("released_baseline_v1.json"))
-    assert "| the step alone, on one core |  |  |  |" in document.page(saved)
+def test_a_released_baseline_with_few_sections_gives_a_page():
+    text = document.page(Results.load(RELEASED))
+    assert "| MLP | 15 | 74.8% |  | 43.3× |  | 1.69× (JAX vmap per core) |" in text
+    assert "| attention 32: against the fastest peer | 3.28 | at least 3 |" in text
+
+
+def test_the_page_shows_a_new_section_and_its_miss():
+    saved = Results.load(RELEASED)
+    saved.ratios = {"a new kernel: time over Adam's": Ratio(1.5, None, 1.2, "bench/test_new.py::test_it")}
+    saved.captions = {"bench/test_new.py": "What is <new>."}
+    losses, others = document.page(saved).split("## Where we lose")[1].split("## Other figures")
+    assert "| a new kernel: time over Adam's | 1.5 | at most 1.2 |" in losses
+    assert "What is &lt;new&gt;." in others and "at most 1.2, **missed**" in others
+
+
+@pytest.fixture
+def baselines(tmp_path, monkeypatch):
+    monkeypatch.setattr("bench.results.BASELINES", tmp_path)
+    monkeypatch.setattr(check, "this_machine", lambda: ZEN_3)
+    monkeypatch.setattr(check, "measure", lambda tests: results(MLP=0.8))
+    return tmp_path
+
+
+def test_a_baseline_serves_one_cpu_model_and_instruction_set(baselines, capsys):
+    with pytest.raises(SystemExit, match=r"no baseline for AMD EPYC.*model 1.*-m bench\.check --save"):
+        check.main([])
+    check.main(["--save"])
+    check.main([])
+    assert "None of 1 ratios has lost" in capsys.readouterr().out
+    assert find_baseline(ZEN_3) == baselines / "amd-epyc-family-25-model-1-avx2.json"
+    assert find_baseline(ZEN_3 | {"model": "17"}) is find_baseline(ZEN_3 | {"isa": "avx512"}) is None
+
+
+def test_a_released_baseline_still_serves_its_own_cpu(baselines, monkeypatch):
+    shutil.copy(RELEASED, baseline_path({"isa": "avx2"}))
+    assert find_baseline(ZEN_3 | {"cpu": "Intel Xeon (family 6)"}) is None
+    monkeypatch.setattr(check, "measure", lambda tests: results(**{"MLP: share of peak": 0.5}))
+    with pytest.raises(SystemExit, match="Slower than the baseline:\n  MLP: share of peak"):
+        check.main([])
+
+
+SECTIONS = """
+import os, pathlib
+
+def test_first(race):
+    race.record("first", len(os.listdir()))
+
+def test_second(race):
+    race.record("second", 2)
+    assert pathlib.Path("mended").exists()
+
+def test_third(race):
+    if not pathlib.Path("mended").exists():
+        os._exit(9)
+
+def test_that_times_nothing():
+    raise AssertionError
+"""
+
+
+def test_a_stopped_run_keeps_what_passed_and_goes_on(tmp_path):
+    def bench():
+        command = [sys.executable, "-m", "pytest", "-p", "bench.conftest", "-o", f"pythonpath={ROOT}"]
+        finished = subprocess.run(
+            [*command, f"--ratios={path}"], cwd=tmp_path, capture_output=True, text=True
+        )
+        return finished.returncode, finished.stdout, Results.load(path)
+
+    path = tmp_path / "bench.json"
+    (tmp_path / "test_sections.py").write_text(SECTIONS)
+    status, _, stopped = bench()
+    assert (status, list(stopped.ratios)) == (9, ["first"])
+
+    (tmp_path / "mended").touch()
+    status, _, whole = bench()
+    assert (status, len(whole.sections), list(whole.ratios)) == (0, 3, ["first", "second"])
+    assert whole.ratios["first"] == stopped.ratios["first"]
+
+    whole.machine["code"] = "other"
+    whole.save(path)
+    _, said, again = bench()
+    assert "changed: code" in said and again.ratios["first"] != whole.ratios["first"]
+    assert Results.load(tmp_path / "bench.old.json") == whole
 
 
 def test_a_saved_baseline_is_the_median_attempt(tmp_path, monkeypatch):

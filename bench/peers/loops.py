@@ -77,3 +77,8 @@ def whole_epochs(steps: float) -> int:
     """The nearest step count at or above this one that `engine` can take."""
     count = max(int(-(-steps // 1)), 1)
     return count if count <= BATCHES_PER_EPOCH else -(-count // BATCHES_PER_EPOCH) * BATCHES_PER_EPOCH
+
+
+def steps_of_a_loop(native_steps: int) -> int:
+    """A loop's time has no set-up, so a fraction of a second shows its speed."""
+    return whole_epochs(min(max(native_steps / 20, 2), 4 * BATCHES_PER_EPOCH))
