@@ -66,12 +66,9 @@ def main(argv: list[str] | None = None) -> None:
     if flags.save:
         return save(flags.baseline or baseline_path(machine))
     if not (path := flags.baseline or find_baseline(machine)):
-        sys.exit(
-            "There is no baseline for {cpu}, model {model}, with {isa} kernels. Save one, on code that you "
-            "trust, with `{python} -m bench.check --save`.".format(
-                **machine, python=os.path.relpath(sys.executable)
-            )
-        )
+        cpu = "{cpu}, model {model}, with {isa} kernels".format(**machine)
+        command = f"{os.path.relpath(sys.executable)} -m bench.check --save"
+        sys.exit(f"There is no baseline for {cpu}. Save one, on code that you trust, with `{command}`.")
     baseline = Results.load(path)
     if any(
         baseline.machine.get(key, machine[key]) != machine[key] for key in ("cpu", "model", "isa", "cores")

@@ -11,7 +11,7 @@ from bench import check, document
 from bench.results import BASELINES, ROOT, Ratio, Results, baseline_path, find_baseline
 
 RELEASED = Path(__file__).with_name("released_baseline_v1.json")
-ZEN_3 = {"cpu": "AMD EPYC (family 25)", "model": "1", "isa": "avx2", "cores": "2"}
+ZEN_3 = {"cpu": "AMD EPYC (family 25)", "model": "1", "isa": "avx2", "cores": "2", "python": "3.11.7"}
 SOURCE = "bench/test_peak.py::test_reference_model[{}]"
 
 
