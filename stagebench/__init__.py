@@ -12,6 +12,7 @@ if TYPE_CHECKING:  # `as` marks a re-export
     from stagebench.study import Arm as Arm
     from stagebench.study import Signature as Signature
     from stagebench.study import Study as Study
+    from stagebench.study import Suite as Suite
     from stagebench.tracks.datasets import track_from_dataset as track_from_dataset
     from stagebench.tracks.graph_data import graph_track as graph_track
     from stagebench.tracks.images import image_track as image_track
@@ -36,7 +37,7 @@ if TYPE_CHECKING:  # `as` marks a re-export
 # The public interface, by the module that defines it. Loaded on first use, since most need torch.
 _BY_MODULE = {
     "stagebench.gain": ("Cyclic", "Dihedral", "GainGraph"),
-    "stagebench.study": ("Arm", "Signature", "Study"),
+    "stagebench.study": ("Arm", "Signature", "Study", "Suite"),
     "stagebench.tracks.datasets": ("track_from_dataset",),
     "stagebench.tracks.graph_data": ("graph_track",),
     "stagebench.tracks.images": ("image_track",),

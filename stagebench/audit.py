@@ -5,7 +5,7 @@ import sys
 from dataclasses import asdict
 
 from stagebench.command import BAD_INPUT, Parser, command, print_error, printable
-from stagebench.findings import BENCH_VERSION, Finding, audit_report, is_report
+from stagebench.findings import BENCH_VERSION, SUITE_VERSION, Finding, audit_report, is_report
 from stagebench.findings.fields import PrintedFloat
 from stagebench.tables.decoding import json_values, read_text
 from stagebench_kernels.errors import InputError
@@ -16,7 +16,9 @@ FOUND_ERROR = 1
 @command
 def main(argv: list[str]) -> int:
     parser = Parser("stagebench audit", __doc__)
-    parser.add_argument("files", metavar="FILE", nargs="+", help="a report.json or a bench_report.json")
+    parser.add_argument(
+        "files", metavar="FILE", nargs="+", help="a study's or a suite's report.json, or a bench_report.json"
+    )
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
     options = parser.parse_intermixed_args(argv)
     status, audited = 0, []
@@ -44,9 +46,10 @@ def _audit_file(file: str) -> list[Finding]:
     if len(reports) > 1:
         raise InputError(f"{file} holds {len(reports)} reports: give each its own file")
     bench = reports[0].get("bench_report", reports[0])
-    version = bench.get("bench_version") if isinstance(bench, dict) else None
-    if isinstance(version, int | float) and version > BENCH_VERSION:
-        raise InputError(f"{file} has bench_version {version}, but this stagebench reads {BENCH_VERSION}")
+    for key, known in {"bench_version": BENCH_VERSION, "suite_version": SUITE_VERSION}.items():
+        version = bench.get(key) if isinstance(bench, dict) else None
+        if isinstance(version, int | float) and version > known:
+            raise InputError(f"{file} has {key} {version}, but this stagebench reads {known}")
     return audit_report(reports[0])
 
 

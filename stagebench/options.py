@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from stagebench.training.recipe import ENGINES, check_count
+from stagebench.training.recipe import ENGINES, PRECISIONS, check_count
 from stagebench_kernels.errors import InputError, check_choice
 
 PROTOCOLS = ("stage2", "strict")
@@ -23,10 +23,12 @@ class Options:
     resume: bool = False
     ray: str | None = None
     trust_saved: bool = False
+    precision: str = "fp32"
 
     def __post_init__(self) -> None:
         check_choice("engine", self.engine, ENGINES)
         check_choice("device", self.device, DEVICES)
+        check_choice("precision", self.precision, PRECISIONS)
         if self.protocol is not None:
             check_choice("protocol", self.protocol, PROTOCOLS)
         if self.seeds != "auto" and (type(self.seeds) is not int or not 1 <= self.seeds <= MOST_SEEDS):

@@ -21,7 +21,7 @@ def _parser() -> Parser:
         "studies",
         nargs="*",
         metavar="STUDY",
-        help=f"a .py file, or one of {', '.join(NAMES)} (default: these)",
+        help=f"a .py file with a study or a suite, or one of {', '.join(NAMES)} (default: these)",
     )
     add("--compiled", action="store_true", help="give each arm the fastest engine that is right for it")
     add("--engine", metavar="eager|vmap|native", help="use this engine or fail (default: eager)")
@@ -49,6 +49,7 @@ def _parser() -> Parser:
     )
     add("--threads", type=int, metavar="N", help="default: all cores that this process may use")
     add("--device", default="cpu", metavar="cpu|cuda", help="cuda trains on the vmap engine (default: cpu)")
+    add("--precision", default="fp32", metavar="fp32|bf16", help="of the operands of matrix products")
     add("--resume", action="store_true", help="reuse the runs saved in DIR, and train only what is missing")
     add("--trust-saved", action="store_true", help="with --resume: reuse runs of stagebench 0.1.0 unchecked")
     add("--ray", metavar="ADDRESS", help="spread the runs over a Ray cluster; local starts one here")

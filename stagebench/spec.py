@@ -5,17 +5,20 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from stagebench.options import PROTOCOLS
-from stagebench.tracks.track import Track
-from stagebench.training.recipe import check_takes_model
+from stagebench.tracks.track import Splits, Track
+from stagebench.training.recipe import check_count, check_takes_model
 from stagebench_kernels.errors import InputError, check_choice
 
 Grid = Mapping[str, Sequence[Any]]
 MOST_CONFIGS = 100_000  # of an arm
+DEFAULT_GRID = {"lr": (0.001, 0.003, 0.01)}
+SWITCHABLE = ("groups", "schedule", "after_step", "procedure")
+TRAINING_PARTS = ("model", "loss", "optimizer", *SWITCHABLE, "source", "epochs")
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,11 +27,15 @@ class Arm:
 
     model, loss, optimizer, groups, schedule, after_step, procedure: as in `stagebench.train`. Besides the
         grid's keys, these functions may name `seed`, `data` (the seed's `Splits`) and `source`.
+        False switches off the baseline's groups, schedule, after_step or procedure.
     grid: values to tune; each key adds to the study's grid or replaces its values there.
     source: an arm to train first on the same seed, at its best config, such as a teacher or a model to
         prune. A function that names `source` gets that finished run. Its training counts as this arm's cost.
     copy_init: start from the baseline's initial parameters wherever name and shape match. An idea about
         initialisation turns this off.
+    epochs: a budget of its own, in place of the study's.
+    run: in place of all these but the grid, `run(seed, **config)` trains in any way, and returns
+        `{"validation": ..., "test": ...}`. Each call has a process of its own.
     """
 
     name: str
@@ -36,13 +43,15 @@ class Arm:
     _: KW_ONLY
     loss: Callable[..., torch.Tensor] | None = None
     optimizer: str | Callable[..., Any] | None = None
-    groups: Callable[..., Any] | None = None
-    schedule: Callable[..., float] | None = None
-    after_step: Callable[..., Any] | None = None
-    procedure: Callable[..., Any] | None = None
+    groups: Callable[..., Any] | Literal[False] | None = None
+    schedule: Callable[..., float] | Literal[False] | None = None
+    after_step: Callable[..., Any] | Literal[False] | None = None
+    procedure: Callable[..., Any] | Literal[False] | None = None
     grid: Grid = field(default_factory=dict)
     source: "Arm | None" = None
     copy_init: bool = True
+    epochs: int | None = None
+    run: Callable[..., Mapping[str, Any]] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
@@ -52,13 +61,26 @@ class Arm:
                 f"arm {self.name!r} needs a function that builds a new model for each run, not a model: "
                 f"write `lambda: {type(self.model).__name__}(...)`"
             )
-        for role in ("model", "loss", "groups", "schedule", "after_step", "procedure"):
-            if getattr(self, role) is not None and not callable(getattr(self, role)):
+        for role in ("model", "loss", *SWITCHABLE, "run"):
+            part = getattr(self, role)
+            if part is not None and not callable(part) and not (part is False and role in SWITCHABLE):
                 raise InputError(f"the {role} of arm {self.name!r} must be a function")
         check_takes_model("loss", self.loss)
         if self.source is not None and not isinstance(self.source, Arm):
             raise InputError(f"the source of arm {self.name!r} must be an Arm, not {self.source!r}")
+        if self.source is not None and self.source.run is not None:
+            raise InputError(f"arm {self.source.name!r} has `run`, so it leaves no model to be a source")
+        if self.epochs is not None:
+            check_count(f"the epochs of arm {self.name!r}", self.epochs)
+        if self.run is not None and self.own_parts:
+            raise InputError(
+                f"arm {self.name!r} trains itself with `run`, so its {self.own_parts[0]} would be ignored"
+            )
         object.__setattr__(self, "grid", _checked_grid(self.grid, f"arm {self.name!r}"))
+
+    @property
+    def own_parts(self) -> list[str]:
+        return [part for part in TRAINING_PARTS if getattr(self, part) is not None]
 
 
 @dataclass(frozen=True)
@@ -86,7 +108,7 @@ class StudySpec:
     baseline: Arm
     idea: Arm | Sequence[Arm]
     _: KW_ONLY
-    grid: Grid = field(default_factory=lambda: {"lr": (0.001, 0.003, 0.01)})
+    grid: Grid = field(default_factory=DEFAULT_GRID.copy)
     epochs: int = 12
     batch_size: int = 64
     metric: Callable[..., torch.Tensor | float] | None = None
@@ -99,15 +121,13 @@ class StudySpec:
     math_check: Callable[[], Mapping[str, Any]] | None = None
     model_name: str | None = None
     limitations: str = ""
+    eval_every: int | None = None
+    metrics: Mapping[str, Callable[..., torch.Tensor | float]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or not re.fullmatch(r"\w[\w.+ -]{0,99}", self.name):
-            raise InputError(
-                f"a study's name becomes a folder, so it takes up to 100 letters, digits, spaces and "
-                f"the signs _ . + -, not {self.name!r}"
-            )
-        if self.name.casefold() == "index.html":
-            raise InputError("a study cannot be named index.html: that page lists the folder's studies")
+        _check_name("study", self.name)
+        if self.track is None:
+            object.__setattr__(self, "track", _no_track(self.name, self.higher_is_better))
         if not isinstance(self.track, Track):
             raise InputError(f"a study's track must be a Track, not a {type(self.track).__name__}")
         for count in ("epochs", "batch_size"):
@@ -125,7 +145,13 @@ class StudySpec:
                 f"higher_is_better={self.higher_is_better} would turn the track's {self.track.metric_name} "
                 f"upside down: give the study a `metric` too, or leave it out"
             )
-        check_takes_model("metric", self.metric)
+        if self.eval_every is not None:
+            check_count("eval_every", self.eval_every)
+        named = isinstance(self.metrics, Mapping) and all(isinstance(name, str) for name in self.metrics)
+        if not named or not all(map(callable, self.metrics.values())):
+            raise InputError('metrics must be a dict of functions by name, such as {"nll": nll}')
+        for metric in (self.metric, *self.metrics.values()):
+            check_takes_model("metric", metric)
         object.__setattr__(self, "grid", _checked_grid(self.grid, "the study"))
         self._check_arms()
         for arm in self.arms:
@@ -137,6 +163,10 @@ class StudySpec:
         return tuple(self.idea) if isinstance(self.idea, list | tuple) else (self.idea,)  # type: ignore[return-value]
 
     @property
+    def has_track(self) -> bool:
+        return self.track.loss is not _no_loss
+
+    @property
     def prefers_higher(self) -> bool:
         return bool(self.track.higher_is_better if self.higher_is_better is None else self.higher_is_better)
 
@@ -144,6 +174,10 @@ class StudySpec:
     def arms(self) -> tuple[Arm, ...]:
         """The baseline, the ideas, the controls, and then whatever else is a source."""
         return tuple(with_sources([self.baseline, *self.ideas, *self.controls]))
+
+    def script_of(self, arm: Arm) -> Callable[..., Mapping[str, Any]] | None:
+        """An arm that says nothing of how to train has the baseline's `run`, if there is one."""
+        return arm.run or (None if arm.own_parts else self.baseline.run)
 
     def _check_arms(self) -> None:
         if not self.ideas:
@@ -153,12 +187,70 @@ class StudySpec:
         for arm in (self.baseline, *self.ideas, *self.controls):
             if not isinstance(arm, Arm):
                 raise InputError(f"the baseline, ideas and controls must each be an Arm, not {arm!r}")
-        if self.baseline.model is None:
-            raise InputError(f"the baseline {self.baseline.name!r} needs a model")
+        if self.baseline.model is None and self.baseline.run is None:
+            raise InputError(f"the baseline {self.baseline.name!r} needs a model, or `run`")
+        for arm in self.arms:
+            if self.script_of(arm) is None and not self.has_track:
+                raise InputError(f"arm {arm.name!r} needs a track to train on, or `run`")
+            if self.script_of(arm) is None and arm.model is None and self.baseline.model is None:
+                raise InputError(f"arm {arm.name!r} needs a model, since the baseline has none to give")
+            if self.script_of(arm) and self.signature and arm in (self.baseline, *self.ideas):
+                raise InputError(f"a signature measures models, but arm {arm.name!r} has `run`")
+        if not self.has_track and (self.metric or self.metrics or self.eval_every):
+            raise InputError("without a track, `run` returns the metrics: leave out metric(s) and eval_every")
         names = [arm.name for arm in self.arms]
         for name in names:
             if names.count(name) > 1:
                 raise InputError(f"two arms are named {name!r}; each needs its own name")
+
+
+@dataclass(frozen=True, eq=False)
+class SuiteSpec:
+    """The fields of a `Suite`, which documents them and adds `run`."""
+
+    name: str
+    studies: Sequence[StudySpec]
+
+    def __post_init__(self) -> None:
+        _check_name("suite", self.name)
+        studies = tuple(self.studies) if isinstance(self.studies, Iterable) else ()
+        if not studies or not all(isinstance(study, StudySpec) for study in studies):
+            raise InputError("a suite takes a list of studies, as in Suite(name, [first, second])")
+        object.__setattr__(self, "studies", studies)
+        for name, count in Counter(study.name.casefold() for study in studies).items():
+            if count > 1:
+                raise InputError(f"two studies of the suite are named {name!r}; each needs its own name")
+            if name in ("report.json", "report.html"):
+                raise InputError(f"a study of a suite cannot be named {name}: that is the suite's own file")
+        first, *others = ([idea.name for idea in study.ideas] for study in studies)
+        for study, names in zip(studies[1:], others, strict=True):
+            if names != first and max(len(names), len(first)) > 1:
+                raise InputError(
+                    f"the studies of a suite need the same ideas in the same order, but {studies[0].name!r} "
+                    f"has {first} and {study.name!r} has {names}"
+                )
+
+
+def _check_name(kind: str, name: Any) -> None:
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.+ -]{0,99}", name):
+        raise InputError(
+            f"a {kind}'s name becomes a folder, so it takes up to 100 letters, digits, spaces and "
+            f"the signs _ . + -, not {name!r}"
+        )
+    if name.casefold() == "index.html":
+        raise InputError(f"a {kind} cannot be named index.html: that page lists the folder's studies")
+
+
+def _no_track(name: str, higher_is_better: bool | None) -> Track:
+    """Stands in where every arm has `run`, so that saving and sending a study need no second form."""
+    if higher_is_better is None:
+        raise InputError("a study without a track must say higher_is_better=True or False")
+    nothing = Splits(*[(torch.zeros(1),)] * 3)
+    return Track(name, nothing, _no_loss, metric_name="metric", higher_is_better=higher_is_better)
+
+
+def _no_loss(*arguments: Any) -> torch.Tensor:
+    raise InputError("this study has no track")
 
 
 def with_sources(arms: Iterable[Arm]) -> list[Arm]:

@@ -1,16 +1,18 @@
-"""`Study`: a study's specification, joined to the runner."""
+"""`Study` and `Suite`: their specifications, joined to the runner."""
 
 import os
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from stagebench.options import Options
-from stagebench.spec import Arm, Signature, StudySpec
+from stagebench.spec import Arm, Signature, StudySpec, SuiteSpec
+from stagebench.tracks.track import Track
 
 if TYPE_CHECKING:
     from stagebench.runner.session import StudyResult
+    from stagebench.runner.suite_session import SuiteResult
 
-__all__ = ["Arm", "Signature", "Study"]
+__all__ = ["Arm", "Signature", "Study", "Suite"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,13 +22,18 @@ class Study(StudySpec):
     A study file defines `study`: a Study, or a function that returns one. That function's keywords, which
     need defaults, are settings that `--set` can change.
 
-    grid: values to tune for every arm: lr, wd, clip, and any keyword that one of the arm's functions names.
+    track: None where every arm has `run`; the study then says `higher_is_better`.
+    grid: values to tune for every arm: lr, wd, clip, batch_size, and any keyword that its functions name.
     metric, metric_name, higher_is_better: replace the track's.
     margin: the smallest effect that matters, as a share of the baseline's mean.
     controls: arms that `--controls` compares with the idea.
     math_check: a function without arguments that returns a dict of figures, `passed` among them.
     model_name, limitations: text for the report.
+    eval_every: validate every so many steps, in place of after each epoch.
+    metrics: further `metric(model, *split)` by name. They are reported, and decide nothing.
     """
+
+    track: Track | None  # type: ignore[assignment]
 
     def run(
         self,
@@ -42,12 +49,32 @@ class Study(StudySpec):
         trust_saved: bool = False,
         ray: str | None = None,
         quiet: bool = False,
+        precision: str = "fp32",
     ) -> "StudyResult":
         """Runs the study as `python -m stagebench.run` does, whose flags these arguments are.
 
         With `out=None` nothing is saved. `quiet` hides the progress, but not the news of a slower engine.
         """
-        from stagebench.runner.session import run_from_python  # only now, since it takes a while
+        from stagebench.runner.session import called_from_python, run_study  # only now: it takes a while
 
-        options = Options(engine, out, seeds, protocol, controls, threads, device, resume, ray, trust_saved)
-        return run_from_python(self, options, quiet)
+        options = Options(
+            engine, out, seeds, protocol, controls, threads, device, resume, ray, trust_saved, precision
+        )
+        with called_from_python(options) as provenance:
+            return run_study(self, options, provenance, quiet)
+
+
+@dataclass(frozen=True, eq=False)
+class Suite(SuiteSpec):
+    """Does the idea beat the baseline across `studies`? Each is one task, and has the same ideas."""
+
+    def run(
+        self, *, out: str | os.PathLike[str] | None = "results", quiet: bool = False, **options: Any
+    ) -> "SuiteResult":
+        """Takes the arguments of `Study.run`, but not `seeds="auto"`."""
+        from stagebench.runner.session import called_from_python
+        from stagebench.runner.suite_session import run_suite
+
+        checked = Options(out=out, **options)
+        with called_from_python(checked) as provenance:
+            return run_suite(self, checked, provenance, quiet)

@@ -5,16 +5,21 @@ from typing import Any
 from .design import check_design
 from .fields import Field, Finding
 from .figures import check_figures
-from .reading import BENCH_VERSION, is_report, read_report
+from .reading import BENCH_VERSION, SUITE_VERSION, is_report, read_report
+from .suites import check_suite
 
-__all__ = ["BENCH_VERSION", "Finding", "audit_report", "is_report"]
+__all__ = ["BENCH_VERSION", "SUITE_VERSION", "Finding", "audit_report", "is_report"]
 
 
 def audit_report(document: dict[str, Any]) -> list[Finding]:
-    """Takes a parsed report.json or bench_report.json. Errors come first."""
+    """Takes a parsed report.json or bench_report.json, or a suite's report. Errors come first."""
     findings: list[Finding] = []
-    report = read_report(Field(document, "", findings))
-    check_figures(report)
-    check_design(report)
+    root, is_suite = Field(document, "", findings), "suite_version" in document
+    reports = list(map(read_report, root.get("tasks").required().items() if is_suite else [root]))
+    for report in reports:
+        check_figures(report)
+        check_design(report)
+    if is_suite:
+        check_suite(root, reports)
     # One field can be read by several checks, which then note the same.
     return sorted(dict.fromkeys(findings), key=lambda finding: finding.severity != "error")

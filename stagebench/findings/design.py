@@ -1,14 +1,13 @@
 """Checks whether the comparison was a fair one, whatever its arithmetic."""
 
-import math
-from typing import Any
+import itertools
 
-from stagebench.statistics import best_index, mean_of
-from stagebench.statistics.summary import Values, complete
+from stagebench.statistics import best_index, doubts, mean_of
+from stagebench.statistics.summary import complete
+from stagebench.statistics.verdicts import NO_EFFECT, UNCLEAR
 from stagebench.statistics.wording import config_text, figure, too_few_pairs
 
-from .fields import RELATIVE_TOLERANCE
-from .reading import ArmReading, ReportReading
+from .reading import ArmReading, ReportReading, read_values
 
 FLAT_SWEEP = 0.05
 EXTRA_COST = 0.10
@@ -20,9 +19,12 @@ def check_design(report: ReportReading) -> None:
         _check_diverged(arm)
         _check_against_constant(report, arm)
     for arm in (report.baseline, *report.ideas):
-        _check_grid_edge(arm)
+        _check_tuning(report, arm)
+        _check_budget(report, arm)
+    for first, second in itertools.combinations([report.baseline, *report.ideas], 2):
+        _check_identical(first, second)
     for idea in report.ideas:
-        _check_identical(report.baseline, idea)
+        _check_margin(report, idea)
         _check_trials(report.baseline, idea)
         _check_cost(report, idea)
         if report.higher_is_better is False:
@@ -50,16 +52,39 @@ def _check_selection(arm: ArmReading, higher_is_better: bool | None) -> None:
         )
 
 
-def _check_grid_edge(arm: ArmReading) -> None:
+def _check_tuning(report: ReportReading, arm: ArmReading) -> None:
+    configs = [entry.cfg for entry in arm.sweep]
     for key, best in (arm.choice or {}).items():
-        tried = sorted({entry.cfg[key] for entry in arm.sweep if _is_number(entry.cfg.get(key))})
-        if len(tried) >= 3 and _is_number(best) and best in (tried[0], tried[-1]):
-            end = "smallest" if best == tried[0] else "largest"
-            arm.choice_field.note(
-                "grid_edge",
-                f"{arm.label} is best at {config_text({key: best})}, the {end} of the {len(tried)} values "
-                f"tried, so a better one may lie beyond",
+        if doubt := doubts.grid_edge(arm.label, configs, key, best):
+            arm.choice_field.note("grid_edge", doubt)
+    if arm.trials == 1 and not configs:
+        configs = [arm.choice or {}]
+    if doubt := doubts.untuned(arm.label, configs):
+        arm.choice_field.note("untuned", doubt)
+
+
+def _check_budget(report: ReportReading, arm: ArmReading) -> None:
+    """A report without a curve still shows it where every run was at its best when it ended."""
+    field, best_epochs = arm.results.get("curve.validation"), arm.results.get("best_epochs")
+    if (curve := complete(read_values(field) or [])) and report.higher_is_better is not None:
+        if doubt := doubts.still_improving(arm.label, curve, report.higher_is_better, report.margin):
+            field.note("still_improving", doubt)
+    elif epochs := [item.number() for item in best_epochs.items()]:
+        own = report.bench.get("protocol.arm_epochs").members().get(arm.key)
+        last = (own or report.bench.get("protocol.epochs")).number()
+        if last and set(epochs) == {last}:
+            doubt = (
+                f"every run of {arm.label} was best at its last epoch, so a longer run may change the verdict"
             )
+            best_epochs.note("still_improving", doubt)
+
+
+def _check_margin(report: ReportReading, idea: ArmReading) -> None:
+    values = report.baseline.values or [], idea.values or []
+    if idea.comparison.get("verdict").value in (NO_EFFECT, UNCLEAR) and (
+        doubt := doubts.wide_margin(*values, bool(report.higher_is_better), report.margin)
+    ):
+        report.bench.get("comparison.margin").note("wide_margin", doubt)
 
 
 def _check_diverged(arm: ArmReading) -> None:
@@ -102,22 +127,13 @@ def _check_identical(baseline: ArmReading, idea: ArmReading) -> None:
         ("per-seed values", idea.results.get("per_seed"), baseline.values or [], idea.values or []),
         ("sweeps", idea.sweep_field, baseline_means, idea_means),
     ):
-        if _agree(first, second):
+        if doubts.agree(first, second):
             field.note(
                 "identical_arms",
-                f"the {what} of the baseline and {idea.label} agree to a relative {RELATIVE_TOLERANCE:g}: "
+                f"the {what} of {baseline.label} and {idea.label} agree to a relative {doubts.SAME:g}: "
                 f"the idea did nothing, or one arm's numbers were copied",
             )
             return
-
-
-def _agree(first: Values, second: Values) -> bool:
-    if len(first) != len(second) or all(value is None for value in first):
-        return False
-    return all(
-        a is b if a is None or b is None else math.isclose(a, b, rel_tol=RELATIVE_TOLERANCE)
-        for a, b in zip(first, second, strict=True)
-    )
 
 
 def _check_trials(baseline: ArmReading, idea: ArmReading) -> None:
@@ -143,7 +159,3 @@ def _check_cost(report: ReportReading, idea: ArmReading) -> None:
                 f"{idea.label} has {cost / base - 1:.0%} more {what} than the baseline ({cost:,.0f} "
                 f"against {base:,.0f})",
             )
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)

@@ -29,6 +29,9 @@ class _Inputs:
     noise: float = 0.0
 
 
+_EXACT = _Inputs()
+
+
 @dataclass(frozen=True)
 class _Pair:
     reference: ArmReading
@@ -39,24 +42,27 @@ class _Pair:
 def check_figures(report: ReportReading) -> None:
     for arm in report.arms:
         _check_results(arm.results, arm.results.get("mean"), arm.values)
+        for scores in arm.results.get("metrics").members().values():
+            if scores.get("per_seed").present:
+                _check_results(scores, scores.get("mean"), read_values(scores.get("per_seed")))
         for entry in arm.sweep:
             _check_results(entry.results, entry.stated_mean, read_values(entry.results.get("per_seed")))
     if report.baseline.values is not None:
         _check_count(report.bench.get("n_seeds"), len(report.baseline.values))
-        _check_length(report.bench.get("protocol.seeds"), len(report.baseline.values))
+        check_length(report.bench.get("protocol.seeds"), len(report.baseline.values))
     _check_family(report, [_Pair(arm, report.ideas[0], arm.comparison) for arm in report.controls])
     pairs = [_Pair(report.baseline, arm, arm.comparison) for arm in report.ideas]
     comparisons = _check_family(report, pairs, report.bench.get("protocol.looks"))
     if comparisons and report.bench is not report.root:
         for key, right in headline_fields(comparisons[0].verdict, report.confirmed).items():
-            _check_verdict(report.root.get(key), right, "the comparison and the signature give")
+            check_verdict(report.root.get(key), right, "the comparison and the signature give")
 
 
 def _check_results(results: Field, mean: Field, values: list[float | None] | None) -> None:
     if values is not None:
         inputs = _inputs(results)
-        _check_figure(mean, mean_of(values), inputs)
-        _check_figure(results.get("std"), std_of(values), inputs)
+        check_figure(mean, mean_of(values), inputs)
+        check_figure(results.get("std"), std_of(values), inputs)
         _check_count(results.get("n"), len(values))
 
 
@@ -69,7 +75,7 @@ def _check_family(report: ReportReading, pairs: list[_Pair], looks: Field | None
         if pair.stated.get("verdict").value == NO_EFFECT:
             pair.stated.get("mde").required()
         reference, idea = pair.reference.values, pair.idea.values
-        if reference and idea and _check_length(pair.idea.results.get("per_seed"), len(reference)):
+        if reference and idea and check_length(pair.idea.results.get("per_seed"), len(reference)):
             values.append((reference, idea))
     if not pairs or len(values) < len(pairs) or report.higher_is_better is None:
         return []
@@ -78,7 +84,7 @@ def _check_family(report: ReportReading, pairs: list[_Pair], looks: Field | None
         rule = _check_looks(looks, values[0][0], [idea for _, idea in values], rule)
     comparisons = compare_family(values, rule)
     for pair, comparison in zip(pairs, comparisons, strict=True):
-        _check_comparison(pair, comparison)
+        check_comparison(pair.stated, comparison, pair.reference, pair.idea)
     return comparisons
 
 
@@ -90,7 +96,7 @@ def _rule(report: ReportReading, stated: Field, reference: list[Any], idea: list
         legacy = "stage2" in named
     else:
         errors = [abs(plain_test(diffs, method=method).p_value - p) for method in ("stage2", "auto")]
-        legacy = errors[0] <= errors[1] or errors[1] > _tolerance(stated.get("p_value"), p, _Inputs())
+        legacy = errors[0] <= errors[1] or errors[1] > _tolerance(stated.get("p_value"), p, _EXACT)
     margin, alpha = stated.get("margin").number(), stated.get("alpha").number()
     return Rule(
         higher_is_better=bool(report.higher_is_better),
@@ -106,27 +112,27 @@ def _check_looks(looks: Field, baseline: list[Any], ideas: list[list[Any]], rule
         looks.note("verdict", f"the run stopped at {len(baseline)} seeds, but the looks are at {list(LOOKS)}")
         return rule
     right = looks_taken(baseline, ideas, rule)
-    if _check_length(looks, len(right)):
+    if check_length(looks, len(right)):
         for stated, look in zip(looks.items(), right, strict=True):
             _check_count(stated.get("n_pairs"), look.n_pairs)
-            _check_figure(stated.get("p_values"), look.p_values, _Inputs())
-            _check_verdict(stated.get("alpha"), look.alpha, "the level of this look is")
-            _check_verdict(stated.get("clear"), look.clear, "the figures at this look give")
+            check_figure(stated.get("p_values"), look.p_values)
+            check_verdict(stated.get("alpha"), look.alpha, "the level of this look is")
+            check_verdict(stated.get("clear"), look.clear, "the figures at this look give")
     return replace(rule, alpha=right[-1].alpha)
 
 
-def _check_comparison(pair: _Pair, right: Comparison) -> None:
-    stated, inputs = pair.stated, _inputs(pair.reference.results, pair.idea.results)
+def check_comparison(stated: Field, right: Comparison, reference: ArmReading, idea: ArmReading) -> None:
+    inputs = _inputs(reference.results, idea.results)
     for key in _SIZES + _RATIOS:
-        _check_figure(stated.get(key), getattr(right, key), inputs if key in _SIZES else _Inputs())
+        check_figure(stated.get(key), getattr(right, key), inputs if key in _SIZES else _EXACT)
     for key in _COUNTS:
         _check_count(stated.get(key), getattr(right, key))
     p = right.p_value if right.p_holm is None else right.p_holm
     grounds = f"p = {figure(p)} at level {right.alpha:g}, with a margin of {100 * right.margin:g}%, gives"
-    _check_verdict(stated.get("verdict"), right.verdict, grounds)
-    _check_verdict(stated.get("system_worked"), right.system_worked, grounds)
-    _check_verdict(stated.get("alpha"), right.alpha, "the level must be")
-    _check_verdict(stated.get("p_method"), right.p_method, "the protocol and the values call for")
+    check_verdict(stated.get("verdict"), right.verdict, grounds)
+    check_verdict(stated.get("system_worked"), right.system_worked, grounds)
+    check_verdict(stated.get("alpha"), right.alpha, "the level must be")
+    check_verdict(stated.get("p_method"), right.p_method, "the protocol and the values call for")
 
 
 def _inputs(*results: Field) -> _Inputs:
@@ -146,13 +152,13 @@ def _tolerance(field: Field, stated: float, inputs: _Inputs) -> float:
     return place / 2 + inherited + inputs.noise + RELATIVE_TOLERANCE * abs(stated)
 
 
-def _check_figure(field: Field, right: Any, inputs: _Inputs) -> None:
+def check_figure(field: Field, right: Any, inputs: _Inputs = _EXACT) -> None:
     if not field.present or (field.value is None and right is None):
         return
     if isinstance(right, list | tuple) and field.value is not None:
-        if _check_length(field, len(right)):
+        if check_length(field, len(right)):
             for item, value in zip(field.items(), right, strict=True):
-                _check_figure(item, value, inputs)
+                check_figure(item, value, inputs)
     elif (
         field.value is None
         or (right is None and isinstance(field.value, list))
@@ -170,7 +176,7 @@ def _check_count(field: Field, right: int | None) -> None:
         _note_wrong(field, right)
 
 
-def _check_length(field: Field, right: int) -> bool:
+def check_length(field: Field, right: int) -> bool:
     if not field.is_a(list, "a list"):
         return False
     if len(field.value) != right:
@@ -182,7 +188,7 @@ def _note_wrong(field: Field, right: Any) -> None:
     field.note("arithmetic", f"states {shown(field.value)}, but the per-seed values give {shown(right)}")
 
 
-def _check_verdict(field: Field, right: Any, grounds: str) -> None:
+def check_verdict(field: Field, right: Any, grounds: str) -> None:
     if isinstance(right, bool | str):
         readable = field.is_a(type(right), "true or false" if isinstance(right, bool) else "a string")
         wrong = readable and field.value != right

@@ -4,12 +4,13 @@ from collections import deque
 from dataclasses import dataclass, replace
 from typing import Any, Final
 
-from stagebench.statistics import best_index
+from stagebench.statistics import Rule, best_index
 from stagebench.statistics.verdicts import DIRECTIONS
 
 from .fields import Field, shown
 
 BENCH_VERSION: Final = 1
+SUITE_VERSION: Final = 1
 
 
 @dataclass(frozen=True)
@@ -50,11 +51,15 @@ class ReportReading:
     def arms(self) -> list[ArmReading]:
         return [self.baseline, *self.ideas, *self.controls]
 
+    @property
+    def margin(self) -> float:
+        return self.bench.get("comparison.margin").number() or Rule.margin
+
 
 def is_report(document: Any) -> bool:
     if not isinstance(document, dict):
         return False
-    marks = {"bench_report", "bench_version", "metric_direction"} & document.keys()
+    marks = {"bench_report", "bench_version", "metric_direction", "suite_version"} & document.keys()
     return bool(marks) or all(isinstance(document.get(arm), dict) for arm in ("baseline", "idea"))
 
 
@@ -115,6 +120,8 @@ def _arm(bench: Field, key: str, label: str, field: Field) -> ArmReading:
     sweep = _sweep(sweep_field)
     listed = bench.get(f"protocol.{key}_grid").value
     trials = len(sweep) or (len(listed) if isinstance(listed, list) else None)
+    if sweep_field.value == [] and key in bench.get("protocol.grids").members():  # one config needs no sweep
+        trials = 1
     values = read_values(results.get("per_seed").required())
     comparison = field.get("comparison")
     return ArmReading(

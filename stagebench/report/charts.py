@@ -2,19 +2,28 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby, zip_longest
+from itertools import count, groupby, zip_longest
+from typing import TypeVar
+
+import numpy as np
 
 from stagebench.statistics import mean_of
-from stagebench.statistics.summary import Values
+from stagebench.statistics.precision import half_width
+from stagebench.statistics.summary import Values, complete
 from stagebench.statistics.wording import config_text, figure
 
 from .axes import Axis, axis_over, tick_label
-from .schema import SweepEntry
+from .schema import SuiteReport, SweepEntry
 from .tested_arms import ArmOutcome
 
 WIDTH, HEIGHT = 380, 230
 LEFT, RIGHT, TOP, BOTTOM = 56, 370, 10, 192
 _LOG_FROM = 6  # values that span this factor get a logarithmic axis
+_MOST_POINTS = 200  # of a line
+_LONGEST_LABEL = 19
+
+Point = TypeVar("Point")
+Points = Sequence[tuple[float, float | None]]
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,18 @@ class Chart:
     y: Axis
     lines: list[tuple[str, list[tuple[float, float]]]] = field(default_factory=list)
     dots: list[tuple[str, float, float, str]] = field(default_factory=list)
+    bands: list[tuple[str, list[tuple[float, float]]]] = field(
+        default_factory=list
+    )  # polygons, behind the rest
+    rows: list[tuple[float, str]] | None = None  # labels in place of the y axis' ticks
+
+    @property
+    def y_ticks(self) -> list[tuple[float, str]]:
+        return self.y.ticks() if self.rows is None else self.rows
+
+    @property
+    def height(self) -> float:
+        return self.y.start + HEIGHT - BOTTOM
 
     def add_line(self, style: str, points: Iterable[tuple[float, float | None]]) -> None:
         self.lines.append((style, [(self.x.at(x), self.y.at(y)) for x, y in points if y is not None]))
@@ -78,22 +99,110 @@ def sweep_chart(arms: Sequence[ArmOutcome]) -> Chart | None:
     return chart
 
 
-def curve_chart(curves: Sequence[Sequence[Values]]) -> Chart | None:
-    """`curves` is [arm][seed][epoch]. Each seed is a faint line, and their mean a bold one."""
+def training_curves(arm: ArmOutcome) -> list[Points]:
+    return [list(enumerate(row, 1)) for row in arm.train_curves]
+
+
+def validation_curves(arm: ArmOutcome) -> list[Points]:
+    rows: Iterable[tuple[list[float], Values]] = zip_longest(
+        arm.validation_epochs, arm.validation_curves, fillvalue=[]
+    )
+    return [list(zip(epochs or count(1), row, strict=False)) for epochs, row in rows]
+
+
+def curve_chart(curves: Sequence[Sequence[Points]]) -> Chart | None:
+    """`curves` is [arm][seed][point], each (epoch, value). A seed is faint, and the mean bold."""
     curves = [[row for row in arm if row] for arm in curves]
-    rows = [row for arm in curves for row in arm]
-    if all(value is None for row in rows for value in row):
+    points = [point for arm in curves for row in arm for point in _thinned(row)]
+    if all(value is None for _, value in points):
         return None
-    epochs = max(map(len, rows))
-    x, stride = axis_over([1, epochs], LEFT, RIGHT), -(-epochs // 8)
-    ticks = [(x.at(epoch), str(epoch)) for epoch in range(stride, epochs + 1, stride)]
-    chart = Chart("epoch", x, ticks, _value_axis(rows))
+    chart = _over_epochs([epoch for epoch, _ in points], _value_axis([[value for _, value in points]]))
     for index, arm in enumerate(curves):
         for row in arm:
-            chart.add_line(f"{arm_style(index)} faint" + " crowded" * (len(arm) > 16), enumerate(row, 1))
+            chart.add_line(f"{arm_style(index)} faint" + " crowded" * (len(arm) > 16), _thinned(row))
     for index, arm in enumerate(curves):
-        chart.add_line(arm_style(index), enumerate(map(mean_of, zip_longest(*arm)), 1))
+        rows = list(map(dict, arm))
+        shown = _thinned(max(arm, key=len, default=[]))
+        chart.add_line(arm_style(index), [(at, mean_of([row.get(at) for row in rows])) for at, _ in shown])
     return chart
+
+
+def gap_chart(curves: Sequence[Sequence[Points]]) -> Chart | None:
+    """Each idea minus the baseline, which comes first: the mean over the seeds, in its 95% Student band."""
+    gaps = {arm_style(index): _gaps(curves[0], idea) for index, idea in enumerate(curves[1:], 1)}
+    points = [point for gap in gaps.values() for point in gap]
+    if not points:
+        return None
+    ends = [mean + side * half for _, mean, half in points for side in (-1, 1)]
+    chart = _over_epochs([epoch for epoch, _, _ in points], axis_over([0, *ends], BOTTOM, TOP))
+    chart.lines.append(("zero", [(LEFT, chart.y.at(0)), (RIGHT, chart.y.at(0))]))
+    for style, gap in gaps.items():
+        outline = [(e, mean + half) for e, mean, half in gap] + [
+            (e, mean - half) for e, mean, half in gap[::-1]
+        ]
+        chart.bands.append((style, [(chart.x.at(x), chart.y.at(y)) for x, y in outline]))
+        chart.add_line(style, [(epoch, mean) for epoch, mean, _ in gap])
+    return chart
+
+
+def _gaps(baseline: Sequence[Points], idea: Sequence[Points]) -> list[tuple[float, float, float]]:
+    """(epoch, mean, half-width) where all whole pairs have values. The idea's curve is interpolated."""
+    pairs = zip(baseline, idea, strict=False)
+    whole = [
+        np.array(row).T for pair in pairs if all(complete(v for _, v in row) for row in pair) for row in pair
+    ]
+    if not whole:
+        return []
+    first, last = max(row[0, 0] for row in whole), min(row[0, -1] for row in whole)
+    epochs = _thinned([float(epoch) for epoch in whole[0][0] if first <= epoch <= last])
+    with np.errstate(all="ignore"):
+        values = np.array([np.interp(epochs, *row) for row in whole])
+        columns = [complete(column) for column in (values[1::2] - values[::2]).T]
+    return [
+        (epoch, mean_of(diffs) or 0.0, half_width(diffs) if len(diffs) > 1 else 0.0)
+        for epoch, diffs in zip(epochs, columns, strict=True)
+        if diffs and max(map(abs, diffs)) < 1e150
+    ]
+
+
+def forest_chart(suite: SuiteReport) -> Chart:
+    """Each task's mean gain with its interval, in percent of its baseline, and below them the overall one."""
+    marks = []  # row, idea, gain, interval
+    for index, idea in enumerate(suite.ideas):
+        for row, task in enumerate(suite.tasks):
+            c, mean = idea.overall.per_task[task.study], task.baseline.full.mean
+            if c.delta_mean is not None and mean:
+                unit = (100 if task.higher_is_better else -100) / abs(mean)
+                marks.append((row, index, unit * c.delta_mean, [unit * end for end in c.ci95 or ()]))
+        if (iqm := idea.overall.iqm).value is not None:
+            marks.append((len(suite.tasks), index, 100 * iqm.value, [100 * end for end in iqm.ci95 or ()]))
+    labels = [*(task.study for task in suite.tasks), "interquartile mean"]
+    x = axis_over([0, *(value for *_, gain, ends in marks for value in (gain, *ends))], 125, RIGHT)
+    y = Axis(len(labels) - 0.5, -0.5, TOP + len(labels) * (14 + 10 * len(suite.ideas)), TOP, False)
+    cut = [label if len(label) <= _LONGEST_LABEL else f"{label[: _LONGEST_LABEL - 1]}…" for label in labels]
+    rows = [(y.at(row), label) for row, label in enumerate(cut)]
+    chart = Chart("gain over the baseline, %", x, x.ticks(most=5), y, rows=rows)
+    chart.add_line("zero", [(0, y.low), (0, y.high)])
+    for row, index, gain, ends in marks:
+        style, place = arm_style(index + 1), row + (index + 1) / (len(suite.ideas) + 1) - 0.5
+        chart.add_line(style, [(end, place) for end in ends])
+        chart.dots.append(
+            (style, x.at(gain), y.at(place), f"{suite.ideas[index].name}, {labels[row]}: {gain:+.3g}%")
+        )
+    return chart
+
+
+def _over_epochs(epochs: Sequence[float], y: Axis) -> Chart:
+    x = axis_over(epochs, LEFT, RIGHT)
+    span = max(epochs) - min(epochs)
+    whole = [(x.at(epoch), str(epoch)) for epoch in range(round(min(epochs)), round(max(epochs)) + 1)[:8]]
+    on_epochs = span < 8 and all(epoch == round(epoch) for epoch in epochs)
+    return Chart("epoch", x, whole if on_epochs else x.ticks(), y)
+
+
+def _thinned(points: Sequence[Point]) -> Sequence[Point]:
+    """Keeps the last."""
+    return points[::-1][:: max(1, -(-len(points) // _MOST_POINTS))][::-1]
 
 
 def arm_style(index: int) -> str:

@@ -1,4 +1,4 @@
-"""Writes a study's three files, and the index of a results folder."""
+"""Writes a study's three files, a suite's two, and the index of a results folder."""
 
 import json
 import os
@@ -6,28 +6,30 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
-from .page import index_page, report_page
+from .page import index_page, report_page, suite_page
 from .prose import FILES
-from .schema import Report
+from .schema import Report, SuiteReport
 from .tested_arms import Arms
 
 
 def write_report(report: Report, arms: Arms, folder: Path) -> None:
     """If this fails, as on a full disk, the earlier report is left whole."""
     texts = (_json(report.to_dict()), _json(report.bench_report.to_dict()), report_page(report, arms))
-    for draft in folder.glob(".*report.*.tmp"):  # of a process that was killed while it wrote
-        draft.unlink()
-    _replace_files(folder, dict(zip(FILES, texts, strict=True)))
+    _replace_report(folder, dict(zip(FILES, texts, strict=True)))
+
+
+def write_suite(suite: SuiteReport, folder: Path) -> None:
+    _replace_report(folder, {"report.json": _json(suite.to_dict()), "report.html": suite_page(suite)})
 
 
 def write_index(out_dir: Path) -> Path:
-    """Lists every study whose report lies in `out_dir`, those of earlier runs too."""
-    reports = {}
+    """Lists every study and suite whose report lies in `out_dir`, those of earlier runs too."""
+    reports, either = {}, TypeAdapter[Report | SuiteReport](Report | SuiteReport)
     for page in sorted(out_dir.glob("*/report.html")):
         try:
-            reports[page.parent.name] = Report.model_validate_json(page.with_suffix(".json").read_bytes())
+            reports[page.parent.name] = either.validate_json(page.with_suffix(".json").read_bytes())
         except (OSError, ValidationError):
             continue  # another program's folder
     _replace_files(out_dir, {"index.html": index_page(reports)})
@@ -36,6 +38,12 @@ def write_index(out_dir: Path) -> Path:
 
 def _json(document: dict[str, Any]) -> str:
     return json.dumps(document, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
+
+
+def _replace_report(folder: Path, texts: Mapping[str, str]) -> None:
+    for draft in folder.glob(".*report.*.tmp"):  # of a process that was killed while it wrote
+        draft.unlink()
+    _replace_files(folder, texts)
 
 
 def _replace_files(folder: Path, texts: Mapping[str, str]) -> None:

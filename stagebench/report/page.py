@@ -10,8 +10,8 @@ from stagebench.findings import BENCH_VERSION
 from stagebench.statistics import wording
 from stagebench.statistics.verdicts import PRACTICAL
 
-from . import charts, prose
-from .schema import Report
+from . import charts, prose, suites
+from .schema import Report, SuiteReport
 from .tested_arms import Arms
 
 _MOST_LISTED = 64  # entries of a list; report.json has them all
@@ -21,7 +21,11 @@ def report_page(report: Report, tested: Arms) -> str:
     return _PAGES.get_template("report.html").render(report=report, tested=tested)
 
 
-def index_page(reports: Mapping[str, Report]) -> str:
+def suite_page(suite: SuiteReport) -> str:
+    return _PAGES.get_template("suite.html").render(suite=suite)
+
+
+def index_page(reports: Mapping[str, Report | SuiteReport]) -> str:
     """`reports` has each under the name of its folder."""
     links = {f"{quote(folder, errors='surrogateescape')}/report.html": r for folder, r in reports.items()}
     return _PAGES.get_template("index.html").render(reports=links)
@@ -62,7 +66,13 @@ _PAGES.filters.update(
     evidence=wording.evidence,
     next_step=wording.next_step,
     practical=PRACTICAL.__getitem__,
+    estimate=wording.estimate_text,
+    overall_evidence=wording.overall_evidence,
+    training_curves=charts.training_curves,
+    validation_curves=charts.validation_curves,
     value=_value_text,
     scaled=_scaled,
 )
-_PAGES.globals.update(charts=charts, headline=prose.headline, bench_version=BENCH_VERSION)
+_PAGES.globals.update(
+    charts=charts, headline=prose.headline, suite_headline=suites.headline, bench_version=BENCH_VERSION
+)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from stagebench.findings import audit_report
-from stagebench.statistics import LOOKS
+from stagebench.statistics import LOOKS, doubts
 from stagebench.statistics.verdicts import headline_fields
 from stagebench.statistics.wording import config_text, counted, evidence, figure, next_step, outcome_phrase
 
@@ -25,6 +25,11 @@ _PROTOCOL_LIMITS = {
     "stage2": "The stage2 protocol tunes on the test metric and the seeds that it reports, which flatters "
     "both arms; a claim should rest on the strict protocol.",
     "strict": "The verdict covers the grids that were tried, tuned on validation data with separate seeds.",
+}
+DOUBTS = {
+    "still_improving": "training had not been seen to level off",
+    "untuned": "an arm was not tuned",
+    "wide_margin": "the margin exceeds the room left to improve",
 }
 
 
@@ -53,26 +58,47 @@ def build_report(
 
 
 def headline(bench: BenchReport) -> str:
-    """The verdict in one sentence."""
-    return (
-        f"The idea ({bench.idea.name}) {outcome_phrase(bench.comparison, 'the tuned baseline')} on "
-        f"{bench.track}: mean test {bench.metric} {figure(bench.idea.mean, 'diverged')} against "
-        f"{figure(bench.baseline.full.mean, 'diverged')}."
-    )
+    """The verdict in one sentence, with its doubts. Several ideas are ranked."""
+    baseline, mean = baseline_phrase([bench]), figure(bench.baseline.full.mean, "diverged")
+    if bench.other_ideas:
+        ranked = "; ".join(
+            f"{idea.name} ({figure(idea.mean, 'diverged')}) {outcome_phrase(c, 'it')}"
+            for idea, c in bench.ranking
+        )
+        sentence = f"By mean test {bench.metric} on {bench.track}, against {baseline} ({mean}): {ranked}"
+    else:
+        sentence = (
+            f"The idea ({bench.idea.name}) {outcome_phrase(bench.comparison, baseline)} on {bench.track}: "
+            f"mean test {bench.metric} {figure(bench.idea.mean, 'diverged')} against {mean}"
+        )
+    codes = {warning.code for warning in bench.warnings}
+    return with_doubts(sentence, [doubt for code, doubt in DOUBTS.items() if code in codes])
+
+
+def with_doubts(sentence: str, found: Sequence[str]) -> str:
+    return f"{sentence}; but {', and '.join(found)}." if found else f"{sentence}."
+
+
+def baseline_phrase(benches: Sequence[BenchReport]) -> str:
+    """Tuned means that there was a choice of rates, and that the best was not at the edge."""
+    for baseline in (bench.baseline for bench in benches):
+        configs = [trial.cfg for trial in baseline.sweep] or [baseline.best_cfg]
+        if doubts.untuned("", configs) or doubts.grid_edge("", configs, "lr", baseline.best_cfg.get("lr")):
+            return "the baseline"
+    return "the tuned baseline"
 
 
 def _verdict(bench: BenchReport) -> str:
-    sentences = [headline(bench), evidence(bench.comparison), next_step(bench.comparison)]
+    first = f"the idea {bench.idea.name}" if bench.other_ideas else "the idea"
+    sentences = [headline(bench), evidence(bench.comparison, first), next_step(bench.comparison)]
     if bench.mechanism_signature is not None:
         held = "confirmed" if bench.mechanism_signature.confirmed else "not confirmed"
         sentences.append(f"The predicted mechanism was {held}.")
     if bench.math_check.get("passed") is False:
         sentences.append("The study's math check failed.")
-    for other in bench.other_ideas:
-        phrase = outcome_phrase(other.comparison, "the baseline")
-        sentences.append(f"The idea {other.name} {phrase} (corrected p = {figure(other.comparison.p_holm)}).")
     for control in bench.controls:
-        sentences.append(f"The idea {outcome_phrase(control.comparison, f'the control {control.name}')}.")
+        phrase = outcome_phrase(control.comparison, f"the control {control.name}")
+        sentences.append(f"T{first[1:]} {phrase}.")
     if bench.warnings:
         sentences.append(f"Warnings: {', '.join(dict.fromkeys(w.code for w in bench.warnings))}.")
     return " ".join(filter(None, sentences))
@@ -82,15 +108,31 @@ def _limitations(bench: BenchReport, fixed_data: bool, own: str) -> str:
     protocol = bench.protocol
     sentences = [
         f"One track ({bench.track}) and one model ({bench.model}) were tested, "
-        f"for {counted(protocol.epochs, 'epoch')} "
-        f"at batch size {protocol.batch_size}, on {counted(bench.n_seeds, 'seed')}.",
-        _PROTOCOL_LIMITS[protocol.name],
+        f"{_budget(bench)}on {counted(bench.n_seeds, 'seed')}.",
+        _PROTOCOL_LIMITS[protocol.name] if protocol.tuning_seeds else "Each arm had a single config.",
     ]
+    if protocol.precision == "bf16":
+        sentences.append("Matrix products and convolutions took bf16 operands.")
+    if bench.runtime.device == "cuda":
+        sentences.append("On the GPU, TF32 was off on every engine.")
     if fixed_data:
         sentences.append("All seeds share one data set, so p covers the randomness of training on it only.")
     if protocol.looks:
         sentences.append("The 95% interval is that of a fixed number of seeds; it ignores the earlier looks.")
     return " ".join([*sentences, own]).strip()
+
+
+def _budget(bench: BenchReport) -> str:
+    protocol = bench.protocol
+    if protocol.epochs is None:
+        return ""
+    names = {"baseline": bench.baseline.name, "idea": bench.idea.name}
+    own = ", ".join(
+        f"{names.get(key) or key.partition(':')[2]}: {n}" for key, n in protocol.arm_epochs.items()
+    )
+    tuned = any("batch_size" in grid for grid in protocol.grids.values())
+    batches = f"batch size {protocol.batch_size}" + " unless a config has its own" * tuned
+    return f"for {counted(protocol.epochs, 'epoch')}{f' ({own})' if own else ''} at {batches}, "
 
 
 def stopping_rule(protocol: str) -> str:

@@ -8,8 +8,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from stagebench.statistics import Comparison, mean_of
+from stagebench.statistics.across_tasks import AcrossTasks, Estimate, Overall
 from stagebench.statistics.sequential import Look
-from stagebench.statistics.summary import Values
+from stagebench.statistics.summary import Values, std_of
 
 Config = dict[str, Any]
 
@@ -31,7 +32,7 @@ def _plain(value: Any) -> Any:
     """What strict JSON can hold, so that no figure a study returns can cost it its report."""
     if isinstance(value, _Part):
         return value
-    if isinstance(value, Comparison | Look):
+    if isinstance(value, Comparison | Look | AcrossTasks | Estimate):
         value = vars(value)
     if hasattr(value, "tolist"):
         value = value.tolist()
@@ -59,14 +60,34 @@ class SweepEntry(_Part):
         return SweepEntry(cfg=dict(cfg), mean=mean_of(values), per_seed=list(values))
 
 
-class Results(_Part):
-    """The test metric on the compared seeds. The standard deviation divides by n."""
+class Scores(_Part):
+    """A test metric on the compared seeds. The standard deviation divides by n."""
 
     mean: float | None
     std: float | None
     per_seed: list[float | None]
     n: int = Field(ge=1)
+
+    @staticmethod
+    def figures(values: Values) -> dict[str, Any]:
+        return {"mean": mean_of(values), "std": std_of(values), "per_seed": list(values), "n": len(values)}
+
+
+class Curve(_Part):
+    """The compared runs' mean validation value after each of `steps`. The target is the baseline's best."""
+
+    steps: list[int]
+    epoch_steps: int
+    validation: list[float]
+    steps_to_target: int | None
+
+
+class Results(Scores):
+    """Of the metric that decides. `metrics` has the further ones."""
+
     best_epochs: list[int | None] = []
+    curve: Curve | None = None
+    metrics: dict[str, Scores] = {}
 
 
 class Baseline(_Part):
@@ -103,17 +124,24 @@ class Control(Idea):
 
 
 class Protocol(_Part):
-    """`stopping_rule` and `looks` are there when seeds were added in stages."""
+    """`stopping_rule` and `looks` are there when seeds were added in stages.
+
+    `epochs` and `batch_size` are null where every arm has `run`. `arm_epochs` has the arms with their own.
+    """
 
     name: Literal["stage2", "strict"]
     seeds: list[int]
     tuning_seeds: list[int]
-    epochs: int
-    batch_size: int
+    epochs: int | None
+    batch_size: int | None
     grids: dict[str, dict[str, list[Any]]]
     settings: dict[str, Any]
     stopping_rule: str = ""
     looks: list[Look] = []
+    precision: str | None = None
+    eval_every: int | None = None
+    arm_epochs: dict[str, int] = {}
+    inherits: dict[str, list[str]] = {}
 
 
 class ReportWarning(_Part):
@@ -138,6 +166,7 @@ class Runtime(_Part):
     training_flops: dict[str, int | float | None]
     activation_bytes: dict[str, int | float | None]
     arm_wall_s: dict[str, int | float | None]
+    flops_to_target: dict[str, int | float | None] = {}
 
 
 class BenchReport(_Part):
@@ -162,6 +191,20 @@ class BenchReport(_Part):
     controls: list[Control] = []
     warnings: list[ReportWarning]
     runtime: Runtime
+
+    @property
+    def ideas(self) -> list[Idea]:
+        return [self.idea, *self.other_ideas]
+
+    @property
+    def higher_is_better(self) -> bool:
+        return self.metric_direction == "higher is better"
+
+    @property
+    def ranking(self) -> list[tuple[Idea, Comparison]]:
+        """The ideas, the best mean first."""
+        sign, pairs = -1 if self.higher_is_better else 1, zip(self.ideas, self.comparisons, strict=False)
+        return sorted(pairs, key=lambda pair: math.inf if pair[0].mean is None else sign * pair[0].mean)
 
     @property
     def comparisons(self) -> list[Comparison]:
@@ -190,6 +233,30 @@ class Report(_Part):
     mechanism_ok: Literal[0, 1]
     system_judged: bool
     bench_report: BenchReport
+
+
+class SuiteIdea(_Part):
+    name: str
+    overall: AcrossTasks
+
+
+class SuiteReport(_Part):
+    """The report.json of a suite. `practical_verdict` is the first idea's."""
+
+    suite_version: Literal[1]
+    suite: str
+    practical_verdict: Overall
+    verdict: str
+    how_to_run: str
+    limitations: str
+    ideas: list[SuiteIdea]
+    warnings: list[ReportWarning]
+    tasks: list[BenchReport]
+
+    @property
+    def ranking(self) -> list[SuiteIdea]:
+        """The ideas, the likeliest to improve on the baseline first."""
+        return sorted(self.ideas, key=lambda idea: -(idea.overall.probability_of_improvement.value or 0))
 
 
 def json_schema() -> dict[str, Any]:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from stagebench.findings import BENCH_VERSION
-from stagebench.statistics import Rule, compare_family, mean_of, rule_at_look
-from stagebench.statistics.summary import Values, std_of
+from stagebench.statistics import Rule, compare_family, rule_at_look
+from stagebench.statistics.summary import Values
 from stagebench.statistics.verdicts import DIRECTIONS
 
 from . import schema
@@ -23,20 +23,26 @@ class ArmOutcome(schema.Idea):
     engine_note: str | None = None  # what ruled out a faster engine
     costs: dict[str, float | None]  # the means of COSTS over the compared runs, None where not counted
     wall_s: float  # of all the arm's runs
-    # [seed][epoch] for the compared runs. Rows may differ in length, or be empty.
-    train_curves: list[list[float | None]]
+    # [seed][point] for the compared runs. Rows may differ in length, or be empty.
+    train_curves: list[list[float | None]]  # a point an epoch
     validation_curves: list[list[float | None]]
+    validation_epochs: list[list[float]]  # where its points are; an empty row means at each epoch
 
     @staticmethod
     def of(per_seed: Values, **fields: Any) -> "ArmOutcome":
-        figures: dict[str, Any] = {"mean": mean_of(per_seed), "std": std_of(per_seed), "n": len(per_seed)}
-        return ArmOutcome(per_seed=list(per_seed), **figures, **fields)
+        return ArmOutcome(**schema.Scores.figures(per_seed), **fields)
+
+    @property
+    def flops_to_target(self) -> float | None:
+        """The run's FLOPs, in proportion to its steps."""
+        flops, steps = self.costs["training_flops"], self.curve and self.curve.steps_to_target
+        return round(flops * steps / self.curve.steps[-1]) if flops and steps and self.curve else None
 
     @property
     def grid(self) -> dict[str, list[Any]]:
         grid: dict[str, list[Any]] = {}
-        for trial in self.sweep:
-            for key, value in trial.cfg.items():
+        for cfg in [trial.cfg for trial in self.sweep] or [self.best_cfg]:
+            for key, value in cfg.items():
                 if value not in grid.setdefault(key, []):
                     grid[key].append(value)
         return grid
@@ -67,6 +73,7 @@ class Arms:
             engine={key: arm.engine for key, arm in arms.items()},
             engine_notes={key: arm.engine_note for key, arm in arms.items() if arm.engine_note},
             arm_wall_s={key: _count(arm.wall_s) for key, arm in arms.items()},
+            flops_to_target={key: arm.flops_to_target for key, arm in arms.items() if arm.curve},
             **machine | costs,
         )
 

@@ -19,7 +19,8 @@ from stagebench.runner.loading import Origin, locate
 from stagebench.runner.provenance import Provenance, of_command
 from stagebench.runner.session import run_study
 from stagebench.runner.settings import configure, parse_assignments
-from stagebench.spec import StudySpec
+from stagebench.runner.suite_session import run_suite
+from stagebench.spec import StudySpec, SuiteSpec
 from stagebench.training.interface import resolve_device
 from stagebench_kernels.errors import InputError
 
@@ -32,7 +33,7 @@ class Batch:
         origins = [locate(argument) for argument in dict.fromkeys(arguments)]
         self._options, self._is_single = options, len(origins) == 1
         self._failed: list[str] = []
-        self.studies: list[tuple[Origin, StudySpec, Provenance]] = []
+        self._loaded: list[tuple[Origin, StudySpec | SuiteSpec, Provenance]] = []
         keys: set[str] = set()
         problems: dict[str, object] = {}
         for origin in origins:
@@ -49,26 +50,37 @@ class Batch:
             else:
                 keys |= known
                 assigned = {key: text for key, text in texts.items() if key in known}
-                self.studies.append((origin, study, of_command(origin, assigned, settings, options)))
+                self._loaded.append((origin, study, of_command(origin, assigned, settings, options)))
         for problem in problems.values():
             print_error(problem)
         if not self._failed:
             _check_keys(texts, sorted(keys))
-        for name, count in Counter(study.name.casefold() for _, study, _ in self.studies).items():
+        for name, count in Counter(study.name.casefold() for _, study, _ in self._loaded).items():
             if count > 1:
                 raise InputError(f"two studies are named {name!r}, and would write to the same folder")
+
+    @property
+    def studies(self) -> Iterator[tuple[Origin, StudySpec, Provenance]]:
+        for origin, study, provenance in self._loaded:
+            if isinstance(study, SuiteSpec):
+                raise InputError(f"{origin.argument} has a suite; this command takes a single study")
+            yield origin, study, provenance
 
     def run(self, dry: bool) -> int:
         options, status = self._options, 0
         tables: list[RenderableType] = []
-        on_ray = options.ray is not None and self.studies and not dry
+        on_ray = options.ray is not None and self._loaded and not dry
         try:
             # One connection for all studies, since each new one gets new workers, which import torch again.
             with cluster.connected(options) if on_ray else contextlib.nullcontext():
-                for origin, study, provenance in self.studies:
+                for origin, study, provenance in self._loaded:
                     with origin.importable(), self._surviving(study.name):
-                        table = plan_table(study, options) if dry else run_study(study, options, provenance)
-                        tables.append(table)
+                        if dry:
+                            tables.append(plan_table(study, options))
+                        elif isinstance(study, SuiteSpec):
+                            tables.append(run_suite(study, options, provenance))
+                        else:
+                            tables.append(run_study(study, options, provenance))
         except KeyboardInterrupt:
             advice = "" if dry else ": the finished runs are saved, and --resume goes on from them"
             print(f"interrupted{advice}", file=sys.stderr)

@@ -156,8 +156,7 @@ def _received(finished: Any, inputs: Inputs) -> Result:
         raise InputError(f"on a Ray worker: {text}") from None
     except ray.exceptions.RayError as error:
         raise InputError(f"Ray gave up on a run; the finished ones are saved for --resume. {error}") from None
-    for file in files:  # by this machine's copy, which is what a resumption can check
-        inputs.add(file.path if file.is_code else file.searched or file.path, file.is_code)
+    inputs.adopt(files)
     return result
 
 

@@ -7,12 +7,15 @@ from collections.abc import Callable
 from rich.console import Group, RenderableType
 
 from stagebench.options import Options
+from stagebench.runner import scripts
+from stagebench.runner.inheritance import inherited_by
 from stagebench.runner.preflight import SEED, check_study
 from stagebench.runner.printout import new_table, plain_text
 from stagebench.runner.progress import Display
 from stagebench.runner.study_protocol import Protocol
+from stagebench.runner.suite_session import check_options, in_task
 from stagebench.runner.worker import Worker
-from stagebench.spec import Arm, StudySpec
+from stagebench.spec import Arm, StudySpec, SuiteSpec
 from stagebench.training.interface import Job, Rehearsal, expand_grid, rehearse
 
 
@@ -24,17 +27,34 @@ class DryRun:
         self.worker = Worker(self.protocol.study, options, Display(study.name).say)
         self.planned = self.protocol.planned_runs()
         self.trials = check_study(self.worker, list(self.planned))
-        self.arms = [arm for arm in self.protocol.study.arms if arm in self.planned]
+        self.arms = [arm for arm in self.protocol.study.arms if arm in self.planned and not arm.run]
 
     def rehearse(self, arm: Arm, watch: Callable[..., None] | None = None) -> Rehearsal:
         """At the arm's first config, on its source's trial run."""
         worker, job = self.worker, Job(expand_grid(arm.grid)[0], SEED)
         with worker.blame(arm):
-            recipe = worker.recipe(arm, {SEED: self.trials[arm.source]} if arm.source else {})
-            return rehearse(recipe, job, watch=watch, **worker.engine_options(arm))
+            [(recipe, jobs)] = worker.recipes(
+                arm, {SEED: self.trials[arm.source]} if arm.source else {}, [job]
+            )
+            return rehearse(recipe, jobs[0], watch=watch, **worker.engine_options(arm))
 
 
-def plan_table(study: StudySpec, options: Options) -> RenderableType:
+def plan_table(study: StudySpec | SuiteSpec, options: Options) -> RenderableType:
+    if isinstance(study, StudySpec):
+        return _plan(study, options)[0]
+    check_options(study, options)
+    plans = []
+    for task in study.studies:
+        with in_task(task):
+            plans.append(_plan(task, options))
+    tables, runs, seconds = zip(*plans, strict=True)
+    return Group(
+        *tables, "", plain_text(f"{study.name}: {sum(runs)} runs, about {_duration(sum(seconds))}", "bold")
+    )
+
+
+def _plan(study: StudySpec, options: Options) -> tuple[RenderableType, int, float]:
+    """Also returns the runs and the seconds."""
     dry = DryRun(study, options)
     protocol, study = dry.protocol, dry.protocol.study
     sources = {arm.source for arm in dry.arms}
@@ -44,19 +64,30 @@ def plan_table(study: StudySpec, options: Options) -> RenderableType:
         runs, rehearsal = dry.planned[arm] + (seeds if arm in sources else 0), dry.rehearse(arm)
         started = time.perf_counter()
         dry.worker.evaluator(arm).metric(dry.trials[arm].evaluated, SEED, "validation")
-        scoring = (time.perf_counter() - started) * (study.epochs if protocol.strict else 1)
+        steps = -(-len(dry.worker.data(SEED).train[0]) // arm.grid.get("batch_size", [study.batch_size])[0])
+        validations = math.ceil((arm.epochs or study.epochs) * steps / (study.eval_every or steps))
+        scoring = (time.perf_counter() - started) * (validations if protocol.strict else 1)
         seconds = math.ceil(runs / rehearsal.parallel) * rehearsal.seconds + runs * scoring
         rows.append((arm.name, rehearsal.engine, runs, seconds))
+    rows += [(arm.name, scripts.ENGINE, runs, 0.0) for arm, runs in dry.planned.items() if arm.run]
     rows.append(("total", "", sum(row[2] for row in rows), sum(row[3] for row in rows)))
-    cells = [(name, engine, str(runs), _duration(seconds)) for name, engine, runs, seconds in rows]
+    cells = [
+        (name, engine, str(runs), _duration(seconds) if seconds else "unknown")
+        for name, engine, runs, seconds in rows
+    ]
     table = new_table(["arm", "engine"], ["runs", "estimated time"], cells)
     caveats = {
         "a best lr on a grid's edge, or a near-tie between configs, adds runs": protocol.strict,
         f"--seeds auto may go on to {protocol.looks[-1]} seeds": len(protocol.looks) > 1,
         "the times are for this machine alone": options.ray is not None,
+        "an arm with `run` was not called, so its time is left out": any(arm.run for arm in dry.planned),
     }
+    for arm in protocol.given.arms:
+        parts = inherited_by(arm, protocol.given)
+        caveats[f"{arm.name} takes from the baseline: {', '.join(parts)}"] = bool(parts)
     notes = [plain_text(f"  note: {caveat}") for caveat, holds in caveats.items() if holds]
-    return Group("", plain_text(f"{study.name}: dry run, {study.protocol}", "bold"), table, *notes)
+    title = plain_text(f"{study.name}: dry run, {study.protocol}", "bold")
+    return Group("", title, table, *notes), *rows[-1][2:]
 
 
 def _duration(seconds: float) -> str:

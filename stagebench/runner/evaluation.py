@@ -1,11 +1,11 @@
-"""Scores a run: at its end, or under the strict protocol at the epoch that was best on validation."""
+"""Scores a run: at its end, or under the strict protocol at the point that was best on validation."""
 
 import contextlib
 import copy
 import dataclasses
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,22 +26,23 @@ CURVE_SEED = 4
 
 
 @dataclass
-class Epoch:
-    """The state after an epoch. Only the best so far has `test` and `models`, where they are needed."""
+class Point:
+    """The state at a validation. Only the best so far has `test` and `models`, where they are needed."""
 
-    number: int
+    step: int
     validation: float
     of_model: weakref.ref[nn.Module]
     best: bool = False
-    test: float | None = None
+    test: dict[str | None, float] | None = None  # by metric; None is the one that decides
     models: tuple[nn.Module, nn.Module] | None = None  # copies of the trained and the evaluated model
 
 
 class Scored(NamedTuple):
     run: Run  # with the model that was tested, if the evaluator keeps models
     value: float | None
-    validation_curve: list[float]
-    best_epoch: int | None
+    points: Sequence[tuple[int, float]] = ()  # step and validation value
+    best_step: int | None = None
+    metrics: Mapping[str, float | None] = {}
 
 
 @dataclass(frozen=True)
@@ -61,43 +62,56 @@ class Evaluator:
         compared = self.arm in (self.study.baseline, *self.study.ideas)
         return self.study.signature is not None and compared and seed < FIRST_TUNING_SEED
 
-    def observe(self, run: Handle) -> Epoch | None:
-        """The engines call this after each epoch."""
+    def observe(self, run: Handle) -> Point | None:
+        """The engines call this after each epoch, or every `eval_every` steps."""
         if not self.watches(run.seed):
             return None
-        validation = self.metric(run.evaluated, run.seed, "validation")
-        epoch = Epoch(len(run.observations) + 1, validation, weakref.ref(run.model))
+        point = Point(run.step, self.metric(run.evaluated, run.seed, "validation"), weakref.ref(run.model))
         if self.study.protocol != "strict":
-            return epoch
+            return point
         best = _best_of(run.observations)
         if best is not None:
-            # Epochs before a procedure replaced the model do not show the idea, so they do not count.
-            if best.of_model() is run.model and not self._beats(validation, best.validation):
-                return epoch
+            # Points before a procedure replaced the model do not show the idea, so they do not count.
+            if best.of_model() is run.model and not self._beats(point.validation, best.validation):
+                return point
             best.best, best.models = False, None
-        epoch.best = True
-        if run.seed < FIRST_TUNING_SEED and not self.is_source:
-            epoch.test = self.metric(run.evaluated, run.seed, "test")
+        point.best = True
+        if self._is_tested(run.seed):
+            point.test = self.tested(run.evaluated, run.seed)
         if self.is_source or self.measures(run.seed):
-            epoch.models = copy.deepcopy((run.model, run.evaluated))
-        return epoch
+            point.models = copy.deepcopy((run.model, run.evaluated))
+        return point
 
     def score(self, run: Run) -> Scored:
-        curve = [epoch.validation for epoch in run.observations if epoch is not None]
+        points = [(point.step, point.validation) for point in run.observations if point is not None]
         if run.diverged:
-            return Scored(run, None, curve, None)
-        split = "validation" if run.seed >= FIRST_TUNING_SEED or self.is_source else "test"
+            return Scored(run, None, points)
         best = _best_of(run.observations)
-        if best is None or self._changed_since(run, curve[-1]):
-            return Scored(run, finite_or_none(self.metric(run.evaluated, run.seed, split)), curve, None)
-        if best.models is not None:
-            run = dataclasses.replace(run, model=best.models[0].eval(), evaluated=best.models[1].eval())
-        value = best.validation if split == "validation" else best.test
-        return Scored(run, finite_or_none(value), curve, best.number)
+        if best is not None and not self._changed_since(run, points[-1][1]):
+            if best.models is not None:
+                run = dataclasses.replace(run, model=best.models[0].eval(), evaluated=best.models[1].eval())
+            step, values = best.step, best.test or {None: best.validation}
+        elif self._is_tested(run.seed):
+            step, values = None, self.tested(run.evaluated, run.seed)
+        else:
+            step, values = None, {None: self.metric(run.evaluated, run.seed, "validation")}
+        further = {name: finite_or_none(value) for name, value in values.items() if name is not None}
+        return Scored(run, finite_or_none(values[None]), points, step, further)
 
-    def metric(self, model: nn.Module, seed: int, split: str, checked: bool = False) -> float:
-        """`checked` watches for shapes that broadcast, which is slower."""
-        metric = self.study.metric or self.study.track.metric or self.study.track.loss
+    def tested(self, model: nn.Module, seed: int, checked: bool = False) -> dict[str | None, float]:
+        return {name: self.metric(model, seed, "test", checked, name) for name in (None, *self.study.metrics)}
+
+    def _is_tested(self, seed: int) -> bool:
+        return seed < FIRST_TUNING_SEED and not self.is_source
+
+    def metric(
+        self, model: nn.Module, seed: int, split: str, checked: bool = False, name: str | None = None
+    ) -> float:
+        """`checked` watches for shapes that broadcast, which is slower. `name` picks a further metric."""
+        study = self.study
+        metric = (
+            (study.metric or study.track.metric or study.track.loss) if name is None else study.metrics[name]
+        )
 
         def call(gradients: contextlib.AbstractContextManager[Any]) -> Any:
             columns = self._columns(seed, split)
@@ -112,7 +126,7 @@ class Evaluator:
             except RuntimeError:  # it may differentiate, as the residual of a physics-informed model does
                 return call(_gradients_set_aside(model))
 
-        with self._blame("the metric", metric):
+        with self._blame("the metric" if name is None else f"the metric {name!r}", metric):
             try:
                 value = measured()
             except Exception:
@@ -164,5 +178,5 @@ def _gradients_set_aside(model: nn.Module) -> Iterator[None]:
             parameter.grad = gradient
 
 
-def _best_of(observations: list[Epoch | None]) -> Epoch | None:
-    return next((epoch for epoch in observations if epoch is not None and epoch.best), None)
+def _best_of(observations: list[Point | None]) -> Point | None:
+    return next((point for point in reversed(observations) if point is not None and point.best), None)

@@ -3,13 +3,29 @@
 import functools
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
 
-from stagebench.spec import Arm, StudySpec, with_sources
+from stagebench.runner.scripts import takes
+from stagebench.spec import DEFAULT_GRID, SWITCHABLE, TRAINING_PARTS, Arm, StudySpec, with_sources
 
-_INHERITED = ("model", "loss", "optimizer", "groups", "schedule", "after_step", "procedure", "source")
+
+def inherited_by(arm: Arm, study: StudySpec) -> list[str]:
+    """The parts that the arm leaves out, and the baseline has."""
+    if study.script_of(arm):
+        return [] if arm.run else ["run"]
+    parts = {*TRAINING_PARTS} - {*arm.own_parts}
+    if arm in with_sources([study.baseline])[1:]:  # the baseline's training leans on it, so it is no pattern
+        parts &= {"model"}
+    if callable(arm.optimizer):  # groups are for the built-in optimisers
+        parts -= {"groups"}
+    return [
+        part
+        for part in TRAINING_PARTS
+        if part in parts and getattr(study.baseline, part) not in (None, False)
+    ]
 
 
 def completed(study: StudySpec) -> StudySpec:
@@ -18,12 +34,13 @@ def completed(study: StudySpec) -> StudySpec:
 
     @functools.cache  # an arm that is also another's source must stay one object
     def complete(arm: Arm) -> Arm:
-        inherited = {part: getattr(baseline, part) for part in _INHERITED if getattr(arm, part) is None}
-        if arm in with_sources([baseline])[1:]:  # the baseline's training leans on it, so it is no pattern
-            inherited = {"model": arm.model or baseline.model}
-        if callable(arm.optimizer):  # groups are for the built-in optimisers
-            inherited.pop("groups", None)
-        arm = replace(arm, **inherited, grid={**study.grid, **arm.grid})
+        parts: dict[str, Any] = {part: None for part in SWITCHABLE if getattr(arm, part) is False}
+        parts |= {part: getattr(baseline, part) for part in inherited_by(arm, study)}
+        script = study.script_of(arm)
+        shared = {} if script and study.grid == DEFAULT_GRID and not takes(script, "lr") else study.grid
+        arm = replace(arm, **parts, grid={**shared, **arm.grid})
+        if script:
+            return arm
         source = arm.source and complete(arm.source)
         return replace(
             arm, loss=arm.loss or study.track.loss, optimizer=arm.optimizer or "adam", source=source

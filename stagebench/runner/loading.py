@@ -14,7 +14,7 @@ from stagebench import studies
 from stagebench.runner.blame import blame
 from stagebench.runner.saving.inputs import Inputs, user_modules
 from stagebench.runner.settings import Definition
-from stagebench.spec import StudySpec
+from stagebench.spec import StudySpec, SuiteSpec
 from stagebench.studies import NAMES
 from stagebench.training.interface import namespace
 from stagebench_kernels.errors import InputError
@@ -73,11 +73,15 @@ class Origin:
         finally:
             LOADING.reset(token)
         named = getattr(module, "study", None)
-        if isinstance(named, StudySpec) or callable(named):
+        if isinstance(named, StudySpec | SuiteSpec) or callable(named):
             return named
-        found = {value for value in vars(module).values() if isinstance(value, StudySpec)}
+        values = vars(module).values()
+        found: set[Definition] = {value for value in values if isinstance(value, SuiteSpec)}
+        found = found or {value for value in values if isinstance(value, StudySpec)}
         if len(found) != 1:
-            raise InputError(f"{self.argument} must define `study`: a Study, or a function that returns one")
+            raise InputError(
+                f"{self.argument} must define `study`: a Study, a Suite, or a function that returns one"
+            )
         return found.pop()
 
 

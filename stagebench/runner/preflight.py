@@ -5,6 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from stagebench.runner import scripts
 from stagebench.runner.blame import StudyError
 from stagebench.runner.grids import probing_configs
 from stagebench.runner.reporting import judged
@@ -36,6 +37,8 @@ def check_study(worker: Worker, arms: Sequence[Arm]) -> dict[Arm, Run]:
 
 
 def _try_arm(worker: Worker, arm: Arm, runs: dict[Arm, Run]) -> None:
+    if arm.run is not None:
+        return scripts.check_call(arm, worker.study.has_track)
     if arm in runs:
         return
     if arm.source is not None:
@@ -48,8 +51,8 @@ def _try_arm(worker: Worker, arm: Arm, runs: dict[Arm, Run]) -> None:
         runs[arm.source] = _trial(worker, arm.source, runs, whole=True)  # the arm may need a real one
         runs[arm] = _trial(worker, arm, runs, whole=False)
     if not runs[arm].diverged:
-        for split in ("validation", "test"):
-            worker.evaluator(arm).metric(runs[arm].evaluated, SEED, split, checked=True)
+        worker.evaluator(arm).metric(runs[arm].evaluated, SEED, "validation", checked=True)
+        worker.evaluator(arm).tested(runs[arm].evaluated, SEED, checked=True)
 
 
 def _trial(worker: Worker, arm: Arm, runs: dict[Arm, Run], whole: bool) -> Run:
@@ -59,14 +62,19 @@ def _trial(worker: Worker, arm: Arm, runs: dict[Arm, Run], whole: bool) -> Run:
     """
     if arm.source is not None and runs[arm.source].diverged:
         return runs[arm.source]
+    sources, trials = {SEED: runs[arm.source]} if arm.source else {}, []
     with worker.blame(arm):
-        recipe = worker.recipe(arm, {SEED: runs[arm.source]} if arm.source else {})
-        recipe.check(expand_grid(arm.grid), columns=len(worker.data(SEED).train))
-        if recipe.procedure is None and not whole:
-            recipe = dataclasses.replace(recipe, procedure=operator.methodcaller("train", 1))
-        jobs = [Job(config, SEED) for config in probing_configs(arm.grid)[: 1 if whole else None]]
-        # So few runs may get another engine than the study's will, so that is no news.
-        return dict(worker.run_jobs(arm, recipe, jobs, announce=lambda line: None))[0]
+        for recipe, served in worker.recipes(arm, sources, [Job(c, SEED) for c in expand_grid(arm.grid)]):
+            recipe.check([job.config for job in served.values()], columns=len(worker.data(SEED).train))
+        configs = probing_configs(arm.grid)[: 1 if whole else None]
+        for recipe, served in worker.recipes(arm, sources, [Job(config, SEED) for config in configs]):
+            if recipe.procedure is None and not whole:
+                recipe = dataclasses.replace(recipe, procedure=operator.methodcaller("train", 1))
+            # So few runs may get another engine than the study's will, so that is no news.
+            trials.append(
+                dict(worker.run_jobs(arm, recipe, [*served.values()], announce=lambda line: None))[0]
+            )
+    return dataclasses.replace(trials[0], config=configs[0])
 
 
 def _try_signature(worker: Worker, runs: dict[Arm, Run]) -> None:

@@ -2,7 +2,7 @@
 
 import io
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from rich import box
@@ -11,11 +11,13 @@ from rich.table import Table
 from rich.text import Text
 
 from stagebench.command import printable
-from stagebench.report.schema import BenchReport, Report
+from stagebench.report import suites
+from stagebench.report.schema import BenchReport, Report, ReportWarning, SuiteReport
 from stagebench.report.tested_arms import Arms
+from stagebench.statistics import Comparison
 from stagebench.statistics.precision import ALPHA
-from stagebench.statistics.verdicts import BETTER, WORSE
-from stagebench.statistics.wording import config_text, counted, figure, next_step, signed
+from stagebench.statistics.verdicts import BETTER, PRACTICAL, WORSE
+from stagebench.statistics.wording import config_text, counted, figure, next_step, overall_evidence, signed
 
 _UNWRAPPED = 200  # the width for a file or a pipe
 _COLOURS: dict[str, str] = {BETTER: "green", WORSE: "red"}
@@ -40,13 +42,49 @@ def closing_table(report: Report, arms: Arms, folder: Path | None) -> Renderable
     bench = report.bench_report
     seeds = counted(bench.n_seeds, "seed")
     facts = f"{bench.metric}, {bench.metric_direction}; {bench.protocol.name}, {seeds}"
-    title = plain_text(f"{bench.study}: {report.practical_verdict}", "bold")
+    title = _title(bench.study, {idea.name: PRACTICAL[c.verdict] for idea, c in bench.ranking})
     title += plain_text(f" ({facts}, {bench.runtime.wall_s:.1f} s)")
     lines = [plain_text(f"  {remark}") for remark in _remarks(bench)]
-    lines += [plain_text(f"  warning {each.code}: {each.message}", "yellow") for each in bench.warnings]
+    return Group("", title, _arms_table(bench, arms), *lines, *_ending(bench.warnings, folder))
+
+
+def suite_table(suite: SuiteReport, folder: Path | None) -> RenderableType:
+    title = _title(suite.suite, {idea.name: idea.overall.verdict for idea in suite.ranking})
+    seconds = sum(task.runtime.wall_s for task in suite.tasks)
+    title += plain_text(
+        f" ({counted(len(suite.tasks), 'task')}, {counted(suite.tasks[0].n_seeds, 'seed')}, {seconds:.1f} s)"
+    )
+    table = new_table(["task", "metric", "idea"], ["baseline", "mean", "diff", "wins", "p"])
+    table.add_column("verdict")
+    for task in suite.tasks:
+        for arm, idea in zip(task.ideas, suite.ideas, strict=True):
+            means = (figure(results.mean, "diverged") for results in (task.baseline.full, arm))
+            table.add_row(
+                *_cells([task.study, task.metric, arm.name, *means], idea.overall.per_task[task.study])
+            )
+    lines = [suites.headline(suite), *(f"{i.name}: {overall_evidence(i.overall)}" for i in suite.ranking)]
+    return Group(
+        "", title, table, *(plain_text(f"  {line}") for line in lines), *_ending(suite.warnings, folder)
+    )
+
+
+def _title(name: str, verdicts: Mapping[str, str]) -> Text:
+    ranked = [verdict if len(verdicts) == 1 else f"{idea} {verdict}" for idea, verdict in verdicts.items()]
+    return plain_text(f"{name}: {', '.join(ranked)}", "bold")
+
+
+def _ending(warnings: Sequence[ReportWarning], folder: Path | None) -> Iterator[Text]:
+    yield from (plain_text(f"  warning {each.code}: {each.message}", "yellow") for each in warnings)
     if folder is not None:
-        lines.append(plain_text(f"  report: {folder / 'report.html'}"))
-    return Group("", title, _arms_table(bench, arms), *lines)
+        yield plain_text(f"  report: {folder / 'report.html'}")
+
+
+def _cells(first: Sequence[str], c: Comparison | None) -> list[Text]:
+    if c is None:
+        return list(map(plain_text, first))
+    p = f"{c.p_value:.2g}" if c.p_holm is None else f"{c.p_holm:.2g} (Holm)"
+    figures = [*first, signed(c.delta_mean), f"{c.idea_wins}/{c.n_pairs}", p]
+    return [*map(plain_text, figures), plain_text(c.verdict, _COLOURS.get(c.verdict, ""))]
 
 
 def _arms_table(bench: BenchReport, arms: Arms) -> Table:
@@ -54,12 +92,7 @@ def _arms_table(bench: BenchReport, arms: Arms) -> Table:
     table.add_column("verdict")
     for (key, arm), c in zip(arms.by_key().items(), [None, *bench.comparisons], strict=True):
         name = f"control: {arm.name}" if key.startswith("control") else arm.name
-        cells = [name, arm.engine, config_text(arm.best_cfg), figure(arm.mean, "diverged")]
-        if c is not None:
-            p = f"{c.p_value:.2g}" if c.p_holm is None else f"{c.p_holm:.2g} (Holm)"
-            cells += [signed(c.delta_mean), f"{c.idea_wins}/{c.n_pairs}", p]
-        verdict = c.verdict if c else ""
-        table.add_row(*map(plain_text, cells), plain_text(verdict, _COLOURS.get(verdict, "")))
+        table.add_row(*_cells([name, arm.engine, config_text(arm.best_cfg), figure(arm.mean, "diverged")], c))
     return table
 
 
@@ -70,6 +103,11 @@ def _remarks(bench: BenchReport) -> Iterator[str]:
         yield (
             f"significant here means p < {bench.comparison.alpha:g}, "
             f"since the looks of --seeds auto share one error rate of {ALPHA:.0%}"
+        )
+    for name in bench.idea.metrics:
+        arms = [(bench.baseline.name, bench.baseline.full), *((idea.name, idea) for idea in bench.ideas)]
+        yield f"{name}: " + ", ".join(
+            f"{arm} {figure(r.metrics[name].mean)}" for arm, r in arms if name in r.metrics
         )
     if bench.controls:
         yield f"a control's row compares {bench.idea.name} with that control"

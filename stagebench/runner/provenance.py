@@ -17,16 +17,16 @@ class Provenance:
     how_to_run: str
     inputs: Inputs
     files: Sequence[str] = ()
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, dict[str, Any]] = field(default_factory=dict)  # by study name
 
 
 def of_command(
-    origin: Origin, assigned: Mapping[str, str], settings: dict[str, Any], options: Options
+    origin: Origin, assigned: Mapping[str, str], settings: Mapping[str, dict[str, Any]], options: Options
 ) -> Provenance:
     argument = f"./{origin.argument}" if origin.argument.startswith("-") else origin.argument
     words = ["python", "-m", "stagebench.run", argument]
     words += ["--compiled"] if options.engine == "compiled" else ["--engine", options.engine]
-    for flag, value in options.chosen("seeds", "protocol", "device").items():
+    for flag, value in options.chosen("seeds", "protocol", "device", "precision").items():
         words += [f"--{flag}", str(value)]
     words += ["--controls"] * options.controls
     for key, text in assigned.items():
@@ -41,5 +41,5 @@ def of_call(options: Options) -> Provenance:
     inputs = Inputs(Path(script).parent if script else Path())
     if script is not None and sys.modules["__main__"].__spec__ is None:
         return Provenance(shlex.join(["python", *sys.argv]), inputs, [sys.argv[0]])
-    chosen = options.chosen("engine", "seeds", "protocol", "controls", "device")
+    chosen = options.chosen("engine", "seeds", "protocol", "controls", "device", "precision")
     return Provenance(f"study.run({', '.join(f'{key}={value!r}' for key, value in chosen.items())})", inputs)

@@ -2,8 +2,7 @@
 
 import functools
 import platform
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -12,19 +11,23 @@ import torch
 from stagebench.report import prose, schema
 from stagebench.report.schema import MechanismSignature, Report, SweepEntry
 from stagebench.report.tested_arms import COSTS, ArmOutcome, Arms
+from stagebench.runner import scripts
 from stagebench.runner.blame import blame
-from stagebench.runner.inheritance import erased_initialisation
+from stagebench.runner.inheritance import erased_initialisation, inherited_by
 from stagebench.runner.ledger import Ledger
 from stagebench.runner.provenance import Provenance
-from stagebench.runner.runs import plain
+from stagebench.runner.runs import Result, plain
 from stagebench.runner.seeding import DataOf
 from stagebench.runner.study_protocol import Evidence, Protocol, values_of
 from stagebench.spec import Arm, Signature, StudySpec
+from stagebench.statistics import best_index
 from stagebench.statistics.sequential import looks_taken
+from stagebench.statistics.summary import complete
 from stagebench.training.interface import seeded
 from stagebench_kernels.resources import usable_cores
 
-_SLOWEST_FIRST = ("eager", "vmap", "native")
+_SLOWEST_FIRST = (scripts.ENGINE, "eager", "vmap", "native")
+_MOST_CRASHES_NAMED = 5
 
 
 def study_report(
@@ -34,36 +37,45 @@ def study_report(
     provenance: Provenance,
     ledger: Ledger,
     math_check: dict[str, Any],
+    wall_s: float = 0.0,
 ) -> tuple[Report, Arms]:
     study, options = protocol.study, protocol.options
-    outcome = functools.partial(_arm_outcome, study, evidence, ledger)
+    outcome = functools.partial(_arm_outcome, protocol, evidence, ledger)
     arms = Arms(outcome(study.baseline), [*map(outcome, study.ideas)], [*map(outcome, protocol.controls)])
     seeds, staged = list(range(arms.baseline.n)), options.seeds == "auto"
     ideas = [arm.per_seed for arm in arms.ideas]
+    given = {arm.name: arm for arm in protocol.given.arms}
+    inherits = {key: inherited_by(given[arm.name], protocol.given) for key, arm in arms.by_key().items()}
+    budgets = {arm.name: arm.epochs for arm in study.arms if arm.epochs}
+    trains = any(arm.run is None for arm in study.arms)
     bench = arms.compared(
         protocol.rule,
         schema.Protocol(
             name=study.protocol,  # type: ignore[arg-type]
             seeds=seeds,
             tuning_seeds=list(evidence.tuning_seeds),
-            epochs=study.epochs,
-            batch_size=study.batch_size,
+            epochs=study.epochs if trains else None,
+            batch_size=study.batch_size if trains else None,
+            precision=options.precision if trains else None,
+            eval_every=study.eval_every,
+            arm_epochs={key: budgets[arm.name] for key, arm in arms.by_key().items() if arm.name in budgets},
+            inherits={key: parts for key, parts in inherits.items() if parts},
             grids={key: arm.grid for key, arm in arms.by_key().items()},
-            settings=provenance.settings,
+            settings=provenance.settings.get(study.name, {}),
             stopping_rule=prose.stopping_rule(study.protocol) if staged else "",
             looks=looks_taken(arms.baseline.per_seed, ideas, protocol.rule) if staged else [],
         ),
         study=study.name,
         track=study.track.name,
-        model=study.model_name or study.baseline.name,
+        model=study.model_name or evidence.compared[study.baseline.name][0].model or study.baseline.name,
         metric=study.metric_name or (_name_of(study.metric) if study.metric else study.track.metric_name),
         math_check=math_check,
         constant_prediction=constant_prediction(study, data, seeds),
         runtime=arms.runtime(
-            isa=", ".join(sorted({result.isa for _, result in ledger.results.values()})),
+            isa=", ".join(sorted({result.isa for _, result in ledger.results.values()} - {""})) or None,
             device=options.device,
             threads=options.threads or usable_cores(),
-            wall_s=time.perf_counter() - ledger.started,
+            wall_s=wall_s,
             versions={**ledger.versions, "python": platform.python_version()},
             runs=len(ledger.results),
             runs_reused=len(ledger.reused),
@@ -71,8 +83,10 @@ def study_report(
             ray=options.ray is not None,
         ),
     )
-    fixed_data = all(map(torch.equal, data(0).test, data(1).test))
-    limits = " ".join([study.limitations, *doubts(protocol, evidence), *reuse_notes(ledger)]).strip()
+    fixed_data = trains and all(map(torch.equal, data(0).test, data(1).test))
+    limits = " ".join(
+        [study.limitations, *doubts(protocol, evidence), *_crashes(ledger), *reuse_notes(ledger)]
+    ).strip()
     return prose.build_report(bench, provenance.how_to_run, provenance.files, fixed_data, limits), arms
 
 
@@ -93,6 +107,14 @@ def doubts(protocol: Protocol, evidence: Evidence) -> Iterator[str]:
                 f"Arm {arm.name!r} started from the baseline's initial values and gave its very results. "
                 f"If it is about initialisation, give it copy_init=False."
             )
+
+
+def _crashes(ledger: Ledger) -> Iterator[str]:
+    crashed = sorted((job.key, job, result) for job, result in ledger.results.values() if result.crash)
+    for _, job, result in crashed[:_MOST_CRASHES_NAMED]:
+        yield f"The run with {job} counts as diverged: {str(result.crash).rstrip('.')}."
+    if crashed[_MOST_CRASHES_NAMED:]:
+        yield f"So do {len(crashed) - _MOST_CRASHES_NAMED} more."
 
 
 def reuse_notes(ledger: Ledger) -> Iterator[str]:
@@ -133,7 +155,8 @@ def judged(signature: Signature, baseline: list[Any], idea: list[Any]) -> Mechan
     return MechanismSignature(prediction=signature.prediction, observed=observed, confirmed=confirmed)
 
 
-def _arm_outcome(study: StudySpec, evidence: Evidence, ledger: Ledger, arm: Arm) -> ArmOutcome:
+def _arm_outcome(protocol: Protocol, evidence: Evidence, ledger: Ledger, arm: Arm) -> ArmOutcome:
+    study, options = protocol.study, protocol.options
     sweep, compared = evidence.sweeps[arm.name], evidence.compared[arm.name]
     slowest = min(compared, key=lambda result: _SLOWEST_FIRST.index(result.engine))
     signature = None
@@ -144,20 +167,50 @@ def _arm_outcome(study: StudySpec, evidence: Evidence, ledger: Ledger, arm: Arm)
     # A run that diverged stopped early, and would make its arm look cheap.
     finished = [result for result in compared if result.value is not None] or compared
     counted = {cost: [n for r in finished if (n := r.costs.get(cost)) is not None] for cost in COSTS}
-    every_run = [result for job, result in ledger.results.values() if job.candidate.arm == arm.name]
+    further = dict.fromkeys(name for result in compared for name in result.metrics)
     return ArmOutcome.of(
         values_of(compared),
         name=arm.name,
         best_cfg=sweep.best.config,
-        best_epochs=[result.best_epoch for result in compared] if study.protocol == "strict" else [],
+        best_epochs=[result.best_epoch for result in compared] if protocol.strict and not arm.run else [],
         sweep=[SweepEntry.of(candidate.config, values_of(results)) for candidate, results in sweep.trials],
         mechanism_signature=signature,
         engine=slowest.engine,
         engine_note=slowest.engine_note,
         costs={cost: fmean(figures) if figures else None for cost, figures in counted.items()},
-        wall_s=sum(result.costs.get("wall_s") or 0.0 for result in every_run),
+        wall_s=ledger.seconds_of(arm.name, None if options.ray else options.threads or usable_cores()),
+        metrics={name: schema.Scores.figures([r.metrics.get(name) for r in compared]) for name in further},
+        curve=_curve(compared, evidence.compared[study.baseline.name], study.prefers_higher),
+        validation_epochs=[[step / (r.epoch_steps or 1) for step in r.validation_steps] for r in compared],
         train_curves=[result.train_curve for result in compared],
         validation_curves=[result.validation_curve for result in compared],
+    )
+
+
+def _mean_curve(results: Sequence[Result]) -> tuple[Result, list[float]] | None:
+    """With one of its runs. None unless the finished runs were validated at the same steps."""
+    runs = [result for result in results if result.value is not None and result.validation_steps]
+    if not runs or any(run.validation_steps != runs[0].validation_steps for run in runs):
+        return None
+    points = zip(*(run.validation_curve for run in runs), strict=True)
+    means = complete(sum(value / len(runs) for value in values) for values in points)
+    return (runs[0], means) if means else None
+
+
+def _curve(results: Sequence[Result], baseline: Sequence[Result], higher: bool) -> schema.Curve | None:
+    own, theirs = _mean_curve(results), _mean_curve(baseline)
+    if own is None:
+        return None
+    (run, means), reached = own, None
+    if theirs is not None:
+        target = theirs[1][best_index(theirs[1], higher)]
+        points = zip(run.validation_steps, means, strict=True)
+        reached = next((step for step, mean in points if best_index([mean, target], higher) == 0), None)
+    return schema.Curve(
+        steps=run.validation_steps,
+        epoch_steps=run.epoch_steps or 1,
+        validation=means,
+        steps_to_target=reached,
     )
 
 

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from stagebench.statistics.wording import config_text
 from stagebench.version import __version__
 from stagebench_kernels.errors import InputError
 
 # The strict protocol tunes on seeds from here on, which no comparison reaches.
 FIRST_TUNING_SEED = 1_000_000
+NOT_FINITE = "it returned NaN or infinity"
 VERSIONS = {"stagebench": __version__, "torch": str(torch.__version__), "numpy": np.__version__}
 
 
@@ -41,6 +43,9 @@ class StudyJob:
     def key(self) -> str:
         return json.dumps([self.seed, *self.candidate.identity()])
 
+    def __str__(self) -> str:
+        return f"seed {self.seed} of arm {self.candidate.arm!r} at {config_text(self.candidate.config)}"
+
 
 @dataclass(frozen=True)
 class Result:
@@ -58,6 +63,11 @@ class Result:
     erased_init: bool = False  # whether `copy_init` replaced initial values that looked deliberate
     versions: dict[str, str] = field(default_factory=dict)  # of the packages that trained it
     trusted: bool = False  # whether only the user's word says that it belongs to this study
+    validation_steps: list[int] = field(default_factory=list)  # of the curve's points; older runs lack them
+    epoch_steps: int | None = None
+    metrics: dict[str, float | None] = field(default_factory=dict)  # the further ones, on test
+    model: str | None = None  # its class
+    crash: str | None = None  # why an arm's own `run` counts as diverged
 
 
 def plain(figures: Any, what: str) -> dict[str, Any]:

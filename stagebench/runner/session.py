@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import html
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -52,50 +54,81 @@ class StudyResult:
         return printout.as_text(self)
 
     def _repr_html_(self) -> str:
-        # In a frame, so that the page's styles and the notebook's leave each other alone.
-        page = html.escape(report_page(self._report, self._arms))
-        return f'<iframe sandbox srcdoc="{page}" style="width: 100%; height: 48rem; border: 0"></iframe>'
+        return framed(report_page(self._report, self._arms))
 
 
-def run_study(study: StudySpec, options: Options, provenance: Provenance, quiet: bool = False) -> StudyResult:
-    protocol = Protocol(study, options)
-    study = protocol.study
-    folder = None if options.out is None else Path(options.out, study.name)
-    display = Display(study.name, quiet)
-    if options.controls and not study.controls:
-        display.say("this study has no controls to run")
-    worker, ledger = Worker(study, options, display.say), Ledger(display)
-    with contextlib.ExitStack() as stack:
-        if folder is not None:
-            store = stack.enter_context(contextlib.closing(Store(folder)))
+class Session:
+    """A study in three steps, so that a suite can take each for all its studies before the next."""
+
+    def __init__(
+        self,
+        study: StudySpec,
+        options: Options,
+        provenance: Provenance,
+        quiet: bool,
+        stack: contextlib.ExitStack,
+    ) -> None:
+        """Takes up the saved runs, before any of the study's functions can change what they refer to."""
+        started = time.perf_counter()
+        self._protocol = protocol = Protocol(study, options)
+        self._options, self._provenance = options, provenance
+        self._folder = None if options.out is None else Path(options.out, study.name)
+        self._display = display = Display(study.name, quiet)
+        if options.controls and not study.controls:
+            display.say("this study has no controls to run")
+        if options.precision != "fp32" and any(arm.run for arm in study.arms):
+            display.say(f"an arm with `run` keeps its own precision, not {options.precision}")
+        self._worker, self._ledger = Worker(protocol.study, options, display.say), Ledger(display)
+        if self._folder is not None:
+            store = stack.enter_context(contextlib.closing(Store(self._folder)))
             settings = _settings(protocol, provenance)
-            ledger.saved = SavedRuns(store, protocol.given, settings, provenance.inputs, worker.data, display)
+            self._ledger.saved = SavedRuns(
+                store, study, settings, provenance.inputs, self._worker.data, display
+            )
             if options.resume:
-                ledger.saved.resume(options.trust_saved)
-        if ledger.saved is None or not ledger.saved.is_resumed or options.controls:
-            check_study(worker, [*protocol.main_arms, *protocol.controls])
-        math_check = reporting.checked_math(study)
-        reporting.constant_prediction(study, worker.data, [0])
-        execute: Execute = worker.execute
-        if options.ray is not None:
-            execute = stack.enter_context(cluster.dispatching(worker, provenance.inputs))
-        if ledger.saved is not None:  # only now, so that a study that fails its checks moves nothing
-            stack.enter_context(ledger.saved.in_use())
+                self._ledger.saved.resume(options.trust_saved)
+        self._seconds = time.perf_counter() - started
 
-        with display.showing(sum(protocol.planned_runs().values())):
-            evidence = protocol.carry_out(functools.partial(ledger.obtain, execute=execute))
+    def check(self) -> None:
+        started, protocol, saved = time.perf_counter(), self._protocol, self._ledger.saved
+        if saved is None or not saved.is_resumed or self._options.controls:
+            check_study(self._worker, [*protocol.main_arms, *protocol.controls])
+        self._math_check = reporting.checked_math(protocol.study)
+        reporting.constant_prediction(protocol.study, self._worker.data, [0])
+        self._seconds += time.perf_counter() - started
 
-        for doubt in (*reporting.doubts(protocol, evidence), *reporting.reuse_notes(ledger)):
-            display.mention(doubt)
-        report, arms = reporting.study_report(protocol, evidence, worker.data, provenance, ledger, math_check)
-        if folder is not None:
-            with writing(folder):
-                write_report(report, arms, folder)
-                write_index(folder.parent)
+    def run(self) -> StudyResult:
+        started = time.perf_counter() - self._seconds
+        protocol, worker, ledger, folder = self._protocol, self._worker, self._ledger, self._folder
+        with contextlib.ExitStack() as stack:
+            execute: Execute = worker.execute
+            if self._options.ray is not None:
+                execute = stack.enter_context(cluster.dispatching(worker, self._provenance.inputs))
+            if ledger.saved is not None:  # only now, so that a study that fails its checks moves nothing
+                stack.enter_context(ledger.saved.in_use())
+            with self._display.showing(sum(protocol.planned_runs().values())):
+                evidence = protocol.carry_out(functools.partial(ledger.obtain, execute=execute))
+
+            for doubt in (*reporting.doubts(protocol, evidence), *reporting.reuse_notes(ledger)):
+                self._display.mention(doubt)
+            facts = self._provenance, ledger, self._math_check, time.perf_counter() - started
+            report, arms = reporting.study_report(protocol, evidence, worker.data, *facts)
+            if folder is not None:
+                with writing(folder):
+                    write_report(report, arms, folder)
+                    write_index(folder.parent)
         return StudyResult(report, arms, folder)
 
 
-def run_from_python(study: StudySpec, options: Options, quiet: bool) -> StudyResult:
+def run_study(study: StudySpec, options: Options, provenance: Provenance, quiet: bool = False) -> StudyResult:
+    with contextlib.ExitStack() as stack:
+        session = Session(study, options, provenance, quiet, stack)
+        session.check()
+        return session.run()
+
+
+@contextlib.contextmanager
+def called_from_python(options: Options) -> Iterator[Provenance]:
     if LOADING.get():
         raise InputError(
             'the command runs the study itself: put this call under `if __name__ == "__main__":`'
@@ -103,7 +136,13 @@ def run_from_python(study: StudySpec, options: Options, quiet: bool) -> StudyRes
     resolve_device(options.device)
     provenance = of_call(options)
     with contextlib.nullcontext() if options.out is None else provenance.inputs.watching():
-        return run_study(study, options, provenance, quiet)
+        yield provenance
+
+
+def framed(page: str) -> str:
+    """For a notebook, so that the page's styles and the notebook's leave each other alone."""
+    style = "width: 100%; height: 48rem; border: 0"
+    return f'<iframe sandbox srcdoc="{html.escape(page)}" style="{style}"></iframe>'
 
 
 def _settings(protocol: Protocol, provenance: Provenance) -> dict[str, Any]:
@@ -113,4 +152,9 @@ def _settings(protocol: Protocol, provenance: Provenance) -> dict[str, Any]:
     grids = {**study.grid, **of_arms}
     own = {key: getattr(study, key) for key in ("epochs", "batch_size", "margin", "protocol")}
     machine = {"engine": protocol.options.engine, "device": protocol.options.device}
-    return {**provenance.settings, **grids, **own, **machine, "higher_is_better": study.prefers_higher}
+    # Only where they are set, so that runs saved without them still fit.
+    own |= protocol.options.chosen("precision") | (
+        {"eval_every": study.eval_every} if study.eval_every else {}
+    )
+    given = provenance.settings.get(study.name, {})
+    return {**given, **grids, **own, **machine, "higher_is_better": study.prefers_higher}

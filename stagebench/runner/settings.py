@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from stagebench.runner.grids import COMMON_KEYS
-from stagebench.spec import Arm, StudySpec
+from stagebench.spec import Arm, StudySpec, SuiteSpec
 from stagebench_kernels.errors import InputError
 
-Definition = StudySpec | Callable[..., StudySpec]
+Definition = StudySpec | SuiteSpec | Callable[..., StudySpec | SuiteSpec]
 
 _FIELDS = ("epochs", "batch_size", "margin")
 _WORDS = {"true": True, "false": False, "none": None}
@@ -19,8 +19,8 @@ _KINDS = {bool: "true or false", int: "a whole number", float: "a finite number"
 
 
 class Configured(NamedTuple):
-    study: StudySpec
-    settings: dict[str, Any]  # the keywords of the study's function and of its data's, with their values
+    study: StudySpec | SuiteSpec
+    settings: dict[str, dict[str, Any]]  # by study: the keywords of its function and of its data's
     keys: set[str]  # all that `--set` can change here
 
 
@@ -35,21 +35,32 @@ def parse_assignments(assignments: Sequence[str]) -> dict[str, str]:
 
 
 def configure(definition: Definition, texts: Mapping[str, str]) -> Configured:
-    """The study with those of `texts` applied that it knows."""
-    own = {} if isinstance(definition, StudySpec) else _changed(_defaults(definition), texts)
-    study = definition if isinstance(definition, StudySpec) else definition(**own)
-    if not isinstance(study, StudySpec):
-        raise InputError(f"the function `study` must return a Study, not a {type(study).__name__}")
+    """The study, or each study of the suite, with those of `texts` applied that it knows."""
+    own = _changed(_defaults(definition), texts) if callable(definition) else {}
+    given = definition(**own) if callable(definition) else definition
+    if not isinstance(given, StudySpec | SuiteSpec):
+        raise InputError(f"the function `study` must return a Study or a Suite, not a {type(given).__name__}")
     texts = {key: text for key, text in texts.items() if key not in own}
+    each = [_applied(study, texts) for study in (given.studies if isinstance(given, SuiteSpec) else [given])]
+    studies = [study for study, _, _ in each]
+    return Configured(
+        dataclasses.replace(given, studies=studies) if isinstance(given, SuiteSpec) else studies[0],
+        {study.name: of_data | own for study, of_data, _ in each},
+        set(own).union(*(keys for _, _, keys in each)),
+    )
 
+
+def _applied(study: StudySpec, texts: Mapping[str, str]) -> tuple[StudySpec, dict[str, Any], set[str]]:
+    """Also returns the keywords of the data's function, and all the keys that the study knows."""
     track = study.track
     of_data = _changed(_defaults(track.data, skip=1), texts) if callable(track.data) else {}
     if callable(track.data) and of_data.keys() & texts.keys():
         track = dataclasses.replace(track, data=functools.partial(track.data, **of_data))
 
-    fields = _changed({name: getattr(study, name) for name in _FIELDS}, texts)
+    listed = {"batch_size"} if "," in texts.get("batch_size", "") else set()  # several sizes are a grid
+    fields = _changed({name: getattr(study, name) for name in _FIELDS if name not in listed}, texts)
 
-    shared_keys = {*COMMON_KEYS, *study.grid}
+    shared_keys = {*COMMON_KEYS, *study.grid, *listed}
     grid_keys = shared_keys.union(*(arm.grid for arm in study.arms))
     grids = {key: _parse_list(key, text) for key, text in texts.items() if key in grid_keys}
     shared = {key: values for key, values in grids.items() if key in shared_keys}
@@ -68,7 +79,7 @@ def configure(definition: Definition, texts: Mapping[str, str]) -> Configured:
         grid={**study.grid, **shared},
         **fields,
     )
-    return Configured(study, of_data | own, {*grid_keys, *of_data, *fields, *own})
+    return study, of_data, {*grid_keys, *of_data, *fields}
 
 
 def _defaults(function: Callable[..., Any], skip: int = 0) -> dict[str, Any]:

@@ -29,7 +29,7 @@ Obtain = Callable[[Sequence[StudyJob]], list[Result]]
 
 @dataclass(frozen=True)
 class Sweep:
-    """An arm's configs, each with its results on the tuning seeds."""
+    """An arm's configs, each with its results on the tuning seeds. It is empty if there was only one."""
 
     trials: list[tuple[Candidate, list[Result]]]
     best: Candidate
@@ -40,7 +40,7 @@ class Sweep:
         def agrees(candidate: Candidate) -> bool:
             return all(rival.get(key, value) == value for key, value in candidate.config.items())
 
-        best = next(values_of(results) for candidate, results in self.trials if candidate is self.best)
+        best = next((values_of(results) for candidate, results in self.trials if candidate is self.best), [])
         gaps = [
             differences(best, values_of(results)) for candidate, results in self.trials if agrees(candidate)
         ]
@@ -94,6 +94,7 @@ class Protocol:
         # The controls follow, so that asking for them changes nothing about the verdict.
         more = self._sweep(self.controls, tuned | self._control_grids(tuned, extensions), tuning, obtain)
         sweeps |= {arm.name: more[arm.name] for arm in self.controls}
+        tuning = tuning if any(sweep.trials for sweep in sweeps.values()) else range(0)
         return Evidence(tuning, sweeps, compared | _compare(self.controls, sweeps, seeds, obtain))
 
     def split_by_luck(self, sweeps: Mapping[str, Sweep]) -> bool:
@@ -111,11 +112,15 @@ class Protocol:
         tuning = len(self.first_tuning_seeds)
         further = self.looks[0] - (0 if self.strict else tuning)
         arms = [*self.main_arms, *self.controls]
-        runs = {arm: grids.trial_count(planned[arm.name]) * tuning + further for arm in arms}
+        runs = {}
         for arm in with_sources(arms):
-            trials = grids.trial_count(arm.grid)
-            runs.setdefault(arm, trials * tuning if trials > 1 else 0)
+            trials = grids.trial_count(planned.get(arm.name, arm.grid))
+            runs[arm] = trials * tuning * self._is_swept(trials, arm in arms) + further * (arm in arms)
         return runs
+
+    def _is_swept(self, trials: int, is_compared: bool) -> bool:
+        """A single config needs no tuning runs, but under stage2 the comparison reuses them."""
+        return trials > 1 or (is_compared and not self.strict)
 
     def _opening_grids(self) -> dict[str, Grid]:
         opening = {arm.name: arm.grid for arm in self.main_arms}
@@ -141,7 +146,7 @@ class Protocol:
                 candidates = [
                     Candidate(arm.name, c, source) for c in expand_grid(tuned.get(arm.name, arm.grid))
                 ]
-                if arm.name not in tuned and len(candidates) == 1:  # a source with nothing to choose
+                if not self._is_swept(len(candidates), arm.name in tuned):
                     sweeps[arm.name] = Sweep([], candidates[0])
                 else:
                     jobs[arm.name] = [[StudyJob(c, seed) for seed in seeds] for c in candidates]

@@ -1,9 +1,11 @@
 """Trains a study's jobs in this process, and reduces each finished run to plain data."""
 
+import collections
 import contextlib
 import copy
 import dataclasses
 import json
+import math
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +13,7 @@ import torch
 from torch import nn
 
 from stagebench.options import Options
+from stagebench.runner import scripts
 from stagebench.runner.blame import blame
 from stagebench.runner.evaluation import Evaluator, Scored
 from stagebench.runner.inheritance import copy_initial_values, erased_initialisation
@@ -29,6 +32,7 @@ from stagebench.training.interface import (
 )
 from stagebench_kernels import _native
 from stagebench_kernels.errors import InputError
+from stagebench_kernels.resources import usable_cores
 
 Announce = Callable[[str], None]
 Advance = Callable[[float], None]
@@ -49,15 +53,41 @@ class Worker:
         self._arms = {arm.name: arm for arm in study.arms}
         self._sources: dict[str, Scored] = {}  # trained again rather than loaded: a saved run holds no model
         self._notes: dict[str, str] = {}
-        self._findings = {arm: Findings() for arm in study.arms}  # an arm's phases share their trial steps
+        # An arm's phases share their trial steps, at each batch size.
+        self._findings: dict[tuple[Arm, int], Findings] = collections.defaultdict(Findings)
         self._erased: set[tuple[str, int, str]] = set()  # arm, seed and config
+        self._batch_sizes: dict[str, int] = {}  # by job
 
     def execute(self, jobs: Sequence[StudyJob], advance: Advance) -> Finished:
-        with contextlib.closing(self._train(jobs, advance, as_sources=False)) as finished:
+        trained = [job for job in jobs if self._arms[job.candidate.arm].run is None]
+        with contextlib.closing(self._train(trained, advance, as_sources=False)) as finished:
             for job, scored in finished:
                 yield job, self._result(job, scored)
+        calls = [(job, run) for job in jobs if (run := self._arms[job.candidate.arm].run) is not None]
+        data, cores = self.data if self.study.has_track else None, self.options.threads or usable_cores()
+        with contextlib.closing(scripts.run_scripts(calls, data, cores)) as results:
+            for job_and_result in results:
+                advance(1)
+                yield job_and_result
 
-    def recipe(self, arm: Arm, sources: Sources) -> Recipe:
+    def recipes(self, arm: Arm, sources: Sources, jobs: Sequence[Job]) -> list[tuple[Recipe, dict[int, Job]]]:
+        """A recipe for each batch size among the jobs, with the jobs that it serves, by position."""
+        recipe = self._recipe(arm, sources)
+        if not any("batch_size" in job.config for job in jobs):
+            return [(recipe, dict(enumerate(jobs)))]
+        if "batch_size" in recipe.keys(len(self.data(jobs[0].seed).train)):
+            self._announce(
+                f"a function of arm {arm.name!r} names batch_size, so the grid's values go to it alone, and "
+                f"the batches keep {recipe.batch_size} rows; to tune the batches, rename that parameter"
+            )
+            return [(recipe, dict(enumerate(jobs)))]
+        by_size: dict[Any, dict[int, Job]] = {}
+        for position, (config, seed) in enumerate(jobs):
+            rest = {key: value for key, value in config.items() if key != "batch_size"}
+            by_size.setdefault(config["batch_size"], {})[position] = Job(rest, seed)
+        return [(dataclasses.replace(recipe, batch_size=size), served) for size, served in by_size.items()]
+
+    def _recipe(self, arm: Arm, sources: Sources) -> Recipe:
         assert arm.model is not None and arm.loss is not None and arm.optimizer is not None
 
         def extras(seed: int) -> dict[str, Any]:
@@ -76,15 +106,17 @@ class Worker:
             arm.model,
             lambda seed: self.data(seed).train,
             arm.loss,
-            epochs=self.study.epochs,
+            epochs=arm.epochs or self.study.epochs,
             batch_size=self.study.batch_size,
             optimizer=arm.optimizer,
-            groups=arm.groups,
-            schedule=arm.schedule,
-            after_step=arm.after_step,
-            procedure=arm.procedure,
+            groups=arm.groups or None,
+            schedule=arm.schedule or None,
+            after_step=arm.after_step or None,
+            procedure=arm.procedure or None,
             extras=extras,
             initialise=initialise if arm.copy_init else None,
+            observe_every=self.study.eval_every,
+            precision=self.options.precision,
         )
 
     def evaluator(self, arm: Arm, is_source: bool = False) -> Evaluator:
@@ -100,7 +132,8 @@ class Worker:
     def run_jobs(
         self, arm: Arm, recipe: Recipe, jobs: Sequence[Job], **overrides: Any
     ) -> Generator[tuple[int, Run], None, None]:
-        return run_jobs(recipe, jobs, findings=self._findings[arm], **self.engine_options(arm) | overrides)
+        findings = self._findings[arm, recipe.batch_size]
+        return run_jobs(recipe, jobs, findings=findings, **self.engine_options(arm) | overrides)
 
     def blame(self, arm: Arm) -> contextlib.AbstractContextManager[None]:
         """The engines report the user's mistakes as InputErrors. Any other error is ours."""
@@ -111,7 +144,8 @@ class Worker:
     ) -> nn.Module | None:
         """The baseline's model as it starts on this seed, or None if the arm's is that already."""
         baseline = self.study.baseline
-        assert baseline.model is not None
+        if baseline.model is None:
+            return None
         config = {
             key: job.config[key] if job.config.get(key, ...) in values else values[0]
             for key, values in baseline.grid.items()
@@ -133,20 +167,23 @@ class Worker:
             sources = self._trained_sources(group[0].candidate.source, {job.seed for job in group})
             for job in group:
                 if sources and sources[job.seed].value is None:  # what builds on a diverged run has diverged
-                    yield job, Scored(sources[job.seed].run, None, [], None)
+                    yield job, Scored(sources[job.seed].run, None)
             group = [job for job in group if not sources or sources[job.seed].value is not None]
             if not group:
                 continue
             evaluator = self.evaluator(arm, as_sources)
             with self.blame(arm):
-                recipe = self.recipe(arm, {seed: source.run for seed, source in sources.items()})
-                if any(evaluator.watches(job.seed) for job in group):
-                    recipe = dataclasses.replace(recipe, observe=evaluator.observe)
                 pairs = [Job(job.candidate.config, job.seed) for job in group]
-                runs = self.run_jobs(arm, recipe, pairs, progress=advance)
-                with contextlib.closing(runs):
-                    for index, run in runs:
-                        yield group[index], evaluator.score(run)
+                for recipe, served in self.recipes(arm, {seed: s.run for seed, s in sources.items()}, pairs):
+                    if any(evaluator.watches(job.seed) for job in group):
+                        recipe = dataclasses.replace(recipe, observe=evaluator.observe)
+                    its_jobs = [group[position] for position in served]
+                    runs = self.run_jobs(arm, recipe, list(served.values()), progress=advance)
+                    with contextlib.closing(runs):
+                        for index, run in runs:
+                            run = dataclasses.replace(run, config=dict(its_jobs[index].candidate.config))
+                            self._batch_sizes[its_jobs[index].key] = recipe.batch_size
+                            yield its_jobs[index], evaluator.score(run)
 
     def _trained_sources(self, source: Candidate | None, seeds: set[int]) -> dict[int, Scored]:
         if source is None:
@@ -167,7 +204,7 @@ class Worker:
             costs["training_flops"] += sum(source.cost.training_flops or 0 for source in sources)
         evaluator = self.evaluator(arm)
         measures = scored.value is not None and evaluator.measures(job.seed)
-        steps = -(-len(self.data(job.seed).train[0]) // self.study.batch_size)
+        steps = -(-len(self.data(job.seed).train[0]) // self._batch_sizes[job.key])
         epochs = [run.losses[start : start + steps] for start in range(0, len(run.losses), steps)]
         return Result(
             value=scored.value,
@@ -175,8 +212,12 @@ class Worker:
             isa=_native.active_isa(),
             costs=costs,
             train_curve=[sum(epoch) / len(epoch) for epoch in epochs],
-            validation_curve=scored.validation_curve,
-            best_epoch=scored.best_epoch,
+            validation_curve=[value for _, value in scored.points],
+            validation_steps=[step for step, _ in scored.points],
+            epoch_steps=steps,
+            best_epoch=None if scored.best_step is None else max(1, math.ceil(scored.best_step / steps)),
+            metrics=dict(scored.metrics),
+            model=type(run.model).__name__,
             measured=evaluator.measure(run) if measures else None,
             engine_note=self._notes.get(arm.name),
             erased_init=(arm.name, job.seed, repr(job.candidate.config)) in self._erased,

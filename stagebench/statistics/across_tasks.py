@@ -55,10 +55,7 @@ class AcrossTasks:
 def compare_across(ideas: Sequence[Sequence[Task]]) -> list[AcrossTasks]:
     """Takes each idea's tasks."""
     for tasks in ideas:
-        pairs = sum(len(task.idea) for task in tasks)
-        if len(tasks) > MOST_TASKS or pairs > MOST_PAIRS:
-            limits = f"the limits are {MOST_TASKS:,} and {MOST_PAIRS:,}"
-            raise InputError(f"{len(tasks):,} tasks with {pairs:,} pairs in all are too many: {limits}")
+        check_size(len(tasks), sum(len(task.idea) for task in tasks))
     families = [compare_family([(t.baseline, t.idea) for t in ts], [t.rule for t in ts]) for ts in ideas]
     # Each task weighs the same, however many seeds it has.
     tests = [plain_test(np.concatenate([_standardised(t) / len(t.idea) for t in ts])) for ts in ideas]
@@ -74,6 +71,12 @@ def compare_across(ideas: Sequence[Sequence[Task]]) -> list[AcrossTasks]:
         )
         for tasks, family, test, p in zip(ideas, families, tests, corrected, strict=True)
     ]
+
+
+def check_size(tasks: int, pairs: int) -> None:
+    if tasks > MOST_TASKS or pairs > MOST_PAIRS:
+        limits = f"the limits are {MOST_TASKS:,} and {MOST_PAIRS:,}"
+        raise InputError(f"{tasks:,} tasks with {pairs:,} pairs in all are too many: {limits}")
 
 
 def share_noise(tasks: Sequence[Task]) -> bool:

@@ -1,6 +1,6 @@
 """The interquartile mean and the probability of improvement, as Agarwal et al. (2021) define them.
 
-Both take `weights` [draws, runs], how often each run counts, so that one call serves a block of bootstrap draws.
+Both take `weights` [draws, runs], how often each run counts, so one call serves many bootstrap draws.
 """
 
 from collections.abc import Iterator, Sequence

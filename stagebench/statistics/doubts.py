@@ -33,6 +33,16 @@ def untuned(label: str, configs: Sequence[Mapping[str, Any]]) -> str:
     return ""
 
 
+def grid_edge(label: str, configs: Sequence[Mapping[str, Any]], key: str, best: Any) -> str:
+    tried = sorted({config[key] for config in configs if _is_number(config.get(key))})
+    if len(tried) < 3 or not _is_number(best) or best not in (tried[0], tried[-1]):
+        return ""
+    return (
+        f"{label} is best at {config_text({key: best})}, the {'smallest' if best == tried[0] else 'largest'} "
+        f"of the {len(tried)} values tried, so a better one may lie beyond"
+    )
+
+
 def wide_margin(baseline: Values, idea: Values, higher_is_better: bool, margin: float) -> str:
     """For a verdict that is not significant, on a score that looks like a share or a percentage."""
     values, mean = complete([*baseline, *idea]), mean_of(baseline)
@@ -76,3 +86,7 @@ def correlated_tasks(tasks: Sequence[Task]) -> str:
         "the same seeds favour the idea on several tasks, as when tasks share their data and model, "
         "so the overall p and the intervals are too small"
     )
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

@@ -45,7 +45,7 @@ def outcome_phrase(comparison: Comparison, other: str) -> str:
     }[comparison.verdict]
 
 
-def evidence(c: Comparison) -> str:
+def evidence(c: Comparison, subject: str = "the idea") -> str:
     """One sentence with the figures that the verdict rests on."""
     if c.delta_mean is None:
         size = "diverged runs leave no mean difference"
@@ -55,7 +55,7 @@ def evidence(c: Comparison) -> str:
     p = f"{_P_NAMES[c.p_method]} p = {figure(c.p_value)}"
     p += "" if c.p_holm is None else f", {figure(c.p_holm)} after Holm's correction"
     p += "" if c.alpha == ALPHA else f", tested at this look's level of {c.alpha:g}"
-    return f"The idea wins {c.idea_wins} of {c.n_pairs} paired seeds; {size}; {p}."
+    return f"{subject[0].upper()}{subject[1:]} wins {c.idea_wins} of {c.n_pairs} paired seeds; {size}; {p}."
 
 
 def next_step(c: Comparison) -> str:

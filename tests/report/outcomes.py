@@ -38,6 +38,7 @@ def arm(name, level, n=8, seed=0, **changes):
         "wall_s": 0.4,
         "train_curves": 0.8 * decay * rng.normal(1, 0.05, (n, 12)),
         "validation_curves": decay * rng.normal(1, 0.05, (n, 12)),
+        "validation_epochs": [],
     }
     return ArmOutcome.of(name=name, **{**fields, **changes})
 

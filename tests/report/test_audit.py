@@ -112,7 +112,7 @@ FLAT = [SweepEntry.of({"lr": lr}, [mean]) for lr, mean in ((0.001, 0.91), (0.003
         ({"ideas": [arm("wide", 0.3, costs=costs(6300))]}, ["unequal_cost"]),
         ({"ideas": [arm("near", 0.3, costs=costs(6200))]}, []),
         ({"ideas": [arm("taught", 0.3, costs=costs(5638, 2.1e6, 9e8))]}, ["unequal_cost"]),
-        ({"ideas": [arm("short", 0.9, sweep=FLAT[1:2])]}, ["unequal_grids"]),
+        ({"ideas": [arm("short", 0.9, sweep=FLAT[1:2])]}, ["unequal_grids", "untuned"]),
         ({"controls": [arm("broken", 0.3, per_seed=[None] * 8)]}, ["diverged"]),
         ({"rule": Rule(higher_is_better=True), "constant_prediction": 0.1}, ["selection"]),
     ],

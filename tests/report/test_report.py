@@ -116,12 +116,13 @@ def test_the_page_has_every_part_and_fetches_nothing():
     study = full_outcome()
     page = report_page(*study)
     headings = re.findall(r"<h2>(.*?)</h2>", page)
-    assert headings[:6] == [
+    assert headings[:7] == [
         "Paired seeds",
         "Difference against the margin",
         "Sweeps",
         "Training loss",
         "Validation MSE",
+        "Difference over training",
         "Warnings",
     ]
     assert {"Controls", "Signature of gelu", "Math check", "Arms and costs"} < set(headings)

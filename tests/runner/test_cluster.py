@@ -104,6 +104,21 @@ def test_runs_from_ray_resume_without_it_and_remember_a_file_that_only_workers_r
     assert "the data changed (size.txt)" in capsys.readouterr().err
 
 
+def test_a_suite_with_a_script_gives_the_local_report(tmp_path):
+    suite = """
+        from stagebench import Suite
+
+        own = Arm("own", run=lambda seed: {"validation": seed, "test": 1 / seed})
+        study = Suite("both", [study(), Study("script", None, own, Arm("same"), higher_is_better=True)])
+    """
+    argv = [write_study(tmp_path / "idea.py", extra=suite), "--compiled", "--seeds", "2", "--out"]
+    assert main([*argv, str(tmp_path / "here")]) == 0
+    assert main([*argv, str(tmp_path / "ray"), "--ray", "local", "--threads", "1"]) == 0
+    here, there = (read_report(tmp_path / out, "both") for out in ("here", "ray"))
+    assert here["ideas"] == there["ideas"] and there["tasks"][1]["idea"]["per_seed"] == [None, 1]
+    assert all(task["runtime"]["ray"] for task in there["tasks"])
+
+
 def test_an_address_where_nothing_listens_is_refused(tmp_path, capsys):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

@@ -101,7 +101,7 @@ def drifting_study(**changes):
 
 def test_strict_tunes_on_validation_and_tests_the_best_epoch():
     signature = collecting(lambda run, data: {"weight": run.model.weight.sum()})
-    bench = bench_of(drifting_study(signature=signature))
+    bench = bench_of(drifting_study(signature=signature, grid={"lr": [1.0], "wd": [0.0, 1.0]}))
     assert bench["baseline"]["sweep"][0]["mean"] == 0
     assert bench["baseline"]["full"]["per_seed"] == [9, 9]
     assert bench["baseline"]["full"]["best_epochs"] == [2, 2]

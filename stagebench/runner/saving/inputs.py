@@ -23,6 +23,7 @@ _BUILT_IN_STUDIES = os.path.join(_RUNNER.with_name("studies"), "")
 # What is opened under these is not opened by the study, whoever called them.
 _NOT_THE_STUDY = ("<frozen importlib", linecache.__file__, os.path.join(_RUNNER, ""))
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/etc/")
+_PROGRAM_SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".toml")
 _WRITING = os.O_WRONLY | os.O_TRUNC | os.O_APPEND
 
 _watchers: list["Inputs"] = []
@@ -80,6 +81,15 @@ class Inputs:
             self._news.add(path)
         self.files[path] = None
 
+    def adopt(self, files: Iterable[InputFile]) -> None:
+        """Those that another process used, by this one's copy, which is what a resumption can check."""
+        for file in files:
+            self.add(file.path if file.is_code else file.searched or file.path, file.is_code)
+
+    def renew(self) -> None:
+        """For a suite's next study, whose saved runs must also list what an earlier one used first."""
+        self._news.update(self.files)
+
     def take_news(self) -> dict[str, InputFile | None]:
         news, self._news = self._news, set()
         return {path: self.files[path] for path in news}
@@ -111,7 +121,11 @@ class Inputs:
             if arguments[1] is not None:  # an extension module
                 self.add(arguments[1], is_code=True)
         elif event == "subprocess.Popen":
-            self.heard.update([str(time.time())] * _called_by_study())  # it may answer anything
+            if _called_by_study():
+                self.heard.add(str(time.time()))  # it may answer anything
+                for word in _words(arguments[1]):
+                    if word.endswith(_PROGRAM_SUFFIXES):
+                        self.add(os.path.join(os.fsdecode(arguments[2] or ""), word), is_code=False)
         elif not isinstance(name := arguments[event == "os.rename"], int) and _called_by_study():
             if event == "open" and not arguments[2] & _WRITING:
                 self.add(path := os.fsdecode(name), is_code=False)
@@ -120,6 +134,15 @@ class Inputs:
                     self.heard.add(known.digest if known else file_digest(path))
             else:
                 self.add_output(os.fsdecode(name))
+
+
+def watchers() -> tuple[Inputs, ...]:
+    return tuple(_watchers)
+
+
+def _words(command: Iterable[Any]) -> list[str]:
+    """A shell's command is one argument, with its words inside."""
+    return [word for argument in map(os.fsdecode, command) for word in (argument, *argument.split())]
 
 
 def is_study_code(file: str) -> bool:

@@ -94,6 +94,7 @@ class SavedRuns:
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         """Runs may be added inside the block."""
+        self._inputs.renew()
         if not self.is_resumed:
             self._start()
         try:
@@ -161,7 +162,7 @@ class SavedRuns:
 def _references(study: StudySpec) -> References:
     """The data function is left out, since what it returns is digested."""
     measure = study.signature and study.signature.measure
-    roots: list[Any] = [study.track.loss, study.track.metric, study.metric, measure]
+    roots: list[Any] = [study.track.loss, study.track.metric, study.metric, measure, *study.metrics.items()]
     for arm in study.arms:
         # A part that a later release adds leaves the digest alone, as long as the arm does not use it.
         parts = vars(arm) | {"grid": None, "source": arm.source and arm.source.name}
