@@ -1,97 +1,105 @@
 """Compares per-seed results from anywhere with the paired permutation test."""
 
+import argparse
 import json
 import math
-import re
 import sys
-from collections.abc import Iterable
 from dataclasses import asdict
 
 from stagebench.command import Parser, command, printable
-from stagebench.statistics import Comparison, Rule, compare_family, mean_of
-from stagebench.statistics.verdicts import DIRECTIONS
-from stagebench.statistics.wording import evidence, figure, next_step, too_few_pairs
-from stagebench.tables.arms import PairedArms, paired_arms
+from stagebench.statistics import Rule
+from stagebench.statistics.comparison import MOST_PAIRS
+from stagebench.tables import judging
+from stagebench.tables.arms import paired_arms
+from stagebench.tables.layout import Layout, find_layout
+from stagebench.tables.located import Table
+from stagebench.tables.names import rises
 from stagebench.tables.reader import read_table
+from stagebench.tables.results import Condition, filtered, joined
 from stagebench_kernels.errors import InputError
 
-_SCORE = re.compile(r"(?<![a-z])(acc|accuracy|auc|auroc|f1|r2|bleu|reward)(?![a-z])", re.IGNORECASE)
+_MOST_LINES = 9 * MOST_PAIRS
 
 
 def _parser() -> Parser:
     parser = Parser("stagebench compare", __doc__)
     add = parser.add_argument
-    add(
-        "file",
-        metavar="FILE",
-        help="CSV, TSV, JSON, Parquet or Excel: a column per arm, or seed, arm and value",
-    )
-    add("--baseline", metavar="COLUMN", help="the arm to beat (default: the one named baseline)")
-    add("--idea", metavar="COLUMN", action="append", default=[], help="an arm to test; may be repeated")
+
+    def repeatable(flag: str, text: str, metavar: str = "COLUMN") -> None:
+        add(flag, metavar=metavar, action="append", default=[], help=f"{text}; may be repeated")
+
+    add("files", metavar="FILE", nargs="+", help="CSV, TSV, JSON, JSON Lines, Parquet or Excel")
+    add("--baseline", metavar="ARM", help="the arm to beat (default: the one named baseline)")
+    repeatable("--idea", "an arm to test", "ARM")
     add("--higher-is-better", action="store_true", help="as for accuracy; the default suits a loss")
+    add("--margin", type=float, default=Rule.margin, help="the share of the baseline too small to matter")
+    add("--value", metavar="COLUMN", help="the metric, where a table with an arm column has several")
+    repeatable("--seed-column", "what pairs the runs")
     add(
-        "--margin",
-        type=float,
-        default=Rule.margin,
-        help="the share of the baseline that is too small to matter",
+        "--arm-column", metavar="COLUMN", help="what names each row's arm; of several files, it may be `file`"
     )
-    add(
-        "--value", metavar="COLUMN", help="the column of values, where a table with an arm column has several"
-    )
-    add(
-        "--decimal",
-        choices=[".", ","],
-        metavar="MARK",
-        help="the decimal mark, where the file leaves it open",
-    )
+    add("--task-column", metavar="COLUMN", help="compare on each of its values, and across them")
+    repeatable("--where", "keep only these rows, or with != leave them out", "COLUMN=VALUE")
+    repeatable("--tune", "a setting that was swept: each arm is compared at its best")
+    add("--select-on", metavar="COLUMN", help="the validation metric by which --tune chooses")
+    add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, where a file leaves it open")
     add("--json", action="store_true", help="print the comparison object, or for several ideas one per name")
     return parser
 
 
 @command
 def main(argv: list[str]) -> int:
-    options = _parser().parse_args(argv)
+    options = _parser().parse_intermixed_args(argv)
     if not 0 < options.margin < math.inf:
         raise InputError(f"--margin must be a positive share, such as 0.05, not {options.margin}")
-    table = read_table(options.file, [options.baseline or "baseline"], options.decimal)
-    arms = paired_arms(table, options.baseline, options.idea, options.value)
+    if bool(options.tune) != (options.select_on is not None):
+        raise InputError("--tune names the swept columns and --select-on the validation metric: give both")
+    table, layout = _results(options)
     rule = Rule(options.higher_is_better, options.margin)
-    family = compare_family([(arms.baseline, idea) for idea in arms.ideas.values()], rule)
-    if any(comparison.delta_mean is None for comparison in family):
-        raise InputError(f"the values in {options.file} are too large to subtract")
-    comparisons = dict(zip(arms.ideas, family, strict=True))
-    for note in (*table.notes, *arms.notes, *_direction_note(table.cells.columns, rule)):
+    select_higher = _selects_higher(layout, rule)
+    arms = paired_arms(table, layout, options.baseline, options.idea, select_higher)
+    results = judging.judged(arms, rule, table.source)
+    for note in (*table.notes, *arms.notes, *judging.notes(arms, layout, rule, select_higher)):
         print(f"note: {printable(note)}", file=sys.stderr)
     if options.json:
-        objects = {name: asdict(comparison) for name, comparison in comparisons.items()}
-        print(json.dumps(objects if len(objects) > 1 else asdict(family[0]), indent=2, allow_nan=False))
+        objects = {idea.name: asdict(result) for idea, result in zip(arms.ideas, results, strict=True)}
+        print(json.dumps(objects if len(objects) > 1 else asdict(results[0]), indent=2, allow_nan=False))
     else:
-        print(printable("\n\n".join(_describe(arms, name, c, rule) for name, c in comparisons.items())))
-    for warning in _warnings(arms):
+        print(printable(judging.described(arms, results, rule)))
+    for warning in judging.warnings(arms, results, layout, rule):
         print(f"warning: {printable(warning)}", file=sys.stderr if options.json else sys.stdout)
     return 0
 
 
-def _direction_note(columns: Iterable[str], rule: Rule) -> list[str]:
-    scores = [] if rule.higher_is_better else list(filter(_SCORE.search, columns))
-    return [f"lower is taken as better; for {name!r} you may want --higher-is-better" for name in scores[:1]]
+def _results(options: argparse.Namespace) -> tuple[Table, Layout]:
+    conditions = list(map(Condition.parse, options.where))
+    check = None if conditions or options.idea or options.tune else _refuse_long_file
+    expected = [options.arm_column or options.baseline or "baseline"]
+    table = joined([read_table(file, expected, options.decimal, check_lines=check) for file in options.files])
+    given = Layout(
+        options.seed_column,
+        options.arm_column,
+        options.task_column,
+        options.value,
+        options.tune,
+        options.select_on,
+        [condition.column for condition in conditions if condition.equal],
+    )
+    return find_layout(filtered(table, conditions), given, options.baseline, options.idea)
 
 
-def _describe(arms: PairedArms, name: str, comparison: Comparison, rule: Rule) -> str:
-    means = f"{figure(mean_of(arms.ideas[name]))} against {figure(mean_of(arms.baseline))}"
-    lines = [
-        f"{name} against {arms.baseline_name}: {comparison.verdict}",
-        f"Mean {means}; {DIRECTIONS[rule.higher_is_better]}.",
-        evidence(comparison),
-        next_step(comparison),
-    ]
-    return "\n  ".join(filter(None, lines))
+def _refuse_long_file(source: str, lines: int) -> None:
+    if lines > _MOST_LINES:
+        raise InputError(
+            f"{source} has {lines:,} lines: the limit is {MOST_PAIRS:,} pairs, and {_MOST_LINES:,} lines "
+            f"unless --where, --idea or --tune picks among them"
+        )
 
 
-def _warnings(arms: PairedArms) -> list[str]:
-    copies = [name for name, values in arms.ideas.items() if values == arms.baseline]
-    warnings = [f"{name} and {arms.baseline_name} have the same values" for name in copies]
-    return list(filter(None, [too_few_pairs(len(arms.baseline), len(arms.ideas)), *warnings]))
+def _selects_higher(layout: Layout, rule: Rule) -> bool:
+    """An accuracy is often selected on a loss."""
+    by_name = rises(layout.select_on or "")
+    return rule.higher_is_better if by_name in (None, rises(layout.value or "")) else bool(by_name)
 
 
 if __name__ == "__main__":

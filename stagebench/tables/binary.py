@@ -14,16 +14,14 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, Shee
 from stagebench_kernels.errors import InputError
 
 from .cells import cleaned, decimal_mark, folded, is_parsed
-from .decoding import LARGEST_FILE
+from .decoding import check_size
 from .located import Table, listed
-
-_MOST_CELLS = LARGEST_FILE // 2  # what the largest CSV can hold
 
 
 def read_parquet(raw: bytes, source: str, decimal: str | None, may_parse: Callable[[str], bool]) -> Table:
     try:
         stored = pl.scan_parquet(raw).drop(cs.starts_with("__index_level_"))  # an unnamed index of pandas
-        _check_size(stored.select(pl.len()).collect().item() * len(stored.collect_schema()), source)
+        check_size(stored.select(pl.len()).collect().item() * len(stored.collect_schema()), source)
         frame = stored.collect()
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
         raise InputError(f"cannot read {source} as Parquet: {error}".splitlines()[0]) from None
@@ -52,7 +50,7 @@ def read_workbook(raw: bytes, source: str, expected: Sequence[str], decimal: str
         raise InputError(f"{source} is an archive, but no readable Excel workbook: {error}") from None
     if not (sheets := [sheet for sheet in sheets if sheet.height]):
         raise InputError(f"{source} has no rows with a value in them")
-    _check_size(sum(sheet.height * sheet.width for sheet in sheets), source)
+    check_size(sum(sheet.height * sheet.width for sheet in sheets), source)
     wanted = set(map(folded, expected))
     sheet = max(
         sheets, key=lambda s: any(wanted <= {folded(str(c)) for c in r} for r in s.to_python(nrows=200))
@@ -69,8 +67,3 @@ def read_workbook(raw: bytes, source: str, expected: Sequence[str], decimal: str
 
     cells = pl.DataFrame([list(map(text, column)) for column in zip(*rows, strict=True)], orient="col")
     return Table(source, cells, np.arange(len(rows)) + first + 1, decimal, notes)
-
-
-def _check_size(cells: int, source: str) -> None:
-    if cells > _MOST_CELLS:
-        raise InputError(f"{source} has {cells:,} cells, but the limit is {_MOST_CELLS:,}")

@@ -15,6 +15,7 @@ from stagebench_kernels.errors import InputError
 
 LARGEST_FILE = 100_000_000
 DEEPEST_JSON = 64
+_MOST_CELLS = LARGEST_FILE // 2  # what the largest CSV can hold
 _MOST_FALSE_STARTS = 100
 # Among all encodings, a few accents in a table of numbers would be a guess.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
@@ -30,6 +31,11 @@ def read_bytes(path: str | PathLike[str]) -> bytes:
     if len(raw) > LARGEST_FILE:
         raise InputError(f"{path} is over the limit of {LARGEST_FILE // 10**6} MB")
     return raw
+
+
+def check_size(cells: int, source: str) -> None:
+    if cells > _MOST_CELLS:
+        raise InputError(f"{source} has {cells:,} cells, but the limit is {_MOST_CELLS:,}")
 
 
 def as_text(raw: bytes, source: str) -> str:

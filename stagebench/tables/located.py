@@ -17,6 +17,7 @@ class Table:
     """`rows` has each row's number in the file: its line, or for JSON and Parquet its place, from 1.
 
     `decimal` is None if no cell shows which mark the file uses. `notes` say what the reader left out.
+    `files` has each row's file, where there are several.
     """
 
     source: str
@@ -24,16 +25,21 @@ class Table:
     rows: np.ndarray
     decimal: str | None = "."
     notes: tuple[str, ...] = ()
+    files: np.ndarray | None = None
+
+    def place(self, index: int) -> str:
+        return f"{self.source if self.files is None else self.files[index]}, row {self.rows[index]}"
 
     def where(self, index: int, column: str) -> str:
-        return f"{self.source}, row {self.rows[index]}, column {column!r}"
+        return f"{self.place(index)}, column {column!r}"
 
     def only(self, kept: np.ndarray) -> "Table":
         """`kept` is a mask or indices. A mask that drops few rows copies little."""
         if kept.dtype == bool and kept.all():
             return self
         cells = self.cells.filter(kept) if kept.dtype == bool else self.cells[kept]
-        return replace(self, cells=cells, rows=self.rows[kept])
+        files = None if self.files is None else self.files[kept]
+        return replace(self, cells=cells, rows=self.rows[kept], files=files)
 
     @cached_property
     def number_share(self) -> dict[str, float]:
@@ -82,6 +88,6 @@ def choose(name: str, names: Sequence[str], complaint: str) -> str:
     return matches[0]
 
 
-def listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str] | pl.Series) -> str:
     shown = ", ".join(repr(name[:60]) for name in names[:20])
     return shown if len(names) <= 20 else f"{shown} and {len(names) - 20} more"

@@ -25,11 +25,13 @@ def read_table(
     decimal: str | None = None,
     may_parse: Callable[[str], bool] = lambda name: False,
     names: Sequence[str] | None = None,
+    check_lines: Callable[[str, int], None] | None = None,
 ) -> Table:
     """`expected` names columns that tell the header from titles above it. `decimal` is "." or ",".
 
     A column whose name passes `may_parse` may come as numbers, which is several times quicker than text.
-    `names` are those of the columns of a file that has no header.
+    `names` are those of the columns of a file that has no header. `check_lines` gets a text file's name and
+    about its number of rows, before the work of reading them.
     """
     if decimal not in (None, ".", ","):
         raise InputError(f"the decimal mark is '.' or ',', not {decimal!r}")
@@ -40,6 +42,8 @@ def read_table(
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         grid = with_values(read_workbook(raw, source, expected, decimal))
         return table_below(find_header(grid, expected, names), grid)
+    if check_lines:
+        check_lines(source, raw.count(b"\n") - raw.count(b"\n "))  # JSON indents the lines of one row
     text = as_text(raw, source)
     del raw  # a large file is not held in three forms at once
     if looks_like_json(text, source):

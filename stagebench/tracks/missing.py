@@ -73,7 +73,7 @@ def impute(
             commonest = np.nansum(seen(name, block), axis=0).argmax()
             block[np.isnan(block[:, 0])] = np.arange(block.shape[1]) == commonest
             fills[name] = names[columns][int(commonest)].removeprefix(f"{name}=")
-    for i in np.flatnonzero(lacking):
+    for i in np.flatnonzero(lacking).tolist():
         fills[names[i]] = median = float(np.nanmedian(seen(names[i], flat[:, i])))
         flat[np.isnan(flat[:, i]), i] = median
     return fills

@@ -1,0 +1,86 @@
+"""Tells the rows of one arm apart: by task, by seed, and in a sweep by config."""
+
+import polars as pl
+
+from stagebench_kernels.errors import InputError
+
+from . import names
+from .cells import is_number, parse_numbers
+from .layout import Layout
+from .located import Table, listed
+
+
+def row_keys(table: Table, layout: Layout, whose: str) -> pl.DataFrame:
+    """`task`, `seed` and `config` as text, and `index`. No two rows have the same three."""
+    blank = pl.repeat("", len(table.rows), eager=True)
+    seeds = [_seed_keys(table, name) for name in layout.seeds]
+    if layout.arm is None and (not seeds or _has_repeated_folds(layout, seeds[0])):
+        seeds = [pl.int_range(1, len(blank) + 1, eager=True).cast(pl.String)]
+    keys = pl.DataFrame(
+        {
+            "task": table.labels(layout.task) if layout.task else blank,
+            "seed": _joined(seeds or [blank], "/"),
+            "config": _joined([settings(table, name) for name in layout.tune] or [blank], "\n"),
+        }
+    )
+    if len(repeats := (~keys.select(pl.struct(pl.all()).is_first_distinct()).to_series()).arg_true()):
+        task, seed, config = keys.row(again := repeats[0])
+        first = ((keys["task"] == task) & (keys["seed"] == seed) & (keys["config"] == config)).arg_true()[0]
+        earlier = table.place(first).removeprefix(f"{table.source}, ")
+        raise InputError(
+            f"{table.place(again)}: {pair_name(task, seed)} is repeated{whose}; it is also in {earlier}"
+            f"{_way_out(table, layout, first, again)}"
+        )
+    return keys.with_row_index()
+
+
+def pair_name(task: str, seed: str) -> str:
+    return " of ".join(filter(None, [seed and f"seed {seed}", task and f"task {task!r}"]))
+
+
+def settings(table: Table, name: str) -> pl.Series:
+    """1e-3 and 0.001 are one setting. An arm may lack another's, so a cell may be empty."""
+    cells = table.cells[name]
+    numbers = parse_numbers(cells, table.decimal or ".").cast(pl.String)
+    return numbers.str.strip_suffix(".0").fill_null(cells)
+
+
+def _seed_keys(table: Table, name: str) -> pl.Series:
+    """3, 03 and 3.0 are one seed. Digits are kept as they are, since a 64-bit seed does not fit a float."""
+    cells = table.labels(name)
+    numbers = parse_numbers(cells, table.decimal or ".")
+    whole = numbers.set(numbers % 1 != 0, None).cast(pl.Int128, strict=False).cast(pl.String)
+    keys = cells.str.extract("^0*([0-9]+)$").fill_null(whole).fill_null(cells)
+    if 0 < len(texts := (~is_number(keys)).arg_true()) < len(keys) / 2:
+        raise InputError(
+            f"{table.where(texts[0], name)}: {keys[texts[0]]!r} is not a number like the other seeds"
+        )
+    return keys
+
+
+def _has_repeated_folds(layout: Layout, keys: pl.Series) -> bool:
+    """Repeated cross-validation may count its folds anew in each round."""
+    only_folds = names.named(layout.seeds, names.FOLD) == list(layout.seeds)
+    return (
+        only_folds and not layout.task and keys.unique_counts().n_unique() == 1 and not keys.is_unique().all()
+    )
+
+
+def _joined(parts: list[pl.Series], separator: str) -> pl.Series:
+    return pl.select(pl.concat_str(*map(pl.lit, parts), separator=separator)).to_series()
+
+
+def _way_out(table: Table, layout: Layout, first: int, again: int) -> str:
+    pairs = zip(table.cells.columns, table.cells.row(first), table.cells.row(again), strict=True)
+    differing = [name for name, a, b in pairs if a != b and name not in layout.used]
+    if steps := names.named(differing, names.STEP):
+        return (
+            f". They are points of one curve: keep one with --where, such as "
+            f"'{steps[0]}={table.cells[steps[0]][-1]}', or choose one with --tune and --select-on"
+        )
+    if not differing:
+        return "" if layout.seeds else ". Name the column that pairs the runs with --seed-column"
+    return (
+        f". The rows differ in {listed(differing)}: keep one value with --where, choose one with --tune and "
+        f"--select-on, or name {'--task-column' if layout.seeds else '--seed-column'}"
+    )

@@ -1,0 +1,129 @@
+"""From the files that trackers export to one table of results, with the rows that a filter keeps."""
+
+import ast
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from pathlib import PurePath
+
+import numpy as np
+import polars as pl
+
+from stagebench_kernels.errors import InputError
+
+from .cells import folded, parse_numbers
+from .located import Table, listed
+from .names import column
+from .records import record_cells
+
+FILE = "file"
+_NOT_FINITE = re.compile(r"(?<=[ \[])(-?inf|nan)(?=[,}\]])")
+
+
+@dataclass(frozen=True)
+class Condition:
+    column: str
+    equal: bool
+    value: str
+
+    @staticmethod
+    def parse(text: str) -> "Condition":
+        if not (found := re.fullmatch(r"(.+?)(!=|==?)(.*)", text, re.DOTALL)):
+            raise InputError(f"--where takes COLUMN=VALUE or COLUMN!=VALUE, not {text!r}")
+        value = found[3].strip().encode(errors="replace").decode()
+        return Condition(found[1].strip(), found[2] != "!=", value)
+
+
+def joined(tables: Sequence[Table]) -> Table:
+    """One below the other. Of several, each row gets a column `file`, unless they have one."""
+    tables = list(map(_unpacked, tables))
+    if len(tables) == 1:
+        return tables[0]
+    files = [table.source for table in tables]
+    if len(set(map(os.path.realpath, files))) < len(files):
+        raise InputError("a file is given twice, and its runs would count twice")
+    cells = pl.concat(map(_with_points, tables), how="diagonal", rechunk=True).fill_null("")
+    origins = np.repeat(np.arange(len(tables)), [len(table.rows) for table in tables])
+    if FILE not in cells.columns:
+        cells = cells.with_columns(pl.Series(FILE, _short_names(files)).gather(origins))
+    return Table(
+        f"{files[0]} with {len(files) - 1} more",
+        cells,
+        np.concatenate([table.rows for table in tables]),
+        "." if all(table.decimal for table in tables) else None,
+        tuple(note for table in tables for note in table.notes),
+        np.array(files, dtype=object)[origins],
+    )
+
+
+def filtered(table: Table, conditions: Sequence[Condition]) -> Table:
+    """Several values for one column are alternatives."""
+    values = defaultdict(list)
+    for condition in conditions:
+        values[column(table, condition.column), condition.equal].append(condition.value)
+    for (name, equal), given in values.items():
+        matches = [_equal(table, name, value) for value in given]
+        kept = np.any(matches, axis=0) == equal
+        absent = [value for value, match in zip(given, matches, strict=True) if equal and not match.any()]
+        if absent or not kept.any():
+            raise InputError(
+                f"--where leaves no row of {table.source} in which {name!r} is {'' if equal else 'not '}"
+                f"{listed(absent or given)}; it has {listed(table.cells[name].unique(maintain_order=True))}"
+            )
+        table = table.only(kept)
+    return table
+
+
+def _equal(table: Table, name: str, value: str) -> np.ndarray:
+    """1e-3 is 0.001, and True is true where no cell is spelled so."""
+    cells = table.cells[name]
+    same = cells == value
+    if (number := parse_numbers(pl.Series([value]), ".").item()) is not None and abs(number) < 2**53:
+        same |= parse_numbers(cells, table.decimal or ".").eq_missing(number)
+    return (same if same.any() else cells.str.to_lowercase() == folded(value)).to_numpy()
+
+
+def _short_names(files: Sequence[str]) -> list[str]:
+    """Each path without its extension, and without the parts that all of them start or end with."""
+    paths = [PurePath(os.path.abspath(file)).with_suffix("").parts for file in files]
+    start = _shared(paths)
+    end = _shared([path[start:][::-1] for path in paths])
+    names = ("/".join(path[start : len(path) - end] or path[-1:]) for path in paths)
+    return [name.encode(errors="backslashreplace").decode() for name in names]
+
+
+def _shared(paths: Sequence[Sequence[str]]) -> int:
+    return len(list(takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))))
+
+
+def _with_points(table: Table) -> pl.DataFrame:
+    """Files may differ in their decimal mark."""
+    if table.decimal != ",":
+        return table.cells
+    return pl.DataFrame(
+        cells.zip_with(parse_numbers(cells, ",").is_null(), cells.str.replace_many({".": "", ",": "."}))
+        for cells in table.cells
+    )
+
+
+def _unpacked(table: Table) -> Table:
+    """pandas writes a run's whole config or summary into one cell, as a Python dict."""
+    cells = table.cells
+    for packed in table.cells:
+        if packed[0].startswith("{") and (packed.str.contains(r"^\{.*\}$") | (packed == "")).all():
+            try:
+                members = record_cells(
+                    [{packed.name: _literal(cell or "{}")} for cell in packed], table.source
+                )
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue  # it is only text
+            cells = cells.with_columns(*(member for member in members if member.name not in cells.columns))
+    return replace(table, cells=cells)
+
+
+def _literal(text: str) -> object:
+    return json.loads(text) if text.startswith('{"') else ast.literal_eval(_NOT_FINITE.sub(r"'\1'", text))

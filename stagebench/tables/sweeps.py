@@ -1,0 +1,79 @@
+"""Chooses each arm's config from a sweep, by a column of validation values."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import polars as pl
+
+from stagebench.statistics import best_index, mean_of
+from stagebench_kernels.errors import InputError
+
+from . import names
+from .keys import settings
+from .layout import Layout
+from .located import Table
+
+Config = dict[str, float | str]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """The configs of one arm on one task. Without a choice, `mean` is None."""
+
+    configs: list[Config]
+    best: Config
+    mean: float | None = None
+    seeds: int = 0
+
+
+def select(
+    table: Table, keys: pl.DataFrame, layout: Layout, higher_is_better: bool
+) -> tuple[pl.DataFrame, dict[str, Sweep]]:
+    """The keys of the best config's rows, and the sweep of each task. A diverged config ranks last."""
+    assert layout.select_on is not None
+    cells = table.cells[layout.select_on].str.replace(r"(?i)^[+-]?inf(inity)?$", "")
+    scores = replace(table, cells=cells.to_frame()).numbers(layout.select_on, gaps=True)[0]
+    # Where the best config got further seeds, those of all configs make the fair choice.
+    shared = pl.len().over("task", "seed") == pl.col("config").n_unique().over("task")
+    fair = keys.with_columns(score=scores, shared=shared).filter(
+        pl.col("shared") | ~pl.col("shared").any().over("task")
+    )
+    trials = fair.group_by("task", "config").agg("score", pl.col("index").first()).sort("task", "config")
+    sweeps, chosen = {}, []
+    for (task,), own in trials.partition_by("task", as_dict=True).items():
+        means = list(map(mean_of, own["score"].to_list()))
+        best = best_index(means, higher_is_better)
+        if means[best] is None:
+            gaps = keys.filter(np.isnan(scores))
+            first = gaps.filter(gaps["task"] == task)["index"][0]
+            raise InputError(
+                f"{table.where(first, layout.select_on)}: every config of this arm lacks a value"
+            )
+        configs = _configs(table.only(own["index"].to_numpy()), list(layout.tune))
+        sweeps[task] = Sweep(configs, configs[best], means[best], len(own["score"][best]))
+        chosen.append(own[best, ["task", "config"]])
+    return keys.join(pl.concat(chosen), ["task", "config"], "semi", maintain_order="left"), sweeps
+
+
+def fixed_rate(table: Table) -> dict[str, Sweep]:
+    """What an arm's rows say of its tuning, where there is no sweep: its one learning rate, if any."""
+    rates = names.named(table.cells.columns, names.RATE)[:1]
+    configs = _configs(table.only(np.arange(1)), rates)
+    if not configs or not configs[0] or settings(table, rates[0]).n_unique() > 1:
+        return {}
+    return {"": Sweep(configs, configs[0])}
+
+
+def _configs(table: Table, columns: list[str]) -> list[Config]:
+    """A config for each row, without the settings that it lacks."""
+    keys = ["lr" if names.named([name], names.RATE) else names.leaf(name) for name in columns]
+    keys = keys if len(set(keys)) == len(keys) else columns
+    texts = [settings(table, name) for name in columns]
+    values = [
+        [
+            text if number is None else number
+            for text, number in zip(own, own.cast(float, strict=False), strict=True)
+        ]
+        for own in texts
+    ]
+    return [{k: v for k, v in zip(keys, row, strict=True) if v != ""} for row in zip(*values, strict=True)]

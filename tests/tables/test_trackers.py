@@ -1,0 +1,384 @@
+"""`compare` on files as experiment trackers and data frames write them."""
+
+import json
+import random
+import subprocess
+import sys
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+
+from stagebench import compare
+from stagebench.statistics import Rule, compare_family
+from stagebench.statistics.across_tasks import Task, compare_across
+
+RNG = np.random.default_rng(0)
+VALUES = {"adam": RNG.normal(0.4, 0.02, 8).tolist(), "lion": RNG.normal(0.3, 0.02, 8).tolist()}
+RUNS = [(seed, arm, values[seed]) for arm, values in VALUES.items() for seed in range(8)]
+RUNS = RUNS[:1] + random.Random(0).sample(RUNS[1:], 15)
+PAIRS = list(zip(range(8), *VALUES.values(), strict=True))
+
+
+def as_json(result):
+    return json.loads(json.dumps(asdict(result)))
+
+
+EXPECTED = as_json(compare_family([tuple(VALUES.values())], Rule())[0])
+
+
+def csv(header, rows):
+    return header + "\n" + "".join(",".join(map(str, row)) + "\n" for row in rows)
+
+
+def lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+@pytest.fixture
+def run(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(files, flags=""):
+        files = files if isinstance(files, dict) else {"runs.csv": files}
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        return compare.main([*files, *flags.split()]), *capsys.readouterr()
+
+    return run
+
+
+EXPORTS = {
+    "mlflow": [
+        csv("run_id,params.seed,params.model,metrics.acc", [(f"e{i}f", *r) for i, r in enumerate(RUNS)])
+    ],
+    "mlflow with numbered runs, a parent and a failed run": [
+        csv(
+            "run_id,status,params.lr,params.random_state,params.optimizer,metrics.err",
+            [(i, "FINISHED", 0.1, *r) for i, r in enumerate(RUNS)]
+            + [(20, "FAILED", 0.1, 0, "lion", ""), (21, "FINISHED", "", "", "", "")],
+        ),
+        "--where status=finished --where optimizer!=",
+    ],
+    "the table of W&B": [
+        csv(
+            '"Name","State","Notes","Runtime","activation","seed","_step","test/loss"',
+            [(f"calm-sun-{i}", "finished", "-", 30 + i, a, s, 99 + i, v) for i, (s, a, v) in enumerate(RUNS)],
+        ),
+        "--value loss",
+    ],
+    "the API of W&B, through pandas": [
+        csv(
+            ",summary,config,name",
+            [
+                (
+                    i,
+                    f'"{ {"loss": v, "best": float("nan")} }"',
+                    f'"{ {"seed": s, "opt": {"name": a}} }"',
+                    f"r{i}",
+                )
+                for i, (s, a, v) in enumerate(RUNS)
+            ],
+        ),
+        "--value loss --arm-column opt.name",
+    ],
+    "runs that are named after their seeds": [csv("Name,err", [(f"{a}_seed{s}", v) for s, a, v in RUNS])],
+    "nested JSON Lines": [
+        lines({"config": {"seed": s, "algo": a}, "metrics": {"err": v, "secs": s}} for s, a, v in RUNS),
+        "--value metrics.err",
+    ],
+    "a result.json of Ray Tune for each trial": [
+        {
+            f"trial_{i:02}/result.json": lines(
+                {
+                    "loss": v + 3 - n,
+                    "done": n == 3,
+                    "training_iteration": n,
+                    "config": {"seed": s, "model": a},
+                }
+                for n in (1, 2)
+            )
+            + lines([{"loss": v, "done": True, "training_iteration": 3, "config": {"seed": s, "model": a}}])
+            for i, (s, a, v) in enumerate(RUNS)
+        },
+        "--where done=True",
+    ],
+    "a download of TensorBoard for each run": [
+        {
+            f"{a}/seed_{s}/loss.csv": csv("Wall time,Step,Value", [(1.7e9, 500, 9), (1.7e9 + s, 1000, v)])
+            for s, a, v in RUNS
+        },
+        "--where Step=1e3",
+    ],
+    "an object for each run": [
+        {
+            f"{i}.json": json.dumps(
+                {"config": {"seed": s, "arm": a}, "test": {"err": v}, "curve": [3, 2]}, indent=1
+            )
+            for i, (s, a, v) in enumerate(RUNS)
+        }
+    ],
+    "a bare metric for each run": [{f"{a}-seed={s}.json": json.dumps({"err": v}) for s, a, v in RUNS}],
+    "a file for each arm, one of them European": [
+        {
+            "out/adam.csv": csv("seed,err", enumerate(VALUES["adam"])),
+            "out/lion.csv": csv("seed,err", enumerate(VALUES["lion"])).replace(",", ";").replace(".", ","),
+        }
+    ],
+    "a file for each arm's column": [
+        {f"{i}.csv": csv(f"seed,{arm}", enumerate(VALUES[arm])) for i, arm in enumerate(VALUES)},
+        "--baseline adam",
+    ],
+    "the seeds in two files": [
+        {
+            "a.csv": csv("seed,adam,lion", PAIRS[4:]),
+            "b.jsonl": lines({"lion": c, "seed": a, "adam": b} for a, b, c in PAIRS[:4]),
+        }
+    ],
+    "columns that only a flag can name": [
+        csv("k,how,x,y", [(s, int(a == "lion"), v, 1) for s, a, v in RUNS]),
+        "--seed-column k --arm-column how --value x",
+    ],
+    "random_state": [csv("random_state,adam,lion", [(s * 7, a, b) for s, a, b in PAIRS])],
+    "indices of pandas": [
+        csv("seed,Unnamed: 0,Unnamed: 0.1,adam,lion", [(s, s % 3, 9 - s, a, b) for s, a, b in PAIRS])
+    ],
+    "a column that counts the rows": [csv("n,adam,lion", PAIRS)],
+    "settings beside the arms": [
+        csv("seed,epoch,lr,adam,lion", [(s, 9 + s, 0.1, a, b) for s, a, b in PAIRS])
+    ],
+    "one value of a filter": [
+        csv("width,seed,adam,lion", [(w, s, a * w, b) for w in (1, 2) for s, a, b in PAIRS]),
+        "--where width=1.0",
+    ],
+    "arms that are named like other columns": [csv("seed,benchmark,fixed_seed", PAIRS), "--idea fixed_seed"],
+    "an idea that is named like a step": [csv("adam,step", [p[1:] for p in PAIRS]), "--idea step"],
+}
+
+
+@pytest.mark.parametrize("export", EXPORTS)
+def test_an_export_gives_the_comparison_of_its_values(run, export):
+    files, *flags = EXPORTS[export]
+    status, out, err = run(files, " ".join([*flags, "--json"]))
+    assert (status, json.loads(out or "null")) == (0, EXPECTED), err
+
+
+CURVES = [(s, a, epoch, v + 2 - epoch) for s, a, v in RUNS for epoch in (1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("files", "flags", "message"),
+    [
+        *(
+            (csv(f"{step},baseline,idea", PAIRS), "", f"each '{step}', and the points of one curve are no")
+            for step in ("Step", "epoch", "trainer/global_step", "_step", "iteration")
+        ),
+        (csv("index,Step,baseline,idea", [(p[0], *p) for p in PAIRS]), "", "points of one curve"),
+        (csv("step,arm,value", RUNS), "", "points of one curve"),
+        ({f"{a}.csv": csv("Step,Value", enumerate(v)) for a, v in VALUES.items()}, "", "points of one curve"),
+        (
+            csv("seed,arm,epoch,err", CURVES),
+            "",
+            "points of one curve: keep one with --where, such as 'epoch=2'",
+        ),
+        (csv("seed,arm,depth,err", CURVES), "--value err", "differ in 'depth': keep one value with --where"),
+        (csv("run_id,arm,err", [(i, *r[1:]) for i, r in enumerate(RUNS)]), "", "or --seed-column"),
+        (csv("data_seed,init_seed,a,b", [(-p[0], *p) for p in PAIRS]), "", "choose with --seed-column"),
+        (
+            {name: csv("seed,baseline,idea", PAIRS) for name in ("a.csv", "b.csv")},
+            "",
+            "b.csv, row 2: seed 0 is repeated; it is also in a.csv, row 2. The rows differ in 'file'",
+        ),
+        (
+            {"a.csv": csv("a,b", [(1, 2)]), "b.csv": csv("a,b", [(1, 2), (3, "x")])},
+            "",
+            "b.csv, row 3, column 'b'",
+        ),
+        (csv("a,b", [(1, 2)]), "./runs.csv", "given twice"),
+        (
+            csv("seed,arm,err", RUNS),
+            "--where arm=adam --where arm=loin",
+            "'arm' is 'loin'; it has 'adam', 'lion'",
+        ),
+        (csv("seed,arm,err", RUNS), "--where arm", "COLUMN=VALUE"),
+        (csv("seed,arm,err", RUNS), "--where lr=1", "no column 'lr'"),
+        (csv("seed,arm,err", RUNS), "--tune err", "give both"),
+        (csv("seed,arm,err", RUNS), "--seed-column arm --arm-column arm", "two roles"),
+        (csv("seed,a,b", PAIRS), "--tune a --select-on b", "--tune is for a table with an arm column"),
+        (
+            csv("seed,arm,lr,val,err", [(s, a, 1, "", v) for s, a, v in RUNS]),
+            "--tune lr --select-on val --value err",
+            "every config",
+        ),
+        (
+            csv("task,seed,arm,err", [(t, *r) for t in "ab" for r in RUNS][:-1]),
+            "",
+            f"seed {RUNS[-1][0]} of task 'b' has a value",
+        ),
+        pytest.param("a,b\n" + "1,2\n" * 1_000_000, "", "1,000,001 lines: the limit", id="a million rows"),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "files",
+)
+def test_what_cannot_be_paired_is_refused_with_its_cause(run, files, flags, message):
+    status, out, err = run(files, flags)
+    assert (status, out) == (2, "")
+    assert message in err
+
+
+FOLDS = np.random.default_rng(1).normal(size=(30, 2)).tolist()
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        csv("fold,baseline,idea", [(i, *pair) for i, pair in enumerate(FOLDS)]),
+        csv("fold,baseline,idea", [(i % 10, *pair) for i, pair in enumerate(FOLDS)]),
+        csv("repeat,fold,baseline,idea", [(*divmod(i, 10), *pair) for i, pair in enumerate(FOLDS)]),
+        csv(
+            "seed,cv_fold,arm,err",
+            [(*divmod(i, 10), arm, pair[k]) for i, pair in enumerate(FOLDS) for k, arm in enumerate("ab")],
+        ),
+    ],
+    ids=["counted", "counted anew", "with repeats", "long"],
+)
+def test_folds_are_paired_and_said_to_be_correlated(run, table):
+    _, out, err = run(table, "--json")
+    assert json.loads(out)["per_seed_diffs"] == [b - a for a, b in FOLDS]
+    assert "they are correlated" in err
+
+
+@pytest.mark.parametrize(
+    "name", ["mIoU", "return", "recall", "testAcc", "eval/episode_reward", "mAP50", "F1", "score"]
+)
+def test_the_hint_at_the_direction_is_about_the_value_alone(run, name):
+    table = csv(f"seed,arm,accuracy,{name},valLoss,top5_error", [(s, a, v, v, v, v) for s, a, v in RUNS])
+    assert f"for {name!r} you may want --higher-is-better" in run(table, f"--value {name}")[2]
+    assert "better" not in run(table, f"--value {name} --higher-is-better")[2]
+    assert "better" not in run(table, "--value valLoss")[2] + run(table, "--value top5_error")[2]
+    assert "leave out --higher-is-better" in run(table, "--value valLoss --higher-is-better")[2]
+
+
+TASKS = {
+    name: np.random.default_rng(i).normal([[1], [0.9]], 0.05, (2, 8)) * 10**i for i, name in enumerate("abc")
+}
+TASK_RUNS = [
+    (t, arm, s, v) for t, own in TASKS.items() for k, arm in enumerate(VALUES) for s, v in enumerate(own[k])
+]
+
+
+def across(seeds=8):
+    return as_json(
+        compare_across([[Task(t, *own[:, :seeds].tolist(), Rule()) for t, own in TASKS.items()]])[0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("files", "flags", "seeds"),
+    [
+        (csv("task,algorithm,seed,score", TASK_RUNS), "", 8),
+        (csv("where,algorithm,seed,score", TASK_RUNS[::-1]), "--task-column where --baseline adam", 8),
+        (csv("dataset,classifier,accuracy", [(t, a, v) for t, a, s, v in TASK_RUNS if s == 0]), "", 1),
+        (csv("dataset,adam,lion", [(t, *own[:, 0]) for t, own in TASKS.items()]), "", 1),
+        ({f"{t}.csv": csv("adam,lion", own.T) for t, own in TASKS.items()}, "--task-column file", 8),
+        (
+            lines(
+                {"cfg": {"env": t, "agent": a, "seed": s}, "metrics": {"err": v}} for t, a, s, v in TASK_RUNS
+            ),
+            "",
+            8,
+        ),
+    ],
+    ids=["long", "named", "one value each", "wide", "files", "nested"],
+)
+def test_tasks_get_the_verdict_of_a_suite(run, files, flags, seeds):
+    assert json.loads(run(files, f"{flags} --json")[1]) == across(seeds)
+
+
+def test_a_harm_on_one_task_is_named_and_one_task_can_be_selected(run):
+    rows = [(t, a, s, v * (2 if (t, a) == ("c", "lion") else 1)) for t, a, s, v in TASK_RUNS]
+    table = csv("task,algorithm,seed,err", rows)
+    out = run(table)[1]
+    assert "lion against adam: mixed" in out and "significantly worse on c" in out
+    assert "lion against adam: idea worse" in run(table, "--where task=c")[1]
+
+
+def sweep(validation):
+    """The worse a config's validation value, the better its test value."""
+    best = {"adam": 0.001, "lion": 0.01}
+    return [
+        (
+            s,
+            a,
+            lr if s % 2 else f"{lr:e}",
+            "" if a == "adam" else 0.9,
+            validation(lr == best[a], lr),
+            v - (lr != best[a]),
+        )
+        for s, a, v in RUNS
+        for lr in (0.001, 0.01, 0.1)
+        if s < 3 or lr == best[a]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "validation"),
+    [
+        ("val", lambda best, lr: 1 - best),
+        ("val_acc", lambda best, lr: int(best)),
+        ("val_loss", lambda best, lr: 5 if best else "NaN" if lr == 0.1 else "inf"),
+    ],
+)
+def test_a_sweep_is_selected_on_validation(run, name, validation):
+    table = csv(f"seed,arm,params.lr,beta,{name},test", sweep(validation))
+    _, out, err = run(table, f"--tune lr --tune beta --select-on {name} --json")
+    assert json.loads(out) == EXPECTED
+    assert "adam is compared at lr=0.001, which of 3 configs" in err and "lr=0.01, beta=0.9" in err
+    assert "warning" not in err
+
+
+def test_configs_are_chosen_on_the_seeds_that_all_of_them_have(run):
+    rows = [(s, a, lr, 9 if s > 2 else val, v) for s, a, lr, _, val, v in sweep(lambda best, lr: 1 - best)]
+    assert (
+        json.loads(run(csv("seed,arm,lr,val,test", rows), "--tune lr --select-on val --json")[1]) == EXPECTED
+    )
+
+
+def test_each_task_has_its_own_best_config(run):
+    rows = [(t, a, s, lr, lr != t, v + (lr != t)) for t, a, s, v in TASK_RUNS for lr in "abc"]
+    table = csv("task,arm,seed,mode,val,err", rows).replace("True", "1").replace("False", "0")
+    assert json.loads(run(table, "--tune mode --select-on val --json")[1]) == across()
+
+
+@pytest.mark.parametrize(
+    ("table", "flags", "code"),
+    [
+        (csv("seed,arm,err,lr", [(*r, len(r[1] * 2) + (r[1] == "adam")) for r in RUNS]), "", "untuned"),
+        (
+            csv("seed,baseline,idea", [(s, 0.994, 1.0 if s < 3 else 0.994) for s in range(8)]),
+            "--higher-is-better",
+            "wide_margin",
+        ),
+        (csv("seed,baseline,x,y", [(*p, p[2]) for p in PAIRS]), "", "identical_arms"),
+        (
+            csv("seed,arm,lr,err", [(s, a, lr, v * lr) for s, a, v in RUNS for lr in (1, 2)]),
+            "--tune lr --select-on err --value err",
+            "selected_on_value",
+        ),
+        (csv("Step,baseline,idea", PAIRS), "--seed-column step", "correlated_steps"),
+        (csv("task,seed,arm,err", [(t, *r) for t in "abcd" for r in RUNS]), "", "correlated_tasks"),
+    ],
+    ids=lambda value: value[:17],
+)
+def test_doubts_follow_the_verdict(run, table, flags, code):
+    warnings = [line for line in run(table, flags)[1].splitlines() if line.startswith("warning: ")]
+    assert {line.rpartition(" ")[2] for line in warnings} == {f"[{code}]"}
+
+
+def test_the_command_imports_nothing_slow(tmp_path):
+    (path := tmp_path / "runs.csv").write_text(csv("task,algorithm,seed,score", TASK_RUNS))
+    script = (
+        f"import sys; from stagebench import compare; assert compare.main([{str(path)!r}]) == 0; "
+        "assert not {'torch', 'scipy.stats', 'numba', 'pydantic', 'matplotlib'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
