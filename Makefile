@@ -29,7 +29,7 @@ types: .venv/dev
 	MYPYPATH=build/mypy $(BIN)/mypy -p stagebench -p stagebench_kernels
 
 bench: .venv/bench
-	$(PYTEST) bench --ratios build/bench.json
+	$(PYTEST) bench --ratios build/bench.json $(BENCH)
 
 bench-once: .venv/bench
 	$(PYTEST) bench --benchmark-disable
@@ -37,7 +37,7 @@ bench-once: .venv/bench
 bench-check: .venv/dev
 	$(BIN)/python -m bench.check $(BASELINE)
 
-# Keeps the last `make bench` as this instruction set's baseline, and writes docs/performance.md from it.
+# Keeps the last `make bench` as this CPU model's baseline, and writes docs/performance.md from it.
 bench-baseline: .venv/dev
 	$(BIN)/python -m bench.document build/bench.json
 

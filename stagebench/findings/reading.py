@@ -75,6 +75,8 @@ def read_report(root: Field) -> ReportReading:
         [_named_arm(bench, role, field) for field in bench.get(key).items()]
         for role, key in (("idea", "other_ideas"), ("control", "controls"))
     )
+    if others and isinstance(name := bench.get("idea.name").value, str):
+        idea = replace(idea, label=f"the idea {name}")
     ideas = [replace(idea, comparison=bench.get("comparison")), *others]
     return ReportReading(root, bench, higher_is_better, baseline, ideas, controls, _confirmed(root, bench))
 

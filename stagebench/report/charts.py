@@ -177,7 +177,7 @@ def forest_chart(suite: SuiteReport) -> Chart:
         if (iqm := idea.overall.iqm).value is not None:
             marks.append((len(suite.tasks), index, 100 * iqm.value, [100 * end for end in iqm.ci95 or ()]))
     labels = [*(task.study for task in suite.tasks), "interquartile mean"]
-    x = axis_over([0, *(value for *_, gain, ends in marks for value in (gain, *ends))], 125, RIGHT)
+    x = axis_over([0, *(value for *_, gain, ends in marks for value in (gain, *ends))], 140, RIGHT)
     y = Axis(len(labels) - 0.5, -0.5, TOP + len(labels) * (14 + 10 * len(suite.ideas)), TOP, False)
     cut = [label if len(label) <= _LONGEST_LABEL else f"{label[: _LONGEST_LABEL - 1]}…" for label in labels]
     rows = [(y.at(row), label) for row, label in enumerate(cut)]

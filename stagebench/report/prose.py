@@ -27,7 +27,7 @@ _PROTOCOL_LIMITS = {
     "strict": "The verdict covers the grids that were tried, tuned on validation data with separate seeds.",
 }
 DOUBTS = {
-    "still_improving": "training had not been seen to level off",
+    "still_improving": "training had not clearly levelled off",
     "untuned": "an arm was not tuned",
     "wide_margin": "the margin exceeds the room left to improve",
 }

@@ -40,7 +40,7 @@ def build_suite(name: str, tasks: Sequence[BenchReport], how_to_run: str) -> Sui
 
 
 def headline(suite: SuiteReport) -> str:
-    """A sentence for each idea, the best first. The last carries the doubts."""
+    """A sentence for each idea, the best first, and the doubts."""
     baseline = baseline_phrase(suite.tasks)
     sentences = [f"The idea ({idea.name}) {overall_phrase(idea.overall, baseline)}" for idea in suite.ranking]
     found = []
@@ -49,7 +49,9 @@ def headline(suite: SuiteReport) -> str:
             found.append(f"{doubt} on {', '.join(names)}")
     if any(warning.code == "correlated_tasks" for warning in suite.warnings):
         found.append("the tasks do not look independent")
-    return with_doubts(". ".join(sentences), found)
+    if len(sentences) == 1 or not found:
+        return with_doubts(". ".join(sentences), found)
+    return f"{'. '.join(sentences)}. But {', and '.join(found)}."
 
 
 def _task(task: BenchReport, place: int) -> Task:

@@ -73,7 +73,7 @@ class Ledger:
 
     def _enter(self, job: StudyJob, result: Result) -> None:
         self.results[job.key] = job, result
-        if result.engine_note:
-            self._display.say(result.engine_note)
+        for line in (result.engine_note or "").splitlines():
+            self._display.say(line)
         if result.crash:
             self._display.say(f"{job} counts as diverged: {result.crash}")

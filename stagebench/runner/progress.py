@@ -40,7 +40,7 @@ class Display:
     def say(self, line: str) -> None:
         """Each line once, however many runs have cause for it."""
         if line not in self._said:
-            self._said.add(line)
+            self._said.update([line, *line.splitlines()])
             self._console.out(printable(f"{self._study}: {line}"), highlight=False)
 
     def mention(self, line: str) -> None:

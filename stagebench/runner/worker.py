@@ -52,7 +52,7 @@ class Worker:
         self.data = data_of(study.track)
         self._arms = {arm.name: arm for arm in study.arms}
         self._sources: dict[str, Scored] = {}  # trained again rather than loaded: a saved run holds no model
-        self._notes: dict[str, str] = {}
+        self._notes: dict[str, dict[str, None]] = collections.defaultdict(dict)  # by arm, in order
         # An arm's phases share their trial steps, at each batch size.
         self._findings: dict[tuple[Arm, int], Findings] = collections.defaultdict(Findings)
         self._erased: set[tuple[str, int, str]] = set()  # arm, seed and config
@@ -124,8 +124,8 @@ class Worker:
 
     def engine_options(self, arm: Arm) -> dict[str, Any]:
         def announce(line: str) -> None:
-            self._notes[arm.name] = f"arm {arm.name!r}: {line}"
-            self._announce(self._notes[arm.name])
+            self._notes[arm.name][note := f"arm {arm.name!r}: {line}"] = None
+            self._announce(note)
 
         return {name: getattr(self.options, name) for name in _ENGINE_OPTIONS} | {"announce": announce}
 
@@ -219,7 +219,7 @@ class Worker:
             metrics=dict(scored.metrics),
             model=type(run.model).__name__,
             measured=evaluator.measure(run) if measures else None,
-            engine_note=self._notes.get(arm.name),
+            engine_note="\n".join(self._notes[arm.name]) or None,
             erased_init=(arm.name, job.seed, repr(job.candidate.config)) in self._erased,
             versions=VERSIONS,
         )

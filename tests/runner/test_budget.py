@@ -39,7 +39,7 @@ def test_augmentation_at_three_epochs_is_still_improving():
 
     arms = Arm("plain", model), Arm("shift", loss=shifted)
     result = result_of(Study("short", digits_track(), *arms, epochs=3, grid={"lr": [0.003]}), seeds=4)
-    assert "still_improving" in codes(result) and "not been seen to level off" in result.report["verdict"]
+    assert "still_improving" in codes(result) and "not clearly levelled off" in result.report["verdict"]
     assert "Difference over training" in result._repr_html_()
     released = result.report  # reports of version 1 have no curves
     del released["bench_report"]["idea"]["curve"], released["bench_report"]["baseline"]["full"]["curve"]
