@@ -210,7 +210,7 @@ class Handle(Opaque):
         recipe.check([values])
         self._recipe = recipe
         self._offered.update(values)
-        self._state.loss = bind_loss(recipe.loss, len(self.data), self._offered)
+        self._state.loss = bind_loss(recipe, len(self.data), self._offered)
         self._state.clip = clip_of(self._offered)
         named = keywords_of(recipe.optimizer, 1) if callable(recipe.optimizer) else list(values)
         if not values.keys().isdisjoint(["lr", "wd", *named]):

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stagebench_kernels.errors import InputError
+from stagebench_kernels.precision import PRECISIONS
 
 ENGINES = ("eager", "vmap", "native", "compiled")
-PRECISIONS = ("fp32", "bf16")
 OPTIMIZER_KEYS = {"adam": ("betas", "eps"), "adamw": ("betas", "eps"), "sgd": ("momentum",)}
 _RESERVED_KEYS = ("seed", "progress", "step", "steps", "run", "model")
 _STOCK_LOSSES = ("torch.nn.modules.loss", "torch.nn.functional", "torch._C._nn")
@@ -65,8 +65,6 @@ class Recipe:
             check_count("observe_every", self.observe_every)
         if self.precision not in PRECISIONS:
             raise InputError(f"unknown precision {self.precision!r}: use {' or '.join(PRECISIONS)}")
-        if self.precision == "bf16":
-            raise InputError("no engine has bf16 yet; use fp32")
         if not callable(self.optimizer) and self.optimizer not in tuple(OPTIMIZER_KEYS):
             choices = ", ".join(OPTIMIZER_KEYS)
             raise InputError(

@@ -26,6 +26,7 @@ from stagebench_kernels.source import definition_line
 _TOLERANCE = {"cpu": 1e-3, "cuda": 1e-2}  # of a tensor's norm; a GPU's convolutions round to TF32
 # Rounding can, rarely, put a ReLU's input on the other side of zero. A wrong plan fails on any batch.
 _ATTEMPTS = 3
+_ROUNDED = 0.02  # in bf16, an operand near a rounding boundary falls either way, by 2**-8 of its size
 _COARSE = 0.05  # the tolerance for an update that rounds to bfloat16
 _NUDGE = 0.1  # of a parameter's size
 _SHAKE = 1e-6
@@ -238,7 +239,8 @@ class Replay:
 
         Raises Departure if no batch nearby is on the plan's path.
         """
-        state, order, tolerance = self.state, self.state.order, _TOLERANCE[self.state.device.type]
+        state, order = self.state, self.state.order
+        tolerance = _ROUNDED if state.loss.precision == "bf16" else _TOLERANCE[state.device.type]
 
         def outcome(engine: Engine, step: int, shaken: bool = False) -> Outcome | None:
             state.step = step

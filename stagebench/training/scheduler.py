@@ -51,19 +51,25 @@ class Scheduler:
         self._ready: deque[tuple[Task, Any]] = deque()
         self._returned: queue.SimpleQueue[tuple[Task, Any]] = queue.SimpleQueue()
         self._on_pool = 0
+        self._sharing = threads  # the runs among which the cores are shared
+        self._lent = 0  # cores that work for a run beside its own
+        self._lending = threading.Lock()
         self._stacks: dict[tuple[Serve, Hashable], list[tuple[Task, Any]]] = {}
 
     def run(self, bodies: Iterator[Callable[[], Any]]) -> Iterator[tuple[Any, float]]:
         """Yields what each body returns, and the seconds that it took, in the order that they finish."""
         body = next(bodies, None)
         while body is not None or self._tasks:
+            starts = body is not None and not self._ready and self._has_room()
+            self._sharing = self.threads if starts else len(self._tasks)
             if self._ready:
                 task, answer = self._ready.popleft()
             # Before the returned runs, or the pool would stand empty while a wave of them is scored.
-            elif body is not None and self._has_room():
+            elif starts:
                 task, answer = Task(greenlet.greenlet(lambda _, body=body: body())), None
                 self._tasks.add(task)
-                body = next(bodies, None)
+                if (body := next(bodies, None)) is None or self.alone:
+                    self._sharing = len(self._tasks)
             elif self._stacks and self._returned.empty():
                 self._serve_stacks()
                 continue
@@ -121,6 +127,18 @@ class Scheduler:
         self._on_pool += 1
         return self._suspend()
 
+    @contextmanager
+    def cores(self, useful: int) -> Iterator[int]:
+        """How many threads a call may use: its own, and a share of those that no run has. For any thread."""
+        with self._lending:
+            helpers = helpers_for(useful, self._sharing, self.threads, self._lent)
+            self._lent += helpers
+        try:
+            yield 1 + helpers
+        finally:
+            with self._lending:
+                self._lent -= helpers
+
     def stack(self, serve: Serve, key: Hashable, request: Any) -> Any:
         """Waits until no run can go on; `serve` then answers all requests with this key in one call."""
         if not self.takes_turns:
@@ -168,6 +186,11 @@ class Scheduler:
         torch.set_grad_enabled(gradients)
         self.streams.use(stream)
         return _unwrap(answer)
+
+
+def helpers_for(useful: int, runs: int, cores: int, lent: int) -> int:
+    idle = cores - runs
+    return max(min(useful - 1, -(-idle // max(runs, 1)), idle - lent), 0)
 
 
 def _unwrap(answer: Any) -> Any:

@@ -4,9 +4,9 @@ import copy
 import math
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,7 @@ from stagebench.training.state import BatchOrder, Loss, RunState, derive_key
 from stagebench.training.streams import capture, seed_all
 from stagebench.training.trainer import Trainer
 from stagebench_kernels.errors import InputError
+from stagebench_kernels.precision import Precision
 
 _KEPT_DATA_BYTES = 1 << 27
 _FAR = 50  # from an optimiser's own rate; its square upwards, as SGD's default is far below its usual rates
@@ -83,7 +84,7 @@ class Starter:
             key=derive_key(job.seed, "draws"),
             model=model,
             data=data,
-            loss=bind_loss(recipe.loss, len(data), offered),
+            loss=bind_loss(recipe, len(data), offered),
             order=order,
             optimizer=optimizer,
             steps=int(recipe.epochs) * order.steps_per_epoch,
@@ -129,14 +130,15 @@ def check_model(model: Any) -> nn.Module:
     return model
 
 
-def bind_loss(function: Callable[..., Any], columns: int, offered: Mapping[str, Any]) -> Loss:
+def bind_loss(recipe: Recipe, columns: int, offered: Mapping[str, Any]) -> Loss:
+    function = recipe.loss
     if isinstance(function, nn.Module) and any(
         parameter.requires_grad for parameter in function.parameters()
     ):
         raise InputError("the loss has parameters, which all runs would share; make them part of the model")
-    return Loss(
-        function, named_by(function, 1 + columns, offered), "progress" in keywords_of(function, 1 + columns)
-    )
+    takes_progress = "progress" in keywords_of(function, 1 + columns)
+    precision = cast(Precision, recipe.precision)
+    return Loss(function, named_by(function, 1 + columns, offered), takes_progress, precision)
 
 
 def clip_of(offered: Mapping[str, Any]) -> float | None:

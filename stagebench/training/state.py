@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from stagebench.training.mistakes import reported
 from stagebench_kernels import _native
+from stagebench_kernels.precision import Precision, rounding
 
 
 def derive_key(*parts: int | str) -> int:
@@ -110,11 +111,12 @@ class Loss:
     function: Callable[..., Tensor]
     keywords: dict[str, Any] = field(default_factory=dict)
     takes_progress: bool = False
+    precision: Precision = "fp32"
 
     def __call__(self, model: nn.Module, batch: tuple[Tensor, ...], progress: Tensor | None) -> Tensor:
-        if self.takes_progress:
-            return self.function(model, *batch, progress=progress, **self.keywords)
-        return self.function(model, *batch, **self.keywords)
+        clock = {"progress": progress} if self.takes_progress else {}
+        with rounding(self.precision):
+            return self.function(model, *batch, **clock, **self.keywords)
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ from stagebench.training.scheduler import Entangled, Scheduler
 from stagebench.training.state import RunState
 from stagebench.training.update_recorder import Attempts, UpdateRecorder
 from stagebench_kernels.errors import InputError, Unsupported
+from stagebench_kernels.precision import bf16_is_faster
 from stagebench_kernels.source import definition_line
 
 _FLOPS_PER_CHUNK = 4e10  # a fraction of a second between two reports of progress
@@ -188,6 +189,13 @@ class Trainer:
             self.announce(lane.admitted.note)
         if lane.admitted.until is None:
             lane.ledger.engine = max(lane.ledger.engine, lane.engine, key=FASTEST_FIRST.index)
+            if lane.state.loss.precision == "bf16" and not (lane.engine == "native" and bf16_is_faster()):
+                cause = (
+                    "this CPU lacks AVX512-BF16"
+                    if lane.engine == "native"
+                    else f"{lane.engine} computes in fp32"
+                )
+                self.announce(f"bf16 gains no speed, as {cause}; the operands are rounded all the same")
 
     def _refuse(self, lane: Lane, reason: str, where: str) -> None:
         self._enter(lane, self.admission.refuse(Unsupported(reason, where)))

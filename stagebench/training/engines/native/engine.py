@@ -27,6 +27,7 @@ from stagebench_kernels.compiler.cpu.plan import build_plan
 from stagebench_kernels.compiler.trace.recording import Recording, Step, changed, record_sizes
 from stagebench_kernels.compiler.trace.stand_ins import require_plain
 from stagebench_kernels.errors import Unsupported
+from stagebench_kernels.precision import Precision
 from stagebench_kernels.source import definition_line
 
 _PLANS_KEPT = 128
@@ -53,11 +54,12 @@ def step_of(run: RunState) -> Step:
     return Step(partial(run.loss, run.model), trained_parameters(run), list(run.model.buffers()), run.data)
 
 
-def _bound(recording: Recording) -> Binding:
+def bound(recording: Recording, precision: Precision = "fp32", gradients: bool = True) -> Binding:
     """Runs share a plan where their recordings are identical."""
     plans = _per_thread.__dict__.setdefault("plans", OrderedDict())
-    key = _native.active_isa(), recording.graph
-    plan = plans[key] = plans.pop(key, None) or build_plan(recording.graph)
+    key = _native.active_isa(), recording.graph, precision, gradients
+    plan = plans.pop(key, None) or build_plan(recording.graph, precision=precision, gradients=gradients)
+    plans[key] = plan
     if len(plans) > _PLANS_KEPT:
         plans.popitem(last=False)
     return Binding.of(plan, recording)
@@ -67,10 +69,11 @@ def _compile(
     run: RunState, answers: Mapping[int, Sequence[int]], mode: Mode = nullcontext
 ) -> tuple[Compiled, bool]:
     """The plans of the run's step as it is now, and whether it draws random numbers."""
+    exact = replace(run.loss, precision="fp32")  # rounding is a pass of the compiler
 
     def loss(*arguments: Any) -> Tensor:
         with mode():  # within the recorder, so it sees each call first
-            return run.loss(run.model, *arguments)
+            return exact(run.model, *arguments)
 
     step = replace(step_of(run), loss=loss, answers=answers)
     full, short = run.order.batch_size, run.order.rows % run.order.batch_size
@@ -79,7 +82,7 @@ def _compile(
             require_plain(tensor)
         columns = list(map(as_column, run.data))
         recordings = record_sizes(step, [size for size in (full, short) if size])
-        bindings = {each.graph.batch_size: _bound(each) for each in recordings}
+        bindings = {each.graph.batch_size: bound(each, run.loss.precision) for each in recordings}
     except Unsupported as refusal:
         raise Unsupported(refusal.reason, refusal.where or definition_line(run.loss.function)) from refusal
     except (NotImplementedError, IndexError, TypeError) as error:
@@ -133,15 +136,13 @@ class Native:
     def train(self, state: RunState, lr_factors: np.ndarray) -> np.ndarray:
         # On this thread, which has the GIL and the cache of tables.
         recorded = state.update and (update.bind(state), state.update.table(lr_factors))
-        losses = self._scheduler.offload(
-            execution.train_steps, state, lr_factors, self._scheduler.stop, recorded
-        )
+        losses = self._scheduler.offload(execution.train_steps, state, lr_factors, self._scheduler, recorded)
         if recorded:
             state.update.advance(lr_factors, losses)
         return losses
 
     def backward(self, state: RunState, draw: int) -> Tensor:
-        return self._scheduler.offload(execution.backward, state, draw)
+        return self._scheduler.offload(execution.backward, state, draw, self._scheduler)
 
     @contextmanager
     def steadied(self, state: RunState) -> Iterator[Mode]:

@@ -1,6 +1,5 @@
 """Runs an admitted run's plans."""
 
-import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from stagebench.training.conditions import Departure
 from stagebench.training.engines.native.update import BoundUpdate
+from stagebench.training.scheduler import Scheduler
 from stagebench.training.state import BuiltinOptimizer, RunState, derive_key
 from stagebench.training.updates.recorded import Table
 from stagebench_kernels import _native
@@ -80,12 +80,12 @@ def _recorded(run: RunState, update: BoundUpdate, table: Table, plans: Iterator[
 def train_steps(
     run: RunState,
     lr_factors: np.ndarray,
-    stop: threading.Event,
+    scheduler: Scheduler,
     recorded: tuple[BoundUpdate, Table] | None = None,
 ) -> np.ndarray:
     """Whole steps from `run.step` on: a built-in optimiser, a recorded update, or both. Safe on any thread.
 
-    Returns their losses, cut after the first that is not finite, before a Departure, or once `stop` is set.
+    Returns their losses, cut after the first that is not finite, before a Departure, or once the job stops.
     """
     builtin = run.optimizer if isinstance(run.optimizer, BuiltinOptimizer) else BuiltinOptimizer("sgd")
     bindings, slots = list(run.compiled.bindings.values()), list(builtin.slots.values())
@@ -95,21 +95,25 @@ def train_steps(
     factors = np.ascontiguousarray(lr_factors, np.float64)
     losses = np.full(len(factors), np.nan, np.float32)
     work = bindings[0].plan.work + sum(part.plan.work for part in parts)
-    chunk = max(1, min(_WORK_PER_CALL // work, 2**18 // run.order.batch_size))
+    useful = bindings[0].plan.useful_threads
     written = [*bindings[0].parameters, *(each for binding in bindings + parts for each in binding.updated)]
     done = 0
     try:
         with _naming_bad_data(run), lent(bindings + parts, written) as lent_plans:
-            while done < len(losses) and not stop.is_set() and (done == 0 or np.isfinite(losses[done - 1])):
-                span = slice(done, min(done + chunk, len(losses)))
-                steps = _steps(run, run.step + done, span.stop - done)
-                optimizer = *_settings(builtin, run.clip), moments, counts, factors[span]
-                plans = lent_plans[: len(bindings)]
-                if recorded:
-                    update = _recorded(run, *recorded, iter(lent_plans[len(bindings) :]), span)
-                    done += _native.train_recorded(plans, steps, optimizer, update, losses[span])
-                else:
-                    done += _native.train(plans, steps, optimizer, losses[span], _UNTIMED)
+            plans = lent_plans[: len(bindings)]
+            while done < len(losses) and not scheduler.stop.is_set():
+                with scheduler.cores(useful) as threads:
+                    chunk = max(1, min(threads * _WORK_PER_CALL // work, 2**18 // run.order.batch_size))
+                    span = slice(done, min(done + chunk, len(losses)))
+                    steps = _steps(run, run.step + done, span.stop - done)
+                    optimizer = *_settings(builtin, run.clip), moments, counts, factors[span]
+                    if recorded:
+                        update = _recorded(run, *recorded, iter(lent_plans[len(bindings) :]), span)
+                        done += _native.train_recorded(plans, steps, optimizer, update, losses[span], threads)
+                    else:
+                        done += _native.train(plans, steps, optimizer, losses[span], _UNTIMED, threads)
+                if not np.isfinite(losses[done - 1]):
+                    break
     except Departure:
         if not (done := int(np.isfinite(losses).sum())):
             raise
@@ -118,14 +122,14 @@ def train_steps(
     return losses[:done]
 
 
-def backward(run: RunState, draw: int = 0) -> Tensor:
+def backward(run: RunState, draw: int, scheduler: Scheduler) -> Tensor:
     """As `loss.backward()` on the next batch; returns the loss. Each `draw` has its own dropout."""
     compiled: Compiled = run.compiled
     rows = run.order.indices(run.step)
     binding, key = compiled.bindings[len(rows)], _key(run, draw)
-    with _naming_bad_data(run):
+    with _naming_bad_data(run), scheduler.cores(binding.plan.useful_threads) as threads:
         loss, gradients = differentiate(
-            binding, compiled.columns, rows, run.progress(run.step), key, run.step
+            binding, compiled.columns, rows, run.progress(run.step), key, run.step, threads
         )
     for parameter, gradient in zip(binding.parameters, gradients, strict=True):
         if gradient is not None:
