@@ -1,4 +1,4 @@
-"""The `stagebench` console script: the four commands, and `--version`."""
+"""The `stagebench` console script: the commands, and `--version`."""
 
 import importlib
 import sys
@@ -9,8 +9,9 @@ from stagebench_kernels.errors import InputError
 
 COMMANDS = {
     "run": "train a study's arms, compare them and write the report",
-    "compare": "compare per-seed results from a CSV, TSV or JSON file",
+    "compare": "compare per-seed results from tables and trackers' exports",
     "audit": "check reports for errors and weak spots",
+    "export": "write a study's table, runs, curves or figures for a paper",
     "profile": "time sparse attention, or the operators of a study's training step",
 }
 

@@ -9,6 +9,8 @@ from stagebench_kernels.errors import InputError, check_choice
 PROTOCOLS = ("stage2", "strict")
 DEVICES = ("cpu", "cuda")
 MOST_SEEDS = 10_000
+# The strict protocol tunes on seeds from here on, which no comparison reaches.
+FIRST_TUNING_SEED = 1_000_000
 
 
 @dataclass(frozen=True)

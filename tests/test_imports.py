@@ -20,9 +20,10 @@ LAYERS = [
     ["stagebench.tracks", "stagebench.report", "stagebench.options"],
     ["stagebench.spec"],
     ["stagebench.runner"],
-    ["stagebench.study", "stagebench.profiling"],
+    ["stagebench.study", "stagebench.profiling", "stagebench.exporting"],
     ["stagebench"],
     ["stagebench.studies.", "stagebench.run", "stagebench.compare", "stagebench.audit", "stagebench.profile"],
+    ["stagebench.export"],
     ["stagebench.__main__"],
 ]
 ROWS = {entry: row for row, entries in enumerate(LAYERS) for entry in entries}

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from stagebench.options import FIRST_TUNING_SEED as FIRST_TUNING_SEED
 from stagebench.statistics.wording import config_text
 from stagebench.version import __version__
 from stagebench_kernels.errors import InputError
 
-# The strict protocol tunes on seeds from here on, which no comparison reaches.
-FIRST_TUNING_SEED = 1_000_000
 NOT_FINITE = "it returned NaN or infinity"
 VERSIONS = {"stagebench": __version__, "torch": str(torch.__version__), "numpy": np.__version__}
 

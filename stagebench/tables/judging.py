@@ -110,8 +110,16 @@ def _of_design(arms: PairedArms, layout: Layout) -> Iterator[tuple[str, str]]:
     if layout.tune and layout.select_on == layout.value:
         yield "selected_on_value", "the configs are chosen on the compared values, which flatters each arm"
     for arm in (arms.baseline, *arms.ideas):
-        for sweep in arm.sweeps.values():
+        for task, sweep in arm.sweeps.items():
             yield "untuned", doubts.untuned(arm.name, sweep.configs)
+            for key, best in sweep.best.items():
+                doubt = doubts.grid_edge(arm.name, sweep.configs, key, best)
+                yield "grid_edge", doubt and _on(task) + doubt
+    for task, sweep in arms.baseline.sweeps.items() if layout.tune else ():
+        for idea in arms.ideas:
+            if (own := len(idea.sweeps[task].configs)) != len(sweep.configs):
+                trials = f"{arms.baseline.name} had {counted(len(sweep.configs), 'config')}"
+                yield "unequal_grids", f"{_on(task)}{trials} and {idea.name} had {own}"
 
 
 def _tasks(arms: PairedArms, idea: ArmValues, rule: Rule) -> list[Task]:

@@ -334,7 +334,7 @@ def test_a_sweep_is_selected_on_validation(run, name, validation):
     _, out, err = run(table, f"--tune lr --tune beta --select-on {name} --json")
     assert json.loads(out) == EXPECTED
     assert "adam is compared at lr=0.001, which of 3 configs" in err and "lr=0.01, beta=0.9" in err
-    assert "warning" not in err
+    assert err.count("warning") == 1 and "adam is best at lr=0.001, the smallest of the 3" in err
 
 
 def test_configs_are_chosen_on_the_seeds_that_all_of_them_have(run):
@@ -364,6 +364,11 @@ def test_each_task_has_its_own_best_config(run):
             csv("seed,arm,lr,err", [(s, a, lr, v * lr) for s, a, v in RUNS for lr in (1, 2)]),
             "--tune lr --select-on err --value err",
             "selected_on_value",
+        ),
+        (
+            csv("seed,arm,mode,val,err", [(s, a, m, v, v) for s, a, v in RUNS for m in set(a + "a")]),
+            "--tune mode --select-on val --value err",
+            "unequal_grids",
         ),
         (csv("Step,baseline,idea", PAIRS), "--seed-column step", "correlated_steps"),
         (csv("task,seed,arm,err", [(t, *r) for t in "abcd" for r in RUNS]), "", "correlated_tasks"),

@@ -1,0 +1,119 @@
+"""Reads a study's or a suite's folder, and changes nothing in it."""
+
+import contextlib
+import json
+import shutil
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from stagebench.options import FIRST_TUNING_SEED
+from stagebench.report.schema import BenchReport, Idea, Report, SuiteReport
+from stagebench.runner.saving.store import FILE_NAME, RUNS, Store
+from stagebench.tables.decoding import json_values, read_text
+from stagebench_kernels.errors import InputError
+
+REPORT = "report.json"
+Note = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    """`result` has the fields of the runner's `Result`, less those that its version did not know."""
+
+    task: str
+    arm: str
+    seed: int
+    config: dict[str, Any]
+    source: str | None
+    split: str
+    compared: bool  # whether the report's verdict rests on it
+    result: dict[str, Any]
+
+    @property
+    def validation_epochs(self) -> list[float]:
+        if steps := self.result.get("validation_steps"):
+            return [step / (self.result.get("epoch_steps") or 1) for step in steps]
+        return list(range(1, len(self.result["validation_curve"]) + 1))
+
+
+def read_report(folder: Path) -> BenchReport | SuiteReport:
+    path = folder / REPORT
+    if not path.is_file():
+        raise InputError(_why_no_report(folder))
+    document = json_values(read_text(path), str(path))[0]
+    try:
+        if "suite_version" in document:
+            return SuiteReport.model_validate(document)
+        return Report.model_validate(document).bench_report
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"]))
+        raise InputError(f"{path} is no report that this stagebench reads: {field}: {first['msg']}") from None
+
+
+def studies_in(folder: Path, report: BenchReport | SuiteReport) -> list[tuple[Path, BenchReport]]:
+    if isinstance(report, SuiteReport):
+        return [(folder / task.study, task) for task in report.tasks]
+    return [(folder, report)]
+
+
+def arms_of(bench: BenchReport) -> list[Idea]:
+    """The baseline, the ideas and the controls."""
+    baseline = Idea(**vars(bench.baseline), **vars(bench.baseline.full))
+    return [baseline, *bench.ideas, *bench.controls]
+
+
+def saved_runs(folder: Path, bench: BenchReport | None, note: Note) -> list[SavedRun]:
+    """By arm, config and seed. A study that has not finished has no report."""
+    arms = {arm.name: arm for arm in arms_of(bench)} if bench else {}
+    places = {seed: place for place, seed in enumerate(bench.protocol.seeds)} if bench else {}
+    stored, runs = [(json.loads(key), result) for key, result in _stored(folder, note).items()], []
+    sources = {source[0] for (*_, source), _ in stored if source} - arms.keys()
+    task = bench.study if bench else folder.resolve().name
+    for (seed, name, items, source), result in stored:
+        arm, config = arms.get(name), dict(items)
+        # The value tells the report's run from one of a later attempt that never finished.
+        compared = (
+            arm and seed in places and (arm.best_cfg, arm.per_seed[places[seed]]) == (config, result["value"])
+        )
+        split = "validation" if seed >= FIRST_TUNING_SEED else "test"
+        if split == "test" and name in sources:  # only a report says whether it is an arm in its own right
+            split = "validation" if bench else ""
+        runs.append(SavedRun(task, name, seed, config, source and source[0], split, bool(compared), result))
+    if lacking := len(arms) * len(places) - len({(run.arm, run.seed) for run in runs if run.compared}):
+        note(f"{lacking} of the runs that the report compares are not among the saved runs in {folder}")
+    order = {name: place for place, name in enumerate(arms)}
+    return sorted(runs, key=lambda run: (order.get(run.arm, len(order)), run.arm, str(run.config), run.seed))
+
+
+def _stored(folder: Path, note: Note) -> dict[str, Any]:
+    """From a copy, since SQLite writes to a file that it opens, and locks it."""
+    path = folder / FILE_NAME
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            shutil.copyfile(path, Path(scratch, FILE_NAME))
+            with contextlib.suppress(FileNotFoundError):  # it has the last runs of a study that was killed
+                shutil.copyfile(f"{path}-wal", Path(scratch, f"{FILE_NAME}-wal"))
+            with contextlib.closing(Store(Path(scratch))) as store:
+                runs = store.read(RUNS) if (count := store.count()) else {}
+        except OSError as error:
+            raise InputError(f"cannot read the saved runs in {path}: {error.strerror}") from None
+        except InputError as error:
+            raise InputError(str(error).replace(scratch, str(folder))) from None
+    if count > len(runs):
+        note(f"{path} is damaged: {count - len(runs)} of its runs are left out")
+    return runs
+
+
+def _why_no_report(folder: Path) -> str:
+    if not folder.is_dir():
+        return f"{folder} is not a folder: give that of a study or a suite, such as results/NAME"
+    if (folder / FILE_NAME).exists():
+        return f"{folder} has no {REPORT} yet: finish the study with --resume, or export its csv or curves"
+    inner = [str(path.parent) for path in sorted(folder.glob(f"*/{REPORT}"))[:20]]
+    return f"{folder} has no {REPORT}" + (f"; choose from {', '.join(inner)}" if inner else "")
