@@ -27,8 +27,9 @@ class Muon(torch.optim.Optimizer):
             for weight in group["params"]:
                 momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
                 momentum.lerp_(weight.grad, 0.05)
-                update = orthogonalised(weight.grad.lerp(momentum, 0.95))
-                weight -= group["lr"] * 0.2 * max(weight.shape) ** 0.5 * update  # about the size of Adam's
+                update = orthogonalised(weight.grad.lerp(momentum, 0.95).flatten(1))  # a kernel as a matrix
+                size = 0.2 * max(update.shape) ** 0.5  # about that of Adam's step
+                weight -= group["lr"] * size * update.reshape(weight.shape)
 
 
 def muon_and_adam(model, lr):

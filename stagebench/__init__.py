@@ -28,6 +28,7 @@ if TYPE_CHECKING:  # `as` marks a re-export
     from stagebench.training.api import train as train
     from stagebench.training.handle import Handle as Handle
     from stagebench.training.handle import Run as Run
+    from stagebench.workloads.standard import standard_suite as standard_suite
     from stagebench_kernels.attention import Pattern as Pattern
     from stagebench_kernels.attention import SparseSelfAttention as SparseSelfAttention
     from stagebench_kernels.attention import sparse_attention as sparse_attention
@@ -48,6 +49,7 @@ _BY_MODULE = {
     "stagebench.tracks.track": ("Splits", "Track"),
     "stagebench.training.api": ("train",),
     "stagebench.training.handle": ("Handle", "Run"),
+    "stagebench.workloads.standard": ("standard_suite",),
     "stagebench_kernels.attention": ("Pattern", "SparseSelfAttention", "sparse_attention"),
     "stagebench_kernels.errors": ("InputError",),
     "stagebench_kernels.permutation": ("permutation_test",),

@@ -21,6 +21,7 @@ LAYERS = [
     ["stagebench.spec"],
     ["stagebench.runner"],
     ["stagebench.study", "stagebench.profiling", "stagebench.exporting"],
+    ["stagebench.workloads"],
     ["stagebench"],
     ["stagebench.studies.", "stagebench.run", "stagebench.compare", "stagebench.audit", "stagebench.profile"],
     ["stagebench.export"],

@@ -12,7 +12,8 @@ from stagebench.models import MlpTiny
 from stagebench.run import main
 
 ROOT = Path(__file__).parents[2]
-EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
+# test_standard_suite.py runs the one that is a suite.
+EXAMPLES = sorted(path for path in (ROOT / "examples").glob("*.py") if path.stem != "optimisers")
 SMALL = ["--protocol", "stage2", "--seeds", "2", "--set", "epochs=2", "--set", "lr=0.01", "--threads", "1"]
 
 

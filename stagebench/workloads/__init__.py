@@ -1,0 +1,1 @@
+"""The workloads of `standard_suite`. They use only names that `stagebench` exports."""
