@@ -17,7 +17,7 @@ from stagebench.runner.runs import FIRST_TUNING_SEED, plain
 from stagebench.runner.seeding import DataOf
 from stagebench.spec import Arm, StudySpec
 from stagebench.statistics.summary import finite_or_none
-from stagebench.training.interface import Handle, MetricWatcher, Run, exploded, seeded
+from stagebench.training.interface import Handle, MetricWatcher, Run, exploded, natively, seeded
 from stagebench_kernels.errors import InputError
 
 # stage2 has no use for validation data, and scoring it costs a third as much as native training. So one seed
@@ -66,7 +66,12 @@ class Evaluator:
         """The engines call this after each epoch, or every `eval_every` steps."""
         if not self.watches(run.seed):
             return None
-        point = Point(run.step, self.metric(run.evaluated, run.seed, "validation"), weakref.ref(run.model))
+        # A procedure's last point is compared with a later one in PyTorch, so it must round alike.
+        is_last = bool(self.arm.procedure) and run.step >= run.steps
+        with contextlib.nullcontext() if is_last else natively(run, "validation"):
+            point = Point(
+                run.step, self.metric(run.evaluated, run.seed, "validation"), weakref.ref(run.model)
+            )
         if self.study.protocol != "strict":
             return point
         best = _best_of(run.observations)
@@ -77,7 +82,8 @@ class Evaluator:
             best.best, best.models = False, None
         point.best = True
         if self._is_tested(run.seed):
-            point.test = self.tested(run.evaluated, run.seed)
+            with natively(run, "test"):
+                point.test = self.tested(run.evaluated, run.seed)
         if self.is_source or self.measures(run.seed):
             point.models = copy.deepcopy((run.model, run.evaluated))
         return point

@@ -9,6 +9,7 @@ from typing import Any
 from torch.nn.modules import module as torch_module
 
 from stagebench.training.engines.eager import Eager
+from stagebench.training.engines.native.forward import Known
 from stagebench.training.engines.protocol import Engine, Examined
 from stagebench.training.guard.snapshot import Snapshot
 from stagebench.training.guard.trial import Unwatchable
@@ -31,6 +32,7 @@ class Findings:
 
     trials: Trials = field(default_factory=Trials)
     audits: Audits = field(default_factory=dict)
+    forward: Known = field(default_factory=Known)
     rates: set[float] = field(default_factory=set)  # the learning rates that its jobs have had
     mismatch: str = ""  # once an audit has failed late, no fast engine is trusted
 

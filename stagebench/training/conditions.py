@@ -26,15 +26,18 @@ class Following(TorchFunctionMode):
     def __init__(self, answers: Sequence[int], stop: bool = True) -> None:
         super().__init__()
         self.left_at: str | None = None
+        self.taken: list[int] = []  # the answers that PyTorch gave
         self._answers = iter(answers)
         self._stop = stop
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        if self.left_at is None and is_condition(func, args) and result != next(self._answers, None):
-            self.left_at = user_line()
-            if self._stop:
-                raise Departure
+        if is_condition(func, args):
+            self.taken.append(result)
+            if self.left_at is None and result != next(self._answers, None):
+                self.left_at = user_line()
+                if self._stop:
+                    raise Departure
         return result
 
 

@@ -3,8 +3,8 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from stagebench.training import optimizers, succession
+from stagebench.training.engines.native.forward import Forward
 from stagebench.training.guard.reach import Opaque
 from stagebench.training.mistakes import reported
 from stagebench.training.recipe import (
@@ -80,6 +81,8 @@ class Handle(Opaque):
         self._lane, self._state, self._stream = lane, lane.state, stream
         self._evaluated: nn.Module | None = None
         self._report: Callable[[float], None] | None = None  # only the main run has one
+        known = trainer.admission.findings.forward
+        self._forward = Forward(lane.state, known, trainer.scheduler, trainer.announce)
         self._training = False
         self._spawned = 0
         self._built_with = succession.settings_of(lane.state.optimizer)
@@ -312,6 +315,11 @@ class Handle(Opaque):
             with _evaluation_mode(self.evaluated), torch.no_grad():
                 self.observations.append(self._recipe.observe(self))
             before.restore()
+
+
+def natively(run: Handle, key: Hashable) -> AbstractContextManager[None]:
+    """For `observe`: plans answer the calls of `run.evaluated` that the last block with this key made too."""
+    return run._forward.answering(run.evaluated, key) if run._lane.engine == "native" else nullcontext()
 
 
 def carry_out(

@@ -10,7 +10,7 @@ from stagebench.training.broadcasts import MetricWatcher
 from stagebench.training.explosions import exploded
 from stagebench.training.guard.access import attributes_of, bases_of, class_dict, namespace
 from stagebench.training.guard.code import nested_code
-from stagebench.training.handle import Handle, Run
+from stagebench.training.handle import Handle, Run, natively
 from stagebench.training.jobs import Rehearsal, rehearse, run_jobs
 from stagebench.training.mistakes import describe_error
 from stagebench.training.process import borrowed, resolve_device

@@ -274,6 +274,17 @@ class Replay:
         raise Mismatch(f"the {self.engine.name} engine's {what} differs from PyTorch's{batch}")
 
 
+@contextmanager
+def shaking(weights: list[Tensor]) -> Iterator[None]:
+    """Inside, the weights differ by rounding."""
+    saved = [each.detach().clone() for each in weights]
+    _displace(weights, lambda weight: _SHAKE * weight)
+    try:
+        yield
+    finally:
+        torch._foreach_copy_([each.data for each in weights], saved)
+
+
 @torch.no_grad()
 def _displace(tensors: list[Tensor], size: Callable[[Tensor], Tensor]) -> None:
     generator = torch.Generator().manual_seed(0)

@@ -17,7 +17,7 @@ from stagebench.training.guard.reach import Holder, Reach
 from stagebench.training.state import RunState
 
 # Writes through `.data` or NumPy leave no trace but the values, which are compared up to this size.
-_SMALL = 1 << 16
+SMALL = 1 << 16
 
 
 class _Array(NamedTuple):
@@ -98,10 +98,10 @@ class Snapshot:
 
     def _record(self, array: Any) -> _Array:
         if isinstance(array, np.ndarray):
-            small = array.size <= _SMALL and array.flags.writeable
+            small = array.size <= SMALL and array.flags.writeable
             return _Array(array, (None,), array.copy() if small else None, None)
         owned = self.owns(array)
-        small = not owned and array.numel() <= _SMALL and array.layout is torch.strided
+        small = not owned and array.numel() <= SMALL and array.layout is torch.strided
         marks = _marks(array, not owned and not array.is_inference())
         return _Array(array, marks, array.detach().clone() if small else None, array.data)
 
