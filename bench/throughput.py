@@ -28,16 +28,21 @@ def steps_to_last(race: Race, workload: Workload, seconds: float = SECONDS) -> i
 
 @functools.cache
 def _seconds_a_step(workload: Workload, isa: str) -> float:
+    """Of all RUNS runs, without set-up. One run on each core shows it."""
+    runs = min(usable_cores(), RUNS)
+
     def elapsed(steps: int) -> float:
-        job, start = native(workload, range(RUNS), steps), time.perf_counter()
+        job, start = native(workload, range(runs), steps), time.perf_counter()
         job()
         return time.perf_counter() - start
 
-    shortest, steps = min(elapsed(1), elapsed(1)), 3
-    while (extra := elapsed(steps) - shortest) < SECONDS / 5:
+    shortest, steps = min(elapsed(1), elapsed(1)), 6
+    # One slow sample would shorten the job, so a second must confirm it.
+    while True:
+        extra = elapsed(steps) - shortest
+        if extra >= SECONDS / 10 and (extra := min(extra, elapsed(steps) - shortest)) >= SECONDS / 20:
+            return extra / (steps - 1) * RUNS / runs
         steps = whole_epochs(steps * 3)
-    extra = min(extra, max(elapsed(steps) - shortest, extra / 2))  # one slow sample would shorten the job
-    return extra / (steps - 1)
 
 
 def race_the_peak(race: Race, rivals: Mapping[str, Callable[[], object]], rounds: int) -> float:
