@@ -6,6 +6,8 @@ from typing import Any
 import numba
 import numpy as np
 
+_TILE = 16  # bytes of a draw whose sums stay in the cache
+
 
 def count_all(d: np.ndarray, below: np.ndarray, above: np.ndarray) -> np.ndarray:
     tests, n = d.shape
@@ -16,8 +18,19 @@ def count_all(d: np.ndarray, below: np.ndarray, above: np.ndarray) -> np.ndarray
 
 def count_sampled(d: np.ndarray, below: np.ndarray, above: np.ndarray, flips: np.ndarray) -> np.ndarray:
     counts = np.empty(len(d), dtype=np.int64)
-    _count_sampled(d, below, above, flips, np.empty((flips.shape[1], 256)), counts)
+    _count_sampled(d, below, above, flips, _table(flips), np.empty(len(flips)), counts)
     return counts
+
+
+def signed_sums(d: np.ndarray, flips: np.ndarray) -> np.ndarray:
+    """Of one row of differences, under each of the flips."""
+    sums = np.empty(len(flips))
+    _signed_sums(d, flips, _table(flips), sums)
+    return sums
+
+
+def _table(flips: np.ndarray) -> np.ndarray:
+    return np.empty((min(flips.shape[1], _TILE), 256))
 
 
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -79,27 +92,43 @@ def _count_all(
 
 
 @_compiled
-def _count_sampled(
-    d: np.ndarray, below: np.ndarray, above: np.ndarray, flips: np.ndarray, t: np.ndarray, counts: np.ndarray
-) -> None:
-    """Counts over flips [draws, bytes]. t [bytes, 256] gets the sums that each byte stands for."""
-    for row in range(len(d)):
-        for byte in range(len(t)):
+def _signed_sums(d: np.ndarray, flips: np.ndarray, t: np.ndarray, sums: np.ndarray) -> None:
+    """Over flips [draws, bytes], a tile at a time. t [tile, 256] gets the sums that each byte stands for."""
+    sums[:] = 0.0
+    for start in range(0, flips.shape[1], len(t)):
+        width, own = min(len(t), flips.shape[1] - start), d[8 * start :]
+        for byte in range(width):
             t[byte, 0] = 0.0
             for bit in range(8):
-                x = d[row, 8 * byte + bit] if 8 * byte + bit < d.shape[1] else 0.0
+                x = own[8 * byte + bit] if 8 * byte + bit < len(own) else 0.0
                 for k in range(1 << bit):
                     t[byte, k + (1 << bit)] = t[byte, k] - x
                     t[byte, k] += x
-        low, high = below[row], above[row]
-        count = 0
         for draw in range(len(flips)):
-            total = 0.0
-            for word in range(len(t) // 8):
+            total, signs = sums[draw], flips[draw, start:]
+            for word in range(width // 8):
                 part = 0.0
                 for offset in range(8):
                     byte = 8 * word + offset
-                    part += t[byte, flips[draw, byte]]
+                    part += t[byte, signs[byte]]
                 total += part
-            count += (total <= low) | (total >= high)
+            sums[draw] = total
+
+
+@_compiled
+def _count_sampled(
+    d: np.ndarray,
+    below: np.ndarray,
+    above: np.ndarray,
+    flips: np.ndarray,
+    t: np.ndarray,
+    sums: np.ndarray,
+    counts: np.ndarray,
+) -> None:
+    for row in range(len(d)):
+        _signed_sums(d[row], flips, t, sums)
+        low, high = below[row], above[row]
+        count = 0
+        for draw in range(len(sums)):
+            count += (sums[draw] <= low) | (sums[draw] >= high)
         counts[row] = count

@@ -8,13 +8,12 @@ from typing import Literal
 from stagebench_kernels.errors import InputError
 from stagebench_kernels.permutation import permutation_test, plain_test
 
-from .interval import interval
+from .interval import WORTH_NUMBA, interval
 from .precision import ALPHA, half_width, seeds_needed
 from .summary import Values, complete, finite_or_none, mean_of
 from .verdicts import BETTER, Verdict, verdict_of
 
 MOST_PAIRS = 100_000
-_WORTH_NUMBA = 10_000  # pairs; fewer are tested in less time than numba takes to load
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ def paired_test(baseline: Values, idea: Values, rule: Rule) -> tuple[float, str]
         raise InputError(f"{len(idea):,} pairs are too many: the limit is {MOST_PAIRS:,}")
     if (diffs := differences(baseline, idea)) is None:
         return sign_test(*wins_and_losses(baseline, idea, rule.higher_is_better)), "sign"
-    test = permutation_test if len(diffs) > _WORTH_NUMBA else plain_test
+    test = permutation_test if len(diffs) > WORTH_NUMBA else plain_test
     result = test(diffs, method="stage2" if rule.p_method == "stage2" else "auto")
     return result.p_value, result.method
 

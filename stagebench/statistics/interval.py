@@ -5,7 +5,7 @@ between the mean of S and the mean of the rest. So the ends are order statistics
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,6 +14,7 @@ from stagebench_kernels.permutation import EXACT_LIMIT, RESAMPLES, plain_test, s
 
 from .precision import ALPHA, FEWEST_PAIRS
 
+WORTH_NUMBA = 10_000  # pairs; fewer are tested in less time than numba takes to load
 _LISTED_LIMIT = 20  # pairs whose subset means all fit in memory
 _FINE_LIMIT = 32  # pairs; beyond, each step of the search is slow
 _TILE = 128  # bytes of a draw whose sums stay in the cache
@@ -55,21 +56,33 @@ def _from_all_subsets(d: np.ndarray) -> tuple[float, float]:
 def _from_sampled_subsets(d: np.ndarray) -> tuple[float, float]:
     """Uses the draws of the sampled test, so the two agree on whether zero is rejected."""
     n = len(d)
-    # A draw has a byte for every eight differences, which looks up the sum of those that it flips.
-    table = _subset_sums(np.append(d, np.zeros(-n % 64)).reshape(-1, 8))
-    blocks = []
+    flipped_sums, blocks = _flipped_sums(d), []
+    used = np.packbits(np.arange(n + -n % 64) < n, bitorder="little").view(np.uint64)
     for flips in sampled_flips(n, RESAMPLES, seed=0):
-        sums = np.zeros(len(flips))
-        for start in range(0, len(table), _TILE):
-            tile = table[start : start + _TILE]
-            sums += tile.take(flips[:, start : start + _TILE] + 256 * np.arange(len(tile))).sum(axis=1)
-        sizes = np.bitwise_count(flips & np.packbits(np.arange(8 * len(table)) < n, bitorder="little")).sum(
-            axis=1
-        )
+        sums, sizes = flipped_sums(flips), np.bitwise_count(flips.view(np.uint64) & used).sum(axis=1)
         blocks.append(np.stack([sums / sizes, (d.sum() - sums) / (n - sizes)]))
     means = np.concatenate(blocks, axis=1)
     rank = math.ceil(ALPHA * (RESAMPLES + 1)) - 1
     return float(np.sort(means.min(axis=0))[rank - 1]), float(np.sort(means.max(axis=0))[-rank])
+
+
+def _flipped_sums(d: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """From a block of draws to the sum of the differences that each flips."""
+    if len(d) > WORTH_NUMBA:
+        from stagebench_kernels.permutation.counting import signed_sums
+
+        return lambda flips: (d.sum() - signed_sums(d, flips)) / 2
+    # A draw has a byte for every eight differences, which looks up the sum of those that it flips.
+    table = _subset_sums(np.append(d, np.zeros(-len(d) % 64)).reshape(-1, 8))
+
+    def looked_up(flips: np.ndarray) -> np.ndarray:
+        sums = np.zeros(len(flips))
+        for start in range(0, len(table), _TILE):
+            tile = table[start : start + _TILE]
+            sums += tile.take(flips[:, start : start + _TILE] + 256 * np.arange(len(tile))).sum(axis=1)
+        return sums
+
+    return looked_up
 
 
 def _search_lower_end(d: np.ndarray) -> float:

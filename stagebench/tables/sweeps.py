@@ -9,6 +9,7 @@ from stagebench.statistics import best_index, mean_of
 from stagebench_kernels.errors import InputError
 
 from . import names
+from .cells import parse_numbers
 from .keys import settings
 from .layout import Layout
 from .located import Table
@@ -33,10 +34,10 @@ def select(
     assert layout.select_on is not None
     cells = table.cells[layout.select_on].str.replace(r"(?i)^[+-]?inf(inity)?$", "")
     scores = replace(table, cells=cells.to_frame()).numbers(layout.select_on, gaps=True)[0]
-    # Where the best config got further seeds, those of all configs make the fair choice.
-    shared = pl.len().over("task", "seed") == pl.col("config").n_unique().over("task")
+    # Where the best config got further seeds, those that most configs have make the fair choice.
+    shared = 2 * pl.len().over("task", "seed") > pl.col("config").n_unique().over("task")
     fair = keys.with_columns(score=scores, shared=shared).filter(
-        pl.col("shared") | ~pl.col("shared").any().over("task")
+        pl.col("shared") | ~pl.col("shared").any().over("task", "config")
     )
     trials = fair.group_by("task", "config").agg("score", pl.col("index").first()).sort("task", "config")
     sweeps, chosen = {}, []
@@ -70,10 +71,6 @@ def _configs(table: Table, columns: list[str]) -> list[Config]:
     keys = keys if len(set(keys)) == len(keys) else columns
     texts = [settings(table, name) for name in columns]
     values = [
-        [
-            text if number is None else number
-            for text, number in zip(own, own.cast(float, strict=False), strict=True)
-        ]
-        for own in texts
+        [t if n is None else n for t, n in zip(own, parse_numbers(own, "."), strict=True)] for own in texts
     ]
     return [{k: v for k, v in zip(keys, row, strict=True) if v != ""} for row in zip(*values, strict=True)]

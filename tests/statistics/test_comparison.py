@@ -116,6 +116,13 @@ def test_the_interval_of_many_pairs_is_within_its_tolerance(d):
     assert (p >= 0.05).tolist() == [False, True, True, False]
 
 
+def test_the_compiled_interval_is_the_plain_one(monkeypatch):
+    d = np.random.default_rng(0).normal(0.4, 1, 300).tolist()
+    plain = interval(d)
+    monkeypatch.setattr("stagebench.statistics.interval.WORTH_NUMBA", 0)
+    assert interval(d) == pytest.approx(plain, rel=1e-12)
+
+
 @pytest.mark.parametrize("n", [6, 30, 50])
 def test_equal_differences_give_an_interval_of_one_point(n):
     assert interval([0.3] * n) == pytest.approx((0.3, 0.3))

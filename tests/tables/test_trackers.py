@@ -337,8 +337,10 @@ def test_a_sweep_is_selected_on_validation(run, name, validation):
     assert err.count("warning") == 1 and "adam is best at lr=0.001, the smallest of the 3" in err
 
 
-def test_configs_are_chosen_on_the_seeds_that_all_of_them_have(run):
+def test_configs_are_chosen_on_the_seeds_that_most_of_them_have(run):
+    """Seed 0 alone, which is all that a crashed config has, would choose otherwise. So would all seeds."""
     rows = [(s, a, lr, 9 if s > 2 else val, v) for s, a, lr, _, val, v in sweep(lambda best, lr: 1 - best)]
+    rows = [(s, a, lr, 2 if s == val == 0 else val, v) for s, a, lr, val, v in rows] + [(0, "adam", 5, 3, 3)]
     assert (
         json.loads(run(csv("seed,arm,lr,val,test", rows), "--tune lr --select-on val --json")[1]) == EXPECTED
     )
