@@ -49,8 +49,8 @@ void prefer_huge_pages([[maybe_unused]] const Array& result) {
 template <class T>
 class Call {
  public:
-  Call(const Table& table, const Array& q, const Array& k, const Array& v, const Array& weights,
-       double scale) {
+  Call(const Table& table, const Array& q, const Array& k, const Array& v, const Array& weights, double scale,
+       const Array& seeds, double dropout_p) {
     check_pattern_table(table.data(), table.size());
     require(q.ndim() == 4 && v.ndim() == 4, "q or v", "has the wrong number of dimensions");
     require(q.size() > 0 && v.size() > 0, "q or v", "is empty");
@@ -64,6 +64,11 @@ class Call {
     operands.k = like_k<const T>(k, "k");
     operands.v = like_v<const T>(v, "v");
     operands.weights = contiguous_pairs(weights, "weights").data;
+    operands.dropout = {{}, static_cast<T>(dropout_p)};
+    if (!seeds.is_valid()) return;
+    operands.dropout.seeds = {checked_data<const float, 3>(
+                                  seeds, "seeds", {operands.batch, operands.heads, operands.pattern.queries}),
+                              seeds.stride(0), seeds.stride(1)};
   }
 
   template <class U>
@@ -114,19 +119,20 @@ class Call {
 // Calls body(Call<float> or Call<double>), by q's type.
 template <class Body>
 void with_call(const Table& table, const Array& q, const Array& k, const Array& v, const Array& weights,
-               double scale, int threads, Body body) {
+               double scale, const Array& seeds, double dropout_p, int threads, Body body) {
   require(threads >= 1 && threads <= 4096, "the number of threads", "is out of range");
   const nb::gil_scoped_release release;
   if (q.dtype() == nb::dtype<double>()) {
-    body(Call<double>(table, q, k, v, weights, scale));
+    body(Call<double>(table, q, k, v, weights, scale, seeds, dropout_p));
   } else {
-    body(Call<float>(table, q, k, v, weights, scale));
+    body(Call<float>(table, q, k, v, weights, scale, seeds, dropout_p));
   }
 }
 
 void forward(const Table& table, const Array& q, const Array& k, const Array& v, const Array& weights,
-             double scale, int threads, const Array& bias, const Array& out) {
-  with_call(table, q, k, v, weights, scale, threads, [&]<class T>(const Call<T>& call) {
+             double scale, const Array& seeds, double dropout_p, int threads, const Array& bias,
+             const Array& out) {
+  with_call(table, q, k, v, weights, scale, seeds, dropout_p, threads, [&]<class T>(const Call<T>& call) {
     const SparseForward<T> pass{
         bias.is_valid() ? call.template pairs<const T>(bias, "bias") : PairsView<const T>{},
         call.template like_out<T>(out, "out")};
@@ -136,9 +142,9 @@ void forward(const Table& table, const Array& q, const Array& k, const Array& v,
 }
 
 void backward(const Table& table, const Array& q, const Array& k, const Array& v, const Array& weights,
-              double scale, int threads, const Array& grad_out, const Array& grad_q, const Array& grad_k,
-              const Array& grad_v, const Array& grad_bias) {
-  with_call(table, q, k, v, weights, scale, threads, [&]<class T>(const Call<T>& call) {
+              double scale, const Array& seeds, double dropout_p, int threads, const Array& grad_out,
+              const Array& grad_q, const Array& grad_k, const Array& grad_v, const Array& grad_bias) {
+  with_call(table, q, k, v, weights, scale, seeds, dropout_p, threads, [&]<class T>(const Call<T>& call) {
     const SparseBackward<T> pass{
         call.template like_out<const T>(grad_out, "grad_out"), call.template like_q<T>(grad_q, "grad_q"),
         call.template like_k<T>(grad_k, "grad_k"), call.template like_v<T>(grad_v, "grad_v"),
@@ -153,10 +159,12 @@ void backward(const Table& table, const Array& q, const Array& k, const Array& v
 void bind_attention(nb::module_& module) {
   const auto array = [](const char* name) { return nb::arg(name).noconvert(); };
   module.def("sparse_attention_forward", forward, array("table"), array("q"), array("k"), array("v"),
-             array("weights"), nb::arg("scale"), nb::arg("threads"), array("bias").none(), array("out"));
+             array("weights"), nb::arg("scale"), array("seeds").none(), nb::arg("dropout_p"),
+             nb::arg("threads"), array("bias").none(), array("out"));
   module.def("sparse_attention_backward", backward, array("table"), array("q"), array("k"), array("v"),
-             array("weights"), nb::arg("scale"), nb::arg("threads"), array("grad_out"), array("grad_q"),
-             array("grad_k"), array("grad_v"), array("grad_bias").none());
+             array("weights"), nb::arg("scale"), array("seeds").none(), nb::arg("dropout_p"),
+             nb::arg("threads"), array("grad_out"), array("grad_q"), array("grad_k"), array("grad_v"),
+             array("grad_bias").none());
 }
 
 }  // namespace stagebench

@@ -9,15 +9,33 @@
 
 namespace stagebench {
 
+// A tile is a square of this many queries and keys, all of whose pairs attend.
+constexpr int kTileSide = 4;
+
+// Pairs, listed by query or by key. Position i owns the entries from starts[i] to starts[i + 1].
+struct PairLists {
+  const int32_t* starts;
+  const int32_t* others;  // the position on the other side
+  const int32_t* pairs;   // the pair's number
+};
+
+// Tiles, listed likewise. Every kTileSide positions have one list.
+struct TileLists {
+  const int32_t* starts;
+  const int32_t* others;  // the first position on the other side
+  const int32_t* pairs;   // for each of the tile's queries, the number of its first pair there
+};
+
 // Pointers into a pattern's table, which kernels/attention/pattern_table.py builds and describes.
 struct SparsePattern {
-  int64_t queries, keys, pairs;
+  int64_t queries, keys, pairs, tiles;
   const int32_t* query_starts;
   const int32_t* pair_queries;
   const int32_t* pair_keys;
-  const int32_t* key_starts;
-  const int32_t* by_key_queries;
-  const int32_t* by_key_pairs;
+  PairLists rest_by_key;  // the pairs outside the tiles
+  // The others exist only if there are tiles.
+  PairLists rest_by_query;
+  TileLists tiles_by_query, tiles_by_key;
 };
 
 // Throws std::invalid_argument unless the `size` integers are a table whose indices are all in range.
@@ -40,13 +58,31 @@ struct PairsView {
   int64_t batch_stride, head_stride;
 };
 
+// Each query has a seed in [0, 1), from which its pairs' draws follow as in kernels/attention/reference.py.
+template <class T>
+struct SparseDropout {
+  PairsView<const float> seeds;  // [batch, head, query]; null data: no dropout
+  T chance;
+};
+
+// 24 random bits for a query's pair number `slot`. It is static, since each instruction set needs its own
+// copy.
+template <class Bits>
+static inline Bits dropout_bits(float seed, Bits slot) {
+  Bits x = slot + (seed > 0 && seed < 1 ? static_cast<uint32_t>(seed * 0x1p24f) * 0x9e3779b1u : 0);
+  x = (x ^ (x >> 16)) * 0x85ebca6bu;
+  x = (x ^ (x >> 13)) * 0xc2b2ae35u;
+  return x >> 8;
+}
+
 template <class T>
 struct SparseOperands {
   SparsePattern pattern;
   int64_t batch, heads, key_dim, value_dim;  // both dims are at least 1
   T scale;
   HeadsView<const T> q, k, v;
-  T* weights;  // [batch, heads, pairs], contiguous: written by forward, read by backward
+  T* weights;  // [batch, heads, pairs], contiguous, before dropout: written by forward, read by backward
+  SparseDropout<T> dropout;
 };
 
 template <class T>

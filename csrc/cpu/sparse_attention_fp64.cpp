@@ -24,6 +24,14 @@ double* weights_of(const SparseOperands<double>& call, HeadPart part) {
   return call.weights + (part.sample * call.heads + part.head) * call.pattern.pairs;
 }
 
+double dropout_factor(const SparseOperands<double>& call, HeadPart part, int64_t query, int64_t pair) {
+  const auto [seeds, chance] = call.dropout;
+  if (!seeds.data) return 1;
+  const uint32_t slot = pair - call.pattern.query_starts[query];
+  const float draw = dropout_bits(pairs_of(seeds, part)[query], slot) * 0x1p-24f;
+  return draw < static_cast<float>(chance) ? 0 : 1 / (1 - chance);
+}
+
 double dot(const double* a, const double* b, int64_t count) {
   return std::transform_reduce(a, a + count, b, 0.0);
 }
@@ -59,7 +67,8 @@ void sparse_forward_queries(const SparseOperands<double>& call, const SparseForw
     double* out = row_of(forward.out, part, query);
     std::fill_n(out, call.value_dim, 0.0);
     for (int64_t pair = first; pair < end; ++pair) {
-      add_scaled(out, weights[pair], row_of(call.v, part, pattern.pair_keys[pair]), call.value_dim);
+      const double weight = weights[pair] * dropout_factor(call, part, query, pair);
+      add_scaled(out, weight, row_of(call.v, part, pattern.pair_keys[pair]), call.value_dim);
     }
   }
 }
@@ -73,7 +82,8 @@ void sparse_backward_queries(const SparseOperands<double>& call, const SparseBac
     const int64_t first = pattern.query_starts[query], end = pattern.query_starts[query + 1];
     for (int64_t pair = first; pair < end; ++pair) {
       const double* value = row_of(call.v, part, pattern.pair_keys[pair]);
-      grads[pair] = dot(row_of(backward.grad_out, part, query), value, call.value_dim);
+      grads[pair] = dot(row_of(backward.grad_out, part, query), value, call.value_dim) *
+                    dropout_factor(call, part, query, pair);
     }
     const double mean = dot(weights + first, grads + first, end - first);
     double* grad_q = row_of(backward.grad_q, part, query);
@@ -96,10 +106,22 @@ void sparse_backward_keys(const SparseOperands<double>& call, const SparseBackwa
     double* grad_v = row_of(backward.grad_v, part, key);
     std::fill_n(grad_k, call.key_dim, 0.0);
     std::fill_n(grad_v, call.value_dim, 0.0);
-    for (int64_t entry = pattern.key_starts[key]; entry < pattern.key_starts[key + 1]; ++entry) {
-      const int64_t query = pattern.by_key_queries[entry], pair = pattern.by_key_pairs[entry];
+    const auto add = [&](int64_t query, int64_t pair) {
+      const double weight = weights[pair] * dropout_factor(call, part, query, pair);
       add_scaled(grad_k, grads[pair], row_of(call.q, part, query), call.key_dim);
-      add_scaled(grad_v, weights[pair], row_of(backward.grad_out, part, query), call.value_dim);
+      add_scaled(grad_v, weight, row_of(backward.grad_out, part, query), call.value_dim);
+    };
+    const PairLists& rest = pattern.rest_by_key;
+    for (int64_t entry = rest.starts[key]; entry < rest.starts[key + 1]; ++entry) {
+      add(rest.others[entry], rest.pairs[entry]);
+    }
+    const TileLists& tiles = pattern.tiles_by_key;
+    const int64_t list = key / kTileSide;
+    if (pattern.tiles == 0 || list == pattern.keys / kTileSide) continue;
+    for (int64_t tile = tiles.starts[list]; tile < tiles.starts[list + 1]; ++tile) {
+      for (int i = 0; i < kTileSide; ++i) {
+        add(tiles.others[tile] + i, tiles.pairs[kTileSide * tile + i] + key % kTileSide);
+      }
     }
   }
 }

@@ -1,6 +1,7 @@
 """The backends under autograd and torch.func.
 
-Operands come as in `Call`. With a PatternStack in place of the pattern, `run` says which of its patterns.
+Operands are q, k, v, bias, seeds, run, pattern, scale and dropout_p, as in `Call`. With a PatternStack in
+place of the pattern, `run` says which of its patterns.
 """
 
 from collections.abc import Callable
@@ -9,20 +10,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from . import backends
 from .call import Call, Gradients
-from .pattern import Pattern
-from .pattern_stack import PatternStack
+from .pattern_stack import RunPattern
 from .reference import reference_attention
 
+_CONSTANTS = 3  # the last operands, which are no tensors
 
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, run: Tensor | None, pattern: Any, scale: float
-) -> Tensor:
-    if run is not None or torch._C._are_functorch_transforms_active():
-        return _Transformable.apply(q, k, v, bias, run, pattern, scale)
-    return attend_on(*_prepare(q, k, v, bias, run, pattern, scale))
+
+def attend(call: Call) -> Tensor:
+    """The call's pattern may be a RunPattern."""
+    q, k, v, bias, pattern, scale, seeds, dropout_p = call
+    if isinstance(pattern, RunPattern):
+        return _Transformable.apply(q, k, v, bias, seeds, pattern.run, pattern.stack, scale, dropout_p)[0]
+    if torch._C._are_functorch_transforms_active():
+        return _Transformable.apply(q, k, v, bias, seeds, None, pattern, scale, dropout_p)[0]
+    return _Plain.apply(*call, backends.choose_backend(q, v, pattern.pair_count, call.is_plain))
 
 
 def attend_on(backend: ModuleType, call: Call) -> Tensor:
@@ -30,77 +35,91 @@ def attend_on(backend: ModuleType, call: Call) -> Tensor:
     return _Plain.apply(*call, backend)
 
 
+def gradients(call: Call, out: Tensor, saved: Tensor, grad_out: Tensor) -> Gradients:
+    """A backend's backward pass, in a form that can be batched and differentiated."""
+    constants = call.pattern, call.scale, call.dropout_p
+    return _Gradients.apply(out.detach(), saved, grad_out, *call[:4], call.seeds, None, *constants)
+
+
 class _Plain(torch.autograd.Function):
     """The usual case. It has no setup_context, which would add the time of a small kernel to each call."""
 
     @staticmethod
     def forward(ctx: Any, *operands: Any) -> Tensor:
-        q, k, v, bias, pattern, scale, backend = operands
-        out, saved = backend.forward(Call(q, k, v, bias, pattern, scale))
-        ctx.save_for_backward(q, k, v, bias, out, saved)
-        ctx.constants = backend, pattern, scale
+        out, saved = operands[-1].forward(Call(*operands[:-1]))
+        ctx.save_for_backward(*operands[:4], out, saved)
+        ctx.constants = operands[4:]
         return out
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> Any:
         q, k, v, bias, out, saved = ctx.saved_tensors
-        backend, pattern, scale = ctx.constants
+        call, backend = Call(q, k, v, bias, *ctx.constants[:-1]), ctx.constants[-1]
         if torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
-            grads = _Gradients.apply(grad_out, q, k, v, bias, None, pattern, scale)
+            grads = gradients(call, out, saved, grad_out)
         else:
-            grads = backend.backward(
-                Call(q, k, v, bias, pattern, scale), out, saved, grad_out, ctx.needs_input_grad[3]
-            )
-        return *grads, None, None, None
+            grads = backend.backward(call, out, saved, grad_out, ctx.needs_input_grad[3])
+        return *grads, None, None, None, None, None
 
 
 class _Transformable(torch.autograd.Function):
-    """Attention for torch.func. It saves only its operands, so no backend's state has to be batched."""
+    """Attention for torch.func. What the backend saves is a second result, so that vmap can batch it."""
 
     @staticmethod
-    def forward(*operands: Any) -> Tensor:
+    def forward(*operands: Any) -> tuple[Tensor, Tensor]:
         backend, call = _prepare(*operands)
-        return backend.forward(call)[0]
+        return backend.forward(call)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.save_for_backward(*inputs[:-2])
-        ctx.constants = inputs[-2:]
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        ctx.save_for_backward(*output, *inputs[:-_CONSTANTS])
+        ctx.constants = inputs[-_CONSTANTS:]
+        ctx.mark_non_differentiable(output[1])
+        ctx.set_materialize_grads(False)
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor) -> Any:
-        return *_Gradients.apply(grad_out, *ctx.saved_tensors, *ctx.constants), None, None, None
+    def backward(ctx: Any, grad_out: Tensor | None, grad_saved: None) -> Any:
+        out, saved, *tensors = ctx.saved_tensors
+        grads = (
+            ()
+            if grad_out is None
+            else _Gradients.apply(out.detach(), saved, grad_out, *tensors, *ctx.constants)
+        )
+        return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], *operands: Any) -> Any:
-        (out,) = _as_one_call(lambda *folded: (attend(*folded),), info.batch_size, in_dims, operands)
-        return out, 0
+        return _as_one_call(_Transformable.apply, info.batch_size, in_dims, operands), (0, 0)
 
 
 class _Gradients(torch.autograd.Function):
-    """(grad_out, *operands) -> Gradients on the kernels. Its own gradients come from the reference."""
+    """(out, saved, grad_out, *operands) -> Gradients on the kernels. Its own come from the reference."""
 
     @staticmethod
-    def forward(grad_out: Tensor, *operands: Any) -> Gradients:
+    def forward(out: Tensor, saved: Tensor, grad_out: Tensor, *operands: Any) -> Gradients:
         backend, call = _prepare(*operands)
-        return backend.backward(call, *backend.forward(call), grad_out, call.bias is not None)
+        saved = saved[..., : backend.saved_length(call.q.shape[2], call.pattern.pair_count)].contiguous()
+        return backend.backward(call, out, saved, grad_out, call.bias is not None)
 
-    setup_context = staticmethod(_Transformable.setup_context)
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.save_for_backward(*inputs[2:-_CONSTANTS])
+        ctx.constants = inputs[-_CONSTANTS:]
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> Any:
-        grad_out, q, k, v, bias, run = ctx.saved_tensors
-        pattern, scale = ctx.constants
+        grad_out, q, k, v, bias, seeds, run = ctx.saved_tensors
+        pattern, scale, dropout_p = ctx.constants
         pairs = (pattern if run is None else pattern.select(run)).pairs
 
         def reference(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
-            return reference_attention(q, k, v, pairs, bias, scale)
+            return reference_attention(q, k, v, pairs, bias, scale, seeds, dropout_p)
 
-        def gradients(grad_out: Tensor, *operands: Tensor) -> tuple[Tensor, ...]:
+        def first(grad_out: Tensor, *operands: Tensor) -> tuple[Tensor, ...]:
             return torch.func.vjp(reference, *operands)[1](grad_out)
 
         operands = (q, k, v) if bias is None else (q, k, v, bias)
-        second = torch.func.vjp(gradients, grad_out, *operands)[1](cotangents[: len(operands)])
+        second = None, None, *torch.func.vjp(first, grad_out, *operands)[1](cotangents[: len(operands)])
         return *second, *[None] * (len(ctx.needs_input_grad) - len(second))
 
     @staticmethod
@@ -109,19 +128,12 @@ class _Gradients(torch.autograd.Function):
         return grads, tuple(None if grad is None else 0 for grad in grads)
 
 
-def _prepare(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bias: Tensor | None,
-    run: Tensor | None,
-    pattern: Pattern | PatternStack,
-    scale: float,
-) -> tuple[ModuleType, Call]:
-    if isinstance(pattern, PatternStack):
-        assert run is not None
-        pattern = pattern.patterns[int(run)]
-    return backends.choose_backend(q, v, bias, pattern.pair_count), Call(q, k, v, bias, pattern, scale)
+def _prepare(*operands: Any) -> tuple[ModuleType, Call]:
+    q, k, v, bias, seeds, run, pattern, scale, dropout_p = operands
+    call = Call(
+        q, k, v, bias, pattern if run is None else pattern.patterns[int(run)], scale, seeds, dropout_p
+    )
+    return backends.choose_backend(q, v, call.pattern.pair_count, call.is_plain), call
 
 
 def _as_one_call(
@@ -132,9 +144,9 @@ def _as_one_call(
 ) -> tuple[Any, ...]:
     """Folds vmap's dimension into the batch, or into the positions if each run has a pattern of its own."""
     run: Any
-    *tensors, run, pattern, scale = operands
+    *tensors, run, pattern, scale, dropout_p = operands
     axis = 0
-    if in_dims[-3] is not None:
+    if in_dims[len(tensors)] is not None:
         axis, run, pattern = 2, None, pattern.block_diagonal(tuple(run.tolist()))
 
     def fold(x: Tensor, dim: int | None) -> Tensor:
@@ -142,6 +154,11 @@ def _as_one_call(
             x, dim = x.expand(size, *x.shape), 0
         return x.movedim(dim, axis).flatten(axis, axis + 1)
 
-    folded = [x if x is None else fold(x, dim) for x, dim in zip(tensors, in_dims[:-3], strict=True)]
-    results = function(*folded, run, pattern, scale)
-    return tuple(x if x is None else x.unflatten(axis, (size, -1)).movedim(axis, 0) for x in results)
+    def unfold(x: Tensor) -> Tensor:
+        # What is saved per pair may not divide evenly. It is read only after the same fold has rejoined it.
+        if missing := -x.shape[axis] % size:
+            x = pad(x, (0, missing))
+        return x.unflatten(axis, (size, -1)).movedim(axis, 0)
+
+    folded = [x if x is None else fold(x, dim) for x, dim in zip(tensors, in_dims, strict=False)]
+    return tuple(x if x is None else unfold(x) for x in function(*folded, run, pattern, scale, dropout_p))

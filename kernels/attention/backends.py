@@ -16,9 +16,12 @@ def has_kernel(q: Tensor) -> bool:
     return q.is_cpu or (q.is_cuda and HAS_TRITON and q.dtype != torch.float64)
 
 
-def choose_backend(q: Tensor, v: Tensor, bias: Tensor | None, pairs: int) -> ModuleType:
-    """It depends on shapes alone, so that the backward pass and torch.compile come to the same choice."""
-    if pairs >= q.shape[2] * handover_keys(v.shape[2]) and dense.accepts(q, v, bias):
+def choose_backend(q: Tensor, v: Tensor, pairs: int, plain: bool) -> ModuleType:
+    """It depends on shapes alone, so that the backward pass and torch.compile come to the same choice.
+
+    `plain` is `Call.is_plain`.
+    """
+    if pairs >= q.shape[2] * handover_keys(v.shape[2]) and plain and dense.accepts(q, v):
         return dense
     return sparse_backend(q)
 

@@ -13,7 +13,8 @@ class Call(NamedTuple):
     """Checked operands, none of them empty.
 
     A backend is a module with `forward(call) -> (out, saved)` and
-    `backward(call, out, saved, grad_out, bias_needs_grad) -> Gradients`. Only the backend reads `saved`.
+    `backward(call, out, saved, grad_out, bias_needs_grad) -> Gradients`. Only the backend reads `saved`,
+    which is [batch, heads, saved_length(queries, pairs)] in the working type.
     """
 
     q: Tensor  # [batch, heads, queries, d]
@@ -22,3 +23,10 @@ class Call(NamedTuple):
     bias: Tensor | None  # [batch, heads, pairs], in the working type
     pattern: Pattern
     scale: float
+    seeds: Tensor | None = None  # [batch, heads, queries] in fp32, for dropout: see reference.py
+    dropout_p: float = 0.0
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether nothing is done to single pairs, so that a mask can stand for the pattern."""
+        return self.bias is None and self.seeds is None

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from . import backends, dense
+from . import backends
 from .call import Call
 from .operands import working_dtype
 from .pattern import Pattern
@@ -18,10 +18,18 @@ _patterns = WeakTensorKeyDictionary()
 
 @torch.library.custom_op("stagebench::sparse_attention", mutates_args=())
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, table: Tensor, pairs: int, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    seeds: Tensor | None,
+    table: Tensor,
+    pairs: int,
+    scale: float,
+    dropout_p: float,
 ) -> tuple[Tensor, Tensor]:
-    call = Call(q, k, v, bias, _pattern_of(table), scale)
-    out, saved = backends.choose_backend(q, v, bias, pairs).forward(call)
+    call = Call(q, k, v, bias, _pattern_of(table), scale, seeds, dropout_p)
+    out, saved = backends.choose_backend(q, v, pairs, call.is_plain).forward(call)
     return out.contiguous(), saved.contiguous()
 
 
@@ -31,23 +39,34 @@ def backward(
     k: Tensor,
     v: Tensor,
     bias: Tensor | None,
+    seeds: Tensor | None,
     table: Tensor,
     out: Tensor,
     saved: Tensor,
     grad_out: Tensor,
     scale: float,
+    dropout_p: float,
 ) -> list[Tensor]:
-    call = Call(q, k, v, bias, _pattern_of(table), scale)
-    backend = backends.choose_backend(q, v, bias, call.pattern.pair_count)
+    call = Call(q, k, v, bias, _pattern_of(table), scale, seeds, dropout_p)
+    backend = backends.choose_backend(q, v, call.pattern.pair_count, call.is_plain)
     grads = backend.backward(call, out, saved, grad_out, bias is not None)
     return [grad.contiguous() for grad in grads if grad is not None]
 
 
 @forward.register_fake
 def _forward_shapes(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, table: Tensor, pairs: int, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    seeds: Tensor | None,
+    table: Tensor,
+    pairs: int,
+    *others: Any,
 ) -> tuple[Tensor, Tensor]:
-    saved = q.shape[2] if backends.choose_backend(q, v, bias, pairs) is dense else pairs
+    saved = backends.choose_backend(q, v, pairs, bias is None and seeds is None).saved_length(
+        q.shape[2], pairs
+    )
     return q.new_empty((*q.shape[:3], v.shape[3])), q.new_empty(
         (*q.shape[:2], saved), dtype=working_dtype(q.dtype)
     )
@@ -59,13 +78,13 @@ def _backward_shapes(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, *othe
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:5], *output)
+    ctx.save_for_backward(*inputs[:6], *output)
     ctx.mark_non_differentiable(output[1])
-    ctx.scale = inputs[-1]
+    ctx.constants = inputs[-2:]
 
 
 def _differentiate(ctx: Any, grad_out: Tensor, grad_saved: Tensor) -> Any:
-    grads = backward(*ctx.saved_tensors, grad_out, ctx.scale)
+    grads = backward(*ctx.saved_tensors, grad_out, *ctx.constants)
     return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
 
 

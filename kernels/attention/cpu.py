@@ -7,8 +7,12 @@ from torch.utils.dlpack import to_dlpack
 from .. import _native
 from . import recycling
 from .call import Call, Gradients
-from .operands import heads_layout, narrowed, widened
+from .operands import heads_layout, narrowed, unit_stride, widened
 from .pattern import table
+
+
+def saved_length(queries: int, pairs: int) -> int:
+    return pairs
 
 
 def forward(call: Call) -> tuple[Tensor, Tensor]:
@@ -23,6 +27,8 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
         to_dlpack(v),
         to_dlpack(weights),
         call.scale,
+        None if call.seeds is None else to_dlpack(unit_stride(call.seeds)),
+        call.dropout_p,
         torch.get_num_threads(),
         None if call.bias is None else to_dlpack(widened(call.bias)),
         to_dlpack(out),
@@ -41,6 +47,8 @@ def backward(call: Call, out: Tensor, weights: Tensor, grad_out: Tensor, bias_ne
         to_dlpack(v),
         to_dlpack(weights),
         call.scale,
+        None if call.seeds is None else to_dlpack(unit_stride(call.seeds)),
+        call.dropout_p,
         torch.get_num_threads(),
         to_dlpack(widened(grad_out)),
         to_dlpack(grad_q),

@@ -21,8 +21,12 @@ LARGEST_LOG_TOTAL = 256
 _masks: WeakKeyDictionary[Pattern, Tensor] = WeakKeyDictionary()
 
 
-def accepts(q: Tensor, v: Tensor, bias: Tensor | None) -> bool:
-    return q.is_cpu and bias is None and q.shape[3] == v.shape[3]
+def accepts(q: Tensor, v: Tensor) -> bool:
+    return q.is_cpu and q.shape[3] == v.shape[3]
+
+
+def saved_length(queries: int, pairs: int) -> int:
+    return queries
 
 
 def forward(call: Call) -> tuple[Tensor, Tensor]:

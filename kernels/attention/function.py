@@ -1,6 +1,8 @@
 """The public function: it checks and shapes the operands, and sends them to a kernel."""
 
 import math
+from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +11,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from ..errors import InputError
 from . import backends
 from .autograd import attend
+from .call import Call
 from .operands import working_dtype
 from .pattern import Pattern, table_tensor
 from .pattern_stack import RunPattern
@@ -18,33 +21,86 @@ FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def sparse_attention(
-    q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, bias: Tensor | None = None, scale: float | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pattern: Pattern,
+    bias: Tensor | float | None = None,
+    scale: float | None = None,
+    *,
+    dropout_p: float = 0.0,
+    enable_gqa: bool = False,
 ) -> Tensor:
     """softmax(scale * q kᵀ + bias) v over the pairs of `pattern` alone.
 
     q is [..., heads, queries, d], k [..., heads, keys, d] and v [..., heads, keys, dv]; the leading
-    dimensions broadcast, and may be absent. `bias` is [heads, pairs], or anything else that broadcasts to
-    [..., heads, pairs], in the order of `pattern.pairs`. `scale` defaults to 1 / sqrt(d).
-    Returns [..., heads, queries, dv]. A query without keys gets a row of zeros.
+    dimensions broadcast, and may be absent. `bias` is [heads, pairs], a number, or anything else that
+    broadcasts to [..., heads, pairs], in the order of `pattern.pairs`. `scale` defaults to 1 / sqrt(d).
+    `dropout_p` drops weights, in evaluation too. With `enable_gqa`, each head of k and v serves several
+    adjacent heads of q. Returns [..., heads, queries, dv]. A query without keys gets a row of zeros.
     """
+    if not (isinstance(dropout_p, (float, Real)) and 0 <= dropout_p <= 1):
+        raise InputError(f"dropout_p must be a number from 0 to 1, not {dropout_p!r}")
+    if dropout_p:
+        # Drawn out here, where an engine of `train` sees it like any other draw.
+        _check_kinds((q, k, v), pattern)
+        leading, _ = _leading_shape(q, k, v, pattern, enable_gqa)
+        seeds = torch.rand((*leading, q.shape[-2]), dtype=torch.float32, device=q.device)
+        return _sparse_attention(q, k, v, pattern, bias, scale, enable_gqa, seeds, float(dropout_p))
+    return _sparse_attention(q, k, v, pattern, bias, scale, enable_gqa)
+
+
+def _sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pattern: Pattern,
+    bias: Any = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    seeds: Tensor | None = None,
+    dropout_p: float = 0.0,
+) -> Tensor:
+    """Modes and subclasses see a call with dropout as one of this function, which draws nothing."""
     operands = (q, k, v) if bias is None else (q, k, v, bias)
     if has_torch_function(operands):
-        return handle_torch_function(sparse_attention, operands, q, k, v, pattern, bias=bias, scale=scale)
+        named = {"bias": bias, "scale": scale} | ({"enable_gqa": True} if enable_gqa else {})
+        if seeds is None:
+            return handle_torch_function(sparse_attention, operands, q, k, v, pattern, **named)
+        named |= {"seeds": seeds, "dropout_p": dropout_p}
+        return handle_torch_function(_sparse_attention, operands, q, k, v, pattern, **named)
+    if bias is not None and isinstance(q, Tensor):
+        bias = _scalar_beside(bias, q)
+        operands = q, k, v, bias
     _check_kinds(operands, pattern)
     if torch._C._is_any_autocast_enabled():
         q, k, v = _autocast(q), _autocast(k), _autocast(v)
-    leading, broadcasts = _leading_shape(q, k, v, pattern, bias)
+    leading, differ = _leading_shape(q, k, v, pattern, enable_gqa)
     scale = q.shape[-1] ** -0.5 if scale is None else _checked_scale(scale)
     if bias is not None:
-        bias = _two_leading(bias.to(working_dtype(q.dtype)), leading, 1)
-    if broadcasts or len(leading) != 2:
+        _check_bias(bias, (*leading, pattern.pair_count))
+        bias = bias.to(working_dtype(q.dtype))
+        if bias.shape[-1:] != (pattern.pair_count,):
+            bias = bias.expand(*bias.shape[:-1], pattern.pair_count).contiguous()
+        bias = _two_leading(bias, leading, 1)
+    if seeds is not None:
+        seeds = _two_leading(seeds, leading, 1)
+    if not differ and len(leading) == 2:
+        return _route(Call(q, k, v, bias, pattern, scale, seeds, dropout_p))
+    if not (enable_gqa and differ):
         q, k, v = _two_leading(q, leading), _two_leading(k, leading), _two_leading(v, leading)
-    out = _route(q, k, v, bias, pattern, scale)
-    return out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:])
+    else:  # Each group of heads becomes a sample, whose keys and values have a head stride of 0.
+        groups = math.lcm(k.shape[-3], v.shape[-3])
+        samples, heads = math.prod(leading[:-1]) * groups, leading[-1] // groups
+        q = _two_leading(q, leading).reshape(samples, heads, *q.shape[-2:])
+        k, v = (_by_group(x, leading[:-1], groups).expand(-1, heads, -1, -1) for x in (k, v))
+        bias, seeds = (x if x is None else x.reshape(samples, heads, x.shape[2]) for x in (bias, seeds))
+    out = _route(Call(q, k, v, bias, pattern, scale, seeds, dropout_p))
+    return out.reshape(*leading, *out.shape[2:])
 
 
 def _leading_shape(
-    q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, bias: Tensor | None
+    q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, enable_gqa: bool
 ) -> tuple[torch.Size, bool]:
     """The result's [..., heads], and whether the operands differ in them. Checks that they fit together."""
     if q.dtype not in FLOAT_TYPES or not q.dtype == k.dtype == v.dtype:
@@ -63,32 +119,54 @@ def _leading_shape(
             f"the pattern is for {pattern.shape[0]} queries and {pattern.shape[1]} keys, but q has length "
             f"{q_shape[-2]} and k length {k_shape[-2]}; {_shapes(q, k, v)}"
         )
+    if enable_gqa and min(len(q_shape), len(k_shape), len(v_shape)) < 3:
+        raise InputError(f"with enable_gqa, q, k and v need a dimension for the heads; {_shapes(q, k, v)}")
     leading = q_shape[:-2]
-    broadcasts = not leading == k_shape[:-2] == v_shape[:-2]
-    if broadcasts:
-        try:
-            leading = torch.broadcast_tensors(q[..., :0, :0], k[..., :0, :0], v[..., :0, :0])[0].shape[:-2]
-        except RuntimeError:
-            raise InputError(f"the batch and head dimensions do not broadcast; {_shapes(q, k, v)}") from None
-    if bias is not None:
-        _check_bias(bias, (*leading, pattern.pair_count))
-    return leading, broadcasts
+    if leading == k_shape[:-2] == v_shape[:-2]:
+        return leading, False
+    if enable_gqa:
+        if any(heads == 0 or leading[-1] % heads for heads in (k_shape[-3], v_shape[-3])):
+            raise InputError(f"the number of heads of k and of v must divide that of q; {_shapes(q, k, v)}")
+    # torch.broadcast_shapes would import sympy.
+    shapes = [leading, *((*shape[:-3], 1) if enable_gqa else shape[:-2] for shape in (k_shape, v_shape))]
+    try:
+        return torch.broadcast_tensors(*(torch.empty((*shape, 0)) for shape in shapes))[0].shape[:-1], True
+    except RuntimeError:
+        raise InputError(
+            "the batch and head dimensions do not broadcast"
+            f"{'' if enable_gqa else ' (grouped queries need enable_gqa=True)'}; {_shapes(q, k, v)}"
+        ) from None
 
 
-def _route(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, pattern: Pattern | RunPattern, scale: float
-) -> Tensor:
+def _route(call: Call) -> Tensor:
+    q, k, v, bias, pattern, scale, seeds, dropout_p = call
     forward_mode = torch.autograd.forward_ad._current_level >= 0
     if backends.has_kernel(q) and q.numel() and v.numel() and not forward_mode:
-        if isinstance(pattern, RunPattern):
-            return attend(q, k, v, bias, pattern.run, pattern.stack, scale)
-        if not torch.compiler.is_compiling():
-            return attend(q, k, v, bias, None, pattern, scale)
+        if isinstance(pattern, RunPattern) or not torch.compiler.is_compiling():
+            return attend(call)
         if not torch._C._are_functorch_transforms_active():
             from . import compiled
 
-            return compiled.forward(q, k, v, bias, table_tensor(pattern), pattern.pair_count, scale)[0]
-    return reference_attention(q, k, v, pattern.pairs, bias, scale)
+            table = table_tensor(pattern)
+            return compiled.forward(q, k, v, bias, seeds, table, pattern.pair_count, scale, dropout_p)[0]
+    return reference_attention(q, k, v, pattern.pairs, bias, scale, seeds, dropout_p)
+
+
+def _by_group(x: Tensor, batch: torch.Size, groups: int) -> Tensor:
+    """k or v as [samples * groups, 1, keys, dim]."""
+    heads, *own = x.shape[-3:]
+    return (
+        x.unsqueeze(-3)
+        .expand(*batch, heads, groups // heads, *own)
+        .reshape(math.prod(batch) * groups, 1, *own)
+    )
+
+
+def _scalar_beside(bias: Any, q: Tensor) -> Any:
+    """A number, or a CPU tensor without dimensions, as a tensor on q's device."""
+    if isinstance(bias, Real) and not isinstance(bias, bool):
+        return torch.full((), float(bias), dtype=working_dtype(q.dtype), device=q.device)
+    return bias.to(q.device) if isinstance(bias, Tensor) and bias.is_cpu and bias.dim() == 0 else bias
 
 
 def _two_leading(x: Tensor, leading: torch.Size, trailing: int = 2) -> Tensor:
@@ -114,7 +192,8 @@ def _check_kinds(operands: tuple[Tensor, ...], pattern: Pattern) -> None:
         )
     for name, x in zip(("q", "k", "v", "bias"), operands, strict=False):
         if not isinstance(x, Tensor):
-            raise InputError(f"{name} must be a tensor, not {type(x).__name__}")
+            kinds = "a tensor or a number" if name == "bias" else "a tensor"
+            raise InputError(f"{name} must be {kinds}, not {type(x).__name__}")
         if not (x.is_cpu and operands[0].is_cpu) and x.device != operands[0].device:
             raise InputError(f"q is on {operands[0].device}, but {name} is on {x.device}")
 
@@ -123,13 +202,9 @@ def _check_bias(bias: Tensor, full: tuple[int, ...]) -> None:
     if not bias.is_floating_point():
         raise InputError(f"bias is added to the scores, so it must be floating-point, not {bias.dtype}")
     sizes = zip(reversed(bias.shape), reversed(full), strict=False)
-    if (
-        not 1 <= bias.dim() <= len(full)
-        or bias.shape[-1] != full[-1]
-        or any(a != 1 and a != b for a, b in sizes)
-    ):
+    if bias.dim() > len(full) or any(a != 1 and a != b for a, b in sizes):
         raise InputError(
-            f"bias must have one value for each of the pattern's {full[-1]} pairs and broadcast to "
+            f"bias must have one value, or one for each of the pattern's {full[-1]} pairs, and broadcast to "
             f"{list(full)}, but has the shape {list(bias.shape)}"
         )
 

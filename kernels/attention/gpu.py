@@ -1,68 +1,128 @@
-"""The backend that launches the Triton kernels. It saves the score of each pair."""
+"""The backend that launches the Triton kernels. It saves two numbers for each query.
+
+After a pattern's first call, nothing here uploads or waits for the device, so a CUDA graph can capture it.
+"""
 
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 import triton
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from . import triton_kernels
 from .call import Call, Gradients
+from .gpu_layout import Layout, Side, build_layout
 from .operands import heads_layout, unit_stride
-from .pattern import Pattern, table_tensor
-from .pattern_table import Sections, split_table
+from .pattern import Pattern
+from .reference import kept_factor
 
-# Elements in a program's tile: eight for each thread of four warps. Not tuned on hardware.
-TILE = 1024
+_uploaded: WeakKeyDictionary[Pattern, dict[tuple[Any, ...], Layout]] = WeakKeyDictionary()
 
-_uploaded: WeakKeyDictionary[Pattern, dict[torch.device, Sections]] = WeakKeyDictionary()
+
+def saved_length(queries: int, pairs: int) -> int:
+    return 2 * queries
 
 
 def forward(call: Call) -> tuple[Tensor, Tensor]:
     q, k, v = map(unit_stride, call[:3])
-    bias = None if call.bias is None else unit_stride(call.bias)
-    sections = _sections_on(q.device, call.pattern)
+    layout = _layout_for(call)
+    side = layout.by_query
     out = q.new_empty_strided(*heads_layout(q, v.shape[3]))
-    scores = q.new_empty((*q.shape[:2], call.pattern.pair_count), dtype=torch.float32)
-    buffers = scores, sections.query_starts, sections.pair_keys
-    _launch(triton_kernels.forward, call, q.shape[2], (q, k, v, bias, out), buffers)
-    return out, scores
+    stats = q.new_empty((*q.shape[:3], 2), dtype=torch.float32)
+    results = out, _partial(out, layout, side), stats, _partial(stats, layout, side)
+    _launch(triton_kernels.forward, call, layout, side, q, k, v, call.bias, *results)
+    _merge(layout, side, *results)
+    return out, stats.flatten(2)
 
 
-def backward(call: Call, out: Tensor, scores: Tensor, grad_out: Tensor, bias_needs_grad: bool) -> Gradients:
-    q, k, v, grad_out = map(unit_stride, (*call[:3], grad_out))
-    sections = _sections_on(q.device, call.pattern)
+def backward(call: Call, out: Tensor, saved: Tensor, grad_out: Tensor, bias_needs_grad: bool) -> Gradients:
+    q, k, v, out, grad_out = map(unit_stride, (*call[:3], out, grad_out))
+    layout, stats = _layout_for(call), saved.unflatten(2, (-1, 2))
+    means = saved.new_empty(q.shape[:3])
+    grad_bias = saved.new_empty((*q.shape[:2], call.pattern.pair_count)) if bias_needs_grad else None
     grad_q, grad_k, grad_v = (x.new_empty_strided(*heads_layout(x, x.shape[3])) for x in (q, k, v))
-    weights, grad_scores = torch.empty_like(scores), torch.empty_like(scores)
-    by_query = scores, weights, grad_scores, sections.query_starts, sections.pair_keys
-    _launch(triton_kernels.backward_queries, call, q.shape[2], (k, v, grad_out, grad_q), by_query)
-    by_key = weights, grad_scores, sections.key_starts, sections.by_key_queries, sections.by_key_pairs
-    _launch(triton_kernels.backward_keys, call, k.shape[2], (q, grad_out, grad_k, grad_v), by_key)
-    return grad_q, grad_k, grad_v, grad_scores if bias_needs_grad else None
+    operands = q, k, v, call.bias
+
+    side = layout.by_query
+    of_q = grad_q, _partial(grad_q, layout, side)
+    _launch(
+        triton_kernels.backward_queries, call, layout, side,
+        *operands, out, stats, grad_out, means, grad_bias, *of_q,
+    )  # fmt: skip
+    _merge(layout, side, *of_q)
+
+    side = layout.by_key
+    of_k, of_v = ((grad, _partial(grad, layout, side)) for grad in (grad_k, grad_v))
+    _launch(triton_kernels.backward_keys, call, layout, side, *operands, stats, grad_out, means, *of_k, *of_v)
+    _merge(layout, side, *of_k)
+    _merge(layout, side, *of_v)
+    return grad_q, grad_k, grad_v, grad_bias
 
 
-def _launch(
-    kernel: Any,
-    call: Call,
-    positions: int,
-    strided: tuple[Tensor | None, ...],
-    contiguous: tuple[Tensor, ...],
-) -> None:
-    batch, heads, _, d = call.q.shape
-    dv = call.v.shape[3]
-    d_padded, dv_padded = triton.next_power_of_2(d), triton.next_power_of_2(dv)
-    rows = max(1, min(32, TILE // max(d_padded, dv_padded)))
-    strides = [None if x is None else x.stride()[:3] for x in strided]
+def _launch(kernel: Any, call: Call, layout: Layout, side: Side, *matrices: Tensor | None) -> None:
+    (batch, heads, _, d), dv, parts = call.q.shape, call.v.shape[3], len(side.walk.parts)
+    narrowest = 1 if layout.tiles is None else 16  # what tl.dot takes
+    dropout = None
+    if call.seeds is not None:
+        dropout = _matrix(call.seeds), layout.query_starts, call.dropout_p, kept_factor(call.dropout_p)
     with torch.cuda.device_of(call.q):
-        kernel[(batch * heads * triton.cdiv(positions, rows),)](
-            *strided, *contiguous, *strides, heads, positions, call.pattern.pair_count, call.scale,
-            D=d, D_PADDED=d_padded, DV=dv, DV_PADDED=dv_padded, ROWS=rows,
+        kernel[(batch * heads * parts,)](
+            *map(_matrix, matrices), dropout, tuple(side.walk), layout.tiles,
+            (heads, parts, *call.pattern.shape), call.scale,
+            D=d, D_PADDED=_padded(d, narrowest), DV=dv, DV_PADDED=_padded(dv, narrowest), ROWS=layout.rows,
+            **options(call, layout),
         )  # fmt: skip
 
 
-def _sections_on(device: torch.device, pattern: Pattern) -> Sections:
-    copies = _uploaded.setdefault(pattern, {})
-    if device not in copies:
-        copies[device] = split_table(table_tensor(pattern).to(device), pattern.shape, pattern.pair_count)
-    return copies[device]
+def options(call: Call, layout: Layout) -> dict[str, int]:
+    return {"num_warps": 4, "num_stages": 2}
+
+
+def _merge(
+    layout: Layout,
+    side: Side,
+    whole: Tensor,
+    partial: Tensor | None,
+    stats: Tensor | None = None,
+    partial_stats: Tensor | None = None,
+) -> None:
+    if partial is None:
+        return
+    (batch, heads, positions, dim), blocks = whole.shape, len(side.divided)
+    with torch.cuda.device_of(whole):
+        triton_kernels.merge[(batch * heads * blocks,)](
+            *map(_matrix, (whole, partial, stats, partial_stats)), side.divided, heads, blocks, positions,
+            DIM=dim, PADDED=_padded(dim), ROWS=layout.rows,
+        )  # fmt: skip
+
+
+def _partial(whole: Tensor, layout: Layout, side: Side) -> Tensor | None:
+    """Room for the results of the divided blocks' parts."""
+    shape = *whole.shape[:2], side.places * layout.rows, whole.shape[3]
+    return whole.new_empty(shape, dtype=torch.float32) if side.places else None
+
+
+def _matrix(x: Tensor | None) -> tuple[Any, ...] | None:
+    return None if x is None else (x, *x.stride()[:3])
+
+
+def _padded(dim: int, least: int = 1) -> int:
+    return max(triton.next_power_of_2(dim), least)
+
+
+def _block_rows(dtype: torch.dtype, width: int) -> tuple[int, int]:
+    """With tiles (0: too wide for them) and without: the most that spill no registers. Not tuned on hardware."""
+    with_tiles = min(4096 // width, 64) if dtype != torch.float32 else min(2048 // width, 32)
+    return with_tiles if with_tiles >= 16 else 0, max(1, min(1024 // width, 32))
+
+
+def _layout_for(call: Call) -> Layout:
+    device, rows = call.q.device, _block_rows(call.q.dtype, _padded(max(call.q.shape[3], call.v.shape[3])))
+    copies = _uploaded.setdefault(call.pattern, {})
+    if (device, rows) not in copies:
+        layout = build_layout(call.pattern, *rows)
+        copies[device, rows] = tree_map_only(np.ndarray, lambda x: torch.tensor(x, device=device), layout)
+    return copies[device, rows]

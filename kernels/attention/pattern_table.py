@@ -1,50 +1,77 @@
-"""A pattern and its transpose in one int32 array, which every kernel reads.
+"""A pattern in one int32 array, as the C++ kernel reads it (csrc/cpu/sparse_attention.h).
 
-The array holds the numbers of queries, keys and pairs, then the fields of `Sections` in their order.
-csrc/cpu/sparse_attention.h reads the same layout.
+Pairs are numbered by query and then key. A tile is an aligned square of TILE queries and keys that all
+attend, and the rest is the pairs outside the tiles. The array holds:
+
+- the numbers of queries, keys, pairs and tiles;
+- the fields of `Sections`;
+- the rest by key: each key's start, then each entry's query and pair;
+- only if there are tiles: the rest by query, likewise; then the tiles by query and by key, each as the
+  starts, the first positions on the other side, and the first pair of each of a tile's queries.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-HEADER = 3
+HEADER = 4
 LARGEST_COUNT = 2**31 - 2
+TILE = 4
+
+# With fewer of the pairs in tiles, the rest would lose more by its extra indices than the tiles gain.
+LEAST_TILED_SHARE = 0.25
 
 
 class Sections(NamedTuple):
-    """Views into a table. Pairs are numbered by query and then key; `by_key_*` lists them by key instead."""
+    """Views into a table."""
 
     query_starts: Any  # [queries + 1]: query i owns the pairs from query_starts[i] to query_starts[i + 1]
     pair_queries: Any  # [pairs]
     pair_keys: Any  # [pairs]
-    key_starts: Any  # [keys + 1]: each key's stretch of the two lists below
-    by_key_queries: Any  # [pairs]
-    by_key_pairs: Any  # [pairs]: the pair's number
 
 
-def build_table(pair_queries: np.ndarray, pair_keys: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+def build_table(queries: np.ndarray, keys: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
     """The table of pairs that are in range, distinct and sorted."""
-    by_key = np.argsort(pair_keys, kind="stable")
-    sections = Sections(
-        _starts(pair_queries, shape[0]),
-        pair_queries,
-        pair_keys,
-        _starts(pair_keys, shape[1]),
-        pair_queries[by_key],
-        by_key,
-    )
-    return np.concatenate([[*shape, len(pair_keys)], *sections], dtype=np.int32)
+    tiles = _find_tiles(queries, keys, shape[1])
+    in_rest = np.ones(len(keys), dtype=bool)
+    in_rest[tiles[..., None] + np.arange(TILE)] = False
+    rest = np.flatnonzero(in_rest)
+    parts: list[Any] = [[*shape, len(keys), len(tiles)], starts(queries, shape[0]), queries, keys]
+    parts += listed(keys[rest], shape[1], queries[rest], rest)
+    if len(tiles):
+        first_queries, first_keys = queries[tiles[:, 0]], keys[tiles[:, 0]]
+        parts += listed(queries[rest], shape[0], keys[rest], rest)
+        parts += listed(first_queries // TILE, shape[0] // TILE, first_keys, tiles)
+        parts += listed(first_keys // TILE, shape[1] // TILE, first_queries, tiles)
+    return np.concatenate(parts, axis=None, dtype=np.int32)
 
 
 def split_table(table: Any, shape: tuple[int, int], pairs: int) -> Sections:
-    """The sections of a table, which is an array or a tensor on any device."""
-    views, start = [], HEADER
-    for size in (shape[0] + 1, pairs, pairs, shape[1] + 1, pairs, pairs):
-        views.append(table[start : start + size])
-        start += size
-    return Sections(*views)
+    """The sections of a table, which is an array or a tensor."""
+    first = HEADER + shape[0] + 1
+    return Sections(
+        table[HEADER:first], table[first : first + pairs], table[first + pairs : first + 2 * pairs]
+    )
 
 
-def _starts(owners: np.ndarray, count: int) -> np.ndarray:
+def listed(owners: np.ndarray, count: int, *columns: np.ndarray) -> list[np.ndarray]:
+    """Where each of `count` owners' entries start, then the columns sorted by owner."""
+    order = np.argsort(owners, kind="stable")
+    return [starts(owners, count), *(column[order] for column in columns)]
+
+
+def starts(owners: np.ndarray, count: int) -> np.ndarray:
     return np.concatenate([[0], np.bincount(owners, minlength=count).cumsum()])
+
+
+def _find_tiles(queries: np.ndarray, keys: np.ndarray, key_count: int) -> np.ndarray:
+    """[tiles, TILE]: the number of the first pair of each query of each tile."""
+    near, far = slice(None, 1 - TILE), slice(TILE - 1, None)
+    rows = np.flatnonzero((keys[far] == keys[near] + TILE - 1) & (queries[far] == queries[near]))
+    rows = rows[keys[rows] % TILE == 0]
+    squares = queries[rows] // TILE * key_count + keys[rows]
+    order = np.argsort(squares, kind="stable")
+    full = np.flatnonzero(squares[order[far]] == squares[order[near]])
+    if TILE * TILE * len(full) < LEAST_TILED_SHARE * len(keys):
+        full = full[:0]
+    return rows[order[full[:, None] + np.arange(TILE)]]

@@ -7,9 +7,19 @@ from .operands import working_dtype
 
 
 def reference_attention(
-    q: Tensor, k: Tensor, v: Tensor, pairs: Tensor, bias: Tensor | None, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pairs: Tensor,
+    bias: Tensor | None,
+    scale: float,
+    seeds: Tensor | None = None,
+    dropout_p: float = 0.0,
 ) -> Tensor:
-    """q [..., queries, d], k [..., keys, d], v [..., keys, dv], pairs [2, pairs], bias [..., pairs]."""
+    """q [..., queries, d], k [..., keys, d], v [..., keys, dv], pairs [2, pairs], bias [..., pairs].
+
+    With `seeds` [..., queries], weights are dropped as `dropout_draws` decides.
+    """
     dtype = q.dtype
     q, k, v = (x.to(working_dtype(dtype)) for x in (q, k, v))
     pair_queries, pair_keys = pairs.to(q.device)
@@ -17,9 +27,31 @@ def reference_attention(
     if bias is not None:
         scores = scores + bias
     weights = _softmax_by_query(scores, pair_queries, q.shape[-2])
+    if seeds is not None:
+        kept = dropout_draws(seeds, pair_queries) >= dropout_p
+        weights = weights * kept * kept_factor(dropout_p)
     terms = weights.unsqueeze(-1) * v.index_select(-2, pair_keys)
     zeros = terms.new_zeros(*terms.shape[:-2], q.shape[-2], v.shape[-1])
     return zeros.index_add(-2, pair_queries, terms).to(dtype)
+
+
+def dropout_draws(seeds: Tensor, pair_queries: Tensor) -> Tensor:
+    """A number in [0, 1) for each pair: a hash of its query's seed and its place among that query's pairs.
+
+    So the backward pass needs no mask, and a run draws the same whichever patterns are stacked with its own.
+    """
+    word = 2**32 - 1
+    slots = torch.arange(len(pair_queries), device=seeds.device) - torch.searchsorted(
+        pair_queries, pair_queries
+    )
+    x = ((seeds * 2**24).long().index_select(-1, pair_queries) * 0x9E3779B1 + slots) & word
+    x = (x ^ (x >> 16)) * (0x85EBCA6B - 2**32) & word  # a signed factor, so that int64 does not overflow
+    x = (x ^ (x >> 13)) * (0xC2B2AE35 - 2**32) & word
+    return (x >> 8).float() * 2.0**-24
+
+
+def kept_factor(dropout_p: float) -> float:
+    return 1 / (1 - dropout_p) if dropout_p < 1 else 0.0
 
 
 def _softmax_by_query(scores: Tensor, pair_queries: Tensor, queries: int) -> Tensor:

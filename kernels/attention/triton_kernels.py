@@ -1,8 +1,8 @@
-"""Sparse attention in Triton.
+"""Sparse attention in Triton, on the walk of triton_walk.py.
 
-A program owns ROWS queries (or keys) of one head, and visits the n-th pair of all of them at once. Nothing
-is written by two programs, so there are no atomics and results repeat bit for bit. Values are cast to fp32
-as they are loaded. Strides are (batch, head, position); the last dimension is contiguous.
+No two programs add to one place, so there are no atomics and results repeat bit for bit. Sums are in fp32.
+`stats` has two columns: each query's largest score, and its total of exp(score - largest).
+`sizes` is (heads, parts, queries, keys), and `dropout` is (seeds, query_starts, chance, factor).
 """
 
 # Triton gives annotations a meaning of its own.
@@ -11,140 +11,203 @@ as they are loaded. Strides are (batch, head, position); the last dimension is c
 import triton
 import triton.language as tl
 
-
-@triton.jit
-def _own_rows(starts, positions, ROWS: tl.constexpr):
-    """This program's head (counted over the batch), rows, and their first pairs and numbers of pairs."""
-    # One grid axis, since the others end at 65,535. Every offset below grows out of this 64-bit number.
-    program = tl.program_id(0).to(tl.int64)
-    blocks = tl.cdiv(positions, ROWS)
-    rows = program % blocks * ROWS + tl.arange(0, ROWS)
-    first = tl.load(starts + rows, mask=rows < positions, other=0)
-    count = tl.load(starts + rows + 1, mask=rows < positions, other=0) - first
-    return program // blocks, rows, first.to(tl.int64), count
-
-
-@triton.jit
-def _head(tensor, strides, head, heads):
-    return tensor + head // heads * strides[0] + head % heads * strides[1]
+from .triton_walk import (
+    add_weighted,
+    address,
+    dots,
+    load_rows,
+    own_entry,
+    store_result,
+    store_rows,
+    walk_part,
+)
 
 
 @triton.jit
-def _load_rows(matrix, strides, rows, wanted, DIM: tl.constexpr, PADDED: tl.constexpr):
-    columns = tl.arange(0, PADDED)[None, :]
-    addresses = matrix + rows.to(tl.int64)[:, None] * strides[2] + columns
-    return tl.load(addresses, mask=wanted[:, None] & (columns < DIM), other=0.0).to(tl.float32)
+def _scores(own, others, scale, bias, visit, TILE: tl.constexpr):
+    head, _, _, _, live, pairs = visit
+    scores = dots(own, others, TILE) * scale
+    if bias is not None:
+        scores += tl.load(address(bias, head, pairs), mask=live, other=0.0)
+    return tl.where(live, scores, -float("inf"))
 
 
 @triton.jit
-def _store_rows(matrix, strides, rows, wanted, values, DIM: tl.constexpr, PADDED: tl.constexpr):
-    columns = tl.arange(0, PADDED)[None, :]
-    addresses = matrix + rows[:, None] * strides[2] + columns
-    tl.store(addresses, values.to(matrix.dtype.element_ty), mask=wanted[:, None] & (columns < DIM))
+def _of_queries(matrix, visit, query_count, COLUMN: tl.constexpr):
+    return tl.load(address(matrix, visit[0], visit[3]) + COLUMN, mask=visit[3] < query_count, other=1.0)
 
 
 @triton.jit
-def _softmax_step(largest, total, score):
-    """One more score: the new maximum and total, the factor for earlier terms, and this score's term."""
-    larger = tl.where(score > largest, score, largest)
-    decay, term = tl.exp(largest - larger), tl.exp(score - larger)
-    return larger, total * decay + term, decay, term
+def _dropout_factors(dropout, visit, query_count):
+    """As `dropout_draws` in reference.py."""
+    if dropout is None:
+        return 1.0
+    else:
+        seeds, query_starts, chance, factor = dropout
+        _, _, _, queries, _, pairs = visit
+        slots = pairs - tl.load(query_starts + queries, mask=queries < query_count, other=0)
+        x = (_of_queries(seeds, visit, query_count, 0) * 16777216.0).to(tl.uint32)
+        x = tl.add(
+            tl.mul(x, 0x9E3779B1, sanitize_overflow=False), slots.to(tl.uint32), sanitize_overflow=False
+        )
+        x = tl.mul(x ^ (x >> 16), 0x85EBCA6B, sanitize_overflow=False)
+        x = tl.mul(x ^ (x >> 13), 0xC2B2AE35, sanitize_overflow=False)
+        return tl.where((x >> 8).to(tl.float32) * (1.0 / 16777216.0) < chance, 0.0, factor)
 
 
 @triton.jit
-def _softmax_start(ROWS: tl.constexpr):
+def _softmax_start(ROWS: tl.constexpr, WIDTH: tl.constexpr):
     # The lowest finite number rather than -inf, so that scores of -inf give zeros and not NaN.
-    return tl.full([ROWS], -3.4028234e38, tl.float32), tl.zeros([ROWS], tl.float32)
+    largest = tl.full([ROWS, 1], -3.4028234e38, tl.float32)
+    return largest, tl.zeros([ROWS, 1], tl.float32), tl.zeros([ROWS, WIDTH], tl.float32)
+
+
+@triton.jit
+def _nonzero(total):
+    return tl.where(total == 0, 1.0, total)
+
+
+@triton.jit
+def _as_stats(largest, total):
+    return tl.where(tl.arange(0, 2)[None, :] == 0, largest, total)
+
+
+@triton.jit
+def _forward_step(
+    state, operands, bias, grad_bias, dropout, visit, D: tl.constexpr, DV: tl.constexpr, TILE: tl.constexpr
+):
+    largest, total, mixed = state
+    q_rows, k, v, scale, query_count = operands
+    head, keys, wanted, _, _, _ = visit
+    scores = _scores(q_rows, load_rows(k, head, keys, wanted, D, q_rows.shape[1]), scale, bias, visit, TILE)
+    larger = tl.maximum(largest, tl.max(scores, 1, keep_dims=True))
+    decay, terms = tl.exp(largest - larger), tl.exp(scores - larger)
+    v_rows = load_rows(v, head, keys, wanted, DV, mixed.shape[1])
+    mixed = add_weighted(mixed * decay, terms * _dropout_factors(dropout, visit, query_count), v_rows, TILE)
+    return larger, total * decay + tl.sum(terms, 1, keep_dims=True), mixed
 
 
 @triton.jit
 def forward(
-    q, k, v, bias, out, scores, query_starts, pair_keys,
-    q_strides, k_strides, v_strides, bias_strides, out_strides,
-    heads, queries, pairs, scale,
+    q, k, v, bias, out, partial_out, stats, partial_stats, dropout, walk, tiles, sizes, scale,
     D: tl.constexpr, D_PADDED: tl.constexpr, DV: tl.constexpr, DV_PADDED: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """Scores, softmax and the weighted sum in one pass. It keeps the scores, [batch, heads, pairs]."""
-    head, rows, first, count = _own_rows(query_starts, queries, ROWS)
-    k, v = _head(k, k_strides, head, heads), _head(v, v_strides, head, heads)
-    q_rows = _load_rows(_head(q, q_strides, head, heads), q_strides, rows, count > 0, D, D_PADDED)
-    largest, total = _softmax_start(ROWS)
-    mixed = tl.zeros([ROWS, DV_PADDED], tl.float32)
-    for slot in range(tl.max(count)):
-        live, pair = slot < count, first + slot
-        keys = tl.load(pair_keys + pair, mask=live, other=0)
-        score = tl.sum(q_rows * _load_rows(k, k_strides, keys, live, D, D_PADDED), axis=1) * scale
-        if bias is not None:
-            score += tl.load(_head(bias, bias_strides, head, heads) + pair, mask=live, other=0.0)
-        tl.store(scores + head * pairs + pair, score, mask=live)
-        largest, total, decay, term = _softmax_step(largest, total, tl.where(live, score, -float("inf")))
-        mixed = mixed * decay[:, None] + term[:, None] * _load_rows(v, v_strides, keys, live, DV, DV_PADDED)
-    mixed /= tl.where(total == 0, 1.0, total)[:, None]
-    _store_rows(_head(out, out_strides, head, heads), out_strides, rows, rows < queries, mixed, DV, DV_PADDED)
+    heads, parts, queries, keys = sizes
+    head, part, rows = own_entry(walk[0], parts, heads, 6, ROWS)
+    operands = load_rows(q, head, rows, rows < queries, D, D_PADDED), k, v, scale, queries
+    largest, total, mixed = walk_part(
+        _forward_step, _softmax_start(ROWS, DV_PADDED), operands, bias, None, dropout,
+        walk, tiles, head, part, rows, queries, keys, D, DV, False,
+    )  # fmt: skip
+    store_result(out, partial_out, head, part, rows, queries, mixed / _nonzero(total), DV)
+    store_result(stats, partial_stats, head, part, rows, queries, _as_stats(largest, total), 2)
+
+
+@triton.jit
+def _through_softmax(scores, grad_weights, largest, total, mean, dropout, visit, query_count):
+    """The weights after dropout, and the scores' gradients."""
+    weights = tl.exp(scores - largest) * (1 / _nonzero(total))
+    factors = _dropout_factors(dropout, visit, query_count)
+    grad_scores = weights * (grad_weights * factors - mean)
+    return tl.where(visit[4], weights * factors, 0.0), tl.where(visit[4], grad_scores, 0.0)
+
+
+@triton.jit
+def _queries_step(
+    state, operands, bias, grad_bias, dropout, visit, D: tl.constexpr, DV: tl.constexpr, TILE: tl.constexpr
+):
+    q_rows, grad_rows, largest, total, mean, k, v, scale, query_count = operands
+    head, keys, wanted, _, live, pairs = visit
+    k_rows = load_rows(k, head, keys, wanted, D, q_rows.shape[1])
+    scores = _scores(q_rows, k_rows, scale, bias, visit, TILE)
+    grad_weights = dots(grad_rows, load_rows(v, head, keys, wanted, DV, grad_rows.shape[1]), TILE)
+    grad_scores = _through_softmax(scores, grad_weights, largest, total, mean, dropout, visit, query_count)[1]
+    if grad_bias is not None:
+        tl.store(address(grad_bias, head, pairs), grad_scores, mask=live)
+    return (add_weighted(state[0], grad_scores, k_rows, TILE),)
 
 
 @triton.jit
 def backward_queries(
-    k, v, grad_out, grad_q, scores, weights, grad_scores, query_starts, pair_keys,
-    k_strides, v_strides, grad_out_strides, grad_q_strides,
-    heads, queries, pairs, scale,
+    q, k, v, bias, out, stats, grad_out, means, grad_bias, grad_q, partial_q,
+    dropout, walk, tiles, sizes, scale,
     D: tl.constexpr, D_PADDED: tl.constexpr, DV: tl.constexpr, DV_PADDED: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """The gradient of q. It leaves each pair's weight and its score's gradient for `backward_keys`."""
-    head, rows, first, count = _own_rows(query_starts, queries, ROWS)
-    k, v = _head(k, k_strides, head, heads), _head(v, v_strides, head, heads)
-    grad_out = _head(grad_out, grad_out_strides, head, heads)
-    grad_rows = _load_rows(grad_out, grad_out_strides, rows, count > 0, DV, DV_PADDED)
+    """The gradients of q and the bias. It leaves each query's grad_out . out in `means`."""
+    heads, parts, queries, keys = sizes
+    head, part, rows = own_entry(walk[0], parts, heads, 6, ROWS)
+    inside = rows < queries
+    grad_rows = load_rows(grad_out, head, rows, inside, DV, DV_PADDED)
+    mean = dots(grad_rows, load_rows(out, head, rows, inside, DV, DV_PADDED), False)
+    store_rows(means, head, rows, inside, mean, 1)  # the parts of a divided block all write the same
+    largest = tl.load(address(stats, head, rows), mask=inside, other=0.0)
+    total = tl.load(address(stats, head, rows) + 1, mask=inside, other=1.0)
+    q_rows = load_rows(q, head, rows, inside, D, D_PADDED)
+    sums = walk_part(
+        _queries_step, (tl.zeros([ROWS, D_PADDED], tl.float32),),
+        (q_rows, grad_rows, largest, total, mean, k, v, scale, queries), bias, grad_bias, dropout,
+        walk, tiles, head, part, rows, queries, keys, D, DV, False,
+    )[0]  # fmt: skip
+    store_result(grad_q, partial_q, head, part, rows, queries, sums * scale, D)
 
-    # The weighted mean of the weights' gradients equals grad_out . out, but a half-precision out is too
-    # coarse for the difference below.
-    largest, total = _softmax_start(ROWS)
-    mean = tl.zeros([ROWS], tl.float32)
-    for slot in range(tl.max(count)):
-        live, pair = slot < count, first + slot
-        keys = tl.load(pair_keys + pair, mask=live, other=0)
-        score = tl.load(scores + head * pairs + pair, mask=live, other=-float("inf"))
-        grad_weight = tl.sum(grad_rows * _load_rows(v, v_strides, keys, live, DV, DV_PADDED), axis=1)
-        largest, total, decay, term = _softmax_step(largest, total, score)
-        mean = mean * decay + term * grad_weight
-    total = tl.where(total == 0, 1.0, total)
-    mean /= total
 
-    mixed = tl.zeros([ROWS, D_PADDED], tl.float32)
-    for slot in range(tl.max(count)):
-        live, pair = slot < count, first + slot
-        keys = tl.load(pair_keys + pair, mask=live, other=0)
-        score = tl.load(scores + head * pairs + pair, mask=live, other=-float("inf"))
-        grad_weight = tl.sum(grad_rows * _load_rows(v, v_strides, keys, live, DV, DV_PADDED), axis=1)
-        weight = tl.exp(score - largest) / total
-        grad_score = weight * (grad_weight - mean)
-        tl.store(weights + head * pairs + pair, weight, mask=live)
-        tl.store(grad_scores + head * pairs + pair, grad_score, mask=live)
-        mixed += grad_score[:, None] * _load_rows(k, k_strides, keys, live, D, D_PADDED)
-    grad_q = _head(grad_q, grad_q_strides, head, heads)
-    _store_rows(grad_q, grad_q_strides, rows, rows < queries, mixed * scale, D, D_PADDED)
+@triton.jit
+def _keys_step(
+    state, operands, bias, grad_bias, dropout, visit, D: tl.constexpr, DV: tl.constexpr, TILE: tl.constexpr
+):
+    k_rows, v_rows, q, grad_out, stats, means, scale, query_count = operands
+    head, queries, wanted, _, _, _ = visit
+    q_rows = load_rows(q, head, queries, wanted, D, k_rows.shape[1])
+    grad_rows = load_rows(grad_out, head, queries, wanted, DV, v_rows.shape[1])
+    weights, grad_scores = _through_softmax(
+        _scores(k_rows, q_rows, scale, bias, visit, TILE), dots(v_rows, grad_rows, TILE),
+        _of_queries(stats, visit, query_count, 0), _of_queries(stats, visit, query_count, 1),
+        _of_queries(means, visit, query_count, 0), dropout, visit, query_count,
+    )  # fmt: skip
+    return add_weighted(state[0], grad_scores, q_rows, TILE), add_weighted(state[1], weights, grad_rows, TILE)
 
 
 @triton.jit
 def backward_keys(
-    q, grad_out, grad_k, grad_v, weights, grad_scores, key_starts, by_key_queries, by_key_pairs,
-    q_strides, grad_out_strides, grad_k_strides, grad_v_strides,
-    heads, keys, pairs, scale,
+    q, k, v, bias, stats, grad_out, means, grad_k, partial_k, grad_v, partial_v,
+    dropout, walk, tiles, sizes, scale,
     D: tl.constexpr, D_PADDED: tl.constexpr, DV: tl.constexpr, DV_PADDED: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """The gradients of k and v, over the transposed pattern."""
-    head, rows, first, count = _own_rows(key_starts, keys, ROWS)
-    q, grad_out = _head(q, q_strides, head, heads), _head(grad_out, grad_out_strides, head, heads)
-    k_sums = tl.zeros([ROWS, D_PADDED], tl.float32)
-    v_sums = tl.zeros([ROWS, DV_PADDED], tl.float32)
-    for slot in range(tl.max(count)):
-        live = slot < count
-        queries = tl.load(by_key_queries + first + slot, mask=live, other=0)
-        pair = head * pairs + tl.load(by_key_pairs + first + slot, mask=live, other=0)
-        grad_score = tl.load(grad_scores + pair, mask=live, other=0.0)
-        weight = tl.load(weights + pair, mask=live, other=0.0)
-        k_sums += grad_score[:, None] * _load_rows(q, q_strides, queries, live, D, D_PADDED)
-        v_sums += weight[:, None] * _load_rows(grad_out, grad_out_strides, queries, live, DV, DV_PADDED)
-    grad_k, grad_v = _head(grad_k, grad_k_strides, head, heads), _head(grad_v, grad_v_strides, head, heads)
-    _store_rows(grad_k, grad_k_strides, rows, rows < keys, k_sums * scale, D, D_PADDED)
-    _store_rows(grad_v, grad_v_strides, rows, rows < keys, v_sums, DV, DV_PADDED)
+    heads, parts, queries, keys = sizes
+    head, part, rows = own_entry(walk[0], parts, heads, 6, ROWS)
+    k_rows = load_rows(k, head, rows, rows < keys, D, D_PADDED)
+    v_rows = load_rows(v, head, rows, rows < keys, DV, DV_PADDED)
+    k_sums, v_sums = walk_part(
+        _keys_step, (tl.zeros([ROWS, D_PADDED], tl.float32), tl.zeros([ROWS, DV_PADDED], tl.float32)),
+        (k_rows, v_rows, q, grad_out, stats, means, scale, queries), bias, None, dropout,
+        walk, tiles, head, part, rows, keys, queries, D, DV, True,
+    )  # fmt: skip
+    store_result(grad_k, partial_k, head, part, rows, keys, k_sums * scale, D)
+    store_result(grad_v, partial_v, head, part, rows, keys, v_sums, DV)
+
+
+@triton.jit
+def merge(
+    whole, partial, stats, partial_stats, divided, heads, blocks, positions,
+    DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    """Adds up the parts of each divided block, in order. With `stats`, each counts by its share of the total."""
+    head, entry, rows = own_entry(divided, blocks, heads, 3, ROWS)
+    inside = rows < positions
+    largest, total, sums = _softmax_start(ROWS, PADDED)
+    for place in range(tl.load(entry + 1), tl.load(entry + 2)):
+        kept = place * ROWS + rows % ROWS
+        values = load_rows(partial, head, kept, inside, DIM, PADDED)
+        if stats is None:
+            sums += values
+        else:
+            own_largest = tl.load(address(partial_stats, head, kept))
+            larger = tl.maximum(largest, own_largest)
+            decay = tl.exp(largest - larger)
+            share = tl.exp(own_largest - larger) * tl.load(address(partial_stats, head, kept) + 1)
+            largest, total, sums = larger, total * decay + share, sums * decay + values * share
+    if stats is not None:
+        sums /= _nonzero(total)
+        store_rows(stats, head, rows, inside, _as_stats(largest, total), 2)
+    store_rows(whole, head, rows, inside, sums, DIM)

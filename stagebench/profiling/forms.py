@@ -55,7 +55,7 @@ class Problem:
         """Whether sparse_attention gives it to the dense kernel."""
         one = self.setup.cast(torch.ones(()))
         q, v = (one.expand(self.setup.shape(length)) for length in self.pattern.shape)
-        return backends.choose_backend(q, v, None, self.pattern.pair_count) is dense
+        return backends.choose_backend(q, v, self.pattern.pair_count, plain=True) is dense
 
 
 @dataclass(frozen=True)

@@ -19,15 +19,31 @@ def random_operands(pattern, leading=(1, 2), d=8, dv=None, **options):
     return [torch.randn(*leading, *shape, **options) for shape in shapes]
 
 
-def on_kernel(pattern, scale=None):
-    return lambda q, k, v, bias=None: sparse_attention(q, k, v, pattern, bias, scale)
+def window_with_global_tokens(length, radius, tokens):
+    mask = Pattern.band(length, radius).to_mask()
+    mask[:tokens] = mask[:, :tokens] = True
+    return Pattern.from_mask(mask)
 
 
-def on_reference(pattern, scale=None):
+def on_kernel(pattern, scale=None, dropout_p=0.0):
+    """With dropout, every call draws the same as `on_reference`."""
+
     def attend(q, k, v, bias=None):
-        return reference_attention(
-            q, k, v, pattern.pairs, bias, q.shape[-1] ** -0.5 if scale is None else scale
-        )
+        if dropout_p:
+            torch.manual_seed(1)
+        return sparse_attention(q, k, v, pattern, bias, scale, dropout_p=dropout_p)
+
+    return attend
+
+
+def on_reference(pattern, scale=None, dropout_p=0.0):
+    def attend(q, k, v, bias=None):
+        seeds = None
+        if dropout_p:
+            torch.manual_seed(1)
+            seeds = torch.rand(q.shape[:-1], device=q.device)
+        factor = q.shape[-1] ** -0.5 if scale is None else scale
+        return reference_attention(q, k, v, pattern.pairs, bias, factor, seeds, dropout_p)
 
     return attend
 
@@ -39,13 +55,15 @@ def with_gradients(attend, operands, grad_out):
     return [out.detach(), *torch.autograd.grad(out, leaves, grad_out)]
 
 
-def assert_matches_reference(pattern, operands, grad_out=None, scale=None, slack=1):
+def assert_matches_reference(pattern, operands, grad_out=None, scale=None, slack=1, dropout_p=0.0):
     """Compares every element with the fp64 reference, and returns the kernel's result and gradients."""
     q, _, v = operands[:3]
     if grad_out is None:
         grad_out = torch.randn(*q.shape[:-1], v.shape[-1]).to(q)
-    got = with_gradients(on_kernel(pattern, scale), operands, grad_out)
-    wanted = with_gradients(on_reference(pattern, scale), [x.double() for x in operands], grad_out.double())
+    got = with_gradients(on_kernel(pattern, scale, dropout_p), operands, grad_out)
+    wanted = with_gradients(
+        on_reference(pattern, scale, dropout_p), [x.double() for x in operands], grad_out.double()
+    )
     assert [x.dtype for x in got] == [x.dtype for x in (q, *operands)]
     tolerance = slack * TOLERANCE[q.dtype]
     torch.testing.assert_close(got, wanted, rtol=tolerance, atol=tolerance, check_dtype=False)

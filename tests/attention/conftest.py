@@ -19,7 +19,9 @@ def device(request, monkeypatch):
         return request.getfixturevalue("triton_device")
     if request.param == "dense":
         monkeypatch.setattr(
-            backends, "choose_backend", lambda q, v, bias, pairs: dense if dense.accepts(q, v, bias) else cpu
+            backends,
+            "choose_backend",
+            lambda q, v, pairs, plain: dense if plain and dense.accepts(q, v) else cpu,
         )
     else:
         monkeypatch.setenv("STAGEBENCH_ISA", request.param)
@@ -37,7 +39,30 @@ def triton_device(monkeypatch):
     from stagebench_kernels.attention import gpu
 
     monkeypatch.setattr(backends, "choose_backend", lambda *operands: gpu)
+    mend_the_interpreter(monkeypatch)
     return "cpu"
+
+
+def mend_the_interpreter(monkeypatch):
+    """It would multiply the bits of bf16 values as integers, and patch the language anew on every call."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
+
+    multiply, call, seen = InterpreterBuilder.create_dot, InterpretedFunction.__call__, set()
+
+    def create_dot(self, a, b, *others):
+        if a.dtype.scalar == tl.bfloat16:
+            a, b = (self.cast_impl(x, tl.float32) for x in (a, b))
+        return multiply(self, a, b, *others)
+
+    def call_helper(self, *arguments, **named):
+        if self.fn not in seen:
+            seen.add(self.fn)
+            return call(self, *arguments, **named)
+        return self.rewrite()(*arguments, **named)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", create_dot)
+    monkeypatch.setattr(InterpretedFunction, "__call__", call_helper)
 
 
 @pytest.fixture(autouse=True)

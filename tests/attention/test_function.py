@@ -4,6 +4,7 @@ import multiprocessing
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from tests.attention.checks import (
     on_kernel,
     random_operands,
     random_pattern,
+    window_with_global_tokens,
     with_gradients,
 )
 
@@ -33,6 +35,19 @@ X = torch.ones(2, 3, 5, 4)
 def test_leading_dimensions_work_as_in_dense_attention(of_q, of_keys):
     q, k, v = torch.randn(*of_q, 5, 4), torch.randn(*of_keys, 5, 4), torch.randn(*of_keys, 5, 6)
     assert_close(sparse_attention(q, k, v, BAND), scaled_dot_product_attention(q, k, v, BAND.to_mask()))
+
+
+@pytest.mark.parametrize("batch", [(), (2,), (2, 3)])
+def test_grouped_queries_work_as_in_dense_attention(batch):
+    q, k, v = torch.randn(*batch, 6, 5, 4), torch.randn(*batch, 2, 5, 4), torch.randn(*batch, 2, 5, 3)
+    wanted = scaled_dot_product_attention(q, k, v, BAND.to_mask(), enable_gqa=True)
+    assert_close(sparse_attention(q, k, v, BAND, enable_gqa=True), wanted)
+
+
+def test_a_number_as_the_bias_is_added_to_every_score():
+    q, k, v = random_operands(BAND)
+    assert_close(sparse_attention(q, k, v, BAND, 3), sparse_attention(q, k, v, BAND))
+    assert not sparse_attention(q, k, v, BAND, -np.inf).any()
 
 
 @pytest.mark.parametrize("shape", [(0, 3), (3, 0)])
@@ -57,6 +72,13 @@ def test_no_queries_or_no_keys_at_all(shape):
         ({"bias": torch.ones(5, 5)}, "13 pairs"),
         ({"bias": torch.ones(2, 13)}, r"broadcast to \[2, 3, 13\]"),
         ({"bias": torch.ones(13, dtype=torch.bool)}, "floating-point"),
+        ({"bias": "1"}, "bias must be a tensor or a number"),
+        ({"dropout_p": 1.5}, "from 0 to 1"),
+        ({"dropout_p": float("nan")}, "from 0 to 1"),
+        ({"dropout_p": torch.tensor(0.1)}, "must be a number"),
+        ({"dropout_p": 0.1, "k": X.numpy()}, "k must be a tensor"),
+        ({"k": X[:, :2], "enable_gqa": True}, "must divide that of q"),
+        ({"k": X[0, 0], "enable_gqa": True}, "a dimension for the heads"),
         ({"scale": torch.ones(())}, "multiply q"),
     ],
 )
@@ -74,18 +96,29 @@ def native_forward(**change):
         "out": x.copy(),
         "weights": np.empty((2, 3, 13), np.float32),
         "bias": None,
+        "seeds": None,
+        "dropout_p": 0.0,
     }
     _native.sparse_attention_forward(**{"table": table(BAND), "scale": 1.0, "threads": 1, **arrays, **change})
 
 
-@pytest.mark.parametrize("value", [-1, 14, 2**31 - 1])
-def test_the_extension_refuses_any_index_out_of_range(value):
-    native_forward()
-    for position in range(len(table(BAND))):
-        spoiled = table(BAND).copy()
+@pytest.mark.parametrize("pattern", [BAND, Pattern.band(5, 3)], ids=["no tile", "a tile"])
+def test_the_extension_refuses_any_index_out_of_range(pattern):
+    weights = np.empty((2, 3, pattern.pair_count), np.float32)
+    native_forward(table=table(pattern), weights=weights)
+    for position, value in product(range(len(table(pattern))), [-1, pattern.pair_count + 1, 2**31 - 1]):
+        spoiled = table(pattern).copy()
         spoiled[position] = value
         with pytest.raises(ValueError, match="not a valid attention pattern"):
-            native_forward(table=spoiled)
+            native_forward(table=spoiled, weights=weights)
+
+
+@pytest.mark.parametrize(("position", "value"), [(-5, 2), (-1, 20)], ids=["queries", "pairs"])
+def test_the_extension_refuses_a_tile_that_starts_in_range_and_ends_outside(position, value):
+    spoiled = table(Pattern.band(5, 3)).copy()
+    spoiled[position] = value
+    with pytest.raises(ValueError, match="a tile is out of range"):
+        native_forward(table=spoiled)
 
 
 @pytest.mark.parametrize(
@@ -96,6 +129,7 @@ def test_the_extension_refuses_any_index_out_of_range(value):
         ("out", np.ones((2, 3, 5, 8), np.float32)[..., ::2]),
         ("weights", np.ones((2, 3, 14), np.float32)[..., :13]),
         ("bias", np.ones((3, 13), np.float32)),
+        ("seeds", np.ones((2, 3, 4), np.float32)),
     ],
 )
 def test_the_extension_refuses_arrays_that_do_not_fit(name, array):
@@ -135,8 +169,22 @@ def test_narrow_heads_that_go_in_twos_keep_their_bits_too(isa, set_threads, lead
         assert_close(with_gradients(on_kernel(pattern), operands, grad_out), alone, rtol=0, atol=0)
 
 
-def test_a_large_score_changes_no_bit_of_other_queries(isa):
-    pattern = Pattern.band(40, 2)
+@pytest.mark.parametrize("d", [16, 40])
+def test_tiles_and_dropout_keep_their_bits_too(isa, set_threads, d):
+    pattern = window_with_global_tokens(331, 20, 5)
+    operands, grad_out = random_operands(pattern, (1, 3), d), torch.randn(1, 3, 331, d)
+    set_threads(1)
+    alone = assert_matches_reference(pattern, operands, grad_out, dropout_p=0.3)
+    for threads in (2, 5):
+        set_threads(threads)
+        assert_close(
+            with_gradients(on_kernel(pattern, dropout_p=0.3), operands, grad_out), alone, rtol=0, atol=0
+        )
+
+
+@pytest.mark.parametrize("radius", [2, 30])
+def test_a_large_score_changes_no_bit_of_other_queries(isa, radius):
+    pattern = Pattern.band(40, radius)
     q, k, v = random_operands(pattern)
     before = sparse_attention(q, k, v, pattern)
     q[:, :, 0] *= 1000
@@ -162,10 +210,10 @@ def test_calls_from_several_threads_and_after_a_fork(set_threads):
 
 def test_only_dense_patterns_without_a_bias_are_handed_over():
     x, every = torch.empty(1, 1, 1024, 64), 1024**2
-    assert backends.choose_backend(x, x, None, every) is dense
-    assert backends.choose_backend(x, x, None, every // 50) is cpu
-    assert backends.choose_backend(x[:, :, :32], x[:, :, :32], None, 32**2) is cpu
-    assert backends.choose_backend(x, x, torch.empty(1, 1, every), every) is cpu
+    assert backends.choose_backend(x, x, every, True) is dense
+    assert backends.choose_backend(x, x, every // 50, True) is cpu
+    assert backends.choose_backend(x[:, :, :32], x[:, :, :32], 32**2, True) is cpu
+    assert backends.choose_backend(x, x, every, False) is cpu
 
 
 def test_finite_inputs_stay_on_the_dense_kernel(monkeypatch):

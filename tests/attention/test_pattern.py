@@ -12,7 +12,6 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from stagebench_kernels.attention import Pattern
 from stagebench_kernels.attention.pattern import table
-from stagebench_kernels.attention.pattern_table import split_table
 
 masks = arrays(bool, array_shapes(min_dims=2, max_dims=2, max_side=9))
 
@@ -29,13 +28,17 @@ def test_every_form_of_a_mask_gives_its_sorted_pairs(mask):
         assert pattern.density == mask.mean()
 
 
-@given(masks)
-def test_the_table_lists_the_transpose(mask):
-    parts = split_table(table(Pattern.from_mask(mask)), mask.shape, mask.sum())
-    for key, column in enumerate(mask.T):
-        entries = slice(*parts.key_starts[key : key + 2])
-        assert parts.by_key_queries[entries].tolist() == np.flatnonzero(column).tolist()
-        assert (parts.pair_keys[parts.by_key_pairs[entries]] == key).all()
+@pytest.mark.parametrize(
+    ("pattern", "tiles"),
+    [
+        (Pattern.causal(18), 3 + 2 + 1),
+        (Pattern.band(16, 3), 4),
+        (Pattern.band(16, 2), 0),
+        (Pattern.band(99, 0) | Pattern(Pattern.band(4, 3).pairs, (99, 99)), 0),  # too few to be worth it
+    ],
+)
+def test_the_table_counts_the_full_squares_as_tiles(pattern, tiles):
+    assert table(pattern)[3] == tiles
 
 
 def test_a_stored_zero_does_not_attend():

@@ -9,7 +9,7 @@ from torch.func import grad, hessian, jacrev, vmap
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
-from stagebench_kernels.attention import Pattern, autograd, compiled, sparse_attention
+from stagebench_kernels.attention import Pattern, autograd, compiled, cpu, sparse_attention
 from stagebench_kernels.attention.pattern import table_tensor
 from stagebench_kernels.attention.pattern_stack import PatternStack
 from stagebench_kernels.errors import InputError
@@ -28,12 +28,13 @@ def loss_of(attend):
     return lambda *operands: attend(*operands).sin().sum()
 
 
-def test_first_and_second_derivatives_match_finite_differences():
+@pytest.mark.parametrize("dropout_p", [0, 0.4])
+def test_first_and_second_derivatives_match_finite_differences(dropout_p):
     pattern = random_pattern(4, 5, keys_per_query=2)
     operands = with_bias(pattern, dtype=torch.float64, requires_grad=True)
     for given in (operands, operands[:3]):
-        assert gradcheck(on_kernel(pattern), given, check_forward_ad=True, fast_mode=True)
-        assert gradgradcheck(on_kernel(pattern), given, fast_mode=True)
+        assert gradcheck(on_kernel(pattern, None, dropout_p), given, check_forward_ad=True, fast_mode=True)
+        assert gradgradcheck(on_kernel(pattern, None, dropout_p), given, fast_mode=True)
 
 
 @pytest.mark.parametrize("transform", [grad, jacrev, hessian, lambda f: jacrev(jacrev(f))])
@@ -111,6 +112,44 @@ def test_first_derivatives_stay_on_the_kernel(monkeypatch):
     assert vmap(grad(loss_of(on_kernel(pattern))))(*random_operands(pattern)).any()
 
 
+@pytest.mark.parametrize("own_patterns", [False, True])
+def test_vmap_of_grad_runs_the_forward_kernel_once(monkeypatch, own_patterns):
+    calls, forward = [], cpu.forward
+    monkeypatch.setattr(cpu, "forward", lambda call: calls.append(call) or forward(call))
+    stack = PatternStack([Pattern.band(5, radius) for radius in (0, 1, 3)])
+
+    def gradient(run, *own):
+        return grad(loss_of(on_kernel(stack.select(run) if own_patterns else stack.patterns[1])))(*own)
+
+    vmap(gradient)(torch.arange(3), *random_operands(stack.patterns[0], (3, 2)))
+    assert len(calls) == 1
+
+
+def test_a_run_drops_the_same_pairs_whatever_is_stacked_with_it(device):
+    patterns = [Pattern.band(9, radius) for radius in (1, 7, 2)]
+    stack, operands = PatternStack(patterns), random_operands(patterns[0], (3, 2), device=device)
+
+    def gradient(run, *own):
+        return jacrev(loss_of(on_kernel(stack.select(run), None, 0.5)), (0, 1, 2))(*own)
+
+    got = vmap(gradient, randomness="same")(torch.arange(3), *operands)
+    for run, pattern in enumerate(patterns):
+        own = [x[run] for x in operands]
+        assert_close([x[run] for x in got], grad(loss_of(on_reference(pattern, None, 0.5)), (0, 1, 2))(*own))
+
+
+def test_compile_with_dropout_and_grouped_queries():
+    def attend(q, k, v):
+        return sparse_attention(q, k, v, pattern, 0.5, dropout_p=0.3, enable_gqa=True)
+
+    pattern, results = Pattern.band(9, 4), []
+    operands, grad_out = [torch.randn(2, heads, 9, 3) for heads in (4, 2, 2)], torch.randn(2, 4, 9, 3)
+    for function in (torch.compile(attend, fullgraph=True, backend="aot_eager"), attend):
+        torch.manual_seed(1)
+        results.append(with_gradients(function, operands, grad_out))
+    assert_close(*results)
+
+
 def test_compile_as_one_graph_with_changing_patterns_and_shapes():
     def attend(pattern, q, k, v, bias=None):
         return sparse_attention(2 * q, k, v, pattern, bias).tanh()
@@ -137,7 +176,7 @@ def test_compile_around_torch_func():
 def test_the_custom_operator_describes_its_results_truly(radius, dtype):
     pattern = Pattern.band(300, radius)
     operands = random_operands(pattern, d=128, dtype=dtype, requires_grad=True)
-    arguments = (*operands, None, table_tensor(pattern), pattern.pair_count, 0.5)
+    arguments = (*operands, None, None, table_tensor(pattern), pattern.pair_count, 0.5, 0.0)
     torch.library.opcheck(compiled.forward, arguments, test_utils=("test_schema", "test_faketensor"))
 
 

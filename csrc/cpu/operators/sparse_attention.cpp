@@ -1,5 +1,5 @@
 // Hands a plan's operands to the kernel behind `sparse_attention`. ints: the pattern's number. reals: the
-// scale.
+// scale and the chance of dropout.
 #include "cpu/sparse_attention.h"
 
 #include "cpu/simd/tensor.h"
@@ -13,7 +13,7 @@ HeadsView<T> heads(const Tensor& tensor) {
 }
 
 // Both directions begin with q, k and v. Patterns are bound after the plan is checked, hence the check here.
-bool describe(const Instruction& instruction, const Frame& frame, const Tensor& weights,
+bool describe(const Instruction& instruction, const Frame& frame, const Tensor& seeds, const Tensor& weights,
               SparseAttention& attention) {
   const auto [q, k, v] = tensors<3>(instruction, frame).each;
   const int64_t number = instruction.ints[0];
@@ -33,21 +33,22 @@ bool describe(const Instruction& instruction, const Frame& frame, const Tensor& 
                heads<const float>(q),
                heads<const float>(k),
                heads<const float>(v),
-               weights.data};
+               weights.data,
+               {{seeds.data, seeds.stride[0], seeds.stride[1]}, instruction.reals[1]}};
   return true;
 }
 
 void forward(const Instruction& instruction, const Frame& frame) {
-  const auto [q, k, v, bias, out, weights] = tensors<6>(instruction, frame).each;
+  const auto [q, k, v, bias, seeds, out, weights] = tensors<7>(instruction, frame).each;
   SparseAttention attention;
-  if (!describe(instruction, frame, weights, attention)) return;
+  if (!describe(instruction, frame, seeds, weights, attention)) return;
   sparse_attention_forward(attention, {{bias.data, 0, bias.stride[0]}, heads<float>(out)}, frame.scratch);
 }
 
 void backward(const Instruction& instruction, const Frame& frame) {
-  const auto [q, k, v, weights, dout, dq, dk, dv, dbias] = tensors<9>(instruction, frame).each;
+  const auto [q, k, v, seeds, weights, dout, dq, dk, dv, dbias] = tensors<10>(instruction, frame).each;
   SparseAttention attention;
-  if (!describe(instruction, frame, weights, attention)) return;
+  if (!describe(instruction, frame, seeds, weights, attention)) return;
   for (int64_t head = 0; dbias && !dbias.accumulate && head < dbias.shape[0]; ++head) {
     fill(dbias.at(head), dbias.shape[1], 0.0f);
   }
@@ -72,13 +73,13 @@ int64_t prepare(const Instruction& instruction) {
 }  // namespace
 
 extern const Operator kSparseAttention{
-    "sparse_attention", "bhlD,bhsD,bhsE,hP?->bhlE,bhP", "b", 1, 1, prepare<5>, forward};
+    "sparse_attention", "bhlD,bhsD,bhsE,hP?,bhL?->bhlE,bhP", "b", 1, 2, prepare<6>, forward};
 extern const Operator kSparseAttentionBackward{"sparse_attention_backward",
-                                               "bhlD,bhsD,bhsE,bhP,bhlE->bhlD,bhsD,bhsE,hP?",
+                                               "bhlD,bhsD,bhsE,bhL?,bhP,bhlE->bhlD,bhsD,bhsE,hP?",
                                                "b",
                                                1,
-                                               1,
-                                               prepare<3>,
+                                               2,
+                                               prepare<4>,
                                                backward};
 
 }  // namespace stagebench::STAGEBENCH_ISA

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/simd/shuffle.h"
+#include "cpu/simd/tensor.h"
 
 namespace stagebench::STAGEBENCH_ISA::sparse {
 
@@ -84,12 +85,11 @@ STAGEBENCH_INLINE IntVec load_queries(const int32_t* from, int count) {
   return lane_numbers() < count ? (IntVec)load(reinterpret_cast<const float*>(from), count) : kNoQuery;
 }
 
-// Combines value(head, pair, lanes) over each query's pairs, then calls use(head, pair, lanes, total) with
-// every lane holding its own query's total. Full vectors throughout, however few keys a query has, and no
-// branch on their number. Selects rather than products keep a NaN inside its query.
+// Full vectors throughout, however few keys a query has, and no branch on their number. Selects rather than
+// products keep a NaN inside its query.
 template <int Heads, class Value, class Combine, class Use>
-STAGEBENCH_INLINE void reduce_by_query(const int32_t* queries, int64_t pairs, PairValues<float> scratch,
-                                       Value value, Combine combine, Use use) {
+STAGEBENCH_INLINE void reduce_short_rows(const int32_t* queries, int64_t pairs, PairValues<float> scratch,
+                                         Value value, Combine combine, Use use) {
   Vec carry[Heads] = {};
   IntVec carry_query = kNoQuery;
   for_each_vector(pairs, [&](int64_t pair, int lanes) __attribute__((always_inline)) {
@@ -119,6 +119,39 @@ STAGEBENCH_INLINE void reduce_by_query(const int32_t* queries, int64_t pairs, Pa
   int64_t pair = pairs / kLanes * kLanes;
   if (pair < pairs) finish(pair, static_cast<int>(pairs - pair));
   while (pair > 0) finish(pair -= kLanes, kLanes);
+}
+
+// The pairs of some consecutive queries, which are counted from `first`.
+struct Block {
+  const int32_t* starts;   // of each query, and of the next
+  const int32_t* queries;  // of each pair
+  int64_t rows, first, count;
+};
+
+// From this many keys a query, a loop for each query is faster than the scan.
+constexpr int64_t kLongRow = 32;
+
+// Combines value(head, pair, lanes) over each query's pairs, then calls use(head, pair, lanes, total) with
+// every lane holding its own query's total.
+template <int Heads, class Value, class Combine, class Use>
+STAGEBENCH_INLINE void reduce_by_query(Block block, PairValues<float> scratch, float identity, Value value,
+                                       Combine combine, Use use) {
+  if (block.count < kLongRow * block.rows) {
+    return reduce_short_rows<Heads>(block.queries, block.count, scratch, value, combine, use);
+  }
+  for (int head = 0; head < Heads; ++head) {
+    for (int64_t row = 0; row < block.rows; ++row) {
+      const int64_t first = block.starts[row] - block.first,
+                    count = block.starts[row + 1] - block.starts[row];
+      Vec total = splat(identity);
+      for_each_vector(count, [&](int64_t slot, int lanes) __attribute__((always_inline)) {
+        total = combine(total, first_lanes(value(head, first + slot, lanes), lanes, identity));
+      });
+      total = fold_lanes(total, combine);
+      for_each_vector(count, [&](int64_t slot, int lanes)
+                                 __attribute__((always_inline)) { use(head, first + slot, lanes, total); });
+    }
+  }
 }
 
 }  // namespace stagebench::STAGEBENCH_ISA::sparse

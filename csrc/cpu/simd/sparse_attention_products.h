@@ -18,6 +18,7 @@ struct Rows {
 
   STAGEBENCH_INLINE T* at(int64_t row, int head) const { return data + row * stride + head * head_stride; }
   STAGEBENCH_INLINE Rows from_column(int64_t column) const { return {data + column, stride, head_stride}; }
+  STAGEBENCH_INLINE Rows of_head(int head) const { return {at(0, head), stride, head_stride}; }
 };
 
 // A stretch of columns that is held in registers. Only a ragged one pays for a masked last vector.

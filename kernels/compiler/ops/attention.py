@@ -57,29 +57,43 @@ define(
 )
 
 
-def sparse_attention(q: Value, k: Value, v: Value, pattern: Any, bias: Value | None, scale: float) -> Value:
+def sparse_attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    pattern: Any,
+    bias: Value | None,
+    seeds: Value | None,
+    scale: float,
+    dropout_p: float,
+) -> Value:
     pairs, patterns = (q.shape[1], pattern.pair_count), q.builder.patterns
     patterns.append(pattern)
-    settings = {"pattern": len(patterns) - 1, "scale": float(scale), "pairs": pairs}
-    return q.builder.emit("sparse_attention", q, k, v, bias and bias.expand(pairs), **settings)[0]
+    settings = {
+        "pattern": len(patterns) - 1,
+        "scale": float(scale),
+        "dropout_p": float(dropout_p),
+        "pairs": pairs,
+    }
+    return q.builder.emit("sparse_attention", q, k, v, bias and bias.expand(pairs), seeds, **settings)[0]
 
 
 def _sparse_gradient(call: Call, g: Value, _: None) -> list[Value]:
-    q, k, v, bias = call.inputs
+    q, k, v, bias, seeds = call.inputs
     settings = call.attributes | {"pairs": bias.shape if bias and bias.tracked else None}
-    return g.builder.emit("sparse_attention_backward", q, k, v, call.outputs[1], g, **settings)
+    return g.builder.emit("sparse_attention_backward", q, k, v, seeds, call.outputs[1], g, **settings)
 
 
 define(
     "sparse_attention",
-    lambda q, k, v, bias, pairs, **_: [_output(q, v), Result((q.shape[0], *pairs))],
+    lambda q, k, v, bias, seeds, pairs, **_: [_output(q, v), Result((q.shape[0], *pairs))],
     _sparse_gradient,
-    lambda q, k, v, bias, output, weights: 2 * prod(weights) * (q[3] + v[3]),
+    lambda q, k, v, bias, seeds, output, weights: 2 * prod(weights) * (q[3] + v[3]),
 )
 define(
     "sparse_attention_backward",
     lambda q, k, v, *_, pairs, **__: [*_gradients(q, k, v), pairs and Result(pairs)],
     _ONCE,
-    lambda q, k, v, weights, *_: 4 * prod(weights) * (q[3] + v[3]),
+    lambda q, k, v, seeds, weights, *_: 4 * prod(weights) * (q[3] + v[3]),
     writes_anywhere=True,
 )

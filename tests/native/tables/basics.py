@@ -225,6 +225,14 @@ TABLE = {
     "attention, mask from the batch": (lambda q, k: sdpa(q, k, k, q[:, :1, None, :, 0] < 1.5), [HEADS] * 2),
     "attention without heads": (lambda x: sdpa(x, x, x), [CUBE]),
     "sparse attention": (lambda q, k, v: sparse_attention(q, k, v, PATTERN), [HEADS] * 3),
+    "sparse attention, tiles": (
+        lambda q, k, v: sparse_attention(q, k, v, Pattern.band(9, 6), 0.5),
+        [HEADS] * 3,
+    ),
+    "sparse attention, grouped": (
+        lambda q, k, bias: sparse_attention(q, k[:, :1], k[:, 1:], PATTERN, bias, enable_gqa=True),
+        [HEADS, HEADS, (2, PATTERN.pair_count)],
+    ),
     "sparse attention, biased": (
         lambda x, bias: sparse_attention(x, x * 2, x, PATTERN, bias, 0.4),
         [HEADS, (2, PATTERN.pairs.shape[1])],

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ....attention import sparse_attention
+from ....attention.function import _sparse_attention, sparse_attention
 from ...ir.graph import FLOAT
 from ...ir.strides import broadcast_shape
 from ...ops import attention
@@ -186,17 +186,30 @@ def multi_head_attention(
     return output.transpose(0, 1), weights if need_weights else None
 
 
-@lowers(sparse_attention)
+@lowers(sparse_attention, _sparse_attention)
 def sparse(
-    q: Value, k: Value, v: Value, pattern: Any, bias: Value | None = None, scale: float | None = None
+    q: Value,
+    k: Value,
+    v: Value,
+    pattern: Any,
+    bias: Value | float | None = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    seeds: Value | None = None,
+    dropout_p: float = 0.0,
 ) -> Value:
+    if not (bias is None or isinstance(bias, Value)):
+        bias = q.builder.full((1,), float(bias))
     require(
-        q.rank == k.rank == v.rank == 4 or (bias is None and q.rank == k.rank == v.rank),
+        q.rank == k.rank == v.rank == 4 or ((bias is None or bias.rank <= 1) and q.rank == k.rank == v.rank),
         "a bias without batch and heads",
     )
     require(bias is None or bias.rank <= 2, "a bias that differs between samples")
+    if enable_gqa:
+        k, v = (_for_each_query_head(x, q.shape[-3]) for x in (k, v))
     scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
     leading = broadcast_shape(q.shape[:-2], k.shape[:-2], v.shape[:-2])
     q, k, v = _in_heads(q, k, v)
-    output = attention.sparse_attention(q, k, v, pattern, bias, scale)
+    seeds = seeds and seeds.reshape(*q.shape[:3])
+    output = attention.sparse_attention(q, k, v, pattern, bias, seeds, scale, dropout_p)
     return output.reshape(*leading, *output.shape[2:])
