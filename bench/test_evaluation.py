@@ -1,8 +1,5 @@
 """A full-batch study that is validated at every step, on the native engine against eager."""
 
-from functools import partial
-
-import pytest
 import torch.nn.functional as F
 
 from bench.test_graphs import Gcn, random_graph

@@ -5,6 +5,7 @@ that meets anything not finite is therefore done again by the sparse kernel. Hal
 """
 
 import math
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -18,7 +19,7 @@ from .pattern import Pattern
 # The dense backward pass rebuilds weights from an fp32 log-sum-exp. Beyond this they are off by over 1e-5.
 LARGEST_LOG_TOTAL = 256
 
-_masks: WeakKeyDictionary[Pattern, Tensor] = WeakKeyDictionary()
+_maskings: WeakKeyDictionary[Pattern, dict[Any, dict[str, Any]]] = WeakKeyDictionary()
 
 
 def accepts(q: Tensor, v: Tensor) -> bool:
@@ -33,7 +34,7 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
     """Saves each query's log-sum-exp, or NaN to say that the sparse kernel took over."""
     q, k, v = map(widened, call[:3])
     out, log_totals = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-        q, k, v, attn_mask=_additive_mask(call.pattern, q.dtype), scale=call.scale
+        q, k, v, scale=call.scale, **masking(call.pattern, q)
     )
     if _all_finite(q, k, out):
         return narrowed(out, call.q), log_totals
@@ -48,25 +49,25 @@ def backward(
             *map(widened, (grad_out, *call[:3], out)),
             log_totals,
             dropout_p=0.0,
-            is_causal=False,
-            attn_mask=_additive_mask(call.pattern, log_totals.dtype),
             scale=call.scale,
+            **masking(call.pattern, log_totals),
         )
         if _all_finite(grad_q):  # q and k are finite, so whatever spoils the others spoils this too
             return narrowed(grad_q, call.q), narrowed(grad_k, call.q), narrowed(grad_v, call.q), None
     return cpu.backward(call, *cpu.forward(call), grad_out, bias_needs_grad)
 
 
-def _additive_mask(pattern: Pattern, dtype: torch.dtype) -> Tensor | None:
-    if pattern.density == 1:
-        return None
-    mask = _masks.get(pattern)
-    if mask is None or mask.dtype != dtype:
-        mask = torch.full(pattern.shape, -math.inf, dtype=dtype, device="cpu").masked_fill_(
-            pattern.to_mask(), 0
-        )
-        _masks[pattern] = mask
-    return mask
+def masking(pattern: Pattern, like: Tensor) -> dict[str, Any]:
+    """SDPA's arguments for the pattern, beside operands of this type and device."""
+    known, kind = _maskings.setdefault(pattern, {}), (like.dtype, like.device)
+    if kind not in known:
+        with torch.inference_mode(False):
+            attends, mask = pattern.to_mask(), None
+            causal = torch.equal(attends, torch.ones_like(attends).tril_())
+            if not causal and pattern.density < 1:
+                mask = like.new_full(pattern.shape, -math.inf).masked_fill_(attends.to(like.device), 0)
+        known[kind] = {"attn_mask": mask, "is_causal": causal}
+    return known[kind]
 
 
 def _all_finite(*tensors: Tensor) -> bool:

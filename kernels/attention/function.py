@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from ..errors import InputError
-from . import backends
+from . import backends, handover
 from .autograd import attend
 from .call import Call
 from .operands import working_dtype
@@ -64,7 +64,7 @@ def _sparse_attention(
     """Modes and subclasses see a call with dropout as one of this function, which draws nothing."""
     operands = (q, k, v) if bias is None else (q, k, v, bias)
     if has_torch_function(operands):
-        named = {"bias": bias, "scale": scale} | ({"enable_gqa": True} if enable_gqa else {})
+        named: dict[str, Any] = {"bias": bias, "scale": scale} | ({"enable_gqa": True} if enable_gqa else {})
         if seeds is None:
             return handle_torch_function(sparse_attention, operands, q, k, v, pattern, **named)
         named |= {"seeds": seeds, "dropout_p": dropout_p}
@@ -124,9 +124,8 @@ def _leading_shape(
     leading = q_shape[:-2]
     if leading == k_shape[:-2] == v_shape[:-2]:
         return leading, False
-    if enable_gqa:
-        if any(heads == 0 or leading[-1] % heads for heads in (k_shape[-3], v_shape[-3])):
-            raise InputError(f"the number of heads of k and of v must divide that of q; {_shapes(q, k, v)}")
+    if enable_gqa and any(heads == 0 or leading[-1] % heads for heads in (k_shape[-3], v_shape[-3])):
+        raise InputError(f"the number of heads of k and of v must divide that of q; {_shapes(q, k, v)}")
     # torch.broadcast_shapes would import sympy.
     shapes = [leading, *((*shape[:-3], 1) if enable_gqa else shape[:-2] for shape in (k_shape, v_shape))]
     try:
@@ -142,8 +141,10 @@ def _route(call: Call) -> Tensor:
     q, k, v, bias, pattern, scale, seeds, dropout_p = call
     forward_mode = torch.autograd.forward_ad._current_level >= 0
     if backends.has_kernel(q) and q.numel() and v.numel() and not forward_mode:
-        if isinstance(pattern, RunPattern) or not torch.compiler.is_compiling():
+        if isinstance(pattern, RunPattern):
             return attend(call)
+        if not torch.compiler.is_compiling():
+            return handover.attend(call) if q.is_cuda and handover.accepts(call) else attend(call)
         if not torch._C._are_functorch_transforms_active():
             from . import compiled
 

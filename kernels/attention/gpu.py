@@ -114,7 +114,7 @@ def _padded(dim: int, least: int = 1) -> int:
 
 
 def _block_rows(dtype: torch.dtype, width: int) -> tuple[int, int]:
-    """With tiles (0: too wide for them) and without: the most that spill no registers. Not tuned on hardware."""
+    """With tiles (0: too wide for them) and without. Chosen to spill no registers, not by timing."""
     with_tiles = min(4096 // width, 64) if dtype != torch.float32 else min(2048 // width, 32)
     return with_tiles if with_tiles >= 16 else 0, max(1, min(1024 // width, 32))
 

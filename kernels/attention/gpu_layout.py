@@ -42,7 +42,7 @@ class Layout(NamedTuple):
 
 
 def build_layout(pattern: Pattern, tile_rows: int, sparse_rows: int) -> Layout:
-    """Tiles have `tile_rows` queries and keys (at most 64; 0 for no tiles). Else a block has `sparse_rows`."""
+    """Blocks have `tile_rows` (at most 64; 0 rules tiles out), or `sparse_rows` if no tile is found."""
     query_starts, queries, keys = split_table(table(pattern), pattern.shape, pattern.pair_count)
     in_tile, corners, tiles = np.zeros(len(keys), bool), np.zeros((2, 0), int), None
     if tile_rows and len(keys):

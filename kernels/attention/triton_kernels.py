@@ -192,7 +192,7 @@ def merge(
     whole, partial, stats, partial_stats, divided, heads, blocks, positions,
     DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """Adds up the parts of each divided block, in order. With `stats`, each counts by its share of the total."""
+    """Adds up the parts of each divided block, in order. With `stats`, each is weighed by its total."""
     head, entry, rows = own_entry(divided, blocks, heads, 3, ROWS)
     inside = rows < positions
     largest, total, sums = _softmax_start(ROWS, PADDED)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from stagebench_kernels.attention import Pattern, backends, dense, sparse_attention
+from stagebench_kernels.attention import Pattern, backends, dense, handover, sparse_attention
 from stagebench_kernels.attention.autograd import attend_on
 from stagebench_kernels.attention.call import Call
 
@@ -54,6 +54,8 @@ class Problem:
     def handed_over(self) -> bool:
         """Whether sparse_attention gives it to the dense kernel."""
         one = self.setup.cast(torch.ones(()))
+        if one.is_cuda:
+            return backends.has_kernel(one) and handover.is_dense(self.pattern)
         q, v = (one.expand(self.setup.shape(length)) for length in self.pattern.shape)
         return backends.choose_backend(q, v, self.pattern.pair_count, plain=True) is dense
 

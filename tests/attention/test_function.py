@@ -216,8 +216,8 @@ def test_only_dense_patterns_without_a_bias_are_handed_over():
     assert backends.choose_backend(x, x, every, False) is cpu
 
 
-def test_finite_inputs_stay_on_the_dense_kernel(monkeypatch):
-    pattern = Pattern.causal(160)
+@pytest.mark.parametrize("pattern", [Pattern.causal(160), Pattern.band(160, 70), Pattern.band(160, 160)])
+def test_finite_inputs_stay_on_the_dense_kernel(monkeypatch, pattern):
     monkeypatch.delattr(cpu, "forward")
     assert_matches_reference(pattern, random_operands(pattern))
 
