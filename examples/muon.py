@@ -18,8 +18,8 @@ def orthogonalised(matrix):
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, matrices, lr):
-        super().__init__(matrices, {"lr": lr})
+    def __init__(self, matrices, lr, weight_decay=0.0):
+        super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay})
 
     @torch.no_grad()
     def step(self):
@@ -29,7 +29,7 @@ class Muon(torch.optim.Optimizer):
                 momentum.lerp_(weight.grad, 0.05)
                 update = orthogonalised(weight.grad.lerp(momentum, 0.95).flatten(1))  # a kernel as a matrix
                 size = 0.2 * max(update.shape) ** 0.5  # about that of Adam's step
-                weight -= group["lr"] * size * update.reshape(weight.shape)
+                weight -= group["lr"] * (size * update.reshape(weight.shape) + group["weight_decay"] * weight)
 
 
 def muon_and_adam(model, lr):

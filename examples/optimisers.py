@@ -30,7 +30,7 @@ def lion(model, lr):
 def muon(model, lr):
     hidden = [weight for weight in model.body.parameters() if weight.ndim > 1]
     others = [weight for weight in model.parameters() if not any(weight is each for each in hidden)]
-    return [Muon(hidden, lr), torch.optim.AdamW(others, lr)]
+    return [Muon(hidden, lr, weight_decay=0.01), torch.optim.AdamW(others, lr, weight_decay=0.01)]
 
 
 study = standard_suite("optimisers", idea=[Arm("Muon", optimizer=muon), Arm("Lion", optimizer=lion)])

@@ -70,7 +70,7 @@ class CharacterTransformer(nn.Module):
             width, heads, 2 * width, 0.0, batch_first=True, norm_first=True
         )
         self.head = nn.Linear(width, data.outputs)
-        self.future = nn.Transformer.generate_square_subsequent_mask(length)
+        self.register_buffer("future", nn.Transformer.generate_square_subsequent_mask(length))
 
     def forward(self, text: Tensor) -> Tensor:
         return self.head(self.body(self.stem(text) + self.positions, self.future, is_causal=True))

@@ -127,3 +127,12 @@ def test_lion_steps_by_the_sign_of_a_mix_of_momentum_and_gradient(monkeypatch):
         weight.grad = torch.tensor(gradient)
         optimizer.step()
     assert weight.tolist() == pytest.approx([-0.45 - 0.5, -0.45 + 0.5])
+
+
+def test_muon_takes_a_kernel_as_a_matrix_and_decays_as_pytorchs_does():
+    kernel, matrix = torch.nn.Parameter(torch.ones(6, 2, 5)), torch.nn.Parameter(torch.ones(6, 10))
+    matrix.grad = torch.randn(6, 10, generator=torch.Generator().manual_seed(0))
+    kernel.grad = matrix.grad.view_as(kernel).clone()
+    runpy.run_path(str(EXAMPLES / "muon.py"))["Muon"]([kernel], 0.1, weight_decay=0.5).step()
+    torch.optim.Muon([matrix], 0.1, weight_decay=0.5, adjust_lr_fn="match_rms_adamw").step()
+    assert (kernel.flatten(1) - matrix).norm() < 0.03 * (matrix - 1).norm()  # theirs rounds to bfloat16
