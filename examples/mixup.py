@@ -9,7 +9,7 @@ from stagebench.models import MlpTiny
 
 def mixup(model, x, y):
     # Draw with torch: a draw from `random` or NumPy would send the arm to the eager engine.
-    share, partner = torch.rand(len(x), 1), torch.randperm(len(x))
+    share, partner = torch.rand(len(x), 1, device=x.device), torch.randperm(len(x), device=x.device)
     targets = F.one_hot(y, 10).float()
     blend = share * x + (1 - share) * x[partner]
     return F.cross_entropy(model(blend), share * targets + (1 - share) * targets[partner])

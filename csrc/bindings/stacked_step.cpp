@@ -36,8 +36,7 @@ stacked::Rule parse_rule(const std::string& name) {
 class StackedStep {
  public:
   StackedStep(const std::string& rule, double beta1, double beta2, double eps, int64_t runs, int64_t steps,
-              const std::vector<int64_t>& bounds, const nb::dict& tensors)
-      : steps_(steps) {
+              const std::vector<int64_t>& bounds, const nb::dict& tensors) {
     require(runs > 0 && steps > 0, "no runs or no steps");
     require(bounds.size() > 1 && bounds[0] == 0 && std::ranges::is_sorted(bounds), "bounds must rise from 0");
     const int64_t width = bounds.back(), segments = std::ssize(bounds) - 1;
@@ -49,15 +48,16 @@ class StackedStep {
         .runs = runs,
         .width = width,
         .segments = segments,
-        .elapsed = 0,
+        .steps = steps,
+        .cursor = take<int64_t>(tensors, "cursor", {1}),
         .bounds = take<int64_t>(tensors, "bounds", {segments + 1}),
         .active = take<bool>(tensors, "active", {segments}),
         .lr = take<double>(tensors, "lr", {runs, segments}),
         .wd = take<double>(tensors, "wd", {runs, segments}),
         .counts = take<int64_t>(tensors, "counts", {runs, segments}),
-        .lr_factor = take<double>(tensors, "lr_factors", {steps, runs}),
+        .lr_factors = take<double>(tensors, "lr_factors", {steps, runs}),
         .clip = take<float>(tensors, "clip", {runs}),
-        .loss = take<float>(tensors, "losses", {steps, runs}),
+        .losses = take<float>(tensors, "losses", {steps, runs}),
         .diverged = take<bool>(tensors, "diverged", {runs}),
         .gradients = take<float>(tensors, "gradients", {runs, width}),
         .weights = take<float>(tensors, "weights", {runs, width}),
@@ -68,15 +68,11 @@ class StackedStep {
     require(!on_host() || std::equal(bounds.begin(), bounds.end(), step_.bounds), "two different bounds");
   }
 
-  void step(int64_t index, [[maybe_unused]] uintptr_t stream, int64_t lanes) const {
-    require(index >= 0 && index < steps_ && lanes > 0, "step or lanes out of range");
-    stacked::Step step = step_;
-    step.elapsed = index;
-    step.lr_factor += index * step.runs;
-    step.loss += index * step.runs;
-    if (on_host()) stacked::step_on_host(step, lanes);
+  void step([[maybe_unused]] uintptr_t stream, int64_t lanes) const {
+    require(lanes > 0 && (!on_host() || stacked::in_range(step_)), "cursor or lanes out of range");
+    if (on_host()) stacked::step_on_host(step_, lanes);
 #ifdef STAGEBENCH_CUDA
-    if (!on_host()) stacked::step_on_device(step, reinterpret_cast<void*>(stream));
+    if (!on_host()) stacked::step_on_device(step_, reinterpret_cast<void*>(stream));
 #endif
   }
 
@@ -97,7 +93,6 @@ class StackedStep {
 
   std::vector<nb::ndarray<nb::c_contig>> kept_;
   int device_ = 0;
-  int64_t steps_;
   stacked::Step step_;
 };
 
@@ -108,7 +103,7 @@ void bind_stacked_step(nb::module_& module) {
   nb::class_<StackedStep>(module, "StackedStep")
       .def(nb::init<const std::string&, double, double, double, int64_t, int64_t, const std::vector<int64_t>&,
                     const nb::dict&>())
-      .def("step", &StackedStep::step, nb::arg("index"), nb::arg("stream") = 0, nb::arg("lanes") = 1);
+      .def("step", &StackedStep::step, nb::arg("stream") = 0, nb::arg("lanes") = 1);
 }
 
 }  // namespace stagebench

@@ -22,8 +22,9 @@ __global__ void __launch_bounds__(kThreads) stacked_step_kernel(const Step step)
   __shared__ float scale;
 
   const int64_t run = blockIdx.x;
+  if (!in_range(step)) return;
   // The flag is written only where the loss is not finite, and read only where it is.
-  if (!is_finite(step.loss[run])) {
+  if (!has_finite_loss(step, run)) {
     if (blockIdx.y == 0 && threadIdx.x == 0) step.diverged[run] = true;
     return;
   }

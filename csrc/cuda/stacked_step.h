@@ -19,16 +19,16 @@ enum class Rule { adam, adamw, sgd };
 struct Step {
   Rule rule;
   double beta1, beta2, eps;  // beta1 is SGD's momentum
-  int64_t runs, width, segments;
-  int64_t elapsed;          // steps since `counts` was read
+  int64_t runs, width, segments, steps;
+  const int64_t* cursor;    // steps since `counts` was read; in memory, so that a captured launch can go on
   const int64_t* bounds;    // [segments + 1]
   const bool* active;       // [segments]; a parameter without a gradient is left alone
   const double* lr;         // [runs, segments]
   const double* wd;         // [runs, segments]
   const int64_t* counts;    // [runs, segments]
-  const double* lr_factor;  // [runs]
+  const double* lr_factors;  // [steps, runs]
   const float* clip;        // [runs]; infinity for none
-  const float* loss;        // [runs]
+  const float* losses;        // [steps, runs]
   bool* diverged;           // [runs]; set by a loss that is not finite, and never cleared
   const float* gradients;   // [runs, width]
   float* weights;           // [runs, width]
@@ -44,8 +44,10 @@ struct Coefficients {
 
 STAGEBENCH_HOST_DEVICE bool is_finite(float value) { return value - value == 0.0f; }
 
-STAGEBENCH_HOST_DEVICE bool has_diverged(const Step& step, int64_t run) {
-  return step.diverged[run] || !is_finite(step.loss[run]);
+STAGEBENCH_HOST_DEVICE bool in_range(const Step& step) { return *step.cursor >= 0 && *step.cursor < step.steps; }
+
+STAGEBENCH_HOST_DEVICE bool has_finite_loss(const Step& step, int64_t run) {
+  return is_finite(step.losses[*step.cursor * step.runs + run]);
 }
 
 // As clip_grad_norm_, through which a norm of NaN reaches every gradient.
@@ -57,8 +59,8 @@ STAGEBENCH_HOST_DEVICE float clip_scale(float clip, float squared_norm) {
 STAGEBENCH_HOST_DEVICE Coefficients coefficients(const Step& step, int64_t run, int64_t segment,
                                                  float gradient_scale) {
   const int64_t at = run * step.segments + segment;
-  const double lr = step.lr[at] * step.lr_factor[run];
-  const double count = static_cast<double>(step.counts[at] + step.elapsed + 1);
+  const double lr = step.lr[at] * step.lr_factors[*step.cursor * step.runs + run];
+  const double count = static_cast<double>(step.counts[at] + *step.cursor + 1);
   const bool decoupled = step.rule == Rule::adamw;
   return {
       .gradient_scale = gradient_scale,

@@ -4,7 +4,7 @@ namespace stagebench::stacked {
 
 void step_on_host(const Step& step, int64_t lanes) {
   for (int64_t run = 0; run < step.runs; ++run) {
-    step.diverged[run] = has_diverged(step, run);
+    step.diverged[run] = step.diverged[run] || !has_finite_loss(step, run);
     if (step.diverged[run]) continue;
     float scale = 1.0f;
     if (is_finite(step.clip[run])) {

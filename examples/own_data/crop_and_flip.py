@@ -35,10 +35,13 @@ def resnet(data, width=16):
 
 def crop_and_flip(x, shift):
     """Each image is cut from its padded self at a random place, and half of them are mirrored."""
-    n, channels, height, width = x.shape
-    x = F.pad(torch.where(torch.rand(n, 1, 1, 1) < 0.5, x.flip(3), x), [shift] * 4)
-    rows = torch.randint(2 * shift + 1, (n, 1, 1, 1)) + torch.arange(height)[:, None]
-    columns = torch.randint(2 * shift + 1, (n, 1, 1, 1)) + torch.arange(width)
+    (n, channels, height, width), device = x.shape, x.device
+    x = F.pad(torch.where(torch.rand(n, 1, 1, 1, device=device) < 0.5, x.flip(3), x), [shift] * 4)
+    top, left = (torch.randint(2 * shift + 1, (n, 1, 1, 1), device=device) for _ in range(2))
+    rows, columns = (
+        top + torch.arange(height, device=device)[:, None],
+        left + torch.arange(width, device=device),
+    )
     x = x.gather(2, rows.expand(n, channels, height, width + 2 * shift))
     return x.gather(3, columns.expand(n, channels, height, width))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -18,14 +19,17 @@ def full_precision(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    before = {each: each.fp32_precision for each in (cudnn.conv, cudnn.rnn, matmul)}  # type: ignore[attr-defined]
+    backends: Any = torch.backends
+    settings = backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul
+    before = conv, _, products, on_cpu = [each.fp32_precision for each in settings]
     # These older switches set the newer ones too. PyTorch raises where it finds the two kinds at odds.
-    cudnn.allow_tf32 = matmul.allow_tf32 = False
+    backends.cudnn.allow_tf32 = False
+    torch.set_float32_matmul_precision("highest")
     try:
         yield
     finally:
-        conv, _, products = before.values()
-        cudnn.allow_tf32, matmul.allow_tf32 = conv == "tf32", products == "tf32"
-        for each, precision in before.items():
+        backends.cudnn.allow_tf32 = conv == "tf32"
+        if products == "tf32":
+            torch.set_float32_matmul_precision("medium" if on_cpu == "bf16" else "high")
+        for each, precision in zip(settings, before, strict=True):
             each.fp32_precision = precision

@@ -13,6 +13,7 @@ import torch
 
 from stagebench.training.admission import Admission, Findings
 from stagebench.training.engines.choice import fast_engines
+from stagebench.training.gpu import full_precision
 from stagebench.training.handle import Run, carry_out
 from stagebench.training.memory import Memory
 from stagebench.training.process import borrowed, resolve_device
@@ -141,8 +142,9 @@ def _prepare(
     def make_trainer() -> Any:
         scheduler = Scheduler(int(threads or resources.usable_cores()), Streams(device), memory.available)
         # A rehearsal gets the engine that a large job would.
-        engines = fast_engines(engine, scheduler, None if kind is _Rehearser else len(jobs))
-        admission = Admission(engine, engines, scheduler, findings, definition_line(recipe.make_model))
+        engines = fast_engines(engine, scheduler, None if kind is _Rehearser else len(jobs), once)
+        with full_precision(device):  # it notes the modes under which the runs will train
+            admission = Admission(engine, engines, scheduler, findings, definition_line(recipe.make_model))
         return kind(recipe, admission, scheduler, memory, once)
 
     return make_trainer

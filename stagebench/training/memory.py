@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stagebench.training.gpu import free_memory
 from stagebench.training.guard.trial import Unwatchable, undone
 from stagebench.training.inspection import inspect_forward
 from stagebench.training.state import RunState
@@ -23,7 +24,7 @@ class Memory:
     def __init__(self, device: torch.device, kept_runs: int) -> None:
         """`kept_runs` is the number of finished runs that the caller will hold at once."""
         cuda = device.type == "cuda"
-        self.available = torch.cuda.mem_get_info(device)[0] if cuda else resources.available_memory()
+        self.available = free_memory(device) if cuda else resources.available_memory()
         self._kept_runs = kept_runs
         self._sampled: set[tuple[int, int]] = set()
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from stagebench.training.gpu import full_precision
 from stagebench.training.streams import Streams, capture
 from stagebench_kernels.errors import InputError
 
@@ -95,7 +96,13 @@ def torch_threads(count: int | None) -> Iterator[None]:
 @contextmanager
 def borrowed(streams: Streams, threads: int) -> Iterator[None]:
     """Inside, the runs own the process. Outside, the caller finds everything as it was."""
-    with _generators, torch_threads(threads), torch.inference_mode(False), torch.enable_grad():
+    with (
+        _generators,
+        torch_threads(threads),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        full_precision(streams.device),
+    ):
         callers = capture(streams.device)
         try:
             yield

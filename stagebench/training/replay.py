@@ -23,7 +23,10 @@ from stagebench.training.updates import audit
 from stagebench_kernels.errors import InputError, Unsupported
 from stagebench_kernels.source import definition_line
 
-_TOLERANCE = {"cpu": 1e-3, "cuda": 1e-2}  # of a tensor's norm; a GPU's convolutions round to TF32
+_TOLERANCE = {
+    "cpu": 1e-3,
+    "cuda": 1e-2,
+}  # of a tensor's norm; cuDNN's algorithms for a convolution round differently
 # Rounding can, rarely, put a ReLU's input on the other side of zero. A wrong plan fails on any batch.
 _ATTEMPTS = 3
 _ROUNDED = 0.02  # in bf16, an operand near a rounding boundary falls either way, by 2**-8 of its size

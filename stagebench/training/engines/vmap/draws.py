@@ -15,34 +15,55 @@ from stagebench_kernels.source import user_line
 
 class Draws:
     def __init__(self, random_states: Sequence[Tensor], device: torch.device) -> None:
-        self.run: Tensor  # the vmap's view of arange(runs)
+        self.run = torch.zeros((), dtype=torch.int64, device="cpu")  # or the vmap's view of arange(runs)
         self.count = 0
+        self.device = device
+        self.restart(random_states)
+
+    def restart(self, random_states: Sequence[Tensor]) -> None:
         self.generators: list[torch.Generator] = []  # made at the first draw
         self._random_states = random_states
-        self._device = device
+
+    def begin(self, keys: Callable[[], Tensor], evaluation: int) -> None:
+        """Before each call of the loss. `keys()` are the runs' for this step, which a generator ignores."""
 
     def call(self, function: Callable[..., Tensor], *arguments: Any, **keywords: Any) -> Tensor:
         """What the function, which takes a `generator`, gives each run for its own slice of the arguments."""
-        if keywords.pop("generator", None) is not None:
-            raise Unsupported("a draw from a generator of its own", user_line())
+        refuse_own_generator(keywords)
         generators, count = self._generators(), len(arguments)
 
-        def draw(run: int, values: Sequence[Any]) -> Tensor:
-            named = dict(zip(keywords, values[count:], strict=True))
-            return function(*values[:count], **named, generator=generators[run])
+        def draw(run: int, stacked: Sequence[Any]) -> Tensor:
+            own = [each[run] if isinstance(each, Tensor) else each for each in stacked]
+            return function(
+                *own[:count], **dict(zip(keywords, own[count:], strict=True)), generator=generators[run]
+            )
+
+        def draw_all(*stacked: Any) -> Tensor:
+            return torch.stack([draw(run, stacked) for run in range(len(generators))])
 
         values = [
             each.detach() if isinstance(each, Tensor) else each for each in (*arguments, *keywords.values())
         ]
-        return _PerRun.apply(self.run, draw, *values)
+        return across_runs(self.run, draw_all, *values)
 
-    def like(self, fill: str, tensor: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
-        """A new tensor of this one's kind, filled by the in-place method of the given name."""
-        dtype, device = keywords.pop("dtype", None) or tensor.dtype, tensor.device
-        blank = torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device="meta")
+    def like(
+        self,
+        fill: str,
+        tensor: Tensor,
+        *arguments: Any,
+        dtype: torch.dtype | None = None,
+        device: Any = None,
+        layout: Any = None,
+        memory_format: Any = None,
+        **keywords: Any,
+    ) -> Tensor:
+        """A new tensor of this one's kind on the run's device, filled by the in-place method of that name."""
+        blank = torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype or tensor.dtype, device="meta")
 
         def filled(*values: Any, **named: Any) -> Tensor:
-            return getattr(torch.empty_like(blank, device=device), fill)(*values, **named)
+            return getattr(torch.empty_like(blank, device=self.device, memory_format=memory_format), fill)(
+                *values, **named
+            )
 
         return self.call(filled, *arguments, **keywords)
 
@@ -56,30 +77,50 @@ class Draws:
             return tensor * 0
         shared = (slice(None),) * (mask_dims or 0) + (slice(1),) * (tensor.dim() - (mask_dims or 0))
         mask = tensor if mask_dims is None else tensor[shared].contiguous()
-        return tensor * (self.like("bernoulli_", mask, 1 - p) / (1 - p))
+        return tensor * self.mask(mask, 1 - p)
+
+    def mask(self, like: Tensor, keep: float) -> Tensor:
+        return self.like("bernoulli_", like, keep) / keep
 
     def _generators(self) -> list[torch.Generator]:
         self.count += 1
         if not self.generators:
-            self.generators = [torch.Generator(self._device).set_state(each) for each in self._random_states]
+            self.generators = [torch.Generator(self.device).set_state(each) for each in self._random_states]
         return self.generators
 
 
-class _PerRun(torch.autograd.Function):
+def refuse_own_generator(keywords: dict[str, Any]) -> None:
+    if keywords.pop("generator", None) is not None:
+        raise Unsupported("a draw from a generator of its own", user_line())
+
+
+def across_runs(run: Tensor, function: Callable[..., Tensor], *values: Any) -> Tensor:
+    """This run's part of what the function gives for all runs' tensors, stacked. `run` is the vmap's index.
+
+    Outside a vmap, the stack has one run.
+    """
+    return _AcrossRuns.apply(run, function, *values)
+
+
+class _AcrossRuns(torch.autograd.Function):
     """Its vmap rule is the one place inside a vmap from which the runs can be told apart."""
 
     @staticmethod
-    def forward(run: Tensor, draw: Any, *values: Any) -> Tensor:
-        return draw(int(run), values)
+    def forward(run: Tensor, function: Any, *values: Any) -> Tensor:
+        return function(*(each[None] if isinstance(each, Tensor) else each for each in values))[0].clone()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
-        ctx.mark_non_differentiable(output)
+        ctx.mark_non_differentiable(output)  # the rule below bypasses this, and keeps the function's graph
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, run: Tensor, draw: Any, *values: Any) -> tuple[Tensor, int]:
-        def own(index: int) -> list[Any]:
-            pairs = zip(values, in_dims[2:], strict=True)
-            return [value.select(dim, index) if isinstance(dim, int) else value for value, dim in pairs]
+    def vmap(info: Any, in_dims: Any, run: Tensor, function: Any, *values: Any) -> tuple[Tensor, int]:
+        if in_dims[0] is None:
+            raise Unsupported("a draw inside another vmap", user_line())
 
-        return torch.stack([draw(index, own(index)) for index in range(info.batch_size)]), 0
+        def stacked(value: Any, dim: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            return value.expand(info.batch_size, *value.shape) if dim is None else value.movedim(dim, 0)
+
+        return function(*map(stacked, values, in_dims[2:])), 0

@@ -3,21 +3,24 @@
 import itertools
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from stagebench.training.engines.derandomized import WithoutDropout
 from stagebench.training.engines.protocol import Examined, Mode
 from stagebench.training.engines.vmap import serving
+from stagebench.training.engines.vmap.counter_draws import CounterDraws
+from stagebench.training.engines.vmap.fallback import announcing
 from stagebench.training.engines.vmap.kinds import Kind, kind_of, overlap
 from stagebench.training.engines.vmap.payoff import stack_pays
+from stagebench.training.engines.vmap.rules import StackingMode
 from stagebench.training.engines.vmap.stack import trained_parameters
+from stagebench.training.engines.vmap.uploads import Uploads
+from stagebench.training.engines.vmap.window import step_keys
 from stagebench.training.guard.outline import constants
-from stagebench.training.guard.snapshot import Snapshot
-from stagebench.training.inspection import StepProfile
 from stagebench.training.process import torch_threads
 from stagebench.training.scheduler import LARGEST_WAVE, Entangled, Scheduler
 from stagebench.training.state import RunState
@@ -30,22 +33,15 @@ _MOST_REMEMBERED = 1024
 _SLOWER = "a stack of these runs would be no faster"
 
 
-@dataclass(frozen=True)
-class _Compiled:
-    kind: Kind
-    snapshot: Snapshot
-    profile: StepProfile
-
-
 class Vmap:
     name = "vmap"
 
     def __init__(
         self,
         scheduler: Scheduler,
+        announce: Callable[[str], None],
         must_pay: bool = False,
         runs: int | None = None,
-        announce: Callable[[str], None] = print,
     ) -> None:
         """With `must_pay`, it declines what eager does as fast. Without `runs`, any stack counts as full."""
         self._scheduler = scheduler
@@ -53,7 +49,7 @@ class Vmap:
         self._runs = runs
         self._announce = announce
         self._kinds: dict[Hashable, Kind | Unsupported] = {}
-        self._mode: Mode = nullcontext
+        self._steadied: Mode | None = None
 
     def admit(self, state: RunState, step: Examined) -> Hashable:
         snapshot, where = step.snapshot, definition_line(state.loss.function)
@@ -65,7 +61,7 @@ class Vmap:
             raise Unsupported(_SLOWER)
         if overlap([*snapshot.parameters.values(), *snapshot.buffers.values()]):
             raise Unsupported("two parameters or buffers share memory", where)
-        key = (step.outline, constants(snapshot), tuple(trained_parameters(state)))
+        key = (step.outline, constants(snapshot), tuple(trained_parameters(state)), state.loss.precision)
         if key not in self._kinds:
             if len(self._kinds) >= _MOST_REMEMBERED:
                 self._kinds.clear()
@@ -79,7 +75,7 @@ class Vmap:
         # The size of its stack decides between vmap and eager, and must not decide a run's draws.
         if self._must_pay and not kind.draws_as_eager:
             raise Unsupported("its random draws would not be the eager loop's", where)
-        state.compiled = _Compiled(kind, snapshot, step.profile)
+        state.compiled = serving.Seat(kind, snapshot, step.profile)
         return key
 
     def is_stale(self, state: RunState) -> bool:
@@ -96,20 +92,21 @@ class Vmap:
         return self._request(state, lr_factors)
 
     def backward(self, state: RunState, draw: int) -> Tensor:
-        return self._request(state, None)
+        return self._request(state, None, draw)
 
     @contextmanager
     def steadied(self, state: RunState) -> Iterator[Mode]:
-        """On a GPU, PyTorch's dropout has its own way to use the generator."""
-        self._mode = nullcontext if state.compiled.kind.draws_as_eager else WithoutDropout
+        """Where the draws differ, both go without dropout. On a GPU, PyTorch gets the stack's others."""
+        as_eager = state.compiled.kind.draws_as_eager
+        self._steadied = mode = nullcontext if as_eager else WithoutDropout
         try:
-            yield self._mode
+            yield mode if as_eager or state.device.type == "cpu" else lambda: _with_counter_draws(state)
         finally:
-            self._mode = nullcontext
+            self._steadied = None
 
-    def _request(self, state: RunState, lr_factors: np.ndarray | None) -> Any:
+    def _request(self, state: RunState, lr_factors: np.ndarray | None, evaluation: int = 0) -> Any:
         generator = torch_generators(state.device)[-1]
-        request = serving.Request(state, lr_factors, generator.get_state())
+        request = serving.Request(state, lr_factors, generator.get_state(), evaluation)
         answer = self._scheduler.stack(self._serve, request.stack_key(), request)
         generator.set_state(request.random_state)
         return answer
@@ -132,5 +129,14 @@ class Vmap:
                 and not stack_pays(compiled.profile, kind.operations, kind.draws, *sizes)
             ):
                 return [Unsupported(_SLOWER) for _ in requests]
-        with torch_threads(self._scheduler.threads):
-            return serving.serve(requests, self._mode)
+        with torch_threads(self._scheduler.threads), announcing(self._announce):
+            return serving.serve(requests, self._steadied or nullcontext, keeps=self._steadied is None)
+
+
+@contextmanager
+def _with_counter_draws(state: RunState) -> Iterator[None]:
+    draws = CounterDraws([torch_generators(state.device)[-1].get_state()], state.device)
+    keys = torch.from_numpy(step_keys(state, np.array([state.step]))).to(state.device)
+    draws.begin(lambda: keys, 0)
+    with Uploads(state.device), StackingMode(draws, only_draws=True), WithoutDropout():
+        yield

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from stagebench.training.engines.vmap.draws import Draws
+from stagebench.training.engines.vmap.counter_draws import draws_for
 from stagebench.training.engines.vmap.rules import CheckingMode
 from stagebench.training.engines.vmap.stack import Stack, trained_parameters, without_loop_warnings
+from stagebench.training.engines.vmap.window import batch_size
 from stagebench.training.guard.snapshot import Snapshot
 from stagebench.training.guard.trial import Trial
 from stagebench.training.inspection import backward_nodes
@@ -51,19 +52,21 @@ def overlap(tensors: list[Tensor]) -> bool:
 
 def _try(state: RunState, step: int, snapshot: Snapshot) -> Kind:
     generator = torch_generators(state.device)[-1]
-    draws = Draws([generator.get_state()], state.device)
+    draws = draws_for([generator.get_state()], state.device)
     mode = CheckingMode(draws, [*snapshot.parameters.values(), *snapshot.buffers.values()])
     with Trial(snapshot, state.device, values=True), without_loop_warnings():
         try:
-            stack = Stack([state], [snapshot], mode)
-            losses, gradients = stack.losses_and_gradients(step - state.step)
+            stack, elapsed = Stack([state], mode), step - state.step
+            stack.load()
+            stack.window.move_to([state], range(elapsed, elapsed + 1))
+            losses, gradients = stack.losses_and_gradients(batch_size(state, elapsed))
         except Exception as error:  # the plain step has worked, so it is vmap that cannot
             call = "a custom autograd Function" if "autograd.Function" in str(error) else "the step"
             raise mode.refusal or Unsupported(f"{call} cannot be batched", failing_line(error)) from None
     if mode.refusal:
         raise mode.refusal
-    as_eager = True
-    if draws.count:
+    as_eager = not draws.count
+    if draws.count and state.device.type == "cpu":
         with Trial(snapshot, state.device, values=True):
             plain = state.compute_loss(state.batch(step), step)
             as_eager = torch.equal(generator.get_state(), draws.generators[0].get_state())

@@ -5,19 +5,25 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from stagebench.training.engines.vmap.fallback import require_close, works
+from stagebench.training.engines.vmap.stack import flatten, segments, unflatten
+from stagebench.training.engines.vmap.window import Window, upload
 from stagebench.training.state import BuiltinOptimizer
 from stagebench_kernels import _native
+from stagebench_kernels.errors import Unsupported
 
 
 @dataclass(frozen=True)
 class StackTensors:
     """A run's parameters lie end to end in one row; each parameter is a segment of it."""
 
+    cursor: Tensor  # [1]: which of the steps is next
     bounds: Tensor  # [segments + 1]
     active: Tensor  # [segments]: which parameters get a gradient
     lr: Tensor  # [runs, segments]
@@ -33,83 +39,138 @@ class StackTensors:
     second: Tensor
 
 
-def stack_tensors(
-    optimizers: Sequence[BuiltinOptimizer],
-    clips: Sequence[float | None],
-    lr_factors: np.ndarray,
-    weights: Tensor,
-) -> StackTensors:
-    """`lr_factors` is [steps, runs], and `weights` holds the slots' parameters."""
-    rows = [list(optimizer.slots.values()) for optimizer in optimizers]
-    tensor = functools.partial(torch.tensor, device=weights.device)
-    return StackTensors(
-        bounds=tensor([0, *itertools.accumulate(slot.first.numel() for slot in rows[0])]),
-        active=tensor([False] * len(rows[0])),
-        lr=tensor([[slot.lr for slot in row] for row in rows], dtype=torch.float64),
-        wd=tensor([[slot.wd for slot in row] for row in rows], dtype=torch.float64),
-        counts=tensor([[slot.count for slot in row] for row in rows]),
-        lr_factors=tensor(np.ascontiguousarray(lr_factors), dtype=torch.float64),
-        clip=tensor([math.inf if clip is None else clip for clip in clips], dtype=weights.dtype),
-        losses=weights.new_zeros(lr_factors.shape),
-        diverged=tensor([False] * len(rows)),
-        gradients=torch.zeros_like(weights),
-        weights=weights,
-        first=flatten([[slot.first for slot in row] for row in rows]),
-        second=flatten([[slot.second for slot in row] for row in rows]),
-    )
+class FusedUpdate:
+    """A built-in optimiser on a stack's weights, [runs, width]. It takes the step at the window's cursor."""
 
-
-def flatten(rows: Sequence[Sequence[Tensor]]) -> Tensor:
-    with torch.no_grad():
-        return torch.cat([tensor.reshape(-1) for row in rows for tensor in row]).view(len(rows), -1)
-
-
-def unflatten(flat: Tensor, rows: Sequence[Sequence[Tensor]]) -> None:
-    targets = [tensor for row in rows for tensor in row]
-    parts = flat.view(-1).split([tensor.numel() for tensor in targets])
-    with torch.no_grad():
-        torch._foreach_copy_(
-            targets, [part.view(each.shape) for part, each in zip(parts, targets, strict=True)]
+    def __init__(
+        self, settings: BuiltinOptimizer, weights: Tensor, active: Sequence[bool], window: Window
+    ) -> None:
+        sizes = [slot.first.numel() for slot in settings.slots.values()]
+        self._active, by_segment = active, (len(weights), len(sizes))
+        self.tensors = StackTensors(
+            cursor=window.cursor,
+            bounds=torch.tensor([0, *itertools.accumulate(sizes)], device=weights.device),
+            active=torch.tensor(active, device=weights.device),
+            lr=weights.new_zeros(by_segment, dtype=torch.float64),
+            wd=weights.new_zeros(by_segment, dtype=torch.float64),
+            counts=weights.new_zeros(by_segment, dtype=torch.int64),
+            lr_factors=torch.zeros_like(window.losses, dtype=torch.float64),
+            clip=weights.new_zeros(len(weights)),
+            losses=window.losses,
+            diverged=weights.new_zeros(len(weights), dtype=torch.bool),
+            gradients=torch.zeros_like(weights),
+            weights=weights,
+            first=torch.empty_like(weights),
+            second=torch.empty_like(weights),
         )
+        self._targets = segments(self.tensors.gradients, [slot.first for slot in settings.slots.values()])
+        self._step = make_step(settings, self.tensors)
+
+    @property
+    def written(self) -> list[Tensor]:
+        return [self.tensors.diverged, self.tensors.gradients, self.tensors.first, self.tensors.second]
+
+    def load(self, states: Sequence[Any], lr_factors: np.ndarray) -> None:
+        """`lr_factors` is [steps, runs]."""
+        t, self._lr_factors = self.tensors, lr_factors
+        rows = self._slots = [list(state.optimizer.slots.values()) for state in states]
+        self._counts = np.array([[slot.count for slot in row] for row in rows])
+        upload(t.lr, [[slot.lr for slot in row] for row in rows])
+        upload(t.wd, [[slot.wd for slot in row] for row in rows])
+        upload(t.clip, [math.inf if state.clip is None else state.clip for state in states])
+        t.diverged.zero_()
+        flatten([[slot.first for slot in row] for row in rows], t.first)
+        flatten([[slot.second for slot in row] for row in rows], t.second)
+
+    def move_to(self, steps: range) -> None:
+        upload(self.tensors.lr_factors, self._lr_factors[steps])
+        upload(self.tensors.counts, self._counts + steps.start)
+
+    def apply(self, gradients: list[Tensor | None]) -> None:
+        for target, gradient in zip(self._targets, gradients, strict=True):
+            if gradient is not None:
+                target.copy_(gradient)
+        self._step()
+
+    def store(self, updates: list[int]) -> None:
+        unflatten(self.tensors.first, [[slot.first for slot in row] for row in self._slots])
+        unflatten(self.tensors.second, [[slot.second for slot in row] for row in self._slots])
+        for row, count in zip(self._slots, updates, strict=True):
+            for slot, moved in zip(row, self._active, strict=True):
+                slot.count += count * moved
 
 
-def make_step(settings: BuiltinOptimizer, tensors: StackTensors) -> Callable[[int], None]:
-    """A function of the step's index: the fused kernel where there is one for these tensors."""
-    weights = tensors.weights
-    if weights.dtype is not torch.float32 or not (weights.is_cpu or _native.HAS_CUDA):
-        return functools.partial(reference_step, settings, tensors)
-    fused = fused_step(settings, tensors)
-    if weights.is_cpu:
-        return fused.step
-
-    def step(index: int) -> None:
-        with torch.cuda.device(weights.device):
-            fused.step(index, torch.cuda.current_stream().cuda_stream)
-
-    return step
+def make_step(settings: BuiltinOptimizer, tensors: StackTensors) -> Callable[[], None]:
+    """The fused kernel, where there is one for these tensors."""
+    weights, device = tensors.weights, tensors.weights.device
+    if weights.dtype is torch.float32 and weights.is_cpu:
+        return fused_step(settings, tensors)
+    if weights.dtype is torch.float32 and works(
+        "the optimiser's CUDA kernel", (settings.rule, device), lambda: _compare_steps(settings, device)
+    ):
+        return fused_step(settings, tensors)
+    return functools.partial(reference_step, settings, tensors)
 
 
-def fused_step(settings: BuiltinOptimizer, tensors: StackTensors) -> "_native.StackedStep":
+def fused_step(settings: BuiltinOptimizer, tensors: StackTensors, lanes: int = 1) -> Callable[[], None]:
     beta1 = settings.momentum if settings.rule == "sgd" else settings.betas[0]
-    steps, runs = tensors.losses.shape
-    return _native.StackedStep(
-        settings.rule,
-        beta1,
-        settings.betas[1],
-        settings.eps,
-        runs,
-        steps,
-        tensors.bounds.tolist(),
-        vars(tensors),
+    (steps, runs), bounds = tensors.losses.shape, tensors.bounds.tolist()
+    kernel = _native.StackedStep(
+        settings.rule, beta1, settings.betas[1], settings.eps, runs, steps, bounds, vars(tensors)
     )
 
+    def on_gpu() -> None:
+        with torch.cuda.device(tensors.weights.device):
+            kernel.step(torch.cuda.current_stream().cuda_stream)
 
-def reference_step(settings: BuiltinOptimizer, t: StackTensors, index: int) -> None:
+    return functools.partial(kernel.step, lanes=lanes) if tensors.weights.is_cpu else on_gpu
+
+
+def sample_tensors(device: torch.device | str) -> StackTensors:
+    """Five runs. Run 1 diverges at step 2, run 2 is clipped, and the third segment has no gradient."""
+    rng, runs, steps, width = np.random.default_rng(0), 5, 4, 9001
+    gradients, weights, first, second = rng.standard_normal((4, runs, width), np.float32)
+    gradients[:, 258:300] = 0
+    losses = np.ones((steps, runs), np.float32)
+    losses[2, 1] = math.nan
+    arrays: dict[str, Any] = {
+        "cursor": [0],
+        "bounds": [0, 1, 258, 300, width],
+        "active": [True, True, False, True],
+        "lr": rng.random((runs, 4)) / 10,
+        "wd": rng.random((runs, 4)),
+        "counts": rng.integers(50, size=(runs, 4)),
+        "lr_factors": rng.random((steps, runs)),
+        "clip": np.array([math.inf, math.inf, 3, 1e6, math.inf], np.float32),
+        "losses": losses,
+        "diverged": [False] * runs,
+        "gradients": gradients,
+        "weights": weights,
+        "first": first,
+        "second": second**2 + 0.1,
+    }
+    return StackTensors(**{name: torch.tensor(array, device=device) for name, array in arrays.items()})
+
+
+def _compare_steps(settings: BuiltinOptimizer, device: torch.device) -> None:
+    """Also fails where the driver is older than the nvcc that built the kernel."""
+    if not _native.HAS_CUDA:
+        raise Unsupported("this installation was built without it")
+    found, expected = sample_tensors(device), sample_tensors("cpu")
+    for tensors in (found, expected):
+        tensors.cursor.fill_(2)
+    fused_step(settings, found)()
+    reference_step(settings, expected)
+    require_close(vars(found).values(), vars(expected).values())
+
+
+def reference_step(settings: BuiltinOptimizer, t: StackTensors) -> None:
     def per_element(per_segment: Tensor) -> Tensor:
         return per_segment.repeat_interleave(t.bounds.diff(), dim=-1, output_size=t.weights.shape[1])
 
-    t.diverged.logical_or_(~t.losses[index].isfinite())
-    lr, wd = (per_element(each.to(t.weights.dtype)) for each in (t.lr * t.lr_factors[index, :, None], t.wd))
+    losses, factors = (table.index_select(0, t.cursor)[0] for table in (t.losses, t.lr_factors))
+    t.diverged.logical_or_(~losses.isfinite())
+    lr, wd = (per_element(each.to(t.weights.dtype)) for each in (t.lr * factors[:, None], t.wd))
     scale = (t.clip / (t.gradients.norm(dim=1) + 1e-6)).clamp(max=1).where(t.clip.isfinite(), 1)
     gradients, weights, second = t.gradients * scale[:, None], t.weights, t.second
     if settings.rule == "adamw":
@@ -119,7 +180,7 @@ def reference_step(settings: BuiltinOptimizer, t: StackTensors, index: int) -> N
     if settings.rule == "sgd":
         direction = first = settings.momentum * t.first + gradients
     else:
-        counts = (t.counts + index + 1).double()
+        counts = (t.counts + t.cursor + 1).double()
         corrections = [per_element((1 - beta**counts).to(weights.dtype)) for beta in settings.betas]
         first = t.first.lerp(gradients, 1 - settings.betas[0])
         second = t.second.lerp(gradients.square(), 1 - settings.betas[1])

@@ -1,40 +1,17 @@
 """PyTorch's recurrent layers in operations that vmap can batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stagebench.training.engines.vmap.draws import Draws
+from stagebench.training.engines.vmap.draws import Draws, across_runs
+from stagebench.training.engines.vmap.fallback import require_close, works
 from stagebench_kernels.errors import Unsupported
 from stagebench_kernels.source import user_line
-
-State = tuple[Tensor, ...]  # (h,), or (h, c) for an LSTM
-Cell = Callable[[Tensor, Tensor, State], State]  # (projected input, projected h, state) -> the next state
-
-
-def _gru(x: Tensor, h: Tensor, state: State) -> State:
-    sizes = [2 * state[0].shape[-1], state[0].shape[-1]]
-    (x_gates, x_new), (h_gates, h_new) = x.split(sizes, -1), h.split(sizes, -1)
-    reset, update = (x_gates + h_gates).sigmoid().chunk(2, -1)
-    new = (x_new + reset * h_new).tanh()
-    return (new + update * (state[0] - new),)
-
-
-def _lstm(x: Tensor, h: Tensor, state: State) -> State:
-    write, forget, new, read = (x + h).chunk(4, -1)
-    c = forget.sigmoid() * state[1] + write.sigmoid() * new.tanh()
-    return read.sigmoid() * c.tanh(), c
-
-
-CELLS: dict[str, Cell] = {
-    "gru": _gru,
-    "lstm": _lstm,
-    "rnn_tanh": lambda x, h, state: ((x + h).tanh(),),
-    "rnn_relu": lambda x, h, state: ((x + h).relu(),),
-}
+from stagebench_kernels.stacked.recurrent import CELLS, WIDEST, Cell, State, reference_scan, triton_scan
 
 
 def single_step(
@@ -74,7 +51,7 @@ def layers(
         for direction in range(directions):
             index = layer * directions + direction
             own, state = weights[index * count : (index + 1) * count], tuple(each[index] for each in initial)
-            output, state = _scan(cell, x.flip(time) if direction else x, state, own, has_biases, time)
+            output, state = _scan(cell, draws, x.flip(time) if direction else x, state, own, has_biases, time)
             outputs.append(output.flip(time) if direction else output)
             finals.append(state)
         x = torch.cat(outputs, -1) if bidirectional else outputs[0]
@@ -82,11 +59,25 @@ def layers(
 
 
 def _scan(
-    cell: Cell, x: Tensor, state: State, weights: Sequence[Tensor], has_biases: bool, time: int
+    cell: Cell, draws: Draws, x: Tensor, state: State, weights: Sequence[Tensor], has_biases: bool, time: int
 ) -> tuple[Tensor, State]:
     w_ih, w_hh, *rest = weights
     b_ih, b_hh = rest[:2] if has_biases else (None, None)
     projection = rest[2:] if has_biases else rest
+    has_kernel = x.is_cuda and x.dtype is torch.float32 and cell in (CELLS["gru"], CELLS["lstm"])
+    # The kernel has no rule for a transform of the user's own, inside the stack's vmap.
+    if (
+        has_kernel
+        and not projection
+        and w_hh.shape[1] <= WIDEST
+        and torch._C._functorch.maybe_current_level() == 1
+    ):
+        inputs, bias = (
+            F.linear(x.movedim(time, 0), w_ih, b_ih),
+            w_hh.new_zeros(len(w_hh)) if b_hh is None else b_hh,
+        )
+        states = across_runs(draws.run, _stacked_scan, inputs, w_hh, bias, torch.stack(state))
+        return states[0, 1:].movedim(0, time), states[:, -1].unbind()
     outputs = []
     for step in x.unbind(time):
         state = cell(F.linear(step, w_ih, b_ih), F.linear(state[0], w_hh, b_hh), state)
@@ -94,3 +85,26 @@ def _scan(
             state = (F.linear(state[0], weight), *state[1:])
         outputs.append(state[0])
     return torch.stack(outputs, time), state
+
+
+def _stacked_scan(inputs: Tensor, weight: Tensor, bias: Tensor, first: Tensor) -> Tensor:
+    kind = (first.shape[1], first.shape[3], first.device)
+    trusted = works("the recurrent layers' Triton kernel", kind, lambda: _compare_scans(*kind))
+    return (triton_scan if trusted else reference_scan)(inputs, weight, bias, first)
+
+
+@torch.enable_grad()
+def _compare_scans(parts: int, width: int, device: torch.device) -> None:
+    generator, gates, steps, batch = torch.Generator().manual_seed(0), (2 + parts) * width, 5, 19
+    shapes = (
+        (steps, batch, gates),
+        (gates, width),
+        (gates,),
+        (parts, batch, width),
+        (parts, steps + 1, batch, width),
+    )
+    *operands, cotangent = (torch.randn(2, *shape, generator=generator).to(device) for shape in shapes)
+    operands[1] *= width**-0.5
+    leaves = [each.requires_grad_() for each in operands]
+    both = triton_scan(*leaves), reference_scan(*leaves)
+    require_close(*((states, *torch.autograd.grad(states, leaves, cotangent)) for states in both))

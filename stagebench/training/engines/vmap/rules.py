@@ -14,18 +14,21 @@ from stagebench.training.engines.vmap import recurrent
 from stagebench.training.engines.vmap.draws import Draws
 from stagebench_kernels.errors import Unsupported
 from stagebench_kernels.source import body_of, user_line
+from stagebench_kernels.stacked.recurrent import CELLS
 
 
 class StackingMode(TorchFunctionMode):
-    def __init__(self, draws: Draws) -> None:
+    def __init__(self, draws: Draws, only_draws: bool = False) -> None:
+        """With `only_draws`, PyTorch keeps its layers, and can be held against a stack on the same draws."""
         super().__init__()
         self.draws = draws
+        self._rules = _DRAWS if only_draws else _RULES
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        rule = _RULES.get(func)
+        rule = self._rules.get(func)
         if rule is not None:
             return rule(self.draws, *args, **kwargs)
         if func in _COMPOSITES:
@@ -157,27 +160,27 @@ _SAMPLERS = (
 )
 _FILLS = ("uniform_", "normal_", "bernoulli_", "exponential_", "random_")
 
-_RULES: dict[Any, Callable[..., Any]] = {
+_DRAWS: dict[Any, Callable[..., Any]] = {
     **{function: _sampler(function) for function in _SAMPLERS},
+    **{getattr(Tensor, method): _fill(method) for method in _FILLS},
+    torch.rand_like: _like("uniform_"),
+    torch.randn_like: _like("normal_"),
+    torch.randint_like: _like("random_"),
+    torch._standard_gamma: _gamma,
+}
+_RULES: dict[Any, Callable[..., Any]] = {
+    **_DRAWS,
     **{
         getattr(owner, name): _added_product(getattr(owner, name))
         for owner in (torch, Tensor)
         for name in ("addbmm", "baddbmm", "addmv", "addr")
     },
-    **{getattr(Tensor, method): _fill(method) for method in _FILLS},
-    **{
-        getattr(torch, name): functools.partial(recurrent.layers, cell)
-        for name, cell in recurrent.CELLS.items()
-    },
+    **{getattr(torch, name): functools.partial(recurrent.layers, cell) for name, cell in CELLS.items()},
     **{
         getattr(torch, f"{name}_cell"): functools.partial(recurrent.single_step, cell)
-        for name, cell in recurrent.CELLS.items()
+        for name, cell in CELLS.items()
     },
-    torch.rand_like: _like("uniform_"),
-    torch.randn_like: _like("normal_"),
-    torch.randint_like: _like("random_"),
     torch.dropout: lambda draws, input, p, train: draws.dropout(input, p, train),
-    torch._standard_gamma: _gamma,
     torch.select_scatter: _select_scatter,
     Tensor.select_scatter: _select_scatter,
     F.dropout: _dropout,

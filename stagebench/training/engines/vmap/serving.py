@@ -1,8 +1,8 @@
 """Serves the requests of runs that can share a stack."""
 
-import functools
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,15 +10,17 @@ import torch
 from torch import Tensor
 
 from stagebench.training.engines.protocol import Mode
-from stagebench.training.engines.vmap.draws import Draws
-from stagebench.training.engines.vmap.optimizer import make_step, stack_tensors, unflatten
+from stagebench.training.engines.vmap.counter_draws import draws_for
+from stagebench.training.engines.vmap.kinds import Kind
 from stagebench.training.engines.vmap.rules import StackingMode
 from stagebench.training.engines.vmap.stack import Stack, without_loop_warnings
-from stagebench.training.engines.vmap.update import StackedUpdate
+from stagebench.training.engines.vmap.steps import Steps
+from stagebench.training.engines.vmap.update import tapes_and_numbers
+from stagebench.training.engines.vmap.window import batch_size
+from stagebench.training.guard.snapshot import Snapshot
+from stagebench.training.inspection import StepProfile
 from stagebench.training.mistakes import reported
 from stagebench.training.state import BuiltinOptimizer, RunState
-
-_STEPS_BETWEEN_DIVERGENCE_CHECKS = 32  # each check makes a GPU wait for the host
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,12 +28,13 @@ class Request:
     state: RunState
     lr_factors: np.ndarray | None  # for whole steps; None asks for one backward pass
     random_state: Tensor  # of the run's generator, which serving advances
+    evaluation: int = 0  # which of its step's backward passes it asks for
 
     def stack_key(self) -> Hashable:
         state, order, optimizer = self.state, self.state.order, self.state.optimizer
         batches = (order.rows, order.batch_size, state.step % order.steps_per_epoch)
         if self.lr_factors is None:
-            return state.compiled.kind, batches
+            return state.compiled.kind, batches, self.evaluation
         settings = isinstance(optimizer, BuiltinOptimizer) and (
             (optimizer.rule, optimizer.betas, optimizer.eps, optimizer.momentum)
         )
@@ -39,26 +42,47 @@ class Request:
         return state.compiled.kind, batches, len(self.lr_factors), settings, tapes
 
 
-def serve(requests: Sequence[Request], mode: Mode) -> list[Any]:
-    """For requests with one stack key: each run's losses, or its loss with the gradients added to `.grad`."""
-    states = [request.state for request in requests]
+@dataclass(eq=False)
+class Seat:
+    """A run's place in stacks, from one admission to the next. The first run of a stack keeps it."""
+
+    kind: Kind
+    snapshot: Snapshot
+    profile: StepProfile
+    number: int = field(default_factory=itertools.count().__next__)
+    kept: tuple[Any, Steps] | None = None
+
+
+def serve(requests: Sequence[Request], mode: Mode, keeps: bool) -> list[Any]:
+    """For requests with one stack key: each run's losses, or its loss with the gradients added to `.grad`.
+
+    With `keeps`, the stack and its graphs serve the next call too, if that is for the same runs.
+    """
+    states, first = [request.state for request in requests], requests[0]
+    random_states = [request.random_state for request in requests]
     lr_factors = [request.lr_factors for request in requests if request.lr_factors is not None]
-    snapshots = [state.compiled.snapshot for state in states]
-    draws = Draws([request.random_state for request in requests], states[0].device)
+
+    def new_stack() -> Stack:
+        return Stack(states, StackingMode(draws_for(random_states, first.state.device)), mode)
+
     try:
         with reported(), without_loop_warnings(), torch.enable_grad():
-            stack = Stack(states, snapshots, StackingMode(draws), mode)
-            answers = _train(stack, states, np.stack(lr_factors, axis=1)) if lr_factors else _backward(stack)
+            if lr_factors:
+                stack, answers = _train(states, np.stack(lr_factors, axis=1), random_states, new_stack, keeps)
+            else:
+                answers = _backward(stack := new_stack(), states, first.evaluation)
             stack.store_buffers()
-            for request, generator in zip(requests, draws.generators, strict=False):
-                request.random_state.copy_(generator.get_state())
+            for random_state, generator in zip(random_states, stack.draws.generators, strict=False):
+                random_state.copy_(generator.get_state())
             return answers
     finally:
-        snapshots[0].restore()
+        first.state.compiled.snapshot.restore()
 
 
-def _backward(stack: Stack) -> list[Any]:
-    losses, gradients = stack.losses_and_gradients(0)
+def _backward(stack: Stack, states: Sequence[RunState], evaluation: int) -> list[Any]:
+    stack.load()
+    stack.window.move_to(states, range(1))
+    losses, gradients = stack.losses_and_gradients(batch_size(states[0], 0), evaluation)
     for run, parameters in enumerate(stack.parameters):
         for parameter, gradient in zip(parameters, gradients, strict=True):
             if gradient is not None:
@@ -67,53 +91,23 @@ def _backward(stack: Stack) -> list[Any]:
     return list(losses.unbind())
 
 
-def _train(stack: Stack, states: Sequence[RunState], lr_factors: np.ndarray) -> list[Any]:
-    fused = isinstance(states[0].optimizer, BuiltinOptimizer) and FusedUpdate(stack, states, lr_factors)
-    recorded = states[0].update and StackedUpdate(stack, states, lr_factors)
-    losses = fused.tensors.losses if fused else stack.weights.new_zeros(lr_factors.shape)
-    for index in range(len(lr_factors)):
-        losses[index], gradients = stack.losses_and_gradients(index)
-        if fused:
-            fused.apply(index, gradients)
-        if recorded:
-            recorded.apply(
-                index, (losses[index], gradients), functools.partial(stack.losses_and_gradients, index)
-            )
-        if (index + 1) % _STEPS_BETWEEN_DIVERGENCE_CHECKS == 0 and (~losses.isfinite()).any(0).all():
-            break
-    finite = np.isfinite(by_run := losses.T.numpy(force=True)).cumprod(axis=1).sum(axis=1).tolist()
-    answers = [row[: updates + 1] for row, updates in zip(by_run, finite, strict=True)]
-    if recorded:
-        recorded.store()
-        for state, factors, answer in zip(states, lr_factors.T, answers, strict=True):
-            state.update.advance(factors, answer)
-    if fused:
-        fused.store(finite)
-    stack.store_weights()
-    return answers
-
-
-class FusedUpdate:
-    def __init__(self, stack: Stack, states: Sequence[RunState], lr_factors: np.ndarray) -> None:
-        optimizers: list[Any] = [state.optimizer for state in states]
-        self.tensors = stack_tensors(optimizers, [state.clip for state in states], lr_factors, stack.weights)
-        self._step, self._targets = (
-            make_step(optimizers[0], self.tensors),
-            stack.segments(self.tensors.gradients),
-        )
-        self._slots = [list(optimizer.slots.values()) for optimizer in optimizers]
-        self._active = states[0].compiled.kind.reached
-        self.tensors.active.copy_(torch.tensor(self._active))
-
-    def apply(self, index: int, gradients: list[Tensor | None]) -> None:
-        for target, gradient in zip(self._targets, gradients, strict=True):
-            if gradient is not None:
-                target.copy_(gradient)
-        self._step(index)
-
-    def store(self, updates: list[int]) -> None:
-        unflatten(self.tensors.first, [[slot.first for slot in row] for row in self._slots])
-        unflatten(self.tensors.second, [[slot.second for slot in row] for row in self._slots])
-        for row, count in zip(self._slots, updates, strict=True):
-            for slot, moved in zip(row, self._active, strict=True):
-                slot.count += count * moved
+def _train(
+    states: Sequence[RunState],
+    lr_factors: np.ndarray,
+    random_states: list[Tensor],
+    new_stack: Callable[[], Stack],
+    keeps: bool,
+) -> tuple[Stack, list[Any]]:
+    seat, update = states[0].compiled, states[0].update
+    choices, numbers = tapes_and_numbers(states, lr_factors)
+    tapes = update and {choice: update.tapes[choice] for choice in choices}
+    key = [state.compiled.number for state in states], tapes, numbers.shape[2]
+    if keeps and seat.kept is not None and seat.kept[0] == key:
+        steps = seat.kept[1]
+        steps.stack.draws.restart(random_states)
+    else:
+        for state in states if keeps else ():
+            state.compiled.kept = None
+        steps = Steps(new_stack(), states, seat.kind.reached, set(choices), numbers.shape[2])
+        seat.kept = (key, steps) if keeps else seat.kept
+    return steps.stack, steps.take(states, lr_factors, choices, numbers)

@@ -1,18 +1,18 @@
 """Several runs of one step as a single model, whose every tensor has a leading dimension of runs."""
 
+import functools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from stagebench.training.engines.protocol import Mode
-from stagebench.training.engines.vmap.optimizer import flatten, unflatten
 from stagebench.training.engines.vmap.rules import CheckingMode, StackingMode
-from stagebench.training.guard.snapshot import Snapshot
+from stagebench.training.engines.vmap.uploads import Uploads
+from stagebench.training.engines.vmap.window import Window
 from stagebench.training.state import BuiltinOptimizer, RunState
 from stagebench_kernels.attention.pattern import Pattern
 from stagebench_kernels.attention.pattern_stack import PatternStack
@@ -32,135 +32,144 @@ def without_loop_warnings() -> Iterator[None]:
         yield
 
 
-class _LossOf(nn.Module):
+def flatten(rows: Sequence[Sequence[Tensor]], flat: Tensor) -> None:
+    with torch.no_grad():
+        torch.cat([tensor.reshape(-1) for row in rows for tensor in row], out=flat.view(-1))
+
+
+def unflatten(flat: Tensor, rows: Sequence[Sequence[Tensor]]) -> None:
+    targets = [tensor for row in rows for tensor in row]
+    parts = flat.view(-1).split([tensor.numel() for tensor in targets])
+    with torch.no_grad():
+        torch._foreach_copy_(
+            targets, [part.view(each.shape) for part, each in zip(parts, targets, strict=True)]
+        )
+
+
+def segments(flat: Tensor, row: Sequence[Tensor]) -> list[Tensor]:
+    """Views of a [runs, width] tensor, each a stack of one of the row's shapes."""
+    parts = flat.split([each.numel() for each in row], dim=1)
+    return [part.view(len(flat), *each.shape) for part, each in zip(parts, row, strict=True)]
+
+
+class _Call(nn.Module):
     """Makes the whole loss one module call, so that a penalty on the parameters sees the stacked ones too."""
 
-    def __init__(self, state: RunState) -> None:
+    def __init__(self, model: nn.Module, function: Callable[..., Tensor]) -> None:
         super().__init__()
-        self.model = state.model
-        self._loss = state.loss
+        self.model = model
+        self._function = function
 
-    def forward(self, batch: tuple[Tensor, ...], progress: Tensor) -> Tensor:
-        return self._loss(self.model, batch, progress).reshape(())
+    def forward(self, *arguments: Any) -> Tensor:
+        return self._function(self.model, *arguments).reshape(())
 
 
-class Stack:
-    """The first run's modules do the computing. Restore its snapshot afterwards: they are left changed."""
+class StackedModel:
+    """The first run's modules do the computing. Restore their state afterwards: they are left changed."""
 
-    def __init__(
-        self,
-        states: Sequence[RunState],
-        snapshots: Sequence[Snapshot],
-        mode: StackingMode,
-        inside: Mode = nullcontext,
-    ) -> None:
-        self.losses: Tensor  # of the latest step, with their graph
-        self._inside = inside
-        self._states = states
-        self._device = states[0].device
-        self._mode = mode
-        self._stack_tensors(snapshots)
-        self._stack_patterns(snapshots, always=isinstance(mode, CheckingMode))
-        self._stack_data()
-        self._loss = _LossOf(states[0])
-        self._runs = torch.arange(len(states), device=self._device)
-        self._batched = torch.func.vmap(self._one_run, randomness="error")
-        for module in snapshots[0].modules:
-            if isinstance(module, nn.RNNBase):  # on a GPU it would ask stacked weights for their address
-                vars(module)["flatten_parameters"] = lambda: None
-
-    def losses_and_gradients(self, elapsed: int) -> tuple[Tensor, list[Tensor | None]]:
-        """Each run's loss, `elapsed` steps after its own, and one stacked gradient per trained parameter."""
-        steps = [state.step + elapsed for state in self._states]
-        progress = self._runs
-        if self._states[0].loss.takes_progress:
-            values = [state.progress(step) for state, step in zip(self._states, steps, strict=True)]
-            progress = torch.tensor(values, dtype=torch.float32, device=self._device)
-        losses = self.losses = self._batched(self._tensors, self._batch(steps), progress, self._runs)
-        wanted = [leaf for leaf in self._leaves if leaf.requires_grad]
-        found = iter(torch.autograd.grad(losses.sum(), wanted, allow_unused=True))
-        return losses.detach(), [next(found) if leaf.requires_grad else None for leaf in self._leaves]
-
-    def segments(self, flat: Tensor) -> list[Tensor]:
-        """Views of a [runs, width] tensor in the shapes of the stacked parameters."""
-        parts = flat.split([each.numel() for each in self.parameters[0]], dim=1)
-        return [
-            part.view(len(flat), *each.shape) for part, each in zip(parts, self.parameters[0], strict=True)
-        ]
-
-    def stacked(self, tensor: Tensor) -> Tensor:
-        """For a parameter or buffer of the first run."""
-        return self._tensors[self._position[id(tensor)]].detach()
-
-    def store_weights(self) -> None:
-        unflatten(self.weights, self.parameters)
-
-    def store_buffers(self) -> None:
-        with torch.no_grad():
-            for stacked, buffers in self._buffers:
-                torch._foreach_copy_(buffers, stacked.unbind())
-
-    def _one_run(
-        self, tensors: list[Tensor], batch: tuple[Tensor, ...], progress: Tensor, run: Tensor
-    ) -> Tensor:
-        self._mode.draws.run = run
-        for module, name, patterns in self._patterns:
-            vars(module)[name] = patterns.select(run)
-        named = {name: tensors[index] for name, index in self._names.items()}
-        with self._mode, self._inside():
-            return torch.func.functional_call(self._loss, named, (batch, progress), tie_weights=False)
-
-    def _stack_tensors(self, snapshots: Sequence[Snapshot]) -> None:
-        self.parameters = [list(trained_parameters(state).values()) for state in self._states]
-        self.weights = flatten(self.parameters)
-        pairs = zip(self.segments(self.weights), self.parameters[0], strict=True)
-        self._leaves = [view.detach().requires_grad_(parameter.requires_grad) for view, parameter in pairs]
-        self._tensors = list(self._leaves)
-        self._buffers: list[tuple[Tensor, list[Tensor]]] = []
-        position = self._position = {
-            id(parameter): index for index, parameter in enumerate(self.parameters[0])
-        }
-        registered = ([*snapshot.parameters.values(), *snapshot.buffers.values()] for snapshot in snapshots)
-        for tensors in zip(*registered, strict=True):
-            if position.setdefault(id(tensors[0]), len(self._tensors)) == len(self._tensors):
-                self._tensors.append(torch.stack(tensors).detach())
-            # The step may write to a frozen parameter as to a buffer, as for a mean teacher.
-            if id(tensors[0]) in snapshots[0].buffers or not tensors[0].requires_grad:
-                self._buffers.append((self._tensors[position[id(tensors[0])]], list(tensors)))
-        # A tied weight has several names.
+    def __init__(self, models: Sequence[nn.Module], mode: StackingMode, inside: Mode = nullcontext) -> None:
+        self._model, self._mode, self._inside = models[0], mode, inside
+        device = mode.draws.device
+        self._uploads = Uploads(device) if device.type == "cuda" else nullcontext()
+        self._runs = torch.arange(len(models), device="cpu")  # where reading it makes no GPU wait
+        modules = [list(model.modules()) for model in models]
+        self._recurrent = [module for module in modules[0] if isinstance(module, nn.RNNBase)]
+        self._stack_patterns(modules, always=isinstance(mode, CheckingMode))
         self._names = {
-            f"{prefix}.{name}": position[id(tensor)]
-            for prefix, module in self._states[0].model.named_modules(prefix="model")
+            f"{prefix}.{name}": id(tensor)  # a tied weight has several
+            for prefix, module in models[0].named_modules(prefix="model")
             for name, tensor in (*module._parameters.items(), *module._buffers.items())
             if tensor is not None
         }
+        by_run = (
+            [x for m in own for x in (*m._parameters.values(), *m._buffers.values()) if x is not None]
+            for own in modules
+        )
+        self.tensors = {id(each[0]): list(each) for each in zip(*by_run, strict=True)}  # of all runs
 
-    def _stack_patterns(self, snapshots: Sequence[Snapshot], always: bool) -> None:
+    def call(self, function: Callable[..., Tensor], stacked: dict[int, Tensor], *arguments: Any) -> Tensor:
+        """`function(model, *arguments)` for each run. `stacked` has the keys of `tensors`."""
+        whole = _Call(self._model, function)
+        for module in self._recurrent:  # on a GPU it would ask stacked weights for their address
+            vars(module)["flatten_parameters"] = lambda: None
+
+        def one_run(tensors: dict[int, Tensor], run: Tensor, arguments: Any) -> Tensor:
+            self._mode.draws.run = run
+            for module, name, patterns in self._patterns:
+                vars(module)[name] = patterns.select(run)
+            named = {name: tensors[key] for name, key in self._names.items()}
+            with self._uploads, self._mode, self._inside():
+                return torch.func.functional_call(whole, named, arguments, tie_weights=False)
+
+        return torch.func.vmap(one_run, randomness="error")(stacked, self._runs, arguments)
+
+    def _stack_patterns(self, by_run: Sequence[list[nn.Module]], always: bool) -> None:
         self._patterns: list[tuple[nn.Module, str, PatternStack]] = []
-        for modules in zip(*(snapshot.modules for snapshot in snapshots), strict=True):
+        for modules in zip(*by_run, strict=True):
             for name in [name for name, value in vars(modules[0]).items() if type(value) is Pattern]:
                 patterns = [vars(module)[name] for module in modules]
                 if always or len(set(patterns)) > 1:
                     self._patterns.append((modules[0], name, PatternStack(patterns)))
 
-    def _stack_data(self) -> None:
-        """Lays the distinct data sets end to end, so that one gather serves all runs."""
-        distinct = {id(state.data): state.data for state in self._states}
-        columns = zip(*distinct.values(), strict=True)
-        self._data = [torch.cat(parts) if len(parts) > 1 else parts[0] for parts in columns]
-        starts = {key: index * self._states[0].order.rows for index, key in enumerate(distinct)}
-        self._starts = np.array([[starts[id(state.data)]] for state in self._states])
-        self._order: Any = None
 
-    def _batch(self, steps: list[int]) -> tuple[Tensor, ...]:
-        order = self._states[0].order
-        position = steps[0] % order.steps_per_epoch
-        if self._order is None or position == 0:
-            epochs = [step // order.steps_per_epoch for step in steps]
-            rows = np.stack(
-                [state.order.epoch(epoch) for state, epoch in zip(self._states, epochs, strict=True)]
-            )
-            self._order = torch.from_numpy(rows + self._starts).to(self._device)
-        index = self._order[:, position * order.batch_size : (position + 1) * order.batch_size]
-        flat = index.reshape(-1)
-        return tuple(column.index_select(0, flat).unflatten(0, index.shape) for column in self._data)
+class Stack:
+    """Its tensors keep their addresses, so that a captured step serves these runs while they train."""
+
+    def __init__(self, states: Sequence[RunState], mode: StackingMode, inside: Mode = nullcontext) -> None:
+        self.losses: Tensor  # of the latest step, with their graph
+        self.draws = mode.draws
+        self.parameters = [list(trained_parameters(state).values()) for state in states]
+        row = self.parameters[0]
+        self.weights = row[0].new_empty(len(states), sum(each.numel() for each in row))
+        self.window = Window(states, self.weights.dtype)
+        self._loss = states[0].loss
+        self._model = model = StackedModel([state.model for state in states], mode, inside)
+        self._stacked = dict(zip(map(id, row), segments(self.weights, row), strict=True))
+        self._others = {key: each for key, each in model.tensors.items() if key not in self._stacked}
+        for key, each in self._others.items():
+            self._stacked[key] = each[0].new_empty(len(states), *each[0].shape)
+
+    @property
+    def written(self) -> list[Tensor]:
+        return [
+            self.weights,
+            self.window.cursor,
+            self.window.losses,
+            *map(self._stacked.__getitem__, self._others),
+        ]
+
+    @torch.no_grad()
+    def load(self) -> None:
+        flatten(self.parameters, self.weights)
+        for key, tensors in self._others.items():
+            torch.stack(tensors, out=self._stacked[key])
+
+    def losses_and_gradients(self, size: int, evaluation: int = 0) -> tuple[Tensor, list[Tensor | None]]:
+        """At the window's cursor, on a batch of this size. One stacked gradient per trained parameter."""
+        window = self.window
+        # New leaves each time, since autograd ties a leaf to the stream on which it is first used.
+        leaves = {
+            id(p): self._stacked[id(p)].detach().requires_grad_(p.requires_grad) for p in self.parameters[0]
+        }
+        progress = window.current(window.progress) if self._loss.takes_progress else window.progress[0]
+        self.draws.begin(functools.cache(lambda: window.current(window.keys)), evaluation)
+        losses = self.losses = self._model.call(
+            self._loss, self._stacked | leaves, window.batch(size), progress
+        )
+        wanted = [leaf for leaf in leaves.values() if leaf.requires_grad]
+        found = iter(torch.autograd.grad(losses, wanted, torch.ones_like(losses), allow_unused=True))
+        return losses.detach(), [next(found) if leaf.requires_grad else None for leaf in leaves.values()]
+
+    def stacked(self, tensor: Tensor) -> Tensor:
+        """For a parameter or buffer of the first run."""
+        return self._stacked[id(tensor)]
+
+    def store_weights(self) -> None:
+        unflatten(self.weights, self.parameters)
+
+    @torch.no_grad()
+    def store_buffers(self) -> None:
+        """The step may write to a frozen parameter as to a buffer, as for a mean teacher."""
+        for key, tensors in self._model.tensors.items():
+            if not (tensors[0].requires_grad and isinstance(tensors[0], nn.Parameter)):
+                torch._foreach_copy_(tensors, self._stacked[key].unbind())

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from stagebench.training.engines.vmap.stack import Stack
+from stagebench.training.engines.vmap.window import upload
 from stagebench.training.state import RunState
 from stagebench.training.updates.tape import Call, Ref, Tape, leaves, play
 
@@ -48,36 +49,61 @@ class _Player:
         return result
 
 
+def tapes_and_numbers(states: Sequence[RunState], lr_factors: np.ndarray) -> tuple[list[int], np.ndarray]:
+    """The tape of each step, and its numbers [steps, runs, columns]. `lr_factors` is [steps, runs]."""
+    if states[0].update is None:
+        return [0] * len(lr_factors), np.empty((*lr_factors.shape, 0))
+    tables = [state.update.table(factors) for state, factors in zip(states, lr_factors.T, strict=True)]
+    columns = min(table.numbers.shape[1] for table in tables)
+    return tables[0].choices.tolist(), np.stack([table.numbers[:, :columns] for table in tables], axis=1)
+
+
 class StackedUpdate:
-    def __init__(self, stack: Stack, states: Sequence[RunState], lr_factors: np.ndarray) -> None:
-        """`lr_factors` is [steps, runs]. The runs take the same tape at each step."""
-        updates = [state.update for state in states]
-        tables = [update.table(factors) for update, factors in zip(updates, lr_factors.T, strict=True)]
-        self._tapes: list[Tape] = [updates[0].tapes[choice] for choice in tables[0].choices]
-        width = min(table.numbers.shape[1] for table in tables)
-        numbers = np.stack([table.numbers[:, :width] for table in tables], axis=1)
-        self._numbers = torch.from_numpy(numbers).to(states[0].device)
-        places = updates[0].places
+    def __init__(self, stack: Stack, states: Sequence[RunState], choices: set[int], columns: int) -> None:
+        """For the tapes with these numbers, and tables of that many columns. The runs have the same tapes."""
+        self._window, places = stack.window, states[0].update.places
+        self._tapes: dict[int, Tape] = {choice: states[0].update.tapes[choice] for choice in choices}
+        self._later = {choice: _needed_later(tape) for choice, tape in self._tapes.items()}
+        self._numbers = stack.weights.new_zeros((*stack.window.losses.shape, columns), dtype=torch.float64)
         numbered = {id(tensor): place for place, tensor in enumerate(places.tensors)}
         self._trained = [numbered[id(parameter)] for parameter in stack.parameters[0]]
-        self._places: dict[int, Tensor] = {}
-        self._own: dict[int, list[Tensor]] = {}  # the runs' tensors that the stack does not hold
-        self._diverged: dict[int, list[Tensor]] = {}  # by run, its places as they were then
-        self._later = {id(tape): _needed_later(tape) for tape in updates[0].tapes}
-        for tape in {id(tape): tape for tape in self._tapes}.values():
-            for place, *_ in tape.arguments_of("place"):
-                if place < places.owned:
-                    self._places[place] = stack.stacked(places.tensors[place])
-                elif place not in self._own:
-                    self._own[place] = [update.places.tensors[place] for update in updates]
-                    self._places[place] = torch.stack(self._own[place]).detach()
+        used = {place for tape in self._tapes.values() for place, *_ in tape.arguments_of("place")}
+        self._own = [place for place in used if place >= places.owned]  # those that the stack does not hold
+        self._places = {
+            place: stack.stacked(tensor)
+            if place < places.owned
+            else tensor.new_empty((len(states), *tensor.shape), device=states[0].device)
+            for place, tensor in enumerate(places.tensors)
+            if place in used
+        }
+        self._finite = stack.weights.new_ones(len(states), dtype=torch.bool)  # each run's losses so far
+        self._last_finite = [torch.zeros_like(tensor) for tensor in self._places.values()]
 
-    def apply(self, index: int, first: Evaluation, evaluate: Callable[[], Evaluation]) -> None:
-        tape, values = self._tapes[index], dict[int, Tensor]()
-        for run in set((~first[0].isfinite()).nonzero().flatten().tolist()) - self._diverged.keys():
-            self._diverged[run] = [tensor[run].clone() for tensor in self._places.values()]
-        for part, (calls, later) in enumerate(zip(tape.parts, self._later[id(tape)], strict=True)):
-            losses, found = evaluate() if part else first
+    @property
+    def written(self) -> list[Tensor]:
+        return [self._finite, *self._last_finite, *(self._places[place] for place in self._own)]
+
+    @torch.no_grad()
+    def load(self, states: Sequence[RunState], numbers: np.ndarray) -> None:
+        """`numbers` is [steps, runs, columns]."""
+        self._table = numbers
+        self._finite.fill_(True)
+        for place in self._own:
+            self._places[place].copy_(torch.stack([state.update.places.tensors[place] for state in states]))
+
+    def move_to(self, steps: range) -> None:
+        upload(self._numbers, self._table[steps])
+
+    def apply(self, choice: int, first: Evaluation, evaluate: Callable[[int], Evaluation]) -> None:
+        """A run that has diverged computes on, and `store` takes that back."""
+        for tensor, saved in zip(self._places.values(), self._last_finite, strict=True):
+            self._choose(tensor, saved, out=saved)
+        self._finite &= first[0].isfinite()
+        numbers, values = self._window.current(self._numbers), dict[int, Tensor]()
+        for part, (calls, later) in enumerate(
+            zip(self._tapes[choice].parts, self._later[choice], strict=True)
+        ):
+            losses, found = evaluate(part) if part else first
             gradients = {place: x for place, x in zip(self._trained, found, strict=True) if x is not None}
 
             def one_run(values: Any, *inputs: Any, calls: Any = calls, later: Any = later) -> Any:
@@ -85,18 +111,19 @@ class StackedUpdate:
                 return {ref: values[ref] for ref in later}
 
             with torch.no_grad():
-                values = torch.func.vmap(one_run)(
-                    values, self._places, gradients, losses, self._numbers[index]
-                )
+                values = torch.func.vmap(one_run)(values, self._places, gradients, losses, numbers)
 
     @torch.no_grad()
-    def store(self) -> None:
-        for run, saved in self._diverged.items():
-            for tensor, values in zip(self._places.values(), saved, strict=True):
-                tensor[run] = values
-        written = frozenset().union(*{tape.written for tape in self._tapes})
-        for place in written & self._own.keys():
-            torch._foreach_copy_([each.data for each in self._own[place]], self._places[place].unbind())
+    def store(self, states: Sequence[RunState]) -> None:
+        for tensor, saved in zip(self._places.values(), self._last_finite, strict=True):
+            self._choose(tensor, saved, out=tensor)
+        written = frozenset().union(*(tape.written for tape in self._tapes.values()))
+        for place in written.intersection(self._own):
+            targets = [state.update.places.tensors[place].data for state in states]
+            torch._foreach_copy_(targets, self._places[place].to(targets[0].device).unbind())
+
+    def _choose(self, if_finite: Tensor, otherwise: Tensor, out: Tensor) -> None:
+        torch.where(self._finite.view(-1, *[1] * (out.dim() - 1)), if_finite, otherwise, out=out)
 
 
 def _needed_later(tape: Tape) -> list[list[Ref]]:

@@ -1,0 +1,32 @@
+# mypy: ignore-errors
+"""The kernel behind draws.py. The grid is (blocks of a row, rows)."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _split_mix(seed, count):
+    x = seed + (count + 1) * 0x9E3779B97F4A7C15
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+    return x ^ (x >> 31)
+
+
+@triton.jit(do_not_specialize=["call"])
+def draw(out, keys, call, count, keep, kept_value, KIND: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(1).to(tl.int64)
+    position = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    stream = _split_mix(tl.load(keys + row).to(tl.uint64, bitcast=True), tl.cast(call, tl.uint64))
+    bits = _split_mix(stream, position.to(tl.uint64))
+    uniform = (bits >> 40).to(tl.int32).to(tl.float32) * 2.0**-24
+    if KIND == "bits":
+        value = (bits >> 1).to(tl.int64)
+    elif KIND == "uniform":
+        value = uniform
+    elif KIND == "normal":
+        angle = (bits & 0xFFFFFF).to(tl.int32).to(tl.float32) * (6.283185307179586 * 2.0**-24)
+        value = tl.sqrt(-2.0 * tl.log(1.0 - uniform)) * tl.cos(angle)
+    else:
+        value = tl.where(uniform < keep, kept_value, 0.0)
+    tl.store(out + row * count + position, value, position < count)

@@ -1,0 +1,48 @@
+"""Every study and example, by the command, on a GPU. Without one, test_simulated.py runs these."""
+
+import json
+from importlib.util import find_spec
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from stagebench.run import main
+from stagebench.studies import NAMES
+from stagebench.training import start
+from stagebench.training.engines.vmap import graphs
+from tests.studies.small_files import write_small_files
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
+EXAMPLES = {
+    path.stem: str(path)
+    for path in sorted((Path(__file__).parents[2] / "examples").rglob("*.py"))
+    if path.stem != "attention_layer"
+}
+SMALL = ["--device", "cuda", "--protocol", "stage2", "--seeds", "2", "--threads", "1"]
+FOUR_STEPS = ["--set", "lr=0.01", "epochs=4"]
+SETTINGS = {
+    **{name: ["n_train=8", "n_validation=8", "n_test=8"] for name in NAMES},
+    "sparse_characters": ["context=16", "windows=16"],
+    "hugging_face": ["windows=8"],
+    "crop_and_flip": ["size=8", "shift=1"],
+}
+SETTINGS["partitioned_trunk"].append("probe_epochs=1")
+
+
+@pytest.mark.parametrize("name", [*NAMES, *EXAMPLES])
+def test_its_steps_are_replayed_with_no_fallback(name, tmp_path, monkeypatch, capsys):
+    if name == "hugging_face" and not find_spec("transformers"):
+        pytest.skip("needs transformers")
+    monkeypatch.chdir(write_small_files(tmp_path))
+    monkeypatch.setattr(graphs, "_STEPS_BEFORE_CAPTURE", 0)
+    monkeypatch.setattr(start, "as_columns", lambda data, device: tuple(each[:8].to(device) for each in data))
+    with mock.patch.object(graphs.Graphs, "_check", autospec=True, side_effect=graphs.Graphs._check) as check:
+        assert main([EXAMPLES.get(name, name), *SMALL, *FOUR_STEPS, *SETTINGS.get(name, [])]) == 0
+    assert "training without" not in "".join(capsys.readouterr())
+    assert check.called
+    reports = [json.loads(path.read_text()) for path in tmp_path.rglob("report.json")]
+    engines = [each["bench_report"]["runtime"]["engine"] for each in reports if "bench_report" in each]
+    assert {engine for arms in engines for engine in arms.values()} == {"vmap"}
