@@ -153,10 +153,10 @@ def _answer(pipe: Connection, job: StudyJob, script: Script, keywords: Mapping[s
 def _figures(returned: Any, job: StudyJob) -> dict[str, float | None] | StudyError:
     """Its single numbers; whatever else it returns is left out."""
     items = returned.items() if isinstance(returned, Mapping) else ()
+    single = {name: value for name, value in items if math.prod(getattr(value, "shape", ())) == 1}
+    plain = {name: value.item() if hasattr(value, "item") else value for name, value in single.items()}
     figures = {
-        str(name): finite_or_none(float(value.item() if hasattr(value, "item") else value))
-        for name, value in items
-        if hasattr(value, "__float__") and math.prod(getattr(value, "shape", ())) == 1
+        str(name): finite_or_none(value) for name, value in plain.items() if isinstance(value, int | float)
     }
     if not figures.keys() >= {*_SPLITS}:
         return StudyError(

@@ -99,7 +99,7 @@ class Worker:
             if baseline is not None:
                 erased = copy_initial_values(baseline, model, sources[job.seed].model if sources else None)
                 if erased:
-                    self._erased.add((arm.name, job.seed, repr(job.config)))
+                    self._erased.add(_start_of(arm, job.seed, job.config))
                     self._announce(erased_initialisation(arm.name))
 
         return Recipe(
@@ -220,9 +220,14 @@ class Worker:
             model=type(run.model).__name__,
             measured=evaluator.measure(run) if measures else None,
             engine_note="\n".join(self._notes[arm.name]) or None,
-            erased_init=(arm.name, job.seed, repr(job.candidate.config)) in self._erased,
+            erased_init=_start_of(arm, job.seed, job.candidate.config) in self._erased,
             versions=VERSIONS,
         )
+
+
+def _start_of(arm: Arm, seed: int, config: Mapping[str, Any]) -> tuple[str, int, str]:
+    """Without the batch size, which a recipe's jobs may lack."""
+    return arm.name, seed, repr([item for item in config.items() if item[0] != "batch_size"])
 
 
 def _grouped(jobs: Sequence[StudyJob]) -> list[list[StudyJob]]:

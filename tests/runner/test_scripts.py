@@ -3,6 +3,7 @@ import random
 import signal
 import time
 
+import numpy as np
 import pytest
 import torch
 
@@ -17,7 +18,7 @@ CALLS = []
 def bowl(seed, lr, shift=0.0):
     CALLS.append(seed)
     loss = 1 + abs(lr - 0.003) + shift + 0.01 * random.random() + 100 * (len(CALLS) - 1)
-    return {"validation": loss + 10, "test": torch.tensor(loss), "seed seen": seed, "log": "text"}
+    return {"validation": loss + 10, "test": torch.tensor(loss), "seed seen": seed, "log": np.str_("text")}
 
 
 def study_of(idea, **changes):
