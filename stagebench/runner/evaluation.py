@@ -54,6 +54,7 @@ class Evaluator:
     data: DataOf
     device: str
     is_source: bool = False
+    observing: bool = False  # whether it is called from within a run
 
     def watches(self, seed: int) -> bool:
         return self.study.protocol == "strict" or (seed == CURVE_SEED and not self.is_source)
@@ -122,7 +123,7 @@ class Evaluator:
         def call(gradients: contextlib.AbstractContextManager[Any]) -> Any:
             columns = self._columns(seed, split)
             watcher = MetricWatcher(len(columns[0])) if checked else contextlib.nullcontext()
-            with seeded(seed, "evaluation", self.device), gradients, watcher:
+            with seeded(seed, "evaluation", self.device, self.observing), gradients, watcher:
                 return metric(model, *columns)
 
         def measured() -> Any:
@@ -178,7 +179,8 @@ def _gradients_set_aside(model: nn.Module) -> Iterator[None]:
     kept = [(parameter, parameter.grad) for parameter in model.parameters()]
     model.zero_grad()
     try:
-        yield
+        with torch.enable_grad():
+            yield
     finally:
         for parameter, gradient in kept:
             parameter.grad = gradient

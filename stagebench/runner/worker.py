@@ -176,7 +176,8 @@ class Worker:
                 pairs = [Job(job.candidate.config, job.seed) for job in group]
                 for recipe, served in self.recipes(arm, {seed: s.run for seed, s in sources.items()}, pairs):
                     if any(evaluator.watches(job.seed) for job in group):
-                        recipe = dataclasses.replace(recipe, observe=evaluator.observe)
+                        observer = dataclasses.replace(evaluator, observing=True)
+                        recipe = dataclasses.replace(recipe, observe=observer.observe)
                     its_jobs = [group[position] for position in served]
                     runs = self.run_jobs(arm, recipe, list(served.values()), progress=advance)
                     with contextlib.closing(runs):

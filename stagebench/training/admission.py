@@ -2,7 +2,7 @@
 
 import operator
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,12 +14,15 @@ from stagebench.training.engines.protocol import Engine, Examined
 from stagebench.training.guard.snapshot import Snapshot
 from stagebench.training.guard.trial import Unwatchable
 from stagebench.training.inspection import StepProfile
+from stagebench.training.needs import Learned
 from stagebench.training.optimizers import as_builtin
 from stagebench.training.process import modes
 from stagebench.training.replay import Audits, Replay
 from stagebench.training.scheduler import Scheduler
 from stagebench.training.state import RunState
 from stagebench.training.trial_step import Trials, Unsettled
+from stagebench.training.updates.recorded import Recordings
+from stagebench_kernels.compiler.trace.recording import changed
 from stagebench_kernels.errors import InputError, Unsupported
 from stagebench_kernels.source import definition_line, is_users_line
 
@@ -32,6 +35,8 @@ class Findings:
 
     trials: Trials = field(default_factory=Trials)
     audits: Audits = field(default_factory=dict)
+    needs: Learned = field(default_factory=dict)
+    updates: Recordings = field(default_factory=dict)
     forward: Known = field(default_factory=Known)
     rates: set[float] = field(default_factory=set)  # the learning rates that its jobs have had
     mismatch: str = ""  # once an audit has failed late, no fast engine is trusted
@@ -46,20 +51,25 @@ class Admitted:
     snapshot: Snapshot | None = None  # the Python state that the engine's step stands for
     parts: tuple[Any, ...] = ()  # the run's model, loss and optimiser at that time
     modes: dict[str, object] = field(default_factory=dict)
+    outline: Hashable = None  # of the snapshot
 
     @property
     def note(self) -> str:
         while_settling = " until the short batch has been taken" * (self.until is not None)
         return f"training on {self.engine.name}{while_settling}: {'; '.join(self.reasons)}"
 
-    def change(self, state: RunState) -> str:
-        """Names what has changed, if a fast engine's step no longer stands for the user's code."""
+    def change(self, state: RunState, thorough: bool = False) -> str:
+        """Names what has changed, if a fast engine's step no longer stands for the user's code.
+
+        Unless it is `thorough`, a large constant from outside the model is judged by its version.
+        """
         assert self.snapshot is not None
         if not all(map(operator.is_, self.parts, _parts(state))):
             return "the model"
         if name := self.snapshot.change():
             return f"`{name}`"
-        if _parameter_hook(self.snapshot.parameters.values()) or self.engine.is_stale(state):
+        stale = changed(state.sources if thorough else self.snapshot.unwatched(state.sources))
+        if stale or _parameter_hook(self.snapshot.parameters.values()):
             return "a tensor"
         return _changed_mode(self.modes)
 
@@ -149,6 +159,7 @@ class Admission:
         tensors = list(step.snapshot.parameters.values()), list(step.snapshot.buffers.values())
         for engine in self.engines:
             try:
+                state.sources = []
                 plan = engine.admit(state, step)
                 replay = Replay(engine, plan, state, *tensors, whole, self._scheduler, self.findings.audits)
                 replay.at_start()
@@ -156,9 +167,8 @@ class Admission:
                 _release_frames(refusal)
                 refusals[engine.name] = self._at_users_line(refusal)
             else:
-                return Admitted(
-                    engine, _reasons(refusals), None, replay, step.snapshot, _parts(state), self._modes
-                )
+                stands_for = step.snapshot, _parts(state), self._modes, step.outline
+                return Admitted(engine, _reasons(refusals), None, replay, *stands_for)
         if self.engine != "compiled":
             return self.refuse(refusals[self.engine])
         return Admitted(reasons=_reasons(refusals))

@@ -27,7 +27,7 @@ from stagebench.training.recipe import (
 )
 from stagebench.training.start import Starter, bind_loss, check_model, clip_of
 from stagebench.training.state import Hook, RunState, derive_key
-from stagebench.training.streams import Stream, capture
+from stagebench.training.streams import Stream
 from stagebench.training.trainer import Lane, Ledger, Trainer
 from stagebench.training.updates.numbers import Number
 from stagebench.training.updates.tape import Unrecordable
@@ -311,10 +311,12 @@ class Handle(Opaque):
 
     def _observe(self) -> None:
         if self._recipe.observe is not None and not self.diverged:
-            before = capture(self.data[0].device)
-            with _evaluation_mode(self.evaluated), torch.no_grad():
+            with (
+                self._trainer.scheduler.streams.using(None),
+                _evaluation_mode(self.evaluated),
+                torch.no_grad(),
+            ):
                 self.observations.append(self._recipe.observe(self))
-            before.restore()
 
 
 def natively(run: Handle, key: Hashable) -> AbstractContextManager[None]:
@@ -384,4 +386,4 @@ def _evaluation_mode(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         for module, training in modes:
-            module.training = training
+            vars(module)["training"] = training

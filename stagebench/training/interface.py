@@ -13,7 +13,7 @@ from stagebench.training.guard.code import nested_code
 from stagebench.training.handle import Handle, Run, natively
 from stagebench.training.jobs import Rehearsal, rehearse, run_jobs
 from stagebench.training.mistakes import describe_error
-from stagebench.training.process import borrowed, resolve_device
+from stagebench.training.process import borrowed, resolve_device, torch_threads
 from stagebench.training.recipe import (
     PRECISIONS,
     Job,
@@ -28,13 +28,14 @@ from stagebench.training.streams import Streams, seed_all
 
 
 @contextmanager
-def seeded(seed: int, purpose: str, device: str = "cpu") -> Iterator[None]:
+def seeded(seed: int, purpose: str, device: str = "cpu", observing: bool = False) -> Iterator[None]:
     """Seeds the global generators of PyTorch, NumPy and Python for the block, and restores them after it.
 
     Each purpose has its own stream, so that the order of calls changes no result. The block has gradients
-    enabled and one thread, since PyTorch's rounding varies with their number.
+    enabled and one thread, since PyTorch's rounding varies with their number. While `observing`, the
+    generators are nobody's, and need not be restored.
     """
     streams = Streams(resolve_device(device))
-    with borrowed(streams, threads=1):
+    with torch_threads(1) if observing else borrowed(streams, threads=1):
         seed_all(derive_key(seed, purpose), streams.device)
         yield

@@ -23,7 +23,7 @@ def is_stock(optimizers: list[Any]) -> bool:
     return all(type(each).__module__.startswith("torch.optim.") for each in optimizers)
 
 
-def declared_needs(optimizers: list[Any]) -> Needs:
+def _declared_needs(optimizers: list[Any]) -> Needs:
     flags = (
         getattr(each, flag, False) for each in optimizers for flag in ("create_graph", "is_second_order")
     )
@@ -34,13 +34,18 @@ def declared_needs(optimizers: list[Any]) -> Needs:
     return Needs(tuple(required), any(flag is True for flag in flags))
 
 
+def known_needs(optimizers: list[Any], learned: Learned) -> Needs | None:
+    """None until an optimiser of this kind has taken a step."""
+    return _declared_needs(optimizers) if is_stock(optimizers) else learned.get(_kind(optimizers))
+
+
 def take_first_step(state: RunState, step: Callable[[], float], learned: Learned) -> float:
     """Offers the least. Where an optimiser fails, the step is taken back and it is offered more."""
     assert isinstance(state.optimizer, list)
     optimizers, kind = state.optimizer, _kind(state.optimizer)
-    least = declared_needs(optimizers)
+    least = _declared_needs(optimizers)
     state.needs = needs = learned.get(kind, least)
-    if kind in learned:
+    if kind in learned:  # by another run, since this one was admitted
         return step()
     trial = Trial.of(state, Seen(), further=optimizers)
     while True:

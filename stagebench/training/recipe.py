@@ -54,7 +54,7 @@ class Recipe:
     extras: Callable[[int], Mapping[str, Any]] | None = None  # (seed) -> more keywords on offer
     initialise: Callable[[Any, Job], None] | None = None  # (new model, job); may reseed and draw freely
     # (handle) at each interval, and where a run ends within one, with `handle.evaluated` in evaluation mode
-    # and no gradients. What it returns is appended to `observations`.
+    # and no gradients. It may reseed and draw freely. What it returns is appended to `observations`.
     observe: Callable[[Any], Any] | None = None
     observe_every: int | None = None  # the interval in steps; by default an epoch
 

@@ -150,6 +150,8 @@ class RunState:
     diverged: bool = False
     needs: Needs | None = None  # unknown until the user's own optimisers have taken a step
     compiled: Any = None  # what the admitting engine keeps; a fork starts without it
+    # The tensors that its plans took for constants, each with what it held.
+    sources: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     schedulers: Any = None  # the Schedulers that came with the user's optimisers
     lr_factors: np.ndarray | None = None  # by step: what schedulers come to, for a built-in optimiser
     hook: Hook | None = None  # only while the run trains

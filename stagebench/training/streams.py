@@ -1,5 +1,6 @@
 """Gives each run its own state of the global generators of PyTorch, NumPy and `random`."""
 
+import ctypes
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+
+_MT19937_BYTES = 4 * (624 + 1)  # its words and its position
+_latest: list[Any] = [None, None]  # those bytes, and NumPy's state that went with them
 
 
 class GlobalState(NamedTuple):
@@ -18,6 +22,7 @@ class GlobalState(NamedTuple):
     def restore(self) -> None:
         random.setstate(self.python)
         np.random.set_state(self.numpy)
+        _latest[:] = _numpy_words(), self.numpy
         for generator, state in self.tensors:
             generator.set_state(state)
 
@@ -39,10 +44,20 @@ def capture(device: torch.device) -> GlobalState:
 
 
 def numpy_state() -> dict[str, Any]:
-    state: Any = np.random.get_state(legacy=False)
-    if "key" in state["state"]:  # NumPy reads a list back twenty times as fast as an array
-        state["state"]["key"] = state["state"]["key"].tolist()
+    """NumPy is slow to give it, and most runs never draw, so the latest is kept."""
+    words, (known, state) = _numpy_words(), _latest
+    if words is None or words != known or state["has_gauss"]:  # a spare normal is drawn without a new word
+        state = np.random.get_state(legacy=False)
+        if "key" in state["state"]:  # NumPy reads a list back twenty times as fast as an array
+            state["state"]["key"] = state["state"]["key"].tolist()
+        _latest[:] = words, state
     return state
+
+
+def _numpy_words() -> bytes | None:
+    generator = np.random.get_bit_generator()
+    is_default = type(generator) is np.random.MT19937
+    return ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES) if is_default else None
 
 
 def seed_all(seed: int, device: torch.device) -> None:

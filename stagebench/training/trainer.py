@@ -18,7 +18,7 @@ from stagebench.training.explosions import exploded
 from stagebench.training.guard.reach import Foreseen
 from stagebench.training.inspection import StepProfile
 from stagebench.training.memory import Memory
-from stagebench.training.needs import Learned, declared_needs, is_stock, take_first_step
+from stagebench.training.needs import known_needs, take_first_step
 from stagebench.training.plain_step import PlainStep
 from stagebench.training.process import torch_threads
 from stagebench.training.recipe import Recipe
@@ -90,8 +90,8 @@ class Trainer:
         self._optimizer_line = definition_line(recipe.optimizer)
         # A hook or a procedure may hold on to a stock optimiser, say through a scheduler.
         self._fuses = recipe.after_step is None and recipe.procedure is None
-        self._needs: Learned = {}
-        self._recorder = UpdateRecorder(recipe, scheduler) if admission.engines else None
+        self._needs = admission.findings.needs
+        self._recorder = admission.engines and UpdateRecorder(recipe, scheduler, admission.findings.updates)
         self._rows_tried = WeakIdKeyDictionary()  # by data, the profiles of the steps
         # A hook with state of its own may count on seeing one run after another.
         scheduler.alone |= bool(admission.engines) and Foreseen(recipe.after_step).keeps_state
@@ -103,14 +103,11 @@ class Trainer:
         # The user may have kept a tensor that the Python replaces, and a tape would write to.
         if not state.step or (state.update is not None and state.update.rebinds):
             lane.attempts.earliest = state.step + 1
-        if lane.admitted.snapshot is not None and not lane.admitted.change(state):
+        if lane.admitted.snapshot is not None and not lane.admitted.change(state, thorough=True):
             return
         self.memory.require_before_first_step(state)
         if isinstance(state.optimizer, list) and state.needs is None:
-            if not is_stock(state.optimizer):
-                self._enter(lane, Admitted(until=state.step + 1))
-                return
-            state.needs = declared_needs(state.optimizer)
+            state.needs = known_needs(state.optimizer, self._needs)
         lane.profile = None
         if lane.ledger.distrust:
             self._refuse(lane, lane.ledger.distrust, definition_line(state.loss.function))
@@ -237,7 +234,7 @@ class Trainer:
 
     def _recorded_steps(self, lane: Lane, factors: np.ndarray) -> None:
         """As far as the tapes go, and else one plain step."""
-        assert self._recorder is not None
+        assert self._recorder
         state, attempts = lane.state, lane.attempts
         known = state.update and state.update.formulas
         try:
@@ -307,12 +304,15 @@ class Trainer:
             lane.ledger.flops = flops
             return step(factor)
 
-        return take_first_step(lane.state, attempt, self._needs)
+        with self.scheduler.without_waiting():  # it is watched, and may be taken back
+            return take_first_step(lane.state, attempt, self._needs)
 
     def _backward(self, lane: Lane, draw: int) -> Tensor:
         state = lane.state
         if draw and lane.admitted.snapshot is not None and (change := lane.admitted.change(state)):
             self._refuse(lane, f"the optimiser changes {change} before its closure", self._optimizer_line)
+        if state.needs is not None and state.needs.graph and lane.engine != "eager":
+            self._refuse(lane, "the optimiser differentiates the gradients", self._optimizer_line)
         if lane.profile is None:
             loss = Eager(inspected=lambda profile: self._check(lane, profile)).backward(state, draw)
         elif lane.admitted.replay is None:

@@ -10,7 +10,7 @@ from stagebench.training.recipe import Recipe
 from stagebench.training.replay import Mismatch
 from stagebench.training.scheduler import Scheduler
 from stagebench.training.state import RunState
-from stagebench.training.updates.recorded import RecordedUpdate
+from stagebench.training.updates.recorded import RecordedUpdate, Recordings
 from stagebench.training.updates.sharing import Common, require_unread
 from stagebench_kernels.errors import InputError, Unsupported
 from stagebench_kernels.source import definition_line
@@ -33,7 +33,8 @@ class Attempts:
 
 
 class UpdateRecorder:
-    def __init__(self, recipe: Recipe, scheduler: Scheduler) -> None:
+    def __init__(self, recipe: Recipe, scheduler: Scheduler, known: Recordings) -> None:
+        self._known = known
         self._scheduler = scheduler
         self._common = Common(recipe.optimizer, recipe.after_step, recipe.procedure)
         self._line = definition_line(recipe.after_step) or definition_line(recipe.optimizer)
@@ -69,7 +70,7 @@ class UpdateRecorder:
     def _record(self, state: RunState, admitted: Admitted, attempts: Attempts, factor: float) -> None:
         assert admitted.snapshot is not None and admitted.replay is not None
         update = state.update = state.update or RecordedUpdate(state, admitted.engine.differentiated(state))
-        found = update.record(factor, admitted.snapshot.change)
+        found = update.record(factor, admitted.snapshot.change, admitted.outline, self._known)
         if found.pinned is not None:
             attempts.latest = Unsupported(
                 "Python needs the value of a number that changes by step", found.pinned

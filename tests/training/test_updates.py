@@ -17,6 +17,7 @@ from torch import nn, optim
 
 from stagebench.training.engines.native import update as native_update
 from stagebench.training.engines.vmap import update as vmap_update
+from stagebench.training.updates import recorded
 from tests.training.plain import (
     assert_losses,
     assert_states,
@@ -448,3 +449,28 @@ def test_the_audit_catches_a_fault_that_only_trained_weights_reach(plant, capsys
     [run] = short(**options, grid={})
     assert_states(run.model, loop(**options)[0])
     assert run.engine == "eager" and "update of" in capsys.readouterr().err
+
+
+@pytest.fixture
+def recordings(monkeypatch):
+    made, attempt = [], recorded.attempt
+    monkeypatch.setattr(recorded, "attempt", lambda *given: made.append(None) or attempt(*given))
+    return made
+
+
+@pytest.mark.parametrize("kind", [optim.NAdam, Lookahead, ByHand])
+def test_runs_that_are_alike_share_their_recordings_and_keep_their_bits(kind, recordings):
+    options = {"optimizer": of(kind), "grid": {}, "epochs": EPOCHS, "engine": "native"}
+    [alone] = short(seeds=[2], **options)
+    for_one = len(recordings)
+    assert short(seeds=range(3), **options)[2].losses == alone.losses
+    assert len(recordings) == 2 * for_one
+
+
+def test_a_hook_that_reads_the_seed_is_recorded_for_each_run():
+    def shrink(run):
+        run.model[0].weight.mul_(1 - run.seed / 10)
+
+    fast, plain = (short(after_step=shrink, seeds=range(3), engine=each) for each in ("native", "eager"))
+    for found, expected in zip(fast, plain, strict=True):
+        assert_states(found.model, expected.model)

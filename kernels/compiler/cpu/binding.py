@@ -44,7 +44,6 @@ class Compiled:
     bindings: dict[int, Binding]  # by batch size, the full one first
     columns: list[np.ndarray]
     sources: list[tuple[Tensor, Tensor]]
-    trainable: list[bool]
 
 
 def _stored_type(dtype: torch.dtype) -> torch.dtype:

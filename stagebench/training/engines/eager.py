@@ -33,9 +33,6 @@ class Eager:
     def admit(self, state: RunState, step: Examined) -> Hashable:
         return None
 
-    def is_stale(self, state: RunState) -> bool:
-        return False
-
     def differentiated(self, state: RunState) -> list[Tensor]:
         raise Unsupported("eager runs the update itself")
 

@@ -29,9 +29,6 @@ class Engine(Protocol):
     def admit(self, state: RunState, step: Examined) -> Hashable:
         """Raises Unsupported, or returns what is equal for runs that share a plan. Changes no tensor."""
 
-    def is_stale(self, state: RunState) -> bool:
-        """Whether a tensor that the plan took for granted has changed since `admit`."""
-
     def differentiated(self, state: RunState) -> list[Tensor]:
         """The parameters that get a gradient. Raises Unsupported if that depends on the batch's size."""
 

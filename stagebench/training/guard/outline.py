@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from stagebench.training.guard.access import PLAIN
-from stagebench.training.guard.reach import Holder, Reach, is_library_class
+from stagebench.training.guard.reach import Reach, is_library_class
 from stagebench.training.guard.snapshot import Snapshot
+from stagebench.training.guard.sweep import Holder
 from stagebench.training.state import RunState
 from stagebench_kernels.attention.pattern import Pattern
 
@@ -28,11 +29,7 @@ def outline(state: RunState, snapshot: Snapshot) -> Hashable:
 def outline_of(reach: Reach) -> Hashable:
     position = reach.position
     holders = [
-        # A module's hooks are keyed by a serial number, which says nothing about them.
-        (
-            () if type(holder.target) is OrderedDict and _numbered(holder) else holder.keys,
-            tuple([_token(value, position) for value in holder.values]),
-        )
+        (_keys(holder, position), tuple([_token(value, position) for value in holder.values]))
         for holder in reach.holders
     ]
     described = {id(holder.owner) for holder in reach.holders}
@@ -52,8 +49,15 @@ def constants(snapshot: Snapshot) -> Hashable:
     return (*patterns, *(digest(array) for array in snapshot.reach.arrays if not snapshot.owns(array)))
 
 
-def _numbered(holder: Holder) -> bool:
-    return all(type(key) is int for key in holder.keys) and all(map(callable, holder.values))
+def _keys(holder: Holder, position: dict[int, int]) -> Hashable:
+    if not holder.keys or type(holder.keys[0]) is str:
+        return holder.keys
+    # A module's hooks are keyed by a serial number, which says nothing about them.
+    numbered = all(type(key) is int for key in holder.keys) and all(map(callable, holder.values))
+    if numbered and type(holder.target) is OrderedDict:
+        return ()
+    # An optimiser's state is keyed by the run's own parameters.
+    return tuple([(Reach, position[id(key)]) if id(key) in position else key for key in holder.keys])
 
 
 def _token(value: Any, position: dict[int, int]) -> Hashable:

@@ -3,14 +3,13 @@
 import enum
 import functools
 import logging
-import operator
 import random
 import sys
 import types
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Set
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,6 +32,7 @@ from stagebench.training.guard.access import (
     slots_of,
 )
 from stagebench.training.guard.code import Seen, names_in, nested_code
+from stagebench.training.guard.sweep import Holder, Sweep
 from stagebench_kernels.attention.pattern import Pattern
 from stagebench_kernels.source import LIBRARY, PACKAGE, USER, origin
 
@@ -68,23 +68,6 @@ class Opaque:
     """Marks a class whose objects change during training in ways that cannot be put back."""
 
 
-class Holder(NamedTuple):
-    """One object's contents when it was reached."""
-
-    owner: Any  # the object that a message names
-    target: Any  # what `access` works on
-    access: Access
-    keys: tuple[Any, ...]
-    values: tuple[Any, ...]
-
-    def is_unchanged(self) -> bool:
-        """Whether it holds the very same objects."""
-        keys, values = self.access.read(self.target)
-        return len(values) == len(self.values) and all(
-            map(operator.is_, keys + values, self.keys + self.values)
-        )
-
-
 def module_origin(module: Any) -> int:
     names = namespace(module)
     if type(file := names.get("__file__")) is str:
@@ -115,6 +98,7 @@ class Reach:
         self.generators: list[Any] = []
         self.opaque = ""  # names something that can be neither compared nor put back
         self._visited = 0
+        self._sweep = Sweep(())
         self._instances: list[Holder] = []  # more of their attributes are followed as more code runs
         self._scopes: list[Any] = []  # likewise for classes and modules
         self._unrun: dict[int, list[types.FunctionType]] = defaultdict(list)
@@ -129,9 +113,15 @@ class Reach:
         self._admit(code, module)
         self._walk()
 
+    def touched(self) -> list[int]:
+        """The holders whose contents are other objects than when they were reached."""
+        if self._sweep.size != len(self.holders):
+            self._sweep = Sweep(self.holders)
+        return self._sweep.touched()
+
     def restore(self) -> None:
         """Puts back each object's contents. What was noted twice gets its earlier ones."""
-        for holder in reversed(self.holders):
+        for holder in reversed(self.holders) if self.touched() else ():
             if holder.access.write and not holder.is_unchanged():
                 holder.access.write(holder.target, (holder.keys, holder.values))
         for container in self.empty:

@@ -13,7 +13,8 @@ from torch.nn.modules import module as torch_module
 
 from stagebench.training.guard.access import ABSENT, PLAIN
 from stagebench.training.guard.code import Seen
-from stagebench.training.guard.reach import Holder, Reach
+from stagebench.training.guard.reach import Reach
+from stagebench.training.guard.sweep import Holder
 from stagebench.training.state import RunState
 
 # Writes through `.data` or NumPy leave no trace but the values, which are compared up to this size.
@@ -54,6 +55,11 @@ class Snapshot:
             return True
         return isinstance(array, Tensor) and storage_of(array) in self._storages
 
+    def unwatched(self, sources: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+        """Those whose values `change` does not compare, large ones from outside the model aside."""
+        reached = self.reach.position
+        return [x for x in sources if self.owns(x[0]) or (id(x[0]) not in reached and x[0].numel() <= SMALL)]
+
     def array_on_weights(self) -> str:
         """The name of a NumPy array through which the step could read the changing weights, or nothing."""
         for array in self.reach.arrays:
@@ -67,8 +73,8 @@ class Snapshot:
     def change(self) -> str:
         """The name of something that has changed, or nothing."""
         reach = self.reach
-        for holder in reach.holders:
-            if holder.access.write and (keys := _changed_keys(holder)):
+        for holder in map(reach.holders.__getitem__, reach.touched()):
+            if keys := _changed_keys(holder):
                 return reach.name_in(holder, keys[0])
         if any(reach.empty):
             return reach.name_of(next(filter(None, reach.empty)))

@@ -35,6 +35,9 @@ class Formula:
     writes: tuple[tuple[int, int], ...]  # (cell, value)
     constants: tuple[Any, ...] = field(compare=False)  # for each value
 
+    def __hash__(self) -> int:
+        return hash((self.text, len(self.nodes)))  # a string keeps its hash
+
     def apply(self, cells: list[Any]) -> list[float] | None:
         """The columns, with the cells updated; or None, if the Python would take another branch."""
         values = list(self.constants)

@@ -1,8 +1,9 @@
 """Where an update keeps its state: tensors, and numbers among the user's own objects."""
 
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +11,10 @@ from torch import Tensor, nn
 
 from stagebench.training.guard.access import PLAIN, Access, Contents
 from stagebench.training.guard.code import Seen
-from stagebench.training.guard.reach import Holder, Reach
+from stagebench.training.guard.outline import outline_of
+from stagebench.training.guard.reach import Reach
 from stagebench.training.guard.snapshot import storage_of
+from stagebench.training.guard.sweep import Holder
 from stagebench.training.updates.counters import could_count
 from stagebench.training.updates.numbers import LOGGED, Log, is_number, plain
 from stagebench.training.updates.tape import Unrecordable
@@ -35,6 +38,15 @@ class Slot(NamedTuple):
 Cell = Slot | Tensor
 
 
+class Layout(NamedTuple):
+    """What recordings have found out about the places, with each tensor as its position in the reach."""
+
+    tensors: list[int]  # beyond the model's own
+    cells: list[Slot | int]
+    measured: list[int]
+    counts: dict[int, Any]  # what the counters held
+
+
 class Relearn(BaseException):
     """The recording took something for granted that the update changes, and must start again."""
 
@@ -55,11 +67,16 @@ class _Reach(Reach):
     """Enters the run's handle, as far as a hook can."""
 
     def __init__(self, roots: Iterable[Any], handle: Any) -> None:
+        self.entered: list[tuple[CodeType, dict[str, Any]]] = []
         self._handle, seen = handle, Seen()
         seen.names.add("param_groups")  # the schedule scales their rates before any of the user's code runs
         super().__init__(roots, seen)
         if handle is not None:
             self._instances.append(self._note(handle, handle, Access(_read_handle, _write_handle)))
+
+    def enter(self, code: CodeType, module: dict[str, Any]) -> None:
+        self.entered.append((code, module))
+        super().enter(code, module)
 
     def _follow(self, values: Iterable[Any]) -> None:
         super()._follow([value for value in values if value is not self._handle])
@@ -86,6 +103,40 @@ class Places:
     def slots(self) -> dict[Slot, int]:
         """The cells that are slots, with their numbers."""
         return {cell: index for index, cell in enumerate(self.cells, CLOCKS) if isinstance(cell, Slot)}
+
+    def outline(self) -> Hashable:
+        """Equal for runs whose updates differ at most in the values of their tensors."""
+        storages: dict[int, int] = {}
+        tensors = [
+            each for each in (*self.tensors[: self.owned], *self.reach.arrays) if isinstance(each, Tensor)
+        ]
+        memory = [
+            (storages.setdefault(storage_of(x), len(storages)), geometry(x)[1:], x.device) for x in tensors
+        ]
+        return outline_of(self.reach), tuple(memory)
+
+    def layout(self) -> Layout:
+        position = self.reach.position
+        measured = [x for x in self.reach.arrays if isinstance(x, Tensor) and storage_of(x) in self._measured]
+        return Layout(
+            [position[id(each)] for each in self.tensors[self.owned :]],
+            [cell if isinstance(cell, Slot) else position[id(cell)] for cell in self.cells],
+            [position[id(each)] for each in measured],
+            {position[id(cell)]: cell.item() for cell in self.cells if isinstance(cell, Tensor)},
+        )
+
+    def adopt(self, layout: Layout) -> bool:
+        """That of a run with the same outline, unless its counters stood elsewhere."""
+        objects = self.reach.objects
+        if any(objects[each].item() != count for each, count in layout.counts.items()):
+            return False
+        self.tensors[self.owned :] = [objects[each] for each in layout.tensors]
+        self.cells = [cell if isinstance(cell, Slot) else objects[cell] for cell in layout.cells]
+        self.counters = {storage_of(x): i for i, x in enumerate(self.cells, CLOCKS) if isinstance(x, Tensor)}
+        self._numbers = {storage_of(tensor): place for place, tensor in enumerate(self.tensors)}
+        self._measured = {storage_of(objects[each]) for each in layout.measured}
+        self._marks += map(_marks, self.reach.arrays[len(self._marks) :])
+        return True
 
     def owns(self, tensor: Tensor) -> bool:
         """Whether it is a parameter or a buffer of the model."""
@@ -159,11 +210,11 @@ class Places:
         """The slots with another number, and those with another tensor. Raises Unrecordable for the rest."""
         reach, found = self.reach, {}
         self.replaces = False
-        for index, holder in enumerate(reach.holders):
-            if holder.access.write:
-                for slot, value in self._compare(index, *holder.access.read(holder.target)):
-                    if slot.holder != index or slot not in found:  # a container's successor has the say
-                        found[slot] = value
+        for index in sorted({*reach.touched(), *self._given}):
+            holder = reach.holders[index]
+            for slot, value in self._compare(index, *holder.access.read(holder.target)):
+                if slot.holder != index or slot not in found:  # a container's successor has the say
+                    found[slot] = value
         if any(reach.empty):
             raise _changed(reach.name_of(next(filter(None, reach.empty))))
         tensors = {slot: value for slot, value in found.items() if issubclass(type(value), Tensor)}

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +12,12 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from stagebench.training.state import RunState
 from stagebench.training.updates.attempt import Attempt, attempt
 from stagebench.training.updates.numbers import Formula
-from stagebench.training.updates.places import CLOCKS, Places, Relearn
+from stagebench.training.updates.places import CLOCKS, Layout, Places, Relearn
 from stagebench.training.updates.tape import Tape, Unrecordable
 
-_TABLE_ENTRIES = 1 << 19
-_TABLES_KEPT = 64
+_TABLE_ENTRIES = 1 << 18
+_TABLES_KEPT = 256
+_RECORDINGS_KEPT = 64
 _MOST_RELEARNINGS = 6
 
 
@@ -28,6 +29,19 @@ class Table(NamedTuple):
     cells: list[Any]  # after the last step
 
 
+class _Recorded(NamedTuple):
+    """A run's update, just after one of its recordings."""
+
+    found: Attempt
+    tapes: list[Tape]
+    formulas: tuple[Formula, ...]
+    layout: Layout
+
+
+# By all that was known before a recording: the code that it ran, and its result by what that code can name.
+Recordings = dict[Hashable, tuple[list[Any], dict[Hashable, _Recorded]]]
+
+
 class RecordedUpdate:
     def __init__(self, state: RunState, trained: list[Tensor]) -> None:
         """`trained` are the parameters that get a gradient."""
@@ -35,17 +49,60 @@ class RecordedUpdate:
         self.rebinds = False
         self.trained = trained
         self.formulas: tuple[Formula, ...] = ()
+        self.bound: Any = None  # what an engine keeps for these tapes
+        self._latest: Any = None, None  # a table, which holds until the user's code has run
         self._state, self._roots = state, _roots(state)
         self.places = Places(self._roots, state.hook and state.hook.handle, state.model)
 
     def change(self) -> str:
         """Names something that has changed, if the tapes no longer stand for the user's code."""
-        roots = _roots(self._state)
+        roots, self._latest = _roots(self._state), (None, None)
         same = len(roots) == len(self._roots) and all(map(operator.is_, roots, self._roots))
         return self.places.change() if same else "the hook"
 
-    def record(self, factor: float, loss_change: Callable[[], str]) -> Attempt:
-        """Adds the branch that the next step takes. Raises Unsupported."""
+    def record(
+        self, factor: float, loss_change: Callable[[], str], loss: Hashable, known: Recordings
+    ) -> Attempt:
+        """Adds the branch that the next step takes. Raises Unsupported.
+
+        A recording reads no tensor's values, so it serves every run whose Python state is alike, as is its
+        `loss`'s outline.
+        """
+        self.bound = None
+        places, reach, key = self.places, self.places.reach, (loss, factor, *self._circumstances())
+        codes, results = known.get(key, ([], {}))
+        for code, module in codes[len(reach.entered) :]:
+            reach.enter(code, module)
+        if codes and (recorded := results.get(self._outline())) and places.adopt(recorded.layout):
+            found, self.tapes, self.formulas = recorded.found, [*recorded.tapes], recorded.formulas
+        else:
+            found = self._record(factor, loss_change)
+            if len(known) + len(results) >= _RECORDINGS_KEPT:
+                known.clear()
+                results.clear()
+            results[self._outline()] = _Recorded(found, [*self.tapes], self.formulas, places.layout())
+            known[key] = [*reach.entered], results
+        self.rebinds |= found.rebinds
+        return found
+
+    def _outline(self) -> Hashable:
+        """A hook can read the seed from its handle, where no holder shows it."""
+        return self.places.outline(), "seed" in self.places.reach.seen.names and self._state.seed
+
+    def _circumstances(self) -> tuple[Hashable, ...]:
+        """What a recording can depend on, before any of its code has been seen."""
+        state, places, trained = self._state, self.places, set(map(id, self.trained))
+        timetable = (state.schedulers and state.schedulers.timetable) or {}
+        return (
+            places.outline(),
+            *(state.step, state.steps, state.needs, state.schedulers and state.schedulers.interval),
+            tuple([(at, repr(column)) for at, column in timetable.items()]),
+            tuple([id(each) in trained for each in places.tensors[: places.parameters]]),
+            tuple([number for _, number in places.read()]),
+            *(self.formulas, *self.tapes),
+        )
+
+    def _record(self, factor: float, loss_change: Callable[[], str]) -> Attempt:
         try:
             for _ in range(_MOST_RELEARNINGS):
                 try:
@@ -55,20 +112,20 @@ class RecordedUpdate:
                     continue
                 self.tapes.append(_shared(found.tape))
                 self.formulas += (_shared(found.formula),)
-                self.rebinds |= found.rebinds
                 return found
             raise Unrecordable("it keeps changing other numbers", "")
         except Unrecordable as unrecordable:
             raise unrecordable.refusal from None
 
     def forget_latest(self) -> None:
-        self.tapes, self.formulas = self.tapes[:-1], self.formulas[:-1]
+        self.tapes, self.formulas, self.bound = self.tapes[:-1], self.formulas[:-1], None
 
     def table(self, lr_factors: np.ndarray) -> Table:
         """From the run's next step on, as far as the recorded branches go."""
-        cells = [number for _, number in self.places.read()]
-        factors = np.asarray(lr_factors, np.float64).tobytes()
-        return _table(self.formulas, self._state.step, factors, *cells)
+        key = self.formulas, self._state.step, np.asarray(lr_factors, np.float64).tobytes()
+        if key != self._latest[0]:
+            self._latest = key, _table(*key, *[number for _, number in self.places.read()])
+        return self._latest[1]
 
     def advance(self, lr_factors: np.ndarray, losses: np.ndarray) -> None:
         """Brings the user's numbers up to date, after an engine has taken steps with these losses."""

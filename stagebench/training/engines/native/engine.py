@@ -24,7 +24,7 @@ from stagebench.training.updates.tape import Tape
 from stagebench_kernels import _native
 from stagebench_kernels.compiler.cpu.binding import Binding, Compiled, as_column
 from stagebench_kernels.compiler.cpu.plan import build_plan
-from stagebench_kernels.compiler.trace.recording import Recording, Step, changed, record_sizes
+from stagebench_kernels.compiler.trace.recording import Recording, Step, record_sizes
 from stagebench_kernels.compiler.trace.stand_ins import require_plain
 from stagebench_kernels.errors import Unsupported
 from stagebench_kernels.precision import Precision
@@ -88,7 +88,7 @@ def _compile(
     except (NotImplementedError, IndexError, TypeError) as error:
         raise Unsupported(str(error), definition_line(run.loss.function)) from error
     sources = [source for recording in recordings for source in recording.sources]
-    compiled = Compiled(bindings, columns, sources, [p.requires_grad for p in step.parameters])
+    compiled = Compiled(bindings, columns, sources)
     return compiled, any(each.draws for each in recordings)
 
 
@@ -108,17 +108,12 @@ class Native:
         except Unsupported:
             trial.undo()
             raise
-        state.compiled = compiled
+        state.compiled, state.sources = compiled, compiled.sources
         self._drawing.add(state) if draws else self._drawing.discard(state)
         # Two models may be recorded alike although PyTorch tells them apart.
         function: Any = state.loss.function
         plans = [binding.plan for binding in compiled.bindings.values()]
         return tuple(plans), getattr(function, "__code__", id(type(function))), type(state.model).__qualname__
-
-    def is_stale(self, state: RunState) -> bool:
-        compiled: Compiled = state.compiled
-        parameters = compiled.bindings[state.order.batch_size].parameters
-        return [p.requires_grad for p in parameters] != compiled.trainable or bool(changed(compiled.sources))
 
     def differentiated(self, state: RunState) -> list[Tensor]:
         full, *short = state.compiled.bindings.values()
@@ -135,7 +130,9 @@ class Native:
 
     def train(self, state: RunState, lr_factors: np.ndarray) -> np.ndarray:
         # On this thread, which has the GIL and the cache of tables.
-        recorded = state.update and (update.bind(state), state.update.table(lr_factors))
+        if state.update and state.update.bound is None:
+            state.update.bound = update.bind(state)
+        recorded = state.update and (state.update.bound, state.update.table(lr_factors))
         losses = self._scheduler.offload(execution.train_steps, state, lr_factors, self._scheduler, recorded)
         if recorded:
             state.update.advance(lr_factors, losses)

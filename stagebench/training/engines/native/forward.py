@@ -8,7 +8,7 @@ and cannot take turns with another run's. Any call that is not one of those is P
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -35,6 +35,7 @@ from stagebench_kernels.errors import Unsupported
 from stagebench_kernels.source import definition_line
 
 _INPUTS = (torch.float32, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
+_WORK_WORTH_A_THREAD = 3e7  # less takes no longer than handing it to the pool
 _MOST_CALLS = 64  # of one metric
 _FREE_RECORDINGS = 3
 _USES_PER_RECORDING = 8  # beyond the free ones
@@ -154,7 +155,9 @@ class Forward:
             for call in unplanned:
                 call.planned = self._plan(call)
             if stale := [call.planned for call in calls if call.planned and not call.planned.is_current()]:
-                self._scheduler.offload(lambda: [each.fetch(self._scheduler) for each in stale])
+                brief = sum(each.binding.plan.work for each in stale) < _WORK_WORTH_A_THREAD
+                with self._scheduler.without_waiting() if brief else nullcontext():
+                    self._scheduler.offload(lambda: [each.fetch(self._scheduler) for each in stale])
         except Unsupported as refusal:
             self._end(refusal)
 
@@ -176,7 +179,9 @@ class Forward:
                 model, args, kwargs
             )
             made += [call] * (call not in made)
-            if (planned := call.planned) and (planned.snapshot.change() or changed(planned.sources)):
+            if (planned := call.planned) and (
+                planned.snapshot.change() or changed(planned.snapshot.unwatched(planned.sources))
+            ):
                 planned = call.planned = None
             if planned and planned.is_current() and self._passes_audit(call, planned):
                 return planned.result()
