@@ -15,22 +15,38 @@ from pathlib import Path
 
 from stagebench_kernels.resources import usable_cores
 
-# The command as a user starts it, but for a stopwatch around the call that takes the training steps.
+# The command as a user starts it, but for stopwatches around the kernels' calls and PyTorch's audit.
 _WATCHED = """
 import os, runpy, sys, time
+from stagebench.training import replay
 from stagebench_kernels import _native
 
-log, train = os.open(sys.argv.pop(1), os.O_WRONLY | os.O_APPEND), _native.train
+log = os.open(sys.argv.pop(1), os.O_WRONLY | os.O_APPEND)
 
-def watched(*arguments):
-    start = time.monotonic()
-    steps = train(*arguments)
-    os.write(log, b"%f %f\\n" % (start, time.monotonic()))
-    return steps
+def watch(owner, name, kind):
+    def watched(*arguments, call=getattr(owner, name)):
+        start = time.monotonic()
+        try:
+            return call(*arguments)
+        finally:
+            os.write(log, b"%s %f %f\\n" % (kind, start, time.monotonic()))
 
-_native.train = watched
+    setattr(owner, name, watched)
+
+for name in ("train", "train_recorded", "differentiate", "evaluate"):
+    watch(_native, name, b"kernels")
+for name in ("at_start", "at_end", "audit_update", "checkpoint", "confirm_divergence"):
+    watch(replay.Replay, name, b"audit")
 runpy.run_module("stagebench.run", run_name="__main__")
 """
+
+
+def _covered(spans: list[tuple[float, float]]) -> float:
+    covered, reached = 0.0, 0.0
+    for begin, end in sorted(spans):
+        covered += max(end - max(begin, reached), 0)
+        reached = max(reached, end)
+    return covered
 
 
 def measure(arguments: Sequence[str]) -> dict[str, float]:
@@ -41,14 +57,14 @@ def measure(arguments: Sequence[str]) -> dict[str, float]:
         start = time.monotonic()
         subprocess.run([sys.executable, "-c", _WATCHED, log, *arguments, "--out", folder], check=True)
         wall = time.monotonic() - start
-        calls = sorted(tuple(map(float, line.split())) for line in log.read_text().splitlines())
-    covered, reached = 0.0, start
-    for begin, end in calls:
-        covered += max(end - max(begin, reached), 0)
-        reached = max(reached, end)
+        lines = [line.split() for line in log.read_text().splitlines()]
+    calls, audits = (
+        [(float(a), float(b)) for kind, a, b in lines if kind == each] for each in ("kernels", "audit")
+    )
     return {
         "wall_s": wall,
-        "outside": 1 - covered / wall,
+        "audit": _covered(audits) / wall,
+        "outside": 1 - _covered(calls) / wall,
         "outside_per_core": 1 - sum(end - begin for begin, end in calls) / (usable_cores() * wall),
     }
 

@@ -71,6 +71,7 @@ def test_the_main_job(race, tmp_path, pytestconfig):
     race.record("the main job: seconds", native["wall_s"])
     race.record("the main job: share of time outside the kernels", native["outside"], at_most=0.07)
     race.record("the main job: share of core time outside the kernels", native["outside_per_core"])
+    race.record("the main job: share of time in PyTorch's audit", native["audit"], at_most=0.03)
     if pytestconfig.getoption("--long"):
         start = time.perf_counter()
         command = [sys.executable, "-m", "stagebench.run", *size, "--engine", "eager", "--out", tmp_path]

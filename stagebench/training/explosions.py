@@ -13,6 +13,7 @@ from stagebench_kernels.errors import InputError
 
 # As against a slip, such as a wrong name.
 _ON_VALUES = (RuntimeError, ValueError, AssertionError, ArithmeticError)
+_TIDYING = ("__set__", "_set_grad_enabled")  # calls that follow a failure, as its contexts unwind
 _CALLS_OF_A_CHECK = 6  # a check in Python looks at a tensor through a few calls, and then raises
 
 
@@ -36,6 +37,8 @@ class _OverflowWatcher(TorchFunctionMode):
         self.given: deque[bool] = deque(maxlen=_CALLS_OF_A_CHECK)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _TIDYING:
+            return func(*args, **kwargs or {})
         self.given.append(given := _overflowed((args, kwargs)))
         try:
             result = func(*args, **kwargs or {})
