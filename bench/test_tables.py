@@ -1,5 +1,9 @@
 """A CSV file through `track_from_file` and `compare`, against Polars' bare read of it."""
 
+import subprocess
+import sys
+from functools import partial
+
 import numpy as np
 import polars as pl
 import pytest
@@ -29,10 +33,14 @@ def test_track_from_a_large_file(race, tmp_path, name, make, rows, columns):
     rng, path = np.random.default_rng(0), tmp_path / "large.csv"
     frame = pl.DataFrame(make(rng, rows, columns), [*(f"x{i}" for i in range(columns - 1)), "y"])
     frame.with_columns(kind=rng.choice(["red", "green", "blue"], rows)).write_csv(path)
+    with path.open("a") as file:
+        file.write("# a comment\n")
     x, y = track_from_file(path, "y", task="regression", ordered=True, standardize=False).data.train
     assert np.array_equal(np.hstack([x[:, :-3], y]), frame[: len(x)].to_numpy().astype(np.float32))
     seconds = race(
-        {"ours": lambda: track_from_file(path, "y"), "polars": lambda: pl.read_csv(path)}, rounds=3
+        {"ours": lambda: track_from_file(path, "y"), "polars": lambda: pl.read_csv(path, comment_prefix="#")},
+        rounds=2,
+        warm_up=False,
     )
     race.record(f"{name}: a track's time over Polars' read", seconds["ours"] / seconds["polars"])
     race.note(f"{name}: seconds for a track", seconds["ours"])
@@ -47,6 +55,20 @@ def test_compare_two_of_many_arms(race, tmp_path):
     def ours():
         assert compare.main([str(path), "--baseline", "0", "--idea", "1"]) == 0
 
-    seconds = race({"ours": ours, "polars": lambda: pl.read_csv(path)}, rounds=3)
+    seconds = race({"ours": ours, "polars": lambda: pl.read_csv(path)}, rounds=2)
     race.record("table of 85 MB: compare's time over Polars' read", seconds["ours"] / seconds["polars"])
     race.note("table of 85 MB: seconds for compare", seconds["ours"])
+
+
+def test_compare_at_its_limits(race, tmp_path):
+    rng, most, too_many = np.random.default_rng(0), tmp_path / "most.csv", tmp_path / "too many.csv"
+    for path, rows in ((most, 100_000 if race.timed else 8), (too_many, 1_000_000)):
+        pl.DataFrame(rng.normal(size=(rows, 5)).round(12), ["baseline", *"abcd"]).write_csv(path)
+
+    def command(path, status):
+        done = subprocess.run([sys.executable, "-m", "stagebench.compare", path], capture_output=True)
+        assert done.returncode == status
+
+    seconds = race({"most": partial(command, most, 0), "refused": partial(command, too_many, 2)}, rounds=1)
+    race.note("compare: seconds for four ideas of 100,000 pairs", seconds["most"])
+    race.note("compare: seconds to refuse a million rows", seconds["refused"])

@@ -29,7 +29,7 @@ def each_cell(
 
 
 def text_columns(frame: pl.DataFrame) -> pl.DataFrame:
-    return frame[:, [i for i, kind in enumerate(frame.dtypes) if isinstance(kind, pl.String)]]
+    return frame.select(pl.col(pl.String))
 
 
 def _holding(texts: pl.DataFrame, pattern: str) -> pl.DataFrame:

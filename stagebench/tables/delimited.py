@@ -4,7 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
@@ -59,6 +59,17 @@ class Lines:
             return table
         del table, cells
         return self.read(below, rows, proven)
+
+    def wordy(self) -> "Lines":
+        """Those in which no cell starts like a number."""
+        number = rf'(^|{pl.escape_regex(self.separator)})[ "]*[-+.]*\d'
+        found = pl.scan_lines(self.data, row_index_name="index").filter(~pl.nth(1).str.contains(number))
+        places, texts = found.collect()
+        data = "".join(f"{text}\n" for text in texts).encode()
+        return replace(self, data=data, numbers=self.numbers[places], filled=self.filled[places])
+
+    def without(self, numbers: np.ndarray) -> "Lines":
+        return replace(self, filled=self.filled & ~np.isin(self.numbers, numbers))
 
 
 def split_lines(text: str, source: str) -> Lines:

@@ -10,7 +10,7 @@ import polars as pl
 
 from stagebench_kernels.errors import InputError
 
-from .cells import cleaned, each_cell, folded, is_number
+from .cells import cleaned, each_cell, folded, is_number, text_columns
 from .located import Table
 
 _NO_VALUE = r"^(:?[-=]{3,}:?|:-+:?|-+:)?$"  # an empty cell, or the line under a Markdown header
@@ -52,7 +52,7 @@ def find_header(grid: Table, expected: Sequence[str], given: Sequence[str] | Non
 
 
 def table_below(header: Header, grid: Table) -> Table:
-    body = _data_rows(grid, header)
+    body = _without_summaries(without_units(without_remarks(grid, header)))
     if not len(body.rows):
         raise InputError(f"{grid.source} has no rows below its header (row {header.line})")
     return replace(body, cells=_named_columns(body, header))
@@ -60,11 +60,13 @@ def table_below(header: Header, grid: Table) -> Table:
 
 def _rows_of(cells: pl.DataFrame, first: str, fits: Callable[[pl.Series], pl.Series]) -> np.ndarray:
     """Marks those with this pattern in the first cell, and only text that fits."""
-    if set(cells.dtypes) != {pl.String}:
+    if cells.to_series().dtype != pl.String:
         return np.zeros(len(cells), bool)
     found = cells.to_series().str.contains(first).to_numpy(writable=True)
     if found.any():
-        found[found] = each_cell(fits, cells.filter(found)).all(0)
+        found[found] = text_columns(cells).width == cells.width and each_cell(fits, cells.filter(found)).all(
+            0
+        )
     return found
 
 
@@ -74,7 +76,7 @@ def _header_position(grid: Table, expected: Sequence[str]) -> int:
     sample, half = top.rows(), len(top) // 2
     numbers = each_cell(is_number, top)
     used = np.flatnonzero(each_cell(lambda cells: cells != "", top[half:]).mean(1) > 0.5).tolist()
-    numeric = [i for i in used if numbers[i, half:].mean() >= 0.5]
+    numeric = np.intersect1d(used, np.flatnonzero(numbers[:, half:].mean(1) >= 0.5)).astype(int).tolist()
     is_data = numbers[numeric].sum(0) == max(1, len(numeric))
     above = int(np.append(is_data, True).argmax())
 
@@ -101,40 +103,52 @@ def column_names(header: Sequence[str]) -> list[str]:
     return [header[0].removeprefix("# "), *header[1:]]
 
 
-def _data_rows(grid: Table, header: Header) -> Table:
-    """Leaves out comments, repeats of the header, a row of units and closing summaries."""
-    cells, notes = grid.cells, list(grid.notes)
+def without_remarks(grid: Table, header: Header) -> Table:
+    """The rows below the header that are neither comments nor repeats of it."""
+    cells = grid.cells
     comments = _rows_of(cells, "^# ", lambda cells: ~is_number(cells))
-    repeats = np.ones(len(cells), bool)
-    for column, name in zip(cells, header.cells, strict=True):
-        if repeats.any():
-            repeats &= column.eq_missing(pl.Series([name]).cast(column.dtype, strict=False)).to_numpy()
-    kept = ~comments & ~repeats & (grid.rows > header.line)
-    if kept.any() and all(map(_UNIT.fullmatch, map(str, cells.row(first := int(kept.argmax()))))):
-        kept[first] = False
-        notes.append(f"{grid.source}, row {grid.rows[first]}: left out as a row of units")
-    for last in map(int, np.flatnonzero(kept)[:0:-1]):
-        column, label = next(pair for pair in zip(cells, cells.row(last), strict=True) if pair[1] != "")
-        if not _SUMMARY.fullmatch(str(label)) or (column.filter(kept) == label).sum() > 1:
+    repeats = grid.rows > header.line
+    for position, name in enumerate(header.cells):
+        if not repeats.any():
             break
-        kept[last] = False
-        notes.append(f"{grid.source}, row {grid.rows[last]}: left out as a summary ({label})")
-    return replace(grid.only(kept), notes=tuple(notes))
+        column = cells.to_series(position)
+        repeats &= column.eq_missing(pl.Series([name]).cast(column.dtype, strict=False)).to_numpy()
+    return grid.only(~comments & ~repeats & (grid.rows > header.line))
+
+
+def without_units(body: Table) -> Table:
+    if not len(body.rows) or not all(map(_UNIT.fullmatch, map(str, body.cells.row(0)))):
+        return body
+    note = f"{body.source}, row {body.rows[0]}: left out as a row of units"
+    return replace(body.only(body.rows > body.rows[0]), notes=(*body.notes, note))
+
+
+def _without_summaries(body: Table) -> Table:
+    cells, notes, end = body.cells, list(body.notes), len(body.rows)
+    while end > 1:
+        column, label = next(pair for pair in zip(cells, cells.row(end - 1), strict=True) if pair[1] != "")
+        if not _SUMMARY.fullmatch(str(label)) or (column[:end] == label).sum() > 1:
+            break
+        end -= 1
+        notes.append(f"{body.source}, row {body.rows[end]}: left out as a summary ({label})")
+    return replace(body.only(np.arange(len(cells)) < end), notes=tuple(notes))
 
 
 def _named_columns(body: Table, header: Header) -> pl.DataFrame:
-    columns: dict[str, pl.Series] = {}
+    kept: dict[str, int] = {}
     names, place = column_names(header.cells), f"row {header.line}" if header.line else "columns="
-    for position, (name, cells) in enumerate(zip(names, body.cells, strict=True)):
-        if name in columns:
+    for position, name in enumerate(names):
+        if name in kept:
             raise InputError(f"{body.source}, {place}: two columns are named {name!r}")
         if name and not (position == 0 and name in _ROW_INDEX):
-            columns[name] = cells
-        elif position and len(filled := (cells != "").arg_true()):
+            kept[name] = position
+        elif position and len(filled := (body.cells.to_series(position) != "").arg_true()):
             raise InputError(
                 f"{body.source}, row {body.rows[filled[0]]}: column {position + 1} has a value, but no "
                 f"name in {place}; name it, or put quotation marks around a value with the separator in it"
             )
-    if not columns:
+    if not kept:
         raise InputError(f"{body.source} needs a header row that names its columns")
-    return pl.DataFrame(columns)
+    cells = body.cells.clone() if len(kept) == len(names) else body.cells[:, list(kept.values())]
+    cells.columns = list(kept)
+    return cells

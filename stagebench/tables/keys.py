@@ -82,5 +82,5 @@ def _way_out(table: Table, layout: Layout, first: int, again: int) -> str:
         return "" if layout.seeds else ". Name the column that pairs the runs with --seed-column"
     return (
         f". The rows differ in {listed(differing)}: keep one value with --where, choose one with --tune and "
-        f"--select-on, or name {'--task-column' if layout.seeds else '--seed-column'}"
+        f"--select-on, or name {'--task-column' if layout.seeds and not layout.task else '--seed-column'}"
     )

@@ -13,6 +13,7 @@ from .located import Table, listed
 from .names import column, is_result, named
 from .results import FILE
 
+_FRACTION = r"^-?\d*[.,]\d*[1-9]\d*([eE].*)?$"
 _SEED_IN_NAME = r"(?i)(?:^|[\W_]+)seed[\W_]?([0-9]+)"
 
 
@@ -45,7 +46,7 @@ def find_layout(
     def labels(*patterns: str) -> list[str]:
         """An arm may be called `benchmark` or `fixed_seed`."""
         free = (name for name in _free(table, layout) if folded(name) not in arms and named([name], patterns))
-        return [name for name in free if not table.cells[name].str.contains(r"^-?\d*[.,]\d*[1-9]").any()]
+        return [name for name in free if not table.cells[name].str.contains(_FRACTION).any()]
 
     if layout.task is None:
         tasks = [name for name in labels(*names.TASK) if _varies(table, name)]

@@ -14,7 +14,16 @@ from .binary import read_parquet, read_workbook
 from .cells import SETTLED, decimal_mark, each_cell
 from .decoding import as_text, read_bytes
 from .delimited import Lines, split_lines
-from .headers import Header, column_names, find_header, header_rows, table_below, with_values
+from .headers import (
+    Header,
+    column_names,
+    find_header,
+    header_rows,
+    table_below,
+    with_values,
+    without_remarks,
+    without_units,
+)
 from .located import Table
 from .records import looks_like_json, read_records
 
@@ -64,7 +73,8 @@ def _read_lines(
     lines: Lines, top: Table, header: Header, decimal: str | None, may_parse: Callable[[str], bool]
 ) -> Table:
     """The first rows, read as text, show the columns that Polars can parse."""
-    sample = top.only(top.rows > header.line).cells
+    body = without_units(without_remarks(top, header))
+    sample = body.cells
     wanted = np.array([bool(name) and may_parse(name) for name in column_names(header.cells)])
     # 1.250 is a number to Polars whatever the file's mark is. A whole number is the same under both.
     has_points = (decimal or decimal_mark(sample, SETTLED)) == "."
@@ -72,7 +82,12 @@ def _read_lines(
     for kind in (pl.Float64, pl.Int32) if has_points else (pl.Int32,):
         numbers = each_cell(partial(pl.Series.cast, dtype=kind, strict=False), sample, float)
         types.update(dict.fromkeys(np.flatnonzero(wanted & np.isfinite(numbers).all(1)).tolist(), kind))
-    table = table_below(header, with_values(lines.read(header.line, types=types)))
+    if types:  # one comment would turn every column into text
+        wordy = lines.wordy().read(header.line)
+        remarks = np.setdiff1d(wordy.rows, without_remarks(with_values(wordy), header).rows)
+        lines = lines.without(np.union1d(remarks, np.setdiff1d(top.rows, body.rows)))
+    grid = with_values(lines.read(header.line, types=types))
+    table = table_below(header, replace(grid, notes=body.notes if types else ()))
     return replace(table, decimal=decimal or ("." if has_points else decimal_mark(table.cells)))
 
 

@@ -85,7 +85,8 @@ def _gaps(column: Column) -> np.ndarray:
         return column.is_null().to_numpy()
     if column.dtype.kind != "f":
         return np.zeros(len(column), bool)
-    return np.asarray(np.isnan(column).reshape(len(column), -1).any(1))
+    gaps = np.isnan(column)
+    return gaps if gaps.ndim == 1 else np.asarray(gaps.reshape(len(gaps), -1).any(1))
 
 
 def _counts(gaps: Mapping[str, np.ndarray]) -> str:

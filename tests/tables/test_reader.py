@@ -189,6 +189,13 @@ def test_columns_of_plain_numbers_are_parsed_unless_their_text_is_wanted(tmp_pat
     assert outcome(path, may_parse=lambda name: name != "zip")[1] == ["count", "size"]
 
 
+def test_remarks_among_the_rows_do_not_turn_columns_into_text(tmp_path):
+    rows = "3,2.5\n" * 26_000
+    (path := tmp_path / "table.csv").write_text(f"a,b\n(m),(s)\n# first\n{rows}# second\na,b\n---,---\n4,1\n")
+    result, parsed = outcome(path, may_parse=bool)
+    assert (result, parsed) == (outcome(path)[0], ["a", "b"]) and len(result[2]) == 1
+
+
 def test_a_header_is_found_below_any_number_of_empty_rows(tmp_path):
     assert table_of(tmp_path, " ,,\n" * 20_000 + CLEAN).rows.tolist() == [20_002, 20_003, 20_004]
 

@@ -172,7 +172,7 @@ CURVES = [(s, a, epoch, v + 2 - epoch) for s, a, v in RUNS for epoch in (1, 2)]
     [
         *(
             (csv(f"{step},baseline,idea", PAIRS), "", f"each '{step}', and the points of one curve are no")
-            for step in ("Step", "epoch", "trainer/global_step", "_step", "iteration")
+            for step in ("Step", "epoch", "trainer/global_step", "_step", "iteration", "tokens_seen")
         ),
         (csv("index,Step,baseline,idea", [(p[0], *p) for p in PAIRS]), "", "points of one curve"),
         (csv("step,arm,value", RUNS), "", "points of one curve"),
