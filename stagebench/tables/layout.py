@@ -118,11 +118,8 @@ def _seed_columns(table: Table, free: list[str]) -> list[str]:
     seeds = named(free, names.SEED)
     seed = _only(table, [name for name in seeds if _varies(table, name)] or seeds[:1], "--seed-column")
     if folds := [name for name in named(free, names.FOLD) if _varies(table, name)]:
-        return [
-            *([seed] if seed else named(free, names.RUN[1:])[:1]),
-            *named(free, names.REPEAT)[:1],
-            folds[0],
-        ]
+        runs = [name for name in named(free, names.RUN[1:]) if _repeats(table, [name])]  # not an id of each
+        return [*([seed] if seed else runs[:1]), *named(free, names.REPEAT)[:1], folds[0]]
     return [seed] if seed else named(free, (*names.RUN, *names.ROW))[:1]
 
 

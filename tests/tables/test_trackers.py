@@ -239,8 +239,12 @@ FOLDS = np.random.default_rng(1).normal(size=(30, 2)).tolist()
             "seed,cv_fold,arm,err",
             [(*divmod(i, 10), arm, pair[k]) for i, pair in enumerate(FOLDS) for k, arm in enumerate("ab")],
         ),
+        csv(
+            "run_id,params.fold,arm,err",
+            [(f"{arm}{i}", i, arm, pair[k]) for i, pair in enumerate(FOLDS) for k, arm in enumerate("ab")],
+        ),
     ],
-    ids=["counted", "counted anew", "with repeats", "long"],
+    ids=["counted", "counted anew", "with repeats", "long", "with an id of each run"],
 )
 def test_folds_are_paired_and_said_to_be_correlated(run, table):
     _, out, err = run(table, "--json")
