@@ -43,6 +43,15 @@ def test_linear_layers_of_any_size(isa, m, k, n, relu):
     assert_function_matches(layer, [(m, k), (n, k), (n,)])
 
 
+@settings(max_examples=8)
+@given(m=st.integers(24, 400), k=st.integers(130, 540), n=st.integers(130, 200))
+def test_products_of_several_blocks(isa, m, k, n):
+    def layer(x, weight, bias, residual):
+        return (nn.functional.linear(x.relu(), weight / k**0.5, bias) + residual.sign() * 9).relu()
+
+    assert_function_matches(layer, [(m, k), (n, k), (n,), (m, n)])
+
+
 @settings(max_examples=40)
 @given(m=st.integers(6, 40), half_k=st.integers(7, 70) | st.integers(255, 258), n=st.integers(1, 9))
 def test_products_with_few_columns(isa, m, half_k, n):

@@ -111,13 +111,6 @@ void panel_of_width(int64_t vectors, const Product& p, List rows, List depth, in
   if (rest) tiles<kFewRows, Vectors, Depthwise, Pairs>(p, {rows.offsets + most, rest}, depth, column, panel);
 }
 
-STAGEBENCH_INLINE int64_t parts_of(int64_t total, int64_t most) { return (total + most - 1) / most; }
-
-// The size of the fewest equal parts.
-STAGEBENCH_INLINE int64_t even_part(int64_t total, int64_t most) {
-  return total <= most ? total : parts_of(total, parts_of(total, most));
-}
-
 void multiply(const Product& whole, const Nest& rows, const Nest& depth) {
   const int64_t vectors = parts_of(whole.columns, kLanes), terms = depth.size();
   const int64_t width = even_part(vectors, whole.depthwise ? 2 : kMaxVectors);

@@ -2,6 +2,7 @@
 
 #include "cpu/simd/tensor.h"
 
+
 namespace stagebench::STAGEBENCH_ISA {
 namespace {
 
@@ -23,17 +24,28 @@ STAGEBENCH_INLINE void for_each_sum(Vec (&sums)[Height][Vectors], float* first, 
   }
 }
 
+constexpr int64_t kPanel = kMaxVectors * kLanes;
+constexpr int64_t kLine = 16;
+
+// Stretches of kPanel floats that the next panel needs. Tiles fetch them into the second-level cache on the side.
+struct Ahead {
+  const float** next = nullptr;
+  const float** last = nullptr;
+};
+
 // The columns that a stack of tiles covers, and where their part of b lies.
 struct Panel {
   int64_t column;
   Rows b;
+  Ahead ahead = {};
 };
 
 // `count` tiles, one below the other. Lanes past the last column compute on whatever lies there, unstored.
-template <int Height, int Vectors, bool Pairs>
+template <int Height, int Vectors, bool Pairs, bool Fetches = false>
 void tiles(const Gemm& g, const Panel& panel, int64_t row, int64_t count) {
   const int last_lanes = smaller<int64_t>(kLanes, g.n - panel.column - (Vectors - 1) * kLanes);
   const int64_t a_row = g.a.row_stride, a_column = g.a.column_stride, b_row = panel.b.stride;
+  Ahead ahead = panel.ahead;
   for (; count > 0; --count, row += Height) {
     Vec sums[Height][Vectors];
     const auto over = [&](const Rows& rows, auto visit) __attribute__((always_inline)) {
@@ -49,8 +61,7 @@ void tiles(const Gemm& g, const Panel& panel, int64_t row, int64_t count) {
     }
 
     const float *a = g.a.data + row * a_row, *b = panel.b.data;
-    int64_t depth = g.k;
-    do {
+    const auto add_term = [&]() __attribute__((always_inline)) {
       Vec right[Vectors];
 #pragma GCC unroll 4
       for (int j = 0; j < Vectors; ++j) right[j] = load(b + j * kLanes);
@@ -61,7 +72,17 @@ void tiles(const Gemm& g, const Panel& panel, int64_t row, int64_t count) {
       }
       a += a_column;
       b += b_row;
-    } while (--depth > 0);
+    };
+    int64_t depth = g.k;
+    for (; Fetches && depth > 4 && ahead.next < ahead.last; depth -= 4, ++ahead.next) {
+#pragma GCC unroll 4
+      for (int line = 0; line < 4; ++line) {
+        if (line * kLine < kPanel) __builtin_prefetch(*ahead.next + line * kLine, 0, 2);
+        add_term();
+      }
+    }
+    do add_term();
+    while (--depth > 0);
 
     if (g.addend.data) over(g.addend, [](Vec& sum, float* at, int) { sum += load(at); });
     if (g.relu) over(g.c, [](Vec& sum, float*, int) { sum = at_least(Vec{}, sum); });
@@ -86,7 +107,11 @@ STAGEBENCH_INLINE void stack_tiles(const Gemm& g, const Panel& panel) {
   constexpr int kHeight = max_rows(Vectors);
   int64_t whole = g.m / kHeight;
   if (whole > 0 && g.m % kHeight > 0 && g.m % kHeight < kHeight / 2) --whole;
-  if (whole > 0) tiles<kHeight, Vectors, Pairs>(g, panel, 0, whole);
+  if (whole > 0 && panel.ahead.next) {
+    tiles<kHeight, Vectors, Pairs, Vectors == kMaxVectors>(g, panel, 0, whole);
+  } else if (whole > 0) {
+    tiles<kHeight, Vectors, Pairs>(g, panel, 0, whole);
+  }
   for (int64_t row = whole * kHeight; row < g.m;) {
     const int64_t height = g.m - row > kHeight ? (g.m - row) / 2 : g.m - row;
     tile_of_height<Vectors, Pairs>(height, g, panel, row);
@@ -94,40 +119,109 @@ STAGEBENCH_INLINE void stack_tiles(const Gemm& g, const Panel& panel) {
   }
 }
 
-// Rows whose stride has a large power of two in it fall into few cache sets, and evict each other.
-bool worth_packing(const Gemm& g) {
-  const int64_t power_of_two = g.b.stride & -g.b.stride;
-  return g.m >= 96 && power_of_two > kMaxVectors * kLanes && g.k * power_of_two > 4096;
-}
-
 template <int Vectors = kMaxVectors>
-STAGEBENCH_INLINE void panel_of_width(int64_t vectors, const Gemm& g, int64_t column) {
+STAGEBENCH_INLINE void stack_of_width(int64_t vectors, const Gemm& g, const Panel& panel) {
   if (vectors == Vectors) {
-    Panel panel{column, {g.b.data + column, g.b.stride}};
-    alignas(64) float packed[2 * kDepthBlock * Vectors * kLanes];
-    if (worth_packing(g)) {
-      for (int64_t k = 0; k < g.k; ++k) {
-        for (int j = 0; j < Vectors; ++j) {
-          store(packed + (k * Vectors + j) * kLanes, load(panel.b.data + k * panel.b.stride + j * kLanes));
-        }
-      }
-      panel.b = {packed, Vectors * kLanes};
-    }
     g.pairs ? stack_tiles<Vectors, kHasPairs>(g, panel) : stack_tiles<Vectors, false>(g, panel);
   } else if constexpr (Vectors > 1) {
-    panel_of_width<Vectors - 1>(vectors, g, column);
+    stack_of_width<Vectors - 1>(vectors, g, panel);
   }
 }
 
-// Needs k < 2 * kDepthBlock.
-void panels(const Gemm& g) {
-  int64_t column = 0;
-  for (int64_t left = (g.n + kLanes - 1) / kLanes; left > 0;) {
-    const int64_t vectors =
-        left > kMaxVectors && left < 2 * kMaxVectors ? (left + 1) / 2 : smaller<int64_t>(left, kMaxVectors);
-    panel_of_width(vectors, g, column);
-    column += vectors * kLanes;
-    left -= vectors;
+// The last two panels share their vectors evenly.
+STAGEBENCH_INLINE int64_t vectors_at(const Gemm& g, int64_t column) {
+  const int64_t left = parts_of(g.n - column, kLanes);
+  return left > kMaxVectors && left < 2 * kMaxVectors ? (left + 1) / 2 : smaller<int64_t>(left, kMaxVectors);
+}
+
+// The same product over some of its rows and terms. Only the last terms get the epilogue.
+Gemm block_of(const Gemm& whole, int64_t row, int64_t rows, int64_t term, int64_t terms) {
+  Gemm block = whole;
+  block.m = smaller(rows, whole.m - row), block.k = smaller(terms, whole.k - term);
+  block.a.data += row * whole.a.row_stride + term * whole.a.column_stride;
+  block.b.data += term * whole.b.stride;
+  block.c.data += row * whole.c.stride;
+  if (whole.addend.data) block.addend.data += row * whole.addend.stride;
+  if (whole.gate.data) block.gate.data += row * whole.gate.stride;
+  block.accumulate |= term > 0;
+  if (term + block.k < whole.k) block.addend = block.gate = {}, block.relu = false;
+  return block;
+}
+
+// For operands that are already in the cache, and b small enough to stay there.
+void in_place(const Gemm& g) {
+  for (int64_t column = 0, vectors; column < g.n; column += vectors * kLanes) {
+    stack_of_width(vectors = vectors_at(g, column), g, {column, {g.b.data + column, g.b.stride}});
+  }
+}
+
+// A large product keeps a block of a in the second-level cache, and passes the panels of b over it.
+constexpr int64_t kBlockDepth = 256, kBlockRows = 192;
+
+// Rows whose stride has a large power of two in it fall into few cache sets, and evict each other.
+Rows packed(float* to, Rows from, int64_t rows, int64_t width) {
+  if (from.stride == width) return from;
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t j = 0; j < width; j += kLanes) store(to + row * width + j, load(from.data + row * from.stride + j));
+  }
+  return {to, width};
+}
+
+class AheadList {
+ public:
+  void add(const float* data, int64_t stride, int64_t first_row, int64_t end_row, int64_t column, int64_t end_column) {
+    for (int64_t row = first_row; data && row < end_row; ++row) {
+      for (int64_t j = column; j < end_column && count_ < kMost; j += kPanel) places_[count_++] = data + row * stride + j;
+    }
+  }
+
+  void add_panel(const Gemm& g, int64_t column) {
+    const auto add_rows = [&](Rows rows, int64_t count) { add(rows.data, rows.stride, 0, count, column, column + 1); };
+    add_rows(g.b, g.k);
+    add_rows(g.c, g.m), add_rows(g.addend, g.m), add_rows(g.gate, g.m);
+  }
+
+  // The part of a that corresponds to columns [first, end) of `total`.
+  void add_left(const Gemm& g, int64_t first, int64_t end, int64_t total) {
+    const bool transposed = g.a.row_stride == 1;
+    const int64_t rows = transposed ? g.k : g.m;
+    add(g.a.data, transposed ? g.a.column_stride : g.a.row_stride, rows * first / total, rows * smaller(end, total) / total, 0, transposed ? g.m : g.k);
+  }
+
+  Ahead all() { return {places_, places_ + count_}; }
+
+ private:
+  static constexpr int kMost = 1536;
+  const float* places_[kMost];
+  int count_ = 0;
+};
+
+// `next` has no rows after the last block.
+void multiply_block(const Gemm& block, const Gemm& next) {
+  alignas(64) float panel[kBlockDepth * kPanel];
+  for (int64_t column = 0, end; column < block.n; column = end) {
+    const int64_t vectors = vectors_at(block, column), width = vectors * kLanes;
+    end = column + width;
+    AheadList ahead;
+    if (end < block.n) {
+      ahead.add_panel(block, end);
+    } else if (next.m > 0) {
+      ahead.add_panel(next, 0);
+    }
+    if (next.m > 0) ahead.add_left(next, column, end, block.n);
+    const Rows b{block.b.data + column, block.b.stride};
+    stack_of_width(vectors, block, {column, packed(panel, b, block.k, width), ahead.all()});
+  }
+}
+
+void in_blocks(const Gemm& whole) {
+  const int64_t terms = even_part(whole.k, kBlockDepth), rows = round_up(even_part(whole.m, kBlockRows), 6);
+  for (int64_t row = 0; row < whole.m; row += rows) {
+    for (int64_t term = 0; term < whole.k; term += terms) {
+      const Gemm next = term + terms < whole.k ? block_of(whole, row, rows, term + terms, terms)
+                        : row + rows < whole.m ? block_of(whole, row + rows, rows, 0, terms) : Gemm{};
+      multiply_block(block_of(whole, row, rows, term, terms), next);
+    }
   }
 }
 
@@ -135,18 +229,10 @@ void panels(const Gemm& g) {
 
 void gemm(const Gemm& whole) {
   if (!whole.pairs && narrow_gemm(whole)) return;
-  if (whole.k < 2 * kDepthBlock) return panels(whole);
-  for (int64_t done = 0; done < whole.k;) {
-    const bool last = whole.k - done < kDepthBlock + kDepthBlock / 2;
-    Gemm part = whole;
-    part.k = last ? whole.k - done : kDepthBlock;
-    part.a.data += done * whole.a.column_stride;
-    part.b.data += done * whole.b.stride;
-    part.accumulate |= done > 0;
-    if (!last) part.addend = part.gate = {}, part.relu = false;
-    panels(part);
-    done += part.k;
-  }
+  if (whole.k * whole.n >= 128 * 128 && whole.m >= 24) return in_blocks(whole);
+  if (whole.k < 2 * kDepthBlock) return in_place(whole);
+  const int64_t terms = even_part(whole.k, kDepthBlock);
+  for (int64_t term = 0; term < whole.k; term += terms) in_place(block_of(whole, 0, whole.m, term, terms));
 }
 
 namespace {

@@ -52,6 +52,13 @@ STAGEBENCH_INLINE int64_t round_up(int64_t n, int64_t multiple) {
   return (n + multiple - 1) / multiple * multiple;
 }
 
+STAGEBENCH_INLINE int64_t parts_of(int64_t total, int64_t most) { return (total + most - 1) / most; }
+
+// The size of the fewest equal parts.
+STAGEBENCH_INLINE int64_t even_part(int64_t total, int64_t most) {
+  return total <= most ? total : parts_of(total, parts_of(total, most));
+}
+
 // Subtracting zero is exact for -0 too, so it compiles to a bare broadcast.
 STAGEBENCH_INLINE Vec splat(float x) { return x - Vec{}; }
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ..ir.graph import Graph
+from ..ops import OPS
 from .arena import Arena, lay_out
 from .fuse import chain_elementwise, fuse_epilogues
 from .slice import Scheduled, slice_instructions, stages_of
@@ -10,6 +11,8 @@ from .slice import Scheduled, slice_instructions, stages_of
 # The activations that one slice may keep, in floats. It is not read from the machine, so that sums are
 # split in the same places everywhere.
 SLICE_BUDGET = 128 * 1024
+# Weights too large to stay in the cache beside them come back for each slice, which this many rows repay.
+_ROWS_PER_FETCH = 192
 
 
 class Schedule(NamedTuple):
@@ -28,6 +31,15 @@ def in_slices(graph: Graph, slices: int) -> Schedule:
     return Schedule(graph, slices, stages, lay_out(graph, stages, slices))
 
 
+def _most_slices(schedule: Schedule) -> float:
+    """Beyond that, fetching the weights again would cost more than the activations' place in the cache saves."""
+    sliced = [each for stage in schedule.stages for each in stage if each.sliced]
+    shared = {access.view.buffer for each in sliced for access in each.present() if not access.advance}
+    floats = sum(schedule.graph.buffers[buffer].size for buffer in shared)
+    flops = sum(OPS[each.instruction.op].flops(each.instruction) for each in sliced)
+    return flops / (2 * floats * _ROWS_PER_FETCH) if floats > 2 * SLICE_BUDGET else schedule.slices
+
+
 def best_schedule(graph: Graph) -> Schedule:
     """The fewest slices whose activations fit the budget, if slicing frees a good part of the arena."""
     batch = graph.batch_size
@@ -40,7 +52,7 @@ def best_schedule(graph: Graph) -> Schedule:
     activations = finest.arena.slice_floats * batch
     if activations < whole.arena.size / 4:
         return whole
-    slices = next(
-        n for n in range(1, batch + 1) if batch % n == 0 and (activations <= n * SLICE_BUDGET or n == batch)
-    )
+    most = max(_most_slices(finest), 1)
+    choices = [n for n in range(1, batch + 1) if batch % n == 0 and n <= most]
+    slices = next((n for n in choices if activations <= n * SLICE_BUDGET), choices[-1])
     return {1: whole, batch: finest}.get(slices) or in_slices(graph, slices)
