@@ -25,6 +25,11 @@ def on_native(function, x):
     return native_step(model, lambda model, x: (model[0] * function(x)).sum(), (x[None],))[1][0][0]
 
 
+def gelu_slope(x):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(F.gelu(x).sum(), x)[0]
+
+
 BOUNDS = {  # the function, its arguments, the relative error in ulps, and the absolute error beside that
     "exp": (torch.exp, around_zero(87), 2, 0),
     "expm1": (torch.expm1, around_zero(87), 4, 0),
@@ -37,6 +42,7 @@ BOUNDS = {  # the function, its arguments, the relative error in ulps, and the a
     "cos": (torch.cos, torch.cat([around_zero(8000), POSITIVE]), 2, 1e-7),
     "erf": (torch.erf, around_zero(10), 10, 0),
     "gelu": (F.gelu, around_zero(12), 2, 4e-7),
+    "gelu's slope": (gelu_slope, around_zero(30), 2, 3e-7),
 }
 
 
@@ -48,7 +54,7 @@ def test_error_is_within_its_bound(name, isa):
     )
 
 
-@pytest.mark.parametrize("name", [name for name in BOUNDS if name != "gelu"])
+@pytest.mark.parametrize("name", [name for name in BOUNDS if "gelu" not in name])
 def test_special_values_are_as_in_pytorch(name, isa):
     function = BOUNDS[name][0]
     x = torch.tensor([0.0, -1.0, -2.0, 200.0, -200.0, 3e38, -3e38, math.inf, -math.inf, math.nan])

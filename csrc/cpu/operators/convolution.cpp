@@ -3,7 +3,7 @@
 // The left matrix is never built. Its element for a pixel and a tap lies in the source, at the sum of their
 // offsets. The result has the pixels as rows and sums over the taps; the weights' gradient swaps the two.
 // The source's gradient is a convolution with the transposed window.
-#include "cpu/simd/pairs.h"
+#include "cpu/simd/multiply_add.h"
 #include "cpu/simd/windows.h"
 
 namespace stagebench::STAGEBENCH_ISA {
@@ -38,7 +38,7 @@ struct List {
 
 // Rows past the last repeat it. Lanes past the last column compute on whatever lies there, unstored.
 // Inlined, GCC parks the rows' pointers in vector registers, and fetching them takes a multiply-add's port.
-template <int Height, int Vectors, bool Depthwise, bool Pairs>
+template <int Height, int Vectors, bool Depthwise, Tile Kind>
 __attribute__((noinline)) void tiles(const Product& p, List rows, List depth, int64_t column,
                                      const Vec* panel) {
   const int last_lanes = smaller<int64_t>(kLanes, p.columns - column - (Vectors - 1) * kLanes);
@@ -75,10 +75,11 @@ __attribute__((noinline)) void tiles(const Product& p, List rows, List depth, in
       for (int j = 0; j < Vectors; ++j) right[j] = b[j];
 #pragma GCC unroll 8
       for (int i = 0; i < Height; ++i) {
+        if constexpr (Depthwise) {
 #pragma GCC unroll 4
-        for (int j = 0; j < Vectors; ++j) {
-          const Vec left = Depthwise ? load(a[i] + offset + j * kLanes) : splat(a[i][offset]);
-          multiply_add<Pairs>(sums[i][j], left, right[j]);
+          for (int j = 0; j < Vectors; ++j) sums[i][j] += load(a[i] + offset + j * kLanes) * right[j];
+        } else {
+          multiply_add<Kind>(sums[i], a[i][offset], right);
         }
       }
     }
@@ -94,11 +95,11 @@ __attribute__((noinline)) void tiles(const Product& p, List rows, List depth, in
   }
 }
 
-template <int Vectors, bool Depthwise, bool Pairs = false>
+template <int Vectors, bool Depthwise, Tile Kind>
 void panel_of_width(int64_t vectors, const Product& p, List rows, List depth, int64_t column) {
   if constexpr (Vectors > 1) {
     if (vectors < Vectors)
-      return panel_of_width<Vectors - 1, Depthwise, Pairs>(vectors, p, rows, depth, column);
+      return panel_of_width<Vectors - 1, Depthwise, Kind>(vectors, p, rows, depth, column);
   }
   Vec panel[kPanelFloats / kLanes];
   for (int64_t k = 0; k < depth.count; ++k) {
@@ -107,8 +108,15 @@ void panel_of_width(int64_t vectors, const Product& p, List rows, List depth, in
   }
   constexpr int kHeight = max_rows(Vectors);
   const int64_t rest = rows.count % kHeight <= kFewRows ? rows.count % kHeight : 0, most = rows.count - rest;
-  if (most) tiles<kHeight, Vectors, Depthwise, Pairs>(p, {rows.offsets, most}, depth, column, panel);
-  if (rest) tiles<kFewRows, Vectors, Depthwise, Pairs>(p, {rows.offsets + most, rest}, depth, column, panel);
+  if (most) tiles<kHeight, Vectors, Depthwise, Kind>(p, {rows.offsets, most}, depth, column, panel);
+  if (rest) tiles<kFewRows, Vectors, Depthwise, Kind>(p, {rows.offsets + most, rest}, depth, column, panel);
+}
+
+auto panel_for(const Product& p, int64_t vectors, int64_t column) {
+  if (p.depthwise) return panel_of_width<2, true, Tile::kPlain>;
+  if (p.pairs) return panel_of_width<kMaxVectors, false, kPairsTile>;
+  if (ends_in_half(p.columns - column, vectors)) return panel_of_width<kMaxVectors, false, kHalfLastTile>;
+  return panel_of_width<kMaxVectors, false, Tile::kPlain>;
 }
 
 void multiply(const Product& whole, const Nest& rows, const Nest& depth) {
@@ -127,11 +135,9 @@ void multiply(const Product& whole, const Nest& rows, const Nest& depth) {
       Product part = whole;
       part.accumulate |= done > 0;
       if ((done += those.count) < terms) part.addend = part.gate = nullptr, part.relu = false;
-      const auto panel = whole.depthwise ? panel_of_width<2, true>
-                         : whole.pairs   ? panel_of_width<kMaxVectors, false, kHasPairs>
-                                         : panel_of_width<kMaxVectors, false>;
       for (int64_t at = 0; at < vectors; at += width) {
-        panel(smaller(width, vectors - at), part, these, those, at * kLanes);
+        const int64_t count = smaller(width, vectors - at);
+        panel_for(whole, count, at * kLanes)(count, part, these, those, at * kLanes);
       }
     } while (done < terms);
   }

@@ -1,7 +1,7 @@
 #include "cpu/simd/gemm.h"
 
+#include "cpu/simd/multiply_add.h"
 #include "cpu/simd/tensor.h"
-
 
 namespace stagebench::STAGEBENCH_ISA {
 namespace {
@@ -27,7 +27,8 @@ STAGEBENCH_INLINE void for_each_sum(Vec (&sums)[Height][Vectors], float* first, 
 constexpr int64_t kPanel = kMaxVectors * kLanes;
 constexpr int64_t kLine = 16;
 
-// Stretches of kPanel floats that the next panel needs. Tiles fetch them into the second-level cache on the side.
+// Stretches of kPanel floats that the next panel needs. Tiles fetch them into the second-level cache on the
+// side.
 struct Ahead {
   const float** next = nullptr;
   const float** last = nullptr;
@@ -41,7 +42,7 @@ struct Panel {
 };
 
 // `count` tiles, one below the other. Lanes past the last column compute on whatever lies there, unstored.
-template <int Height, int Vectors, bool Pairs, bool Fetches = false>
+template <int Height, int Vectors, Tile Kind, bool Fetches = false>
 void tiles(const Gemm& g, const Panel& panel, int64_t row, int64_t count) {
   const int last_lanes = smaller<int64_t>(kLanes, g.n - panel.column - (Vectors - 1) * kLanes);
   const int64_t a_row = g.a.row_stride, a_column = g.a.column_stride, b_row = panel.b.stride;
@@ -66,10 +67,7 @@ void tiles(const Gemm& g, const Panel& panel, int64_t row, int64_t count) {
 #pragma GCC unroll 4
       for (int j = 0; j < Vectors; ++j) right[j] = load(b + j * kLanes);
 #pragma GCC unroll 8
-      for (int i = 0; i < Height; ++i) {
-#pragma GCC unroll 4
-        for (int j = 0; j < Vectors; ++j) multiply_add<Pairs>(sums[i][j], splat(a[i * a_row]), right[j]);
-      }
+      for (int i = 0; i < Height; ++i) multiply_add<Kind>(sums[i], a[i * a_row], right);
       a += a_column;
       b += b_row;
     };
@@ -95,26 +93,26 @@ void tiles(const Gemm& g, const Panel& panel, int64_t row, int64_t count) {
   }
 }
 
-template <int Vectors, bool Pairs, int Height = max_rows(Vectors)>
+template <int Vectors, Tile Kind, int Height = max_rows(Vectors)>
 STAGEBENCH_INLINE void tile_of_height(int64_t height, const Gemm& g, const Panel& panel, int64_t row) {
-  if (height == Height) return tiles<Height, Vectors, Pairs>(g, panel, row, 1);
-  if constexpr (Height > 1) tile_of_height<Vectors, Pairs, Height - 1>(height, g, panel, row);
+  if (height == Height) return tiles<Height, Vectors, Kind>(g, panel, row, 1);
+  if constexpr (Height > 1) tile_of_height<Vectors, Kind, Height - 1>(height, g, panel, row);
 }
 
 // The last two tiles share their rows evenly, since a very short tile would wait on its own sums.
-template <int Vectors, bool Pairs>
+template <int Vectors, Tile Kind>
 STAGEBENCH_INLINE void stack_tiles(const Gemm& g, const Panel& panel) {
   constexpr int kHeight = max_rows(Vectors);
   int64_t whole = g.m / kHeight;
   if (whole > 0 && g.m % kHeight > 0 && g.m % kHeight < kHeight / 2) --whole;
   if (whole > 0 && panel.ahead.next) {
-    tiles<kHeight, Vectors, Pairs, Vectors == kMaxVectors>(g, panel, 0, whole);
+    tiles<kHeight, Vectors, Kind, Vectors == kMaxVectors>(g, panel, 0, whole);
   } else if (whole > 0) {
-    tiles<kHeight, Vectors, Pairs>(g, panel, 0, whole);
+    tiles<kHeight, Vectors, Kind>(g, panel, 0, whole);
   }
   for (int64_t row = whole * kHeight; row < g.m;) {
     const int64_t height = g.m - row > kHeight ? (g.m - row) / 2 : g.m - row;
-    tile_of_height<Vectors, Pairs>(height, g, panel, row);
+    tile_of_height<Vectors, Kind>(height, g, panel, row);
     row += height;
   }
 }
@@ -122,7 +120,9 @@ STAGEBENCH_INLINE void stack_tiles(const Gemm& g, const Panel& panel) {
 template <int Vectors = kMaxVectors>
 STAGEBENCH_INLINE void stack_of_width(int64_t vectors, const Gemm& g, const Panel& panel) {
   if (vectors == Vectors) {
-    g.pairs ? stack_tiles<Vectors, kHasPairs>(g, panel) : stack_tiles<Vectors, false>(g, panel);
+    if (g.pairs) return stack_tiles<Vectors, kPairsTile>(g, panel);
+    if (ends_in_half(g.n - panel.column, Vectors)) return stack_tiles<Vectors, kHalfLastTile>(g, panel);
+    stack_tiles<Vectors, Tile::kPlain>(g, panel);
   } else if constexpr (Vectors > 1) {
     stack_of_width<Vectors - 1>(vectors, g, panel);
   }
@@ -162,21 +162,26 @@ constexpr int64_t kBlockDepth = 256, kBlockRows = 192;
 Rows packed(float* to, Rows from, int64_t rows, int64_t width) {
   if (from.stride == width) return from;
   for (int64_t row = 0; row < rows; ++row) {
-    for (int64_t j = 0; j < width; j += kLanes) store(to + row * width + j, load(from.data + row * from.stride + j));
+    for (int64_t j = 0; j < width; j += kLanes)
+      store(to + row * width + j, load(from.data + row * from.stride + j));
   }
   return {to, width};
 }
 
 class AheadList {
  public:
-  void add(const float* data, int64_t stride, int64_t first_row, int64_t end_row, int64_t column, int64_t end_column) {
+  void add(const float* data, int64_t stride, int64_t first_row, int64_t end_row, int64_t column,
+           int64_t end_column) {
     for (int64_t row = first_row; data && row < end_row; ++row) {
-      for (int64_t j = column; j < end_column && count_ < kMost; j += kPanel) places_[count_++] = data + row * stride + j;
+      for (int64_t j = column; j < end_column && count_ < kMost; j += kPanel)
+        places_[count_++] = data + row * stride + j;
     }
   }
 
   void add_panel(const Gemm& g, int64_t column) {
-    const auto add_rows = [&](Rows rows, int64_t count) { add(rows.data, rows.stride, 0, count, column, column + 1); };
+    const auto add_rows = [&](Rows rows, int64_t count) {
+      add(rows.data, rows.stride, 0, count, column, column + 1);
+    };
     add_rows(g.b, g.k);
     add_rows(g.c, g.m), add_rows(g.addend, g.m), add_rows(g.gate, g.m);
   }
@@ -185,7 +190,8 @@ class AheadList {
   void add_left(const Gemm& g, int64_t first, int64_t end, int64_t total) {
     const bool transposed = g.a.row_stride == 1;
     const int64_t rows = transposed ? g.k : g.m;
-    add(g.a.data, transposed ? g.a.column_stride : g.a.row_stride, rows * first / total, rows * smaller(end, total) / total, 0, transposed ? g.m : g.k);
+    add(g.a.data, transposed ? g.a.column_stride : g.a.row_stride, rows * first / total,
+        rows * smaller(end, total) / total, 0, transposed ? g.m : g.k);
   }
 
   Ahead all() { return {places_, places_ + count_}; }
@@ -219,7 +225,8 @@ void in_blocks(const Gemm& whole) {
   for (int64_t row = 0; row < whole.m; row += rows) {
     for (int64_t term = 0; term < whole.k; term += terms) {
       const Gemm next = term + terms < whole.k ? block_of(whole, row, rows, term + terms, terms)
-                        : row + rows < whole.m ? block_of(whole, row + rows, rows, 0, terms) : Gemm{};
+                        : row + rows < whole.m ? block_of(whole, row + rows, rows, 0, terms)
+                                               : Gemm{};
       multiply_block(block_of(whole, row, rows, term, terms), next);
     }
   }

@@ -46,6 +46,32 @@ STAGEBENCH_INLINE void for_each_entry(const Tensor& table, const Tensor& index, 
   }
 }
 
+// Applies plus_term(j)(sum, column) to the row of `sums` that targets[j] names, in the order of j.
+template <class Term>
+STAGEBENCH_INLINE void add_by_target(Rows sums, Rows targets, int64_t width, const Frame& frame,
+                                     Term plus_term) {
+  if (width > kLanes) {
+    for (int64_t j = 0; j < targets.count; ++j) {
+      float* row = sums.named_by(targets[j], frame);
+      const auto plus = plus_term(j);
+      for_each_vector(width, [&](int64_t i, int lanes) { store(row + i, plus(load(row + i), i), lanes); });
+    }
+    return;
+  }
+  // A short row stays in a register while its number repeats, since its load would wait for its last store.
+  float* row = sums[0];
+  Vec sum = load(row);
+  for (int64_t j = 0; j < targets.count; ++j) {
+    if (float* next = sums.named_by(targets[j], frame); next != row) {
+      const Vec before = load(next);
+      store(row, sum, width);
+      row = next, sum = before;
+    }
+    sum = plus_term(j)(sum, 0);
+  }
+  store(row, sum, width);
+}
+
 // picked[o, j] = table[o, index[o, j]], which serves embeddings, class labels and permutations alike.
 void lookup(const Instruction& instruction, const Frame& frame) {
   const auto [table, index, picked] = tensors<3>(instruction, frame).each;
@@ -66,8 +92,12 @@ void lookup_backward(const Instruction& instruction, const Frame& frame) {
   if (width == 1) {
     for_each_entry(sums, index, terms, frame, [](float* row, const float* term) { *row += *term; });
   } else {
-    for_each_entry(sums, index, terms, frame,
-                   [=](float* row, const float* term) { add_to(row, term, width); });
+    for (int64_t o = 0; o < index.shape[0]; ++o) {
+      const Rows rows(terms, o);
+      add_by_target(Rows(sums, o), Rows(index, o), width, frame, [&](int64_t j) {
+        return [term = rows[j]](Vec sum, int64_t i) { return sum + load(term + i); };
+      });
+    }
   }
 }
 
@@ -80,13 +110,10 @@ void sparse_product(const Instruction& instruction, const Frame& frame) {
     const Rows from(table, o), to(sums, o), source(sources, o), target(targets, o);
     const float* weight = weights ? weights.at(o) : &kOne;
     to.clear(width);
-    for (int64_t j = 0; j < source.count; ++j, weight += weight_stride) {
-      const float* row = from.named_by(source[j], frame);
-      float* sum = to.named_by(target[j], frame);
-      const Vec scale = splat(*weight);
-      for_each_vector(
-          width, [&](int64_t i, int lanes) { store(sum + i, load(sum + i) + scale * load(row + i), lanes); });
-    }
+    add_by_target(to, target, width, frame, [&](int64_t j) {
+      return [row = from.named_by(source[j], frame), scale = splat(weight[j * weight_stride])](
+                 Vec sum, int64_t i) { return sum + scale * load(row + i); };
+    });
   }
 }
 

@@ -1,7 +1,7 @@
 // The one matrix product under every layer.
 #pragma once
 
-#include "cpu/simd/pairs.h"
+#include "cpu/simd/vec.h"
 
 namespace stagebench::STAGEBENCH_ISA {
 

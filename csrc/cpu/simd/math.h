@@ -5,6 +5,16 @@
 
 namespace stagebench::STAGEBENCH_ISA {
 
+// The constant term comes first.
+template <class... Higher>
+STAGEBENCH_INLINE Vec polynomial(Vec x, float lowest, Higher... higher) {
+  if constexpr (sizeof...(higher) == 0) {
+    return splat(lowest);
+  } else {
+    return polynomial(x, higher...) * x + lowest;
+  }
+}
+
 // exp(x) = scale * (1 + excess), where scale is a power of two. Valid for |x| <= 88; at -88 the scale is 0.
 struct SplitExp {
   Vec scale;
@@ -25,6 +35,15 @@ STAGEBENCH_INLINE SplitExp split_exp(Vec x, Vec halvings = Vec{}) {
 STAGEBENCH_INLINE Vec exp_no_overflow(Vec x) {
   const SplitExp split = split_exp(at_least(splat(-88.0f), x));
   return split.excess * split.scale + split.scale;
+}
+
+// Cheaper than exp where an absolute error will do, since the argument is rounded. Valid for x <= 127.
+STAGEBENCH_INLINE Vec exp2_no_overflow(Vec x) {
+  constexpr float kRounder = 12582912.0f + 127;
+  x = at_least(splat(-127.0f), x);
+  const Vec biased = x + kRounder, r = x - (biased - kRounder);
+  return polynomial(r, 1.0f, 0.693146978f, 0.24022242f, 0.0555073376f, 0.009671518f, 0.00132647425f) *
+         (Vec)((BitVec)biased << 23);
 }
 
 // Positive arguments give half the result first, since the scale cannot reach 2^128.
@@ -72,35 +91,30 @@ STAGEBENCH_INLINE Vec with_sign_of(Vec sign, Vec magnitude) {
   return (Vec)((BitVec)magnitude | ((BitVec)sign & 0x80000000u));
 }
 
-// 1 - erf(|x|) and exp(-x^2), by Abramowitz and Stegun 7.1.26: absolute error 1.5e-7.
-struct GaussianTail {
-  Vec tail;
-  Vec bell;
-};
-
-STAGEBENCH_INLINE GaussianTail gaussian_tail(Vec x) {
-  const Vec t = 1.0f / (abs(x) * 0.3275911f + 1.0f);
-  const Vec series =
-      (((t * 1.061405429f - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f) * t + 0.254829592f;
-  const Vec bell = exp_no_overflow(-x * x);
-  return {series * t * bell, bell};
+// The standard normal's mass beyond |x|, from a minimax fit to its logarithm.
+STAGEBENCH_INLINE Vec normal_tail(Vec x) {
+  return exp2_no_overflow(polynomial(abs(x), -1.0f, -1.151106f, -0.459198296f, -0.0525336154f, 7.12686637e-3f,
+                                     -1.91704341e-4f, -1.61293516e-4f, 3.37377496e-5f, -2.3349437e-6f));
 }
 
 STAGEBENCH_INLINE Vec erf(Vec x) {
   const Vec z = x * x;
   const Vec taylor = (((z * (1.0f / 216) - 1.0f / 42) * z + 0.1f) * z - 1.0f / 3) * z + 1.0f;
-  return z < 0.1f ? x * 1.128379167f * taylor : with_sign_of(x, 1.0f - gaussian_tail(x).tail);
+  return z < 0.1f ? x * 1.128379167f * taylor : with_sign_of(x, 1.0f - 2.0f * normal_tail(x * 1.414213562f));
 }
 
 STAGEBENCH_INLINE Vec gelu(Vec x) {
-  const Vec half_tail = 0.5f * gaussian_tail(x * 0.707106781f).tail;
-  return x * (x > 0.0f ? 1.0f - half_tail : half_tail);
+  const Vec tail = normal_tail(x);
+  return x * (x > 0.0f ? 1.0f - tail : tail);
 }
 
+// At -|x| it is exp(-x^2 / 2) times a minimax fit, and the slopes at x and -x add up to 1.
 STAGEBENCH_INLINE Vec gelu_slope(Vec x) {
-  const GaussianTail gaussian = gaussian_tail(x * 0.707106781f);
-  const Vec half_tail = 0.5f * gaussian.tail;
-  return (x > 0.0f ? 1.0f - half_tail : half_tail) + x * 0.398942280f * gaussian.bell;
+  const Vec fit = polynomial(at_most(splat(6.0f), abs(x)), 0.5f, -0.797880634f, 0.249931022f, -0.132562595f,
+                             0.0612443768f, -0.0244101258f, 8.0026639e-3f, -2.0003054e-3f, 3.45986107e-4f,
+                             -3.60402899e-5f, 1.67824302e-6f);
+  const Vec left = fit * exp2_no_overflow(x * x * -0.72134752f);
+  return x > 0.0f ? 1.0f - left : left;
 }
 
 // To the nearest integer, ties to even.

@@ -21,17 +21,4 @@ inline bool multiplies_pairs() { return false; }
 
 inline bool can_multiply(int64_t operands) { return operands != kPairs || multiplies_pairs(); }
 
-template <bool Pairs>
-STAGEBENCH_INLINE void multiply_add(Vec& sum, Vec a, Vec b) {
-#if defined(__AVX512BW__)
-  if constexpr (Pairs) {
-    Vec result = sum;
-    asm("vdpbf16ps %2, %1, %0" : "+v"(result) : "v"(a), "v"(b));
-    sum = result;
-    return;
-  }
-#endif
-  sum += a * b;
-}
-
 }  // namespace stagebench::STAGEBENCH_ISA

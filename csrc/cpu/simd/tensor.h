@@ -82,10 +82,6 @@ STAGEBENCH_INLINE void copy(float* to, const float* from, int64_t count) {
   for_each_vector(count, [&](int64_t i, int lanes) { store(to + i, load(from + i), lanes); });
 }
 
-STAGEBENCH_INLINE void add_to(float* to, const float* from, int64_t count) {
-  for_each_vector(count, [&](int64_t i, int lanes) { store(to + i, load(to + i) + load(from + i), lanes); });
-}
-
 // x in its first `lanes` lanes, and `other` in the rest.
 STAGEBENCH_INLINE Vec first_lanes(Vec x, int lanes, float other = 0.0f) {
   return lanes == kLanes ? x : (lane_numbers() < lanes ? x : splat(other));

@@ -32,7 +32,7 @@ def in_slices(graph: Graph, slices: int) -> Schedule:
 
 
 def _most_slices(schedule: Schedule) -> float:
-    """Beyond that, fetching the weights again would cost more than the activations' place in the cache saves."""
+    """Beyond that, fetching the weights again costs more than slicing saves."""
     sliced = [each for stage in schedule.stages for each in stage if each.sliced]
     shared = {access.view.buffer for each in sliced for access in each.present() if not access.advance}
     floats = sum(schedule.graph.buffers[buffer].size for buffer in shared)
