@@ -24,7 +24,7 @@ PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 
 
 def bf16_is_faster() -> bool:
-    """Whether the native engine has bf16 instructions here. Without, it rounds alike and gains nothing."""
+    """Whether the native engine has fast bf16 products here. If not, it rounds alike and gains nothing."""
     return _native.multiplies_pairs()
 
 

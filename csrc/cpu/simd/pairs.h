@@ -13,7 +13,8 @@ enum Operands { kExact, kRoundable, kPairs };
 
 #if defined(__AVX512BW__)
 constexpr bool kHasPairs = true;
-inline bool multiplies_pairs() { return __builtin_cpu_supports("avx512bf16"); }
+// Intel's recent servers have the instructions too, but are reported to run them slower than fp32.
+inline bool multiplies_pairs() { return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"); }
 #else
 constexpr bool kHasPairs = false;
 inline bool multiplies_pairs() { return false; }
