@@ -21,7 +21,7 @@ from stagebench import train
 QUICK_STEPS = 4
 
 
-def on_native(recipe: Published, seeds: Sequence[int]) -> list[nn.Module]:
+def on_native(recipe: Published, seeds: Sequence[int], threads: int = 1) -> list[nn.Module]:
     runs = train(
         recipe.make_model,
         recipe.data,
@@ -32,7 +32,7 @@ def on_native(recipe: Published, seeds: Sequence[int]) -> list[nn.Module]:
         batch_size=recipe.batch_size,
         shuffle=False,
         engine="native",
-        threads=1,
+        threads=threads,
         optimizer=recipe.optimizer.__name__.lower(),
         groups=lambda model: [{"params": params, "wd": decay} for params, decay in recipe.decays(model)],
         schedule=recipe.schedule and (lambda step, steps: recipe.schedule(step)),

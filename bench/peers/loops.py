@@ -45,7 +45,14 @@ def eager(
 torch_compile = partial(eager, compiled=True)
 
 
-def engine(name: str, workload: Workload, seeds: Sequence[int], steps: int, shuffle: bool = False) -> Job:
+def engine(
+    name: str,
+    workload: Workload,
+    seeds: Sequence[int],
+    steps: int,
+    shuffle: bool = False,
+    precision: str = "fp32",
+) -> Job:
     """One of our engines through `train`, set-up included. Beyond one epoch, `steps` must be whole epochs."""
     data, epochs = workload.data(min(steps, BATCHES_PER_EPOCH)), max(steps // BATCHES_PER_EPOCH, 1)
     options = {"seeds": seeds, "grid": {"lr": [LEARNING_RATE]}, "batch_size": workload.batch_size}
@@ -61,6 +68,7 @@ def engine(name: str, workload: Workload, seeds: Sequence[int], steps: int, shuf
             shuffle=shuffle,
             engine=name,
             threads=threads,
+            precision=precision,
             **options,
         )
         assert all(len(run.losses) == steps and not run.diverged for run in runs)
