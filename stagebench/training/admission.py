@@ -9,7 +9,7 @@ from typing import Any
 from torch.nn.modules import module as torch_module
 
 from stagebench.training.engines.eager import Eager
-from stagebench.training.engines.native.forward import Known
+from stagebench.training.engines.forward import Known
 from stagebench.training.engines.protocol import Engine, Examined
 from stagebench.training.guard.snapshot import Snapshot
 from stagebench.training.guard.trial import Unwatchable

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from stagebench.training import optimizers, succession
-from stagebench.training.engines.native.forward import Forward
+from stagebench.training.engines.native.forward import NativeForward
+from stagebench.training.engines.vmap.forward import StackedForward
 from stagebench.training.guard.reach import Opaque
 from stagebench.training.mistakes import reported
 from stagebench.training.recipe import (
@@ -82,7 +83,8 @@ class Handle(Opaque):
         self._evaluated: nn.Module | None = None
         self._report: Callable[[float], None] | None = None  # only the main run has one
         known = trainer.admission.findings.forward
-        self._forward = Forward(lane.state, known, trainer.scheduler, trainer.announce)
+        forward = StackedForward if lane.state.device.type == "cuda" else NativeForward
+        self._forward = forward(lane.state, known, trainer.scheduler, trainer.announce)
         self._training = False
         self._spawned = 0
         self._built_with = succession.settings_of(lane.state.optimizer)
@@ -321,7 +323,11 @@ class Handle(Opaque):
 
 def natively(run: Handle, key: Hashable) -> AbstractContextManager[None]:
     """For `observe`: plans answer the calls of `run.evaluated` that the last block with this key made too."""
-    return run._forward.answering(run.evaluated, key) if run._lane.engine == "native" else nullcontext()
+    return (
+        run._forward.answering(run.evaluated, key)
+        if run._lane.engine == run._forward.engine
+        else nullcontext()
+    )
 
 
 def carry_out(

@@ -1,67 +1,32 @@
-"""Answers the calls that a metric makes of a model from forward-only plans.
+"""A metric's calls of the model as forward-only plans, which run on the pool."""
 
-The metric's own Python runs each time, so it may read values, raise, or hand the outputs to NumPy. The
-calls that it made last time are worked out on the pool before it starts, since a metric may keep state
-and cannot take turns with another run's. Any call that is not one of those is PyTorch's.
-"""
-
-import functools
-import math
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
-from stagebench.training.conditions import Following
+from stagebench.training.engines.forward import Call, Forward, Planned, end_to_end
 from stagebench.training.engines.native.engine import bound
-from stagebench.training.guard.access import PLAIN
-from stagebench.training.guard.code import Seen
-from stagebench.training.guard.outline import outline_of
-from stagebench.training.guard.snapshot import SMALL, Snapshot
-from stagebench.training.guard.trial import Trial, Unwatchable
-from stagebench.training.outcome import EXPLODING, as_array, close
-from stagebench.training.process import modes
-from stagebench.training.replay import shaking
+from stagebench.training.guard.snapshot import SMALL
+from stagebench.training.guard.trial import Trial
 from stagebench.training.scheduler import Scheduler
-from stagebench.training.state import Loss, RunState
 from stagebench_kernels.compiler.cpu.binding import Binding, as_column, as_floats, evaluate
 from stagebench_kernels.compiler.trace.recording import Step, changed, record
 from stagebench_kernels.errors import Unsupported
-from stagebench_kernels.source import definition_line
 
-_INPUTS = (torch.float32, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 _WORK_WORTH_A_THREAD = 3e7  # less takes no longer than handing it to the pool
-_MOST_CALLS = 64  # of one metric
-_FREE_RECORDINGS = 3
-_USES_PER_RECORDING = 8  # beyond the free ones
-_TOLERANCE = 1e-4  # of the outputs' norm
 
 
 @dataclass(eq=False)
-class Known:
-    """What one recipe's runs have shown about their forward passes."""
-
-    seen: Seen = field(default_factory=Seen)
-    answers: dict[Hashable, tuple[int, ...] | Unsupported] = field(default_factory=dict)  # by outline
-    audited: dict[Any, float] = field(default_factory=dict)  # by plan, the use at which it is next due
-
-
-@dataclass(eq=False)
-class _Planned:
+class _Planned(Planned):
     binding: Binding
     columns: list[np.ndarray]
     rows: np.ndarray
-    sources: list[tuple[Tensor, Tensor]]
-    snapshot: Snapshot
     weights: list[np.ndarray]  # the memory of the tensors that training changes
-    outputs: tuple[list[Any], Any]  # the shapes of the leaves, or None, and their tree
-    uses: int = 0
-    latest: tuple[Tensor, list[bytes]] | None = None  # the outputs end to end, and the weights that gave them
 
     def fetch(self, scheduler: Scheduler) -> None:
         try:
@@ -76,121 +41,14 @@ class _Planned:
     def is_current(self) -> bool:
         return self.latest is not None and self.latest[1] == self._bytes()
 
-    def result(self) -> Any:
-        assert self.latest is not None
-        (shapes, tree), flat = self.outputs, self.latest[0].clone()
-        if tree.is_leaf():
-            return flat
-        parts = iter(flat.split([math.prod(shape) for shape in shapes if shape is not None]))
-        return tree.unflatten([None if shape is None else next(parts).view(shape) for shape in shapes])
-
     def _bytes(self) -> list[bytes]:
         return [each.tobytes() for each in self.weights]
 
 
-class _Call:
-    def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.names, self.values = tuple(kwargs), (*args, *kwargs.values())
-        self.buffers = [(each, each.clone()) for each in model.buffers()]
-        self.planned: _Planned | None = None
-        self._versions = self._current_versions()
+class NativeForward(Forward):
+    engine = "native"
 
-    def matches(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        values = (*args, *kwargs.values())
-        alike = tuple(kwargs) == self.names and len(values) == len(self.values)
-        return alike and all(map(_same, values, self.values)) and self._current_versions() == self._versions
-
-    def on(self, model: nn.Module, tensors: Any = ()) -> Any:
-        """In PyTorch, or with stand-ins for its tensors."""
-        given = iter(tensors)
-        values = [next(given, each) if type(each) is Tensor else each for each in self.values]
-        first_named = len(values) - len(self.names)
-        with torch.no_grad():
-            return model._call_impl(
-                *values[:first_named], **dict(zip(self.names, values[first_named:], strict=True))
-            )
-
-    def _current_versions(self) -> list[int]:
-        return [each._version for each in self.values if type(each) is Tensor]
-
-
-class Forward:
-    """The forward passes of one run."""
-
-    def __init__(
-        self, state: RunState, known: Known, scheduler: Scheduler, announce: Callable[[str], None]
-    ) -> None:
-        self._state, self._known, self._scheduler, self._announce = state, known, scheduler, announce
-        self._model = state.model
-        self._calls: dict[Hashable, list[_Call]] = {}  # by the caller's key
-        self._recordings = self._uses = 0
-        self._ended = False
-
-    @contextmanager
-    def answering(self, model: nn.Module, key: Hashable) -> Iterator[None]:
-        """For a block that is likely to call the model as the last one with this key did."""
-        if self._ended or model._compiled_call_impl is not None:
-            yield
-            return
-        if model is not self._model:
-            self._model, self._calls = model, {}
-        self._prepare(self._calls.get(key, []))
-        made: list[_Call] = []
-        # PyTorch's place for a compiled call, which copies of the model leave out.
-        vars(model)["_compiled_call_impl"] = answer = functools.partial(self._answer, model, made, modes())
-        try:
-            yield
-        finally:
-            if vars(model).get("_compiled_call_impl") is answer:
-                del vars(model)["_compiled_call_impl"]
-        self._calls[key] = made[:_MOST_CALLS]
-
-    def _prepare(self, calls: list[_Call]) -> None:
-        self._uses += 1
-        try:
-            if unplanned := [call for call in calls if call.planned is None]:
-                self._recordings += 1
-                if self._recordings > _FREE_RECORDINGS * len(self._calls) + self._uses // _USES_PER_RECORDING:
-                    raise Unsupported("the model or its inputs change between two calls")
-            for call in unplanned:
-                call.planned = self._plan(call)
-            if stale := [call.planned for call in calls if call.planned and not call.planned.is_current()]:
-                brief = sum(each.binding.plan.work for each in stale) < _WORK_WORTH_A_THREAD
-                with self._scheduler.without_waiting() if brief else nullcontext():
-                    self._scheduler.offload(lambda: [each.fetch(self._scheduler) for each in stale])
-        except Unsupported as refusal:
-            self._end(refusal)
-
-    def _end(self, refusal: Unsupported) -> None:
-        self._ended, self._calls = True, {}
-        where = refusal.where or definition_line(self._model)
-        self._announce(f"PyTorch computes the metric: {Unsupported(refusal.reason, where)}")
-
-    def _answer(self, model: nn.Module, made: list[_Call], usual: Any, /, *args: Any, **kwargs: Any) -> Any:
-        answer = vars(model).pop("_compiled_call_impl")
-        try:
-            plain = not torch.is_grad_enabled() and torch._C._functorch.peek_interpreter_stack() is None
-            if self._ended or not (
-                plain and all(map(_is_plain, (*args, *kwargs.values()))) and modes() == usual
-            ):
-                return model._call_impl(*args, **kwargs)
-            known = (call for calls in (made, *self._calls.values()) for call in calls)
-            call = next((call for call in known if call.matches(args, kwargs)), None) or _Call(
-                model, args, kwargs
-            )
-            made += [call] * (call not in made)
-            if (planned := call.planned) and (
-                planned.snapshot.change() or changed(planned.snapshot.unwatched(planned.sources))
-            ):
-                planned = call.planned = None
-            if planned and planned.is_current() and self._passes_audit(call, planned):
-                return planned.result()
-            return model._call_impl(*args, **kwargs)
-        finally:
-            vars(model)["_compiled_call_impl"] = answer
-
-    def _plan(self, call: _Call) -> _Planned:
-        """Raises Unsupported."""
+    def _plan(self, call: Call) -> _Planned:
         model = self._model
         tensors = [each for each in call.values if type(each) is Tensor]
         # Tensors of one length are a batch, which a plan can slice. A graph and its edges are constants.
@@ -199,12 +57,12 @@ class Forward:
         snapshot, answers = self._examine(model, call)
         changing = [now for now, _ in changed(call.buffers)]
         weights = [*model.parameters(), *(each for each in changing if each.dtype is torch.float32)]
-        outputs = []
+        outputs: list[Any] = []
 
         def forward(batch: tuple[Tensor, ...], progress: Tensor) -> Tensor:
             leaves, tree = tree_flatten(call.on(model, batch if is_batch else ()))
             outputs[:] = [each if each is None else each.shape for each in leaves], tree
-            return leaves[0] if tree.is_leaf() else _end_to_end(leaves)
+            return leaves[0] if tree.is_leaf() else end_to_end(leaves)
 
         trial = Trial(snapshot, self._state.device)
         try:
@@ -222,81 +80,21 @@ class Forward:
         ]
         columns, memory = list(map(as_column, data)), list(map(as_floats, weights + small))
         return _Planned(
-            binding, columns, np.arange(rows), recording.sources, snapshot, memory, tuple(outputs)
+            binding.plan,
+            snapshot,
+            recording.sources,
+            tuple(outputs),
+            binding,
+            columns,
+            np.arange(rows),
+            memory,
         )
 
-    def _examine(self, model: nn.Module, call: _Call) -> tuple[Snapshot, tuple[int, ...]]:
-        """The Python state that the call reads, and what its conditions come to. Raises Unsupported."""
-        known, state = self._known, replace(self._state, model=model, loss=Loss(_Call.on))
-        shapes = [(each.shape, each.dtype) if type(each) is Tensor else each for each in call.values]
-        snapshot = Snapshot(state, known.seen)
-        if (key := (outline_of(snapshot.reach), call.names, *shapes)) not in known.answers:
-            found = _tried(state, call, known.seen)
-            snapshot = Snapshot(state, known.seen)
-            known.answers[key := (outline_of(snapshot.reach), call.names, *shapes)] = found
-        if isinstance(answers := known.answers[key], Unsupported):
-            raise Unsupported(*answers.args)
-        if name := snapshot.array_on_weights():
-            raise Unsupported(f"the NumPy array `{name}` shares a weight's memory")
-        return snapshot, answers
+    def _fetch(self, stale: list[_Planned]) -> None:
+        def fetch() -> None:
+            for each in stale:
+                each.fetch(self._scheduler)
 
-    def _passes_audit(self, call: _Call, planned: _Planned) -> bool:
-        """A plan's first use is held against PyTorch, and so are uses ever further into a run."""
-        assert planned.latest is not None
-        plan, audited, found = planned.binding.plan, self._known.audited, planned.latest[0].numpy().ravel()
-        if not np.abs(found).max(initial=0) < EXPLODING:  # what overflows, and how, is for PyTorch to say
-            return False
-        planned.uses += 1
-        if planned.uses < audited.get(plan, 0):
-            return True
-
-        def plainly() -> np.ndarray:
-            return as_array(_end_to_end(tree_flatten(call.on(self._model))[0]))
-
-        if not close(found, expected := plainly(), _TOLERANCE, 1e-6):
-            with shaking(list(self._model.parameters())):
-                if not close(found, expected, _TOLERANCE, 1e-6, plainly()):
-                    audited[plan] = 0
-                    self._end(Unsupported("the native engine's forward pass differs from PyTorch's"))
-                    return False
-        audited[plan] = 4 * planned.uses + 4
-        return True
-
-
-def _tried(state: RunState, call: _Call, seen: Seen) -> tuple[int, ...] | Unsupported:
-    path = Following((), stop=False)
-    try:
-        with Trial.of(state, seen) as trial:
-            with path, trial.watching():
-                leaves = tree_flatten(call.on(state.model))[0]
-            if not all(
-                each is None or (type(each) is Tensor and each.dtype is torch.float32) for each in leaves
-            ):
-                return Unsupported("the model returns something other than float32 tensors")
-            return Unsupported(effect) if (effect := trial.effect()) else tuple(path.taken)
-    except Unwatchable as opaque:
-        return Unsupported(f"the model uses {opaque}, whose state cannot be checked")
-    except Exception as error:  # the metric will meet it too
-        return Unsupported(f"a trial of the model raised {type(error).__name__}")
-
-
-def _end_to_end(leaves: list[Any]) -> Tensor:
-    return torch.cat([each.reshape(-1) for each in leaves if each is not None])
-
-
-def _is_plain(value: Any) -> bool:
-    if type(value) is not Tensor:
-        return type(value) in PLAIN
-    return (
-        value.is_cpu and value.layout is torch.strided and value.dtype in _INPUTS and not value.is_inference()
-    )
-
-
-def _same(found: Any, noted: Any) -> bool:
-    if found is noted or type(found) is not type(noted):
-        return found is noted
-    if type(found) is not Tensor:
-        return found == noted
-    # As bytes, so that NaN equals itself.
-    alike = (found.shape, found.dtype) == (noted.shape, noted.dtype)
-    return alike and as_floats(found).tobytes() == as_floats(noted).tobytes()
+        brief = sum(each.binding.plan.work for each in stale) < _WORK_WORTH_A_THREAD
+        with self._scheduler.without_waiting() if brief else nullcontext():
+            self._scheduler.offload(fetch)

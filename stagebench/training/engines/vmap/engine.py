@@ -78,9 +78,6 @@ class Vmap:
         state.compiled = serving.Seat(kind, snapshot, step.profile)
         return key
 
-    def is_stale(self, state: RunState) -> bool:
-        return False
-
     def differentiated(self, state: RunState) -> list[Tensor]:
         return list(itertools.compress(trained_parameters(state).values(), state.compiled.kind.reached))
 

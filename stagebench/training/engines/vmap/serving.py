@@ -50,6 +50,7 @@ class Seat:
     snapshot: Snapshot
     profile: StepProfile
     number: int = field(default_factory=itertools.count().__next__)
+    served: object = field(default_factory=object)  # the same for the runs that last took steps together
     kept: tuple[Any, Steps] | None = None
 
 
@@ -110,4 +111,7 @@ def _train(
             state.compiled.kept = None
         steps = Steps(new_stack(), states, seat.kind.reached, set(choices), numbers.shape[2])
         seat.kept = (key, steps) if keeps else seat.kept
+    served = object()
+    for state in states if keeps else ():
+        state.compiled.served = served
     return steps.stack, steps.take(states, lr_factors, choices, numbers)

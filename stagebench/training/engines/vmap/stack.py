@@ -52,6 +52,12 @@ def segments(flat: Tensor, row: Sequence[Tensor]) -> list[Tensor]:
     return [part.view(len(flat), *each.shape) for part, each in zip(parts, row, strict=True)]
 
 
+def registered(model: nn.Module) -> list[Tensor]:
+    """Its parameters and buffers, each once."""
+    tables = (table for module in model.modules() for table in (module._parameters, module._buffers))
+    return list({id(each): each for table in tables for each in table.values() if each is not None}.values())
+
+
 class _Call(nn.Module):
     """Makes the whole loss one module call, so that a penalty on the parameters sees the stacked ones too."""
 
@@ -61,7 +67,7 @@ class _Call(nn.Module):
         self._function = function
 
     def forward(self, *arguments: Any) -> Tensor:
-        return self._function(self.model, *arguments).reshape(())
+        return self._function(self.model, *arguments)
 
 
 class StackedModel:
@@ -81,11 +87,9 @@ class StackedModel:
             for name, tensor in (*module._parameters.items(), *module._buffers.items())
             if tensor is not None
         }
-        by_run = (
-            [x for m in own for x in (*m._parameters.values(), *m._buffers.values()) if x is not None]
-            for own in modules
-        )
-        self.tensors = {id(each[0]): list(each) for each in zip(*by_run, strict=True)}  # of all runs
+        self.tensors = {
+            id(each[0]): list(each) for each in zip(*map(registered, models), strict=True)
+        }  # of all runs
 
     def call(self, function: Callable[..., Tensor], stacked: dict[int, Tensor], *arguments: Any) -> Tensor:
         """`function(model, *arguments)` for each run. `stacked` has the keys of `tensors`."""
@@ -154,7 +158,10 @@ class Stack:
         progress = window.current(window.progress) if self._loss.takes_progress else window.progress[0]
         self.draws.begin(functools.cache(lambda: window.current(window.keys)), evaluation)
         losses = self.losses = self._model.call(
-            self._loss, self._stacked | leaves, window.batch(size), progress
+            lambda *arguments: self._loss(*arguments).reshape(()),
+            self._stacked | leaves,
+            window.batch(size),
+            progress,
         )
         wanted = [leaf for leaf in leaves.values() if leaf.requires_grad]
         found = iter(torch.autograd.grad(losses, wanted, torch.ones_like(losses), allow_unused=True))
