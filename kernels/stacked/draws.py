@@ -21,9 +21,9 @@ def reference_draw(kind: Distribution, keys: Tensor, call: int, count: int, keep
     if kind == "bits":
         return _shifted(bits, 1)
     uniform = _shifted(bits, 40).float() * 2.0**-24
-    if kind == "normal":  # Box-Muller, with the angle from the low bits
-        angle = (bits & 0xFFFFFF).float() * (2 * math.pi * 2.0**-24)
-        return (-2 * (1 - uniform).log()).sqrt() * angle.cos()
+    if kind == "normal":  # Box-Muller, with half a turn from the low bits
+        angle = ((bits & 0xFFFFFF) - 0x800000).float() * (math.pi * 2.0**-24)
+        return (-2 * (1 - uniform).log()).sqrt() * angle.sin()
     return uniform if kind == "uniform" else (uniform < keep).float() * (1 / keep)
 
 

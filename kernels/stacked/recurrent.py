@@ -90,4 +90,5 @@ def _launch(kernel: Any, states: Tensor, *tensors: Tensor) -> None:
         kernel[(-(-batch // _ROWS), stack)](
             states, *tensors, length - 1, batch,
             LSTM=parts == 2, WIDTH=width, ROWS=_ROWS, COLUMNS=columns, DEPTH=16, num_stages=2,
+            maxnreg=255,  # left to itself, ptxas spills to reach a round number
         )  # fmt: skip

@@ -13,6 +13,15 @@ def _split_mix(seed, count):
     return x ^ (x >> 31)
 
 
+@triton.jit
+def _sin(x):
+    """Taylor's series, right to 1e-7 within a quarter turn of 0. The library's needs local memory."""
+    factor = 1.0
+    for n in tl.static_range(10, 0, -2):
+        factor = 1.0 - x * x * (1.0 / (n * (n + 1))) * factor
+    return x * factor
+
+
 @triton.jit(do_not_specialize=["call"])
 def draw(out, keys, call, count, keep, kept_value, KIND: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.program_id(1).to(tl.int64)
@@ -25,8 +34,8 @@ def draw(out, keys, call, count, keep, kept_value, KIND: tl.constexpr, BLOCK: tl
     elif KIND == "uniform":
         value = uniform
     elif KIND == "normal":
-        angle = (bits & 0xFFFFFF).to(tl.int32).to(tl.float32) * (6.283185307179586 * 2.0**-24)
-        value = tl.sqrt(-2.0 * tl.log(1.0 - uniform)) * tl.cos(angle)
+        angle = ((bits & 0xFFFFFF).to(tl.int32) - 0x800000).to(tl.float32) * (3.141592653589793 * 2.0**-24)
+        value = tl.sqrt(-2.0 * tl.log(1.0 - uniform)) * _sin(angle)
     else:
         value = tl.where(uniform < keep, kept_value, 0.0)
     tl.store(out + row * count + position, value, position < count)

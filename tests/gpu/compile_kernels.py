@@ -1,6 +1,7 @@
 """Compiles the stack's kernels for real GPUs, and prints one JSON line for each.
 
-A script, since a process that interprets Triton cannot also compile it. It needs no GPU.
+A script, since a process that interprets Triton cannot also compile it. It needs no GPU. Its arguments
+are the widths of the scans.
 """
 
 import json

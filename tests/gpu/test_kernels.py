@@ -90,11 +90,10 @@ def test_a_scan_matches_its_reference(parts, stack, steps, batch, width, triton_
 
 def test_they_compile_for_sm_80_and_sm_90_without_spills():
     pytest.importorskip("triton")
-    widths = os.environ.get("SCAN_WIDTHS", "64").split()
-    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), *widths]
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), "64"]
     output = subprocess.check_output(command, env={**os.environ, "TRITON_INTERPRET": "0"}, text=True)
     builds = [json.loads(line) for line in output.splitlines()]
-    counts = {"draw": 4, "scan_forward": 2 * len(widths), "scan_backward": 2 * len(widths)}
+    counts = {"draw": 4, "scan_forward": 2, "scan_backward": 2}
     assert Counter((build["kernel"], build["target"]) for build in builds) == {
         (kernel, target): count for kernel, count in counts.items() for target in (80, 90)
     }

@@ -1,7 +1,6 @@
 """Every study and example, by the command, on a GPU. Without one, test_simulated.py runs these."""
 
 import json
-from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
@@ -34,8 +33,8 @@ SETTINGS["partitioned_trunk"].append("probe_epochs=1")
 
 @pytest.mark.parametrize("name", [*NAMES, *EXAMPLES])
 def test_its_steps_are_replayed_with_no_fallback(name, tmp_path, monkeypatch, capsys):
-    if name == "hugging_face" and not find_spec("transformers"):
-        pytest.skip("needs transformers")
+    if name == "hugging_face":
+        pytest.importorskip("transformers")
     monkeypatch.chdir(write_small_files(tmp_path))
     monkeypatch.setattr(graphs, "_STEPS_BEFORE_CAPTURE", 0)
     monkeypatch.setattr(start, "as_columns", lambda data, device: tuple(each[:8].to(device) for each in data))
