@@ -87,7 +87,7 @@ def main() -> None:
     parser.add_argument("--cores", type=int, default=64)
     options = parser.parse_args()
     print(
-        "study                 runs  largest wave  threads a run  kernels s  Python s  simulated s  busy cores"
+        "study                 runs  largest wave  threads a run kernels s  Python s  simulated s  busy cores"
     )
     for name in options.studies:
         waves, outside = measure(importlib.import_module(f"stagebench.studies.{name}").study())
@@ -95,7 +95,7 @@ def main() -> None:
         seconds = outside + sum(simulate(wave, options.cores) for wave in waves)
         print(
             f"{name:20}  {sum(w.runs for w in waves):4}  {max(w.runs for w in waves):12}  "
-            f"{max(w.useful for w in waves):13}  {kernels:9.1f}  {python:8.1f}  {seconds:11.1f}  "
+            f"{max(w.useful for w in waves):13}  {kernels:8.1f}  {python:8.1f}  {seconds:11.1f}  "
             f"{(kernels + python) / seconds:10.1f}"
         )
 

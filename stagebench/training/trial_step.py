@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,14 +34,14 @@ class Trials:
     """Remembers the code that each trial ran. Where all that this code can name is alike, it runs alike."""
 
     def __init__(self) -> None:
-        self._known: list[tuple[Seen, dict[Hashable, StepProfile]]] = []  # the latest used first
+        self._known: list[tuple[Seen, dict[Hashable, Any]]] = []  # the latest used first
 
     def examine(self, state: RunState) -> Examined:
         """Raises Unwatchable."""
         for index, (seen, profiles) in enumerate(self._known):
             snapshot = Snapshot(state, seen)
             if not snapshot.reach.opaque and (key := outline(state, snapshot)) in profiles:
-                found = Examined(snapshot, key, profiles[key])
+                found = Examined(snapshot, key, *profiles[key])
                 if _keeps_to(found, state):
                     self._known.insert(0, self._known.pop(index))
                     return found
@@ -51,8 +52,8 @@ class Trials:
         if len(profiles) >= _PROFILES:
             profiles.clear()
         snapshot = Snapshot(state, seen)
-        profiles[key := outline(state, snapshot)] = profile
-        return Examined(snapshot, key, profile)
+        profiles[key := outline(state, snapshot)] = profile, {}
+        return Examined(snapshot, key, *profiles[key])
 
 
 def _keeps_to(examined: Examined, state: RunState) -> bool:

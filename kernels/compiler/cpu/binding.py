@@ -44,6 +44,7 @@ class Compiled:
     bindings: dict[int, Binding]  # by batch size, the full one first
     columns: list[np.ndarray]
     sources: list[tuple[Tensor, Tensor]]
+    draws: bool  # whether the step draws random numbers
 
 
 def _stored_type(dtype: torch.dtype) -> torch.dtype:

@@ -21,6 +21,7 @@ class Examined(NamedTuple):
     snapshot: Snapshot
     outline: Hashable
     profile: StepProfile
+    templates: dict[Hashable, Any]  # what the native engine keeps for the runs of this outline
 
 
 class Engine(Protocol):

@@ -3,7 +3,7 @@
 import operator
 import pickle
 import random
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -114,6 +114,18 @@ class Snapshot:
 
 def storage_of(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
+
+
+def geometry(tensor: Tensor) -> tuple[Any, ...]:
+    if tensor.layout is not torch.strided:
+        return (id(tensor),)
+    return storage_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def memory_of(tensors: Iterable[Tensor]) -> Hashable:
+    """Equal for two runs' tensors that are laid out alike, and share memory alike."""
+    storages: dict[int, int] = {}
+    return tuple([(storages.setdefault(at, len(storages)), *rest) for at, *rest in map(geometry, tensors)])
 
 
 def holds(array: Any, values: Any) -> bool:

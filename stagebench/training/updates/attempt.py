@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from stagebench.training import streams
-from stagebench.training.guard.snapshot import storage_of
+from stagebench.training.guard.snapshot import geometry, storage_of
 from stagebench.training.plain_step import clip_gradients, closure_for, scaled_lr
 from stagebench.training.state import RunState
 from stagebench.training.updates.effects import harmless
 from stagebench.training.updates.numbers import Formula, Log, logging_math
-from stagebench.training.updates.places import Places, Slot, geometry
+from stagebench.training.updates.places import Places, Slot
 from stagebench.training.updates.tape import Tape, Unrecordable
 from stagebench.training.updates.taper import Taper
 from stagebench_kernels.source import failing_line

@@ -9,10 +9,11 @@ import numpy as np
 from torch import Tensor
 
 from stagebench.training import streams
+from stagebench.training.guard.snapshot import geometry
 from stagebench.training.outcome import EXPLODING, ROUNDING, as_array, close, finite_norm
 from stagebench.training.plain_step import PlainStep
 from stagebench.training.state import BuiltinOptimizer, RunState
-from stagebench.training.updates.places import Places, Slot, geometry
+from stagebench.training.updates.places import Places, Slot
 from stagebench.training.updates.tape import Unrecordable
 
 

@@ -13,7 +13,7 @@ from stagebench.training.guard.access import PLAIN, Access, Contents
 from stagebench.training.guard.code import Seen
 from stagebench.training.guard.outline import outline_of
 from stagebench.training.guard.reach import Reach
-from stagebench.training.guard.snapshot import storage_of
+from stagebench.training.guard.snapshot import geometry, memory_of, storage_of
 from stagebench.training.guard.sweep import Holder
 from stagebench.training.updates.counters import could_count
 from stagebench.training.updates.numbers import LOGGED, Log, is_number, plain
@@ -106,14 +106,8 @@ class Places:
 
     def outline(self) -> Hashable:
         """Equal for runs whose updates differ at most in the values of their tensors."""
-        storages: dict[int, int] = {}
-        tensors = [
-            each for each in (*self.tensors[: self.owned], *self.reach.arrays) if isinstance(each, Tensor)
-        ]
-        memory = [
-            (storages.setdefault(storage_of(x), len(storages)), geometry(x)[1:], x.device) for x in tensors
-        ]
-        return outline_of(self.reach), tuple(memory)
+        tensors = [each for each in self.reach.arrays if isinstance(each, Tensor)]
+        return outline_of(self.reach), memory_of([*self.tensors[: self.owned], *tensors])
 
     def layout(self) -> Layout:
         position = self.reach.position
@@ -291,12 +285,6 @@ class Places:
 
 def _changed(name: str) -> Unrecordable:
     return Unrecordable(f"it changes `{name}`", "", name)
-
-
-def geometry(tensor: Tensor) -> tuple[Any, ...]:
-    if tensor.layout is not torch.strided:
-        return (id(tensor),)
-    return storage_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _marks(array: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import itertools
 import threading
-import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -16,6 +15,7 @@ from torch import Tensor
 from stagebench.training.conditions import Following
 from stagebench.training.engines.derandomized import Derandomized
 from stagebench.training.engines.native import execution, update
+from stagebench.training.engines.native.reuse import reused
 from stagebench.training.engines.protocol import Examined, Mode
 from stagebench.training.guard.trial import Trial
 from stagebench.training.scheduler import Scheduler
@@ -65,10 +65,8 @@ def bound(recording: Recording, precision: Precision = "fp32", gradients: bool =
     return Binding.of(plan, recording)
 
 
-def _compile(
-    run: RunState, answers: Mapping[int, Sequence[int]], mode: Mode = nullcontext
-) -> tuple[Compiled, bool]:
-    """The plans of the run's step as it is now, and whether it draws random numbers."""
+def _compile(run: RunState, answers: Mapping[int, Sequence[int]], mode: Mode = nullcontext) -> Compiled:
+    """The plans of the run's step as it is now, without its columns."""
     exact = replace(run.loss, precision="fp32")  # rounding is a pass of the compiler
 
     def loss(*arguments: Any) -> Tensor:
@@ -80,7 +78,6 @@ def _compile(
     try:
         for tensor in run.data:
             require_plain(tensor)
-        columns = list(map(as_column, run.data))
         recordings = record_sizes(step, [size for size in (full, short) if size])
         bindings = {each.graph.batch_size: bound(each, run.loss.precision) for each in recordings}
     except Unsupported as refusal:
@@ -88,8 +85,7 @@ def _compile(
     except (NotImplementedError, IndexError, TypeError) as error:
         raise Unsupported(str(error), definition_line(run.loss.function)) from error
     sources = [source for recording in recordings for source in recording.sources]
-    compiled = Compiled(bindings, columns, sources)
-    return compiled, any(each.draws for each in recordings)
+    return Compiled(bindings, [], sources, any(each.draws for each in recordings))
 
 
 class Native:
@@ -97,19 +93,25 @@ class Native:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._drawing: weakref.WeakSet[RunState] = weakref.WeakSet()
 
     def admit(self, state: RunState, step: Examined) -> Hashable:
-        state.compiled, trial = None, Trial(step.snapshot, state.device)
-        try:
-            compiled, draws = _compile(state, step.profile.answers)
-            if effect := trial.effect():
-                raise Unsupported(effect, definition_line(state.loss.function))
-        except Unsupported:
-            trial.undo()
-            raise
-        state.compiled, state.sources = compiled, compiled.sources
-        self._drawing.add(state) if draws else self._drawing.discard(state)
+        def compile_anew() -> Compiled:
+            trial = Trial(step.snapshot, state.device)
+            try:
+                compiled = _compile(state, step.profile.answers)
+                if effect := trial.effect():
+                    raise Unsupported(effect, definition_line(state.loss.function))
+            except Unsupported:
+                trial.undo()
+                raise
+            return compiled
+
+        state.compiled = None
+        compiled = reused(step.templates, step.snapshot, trained_parameters(state), state.seed, compile_anew)
+        state.compiled, state.sources = (
+            replace(compiled, columns=list(map(as_column, state.data))),
+            compiled.sources,
+        )
         # Two models may be recorded alike although PyTorch tells them apart.
         function: Any = state.loss.function
         plans = [binding.plan for binding in compiled.bindings.values()]
@@ -145,7 +147,7 @@ class Native:
     def steadied(self, state: RunState) -> Iterator[Mode]:
         compiled: Compiled = state.compiled
         answers = {size: each.checked.answers for size, each in compiled.bindings.items() if each.checked}
-        steady: Mode = Derandomized if state in self._drawing else nullcontext
+        steady: Mode = Derandomized if compiled.draws else nullcontext
 
         @contextmanager
         def mode() -> Iterator[None]:
@@ -154,7 +156,7 @@ class Native:
                 yield
 
         if steady is Derandomized:
-            state.compiled = _compile(state, answers, steady)[0]
+            state.compiled = replace(_compile(state, answers, steady), columns=compiled.columns)
         try:
             yield mode
         finally:

@@ -1,0 +1,64 @@
+"""Runs take an earlier run's plans only where a recording of their own would be the same."""
+
+import contextvars
+import functools
+
+import pytest
+import torch
+from torch import nn
+
+from stagebench.training.engines.native import engine as native
+from tests.training.plain import assert_losses, loop, mlp, short
+
+
+class Scaled(nn.Module):
+    def __init__(self, scale):
+        super().__init__()
+        self.body, self.scale = mlp().insert(1, nn.BatchNorm1d(8)), scale
+        self.register_buffer("drawn", torch.rand(5))
+        self.register_buffer("rare", torch.ones(2) + (torch.initial_seed() == 3))
+
+    def forward(self, x):
+        return self.body(x) * self.scale(self)
+
+
+@functools.cache
+def remembered(model):
+    return 1 + (torch.initial_seed() == 3)
+
+
+@pytest.mark.parametrize(
+    ("scale", "recordings"),
+    [
+        (lambda model: torch.arange(1.0, 3.0), 2),
+        (lambda model: model.drawn.narrow(0, 1, 2), 2),
+        (lambda model: model.drawn.sum().item(), 5),
+        (lambda model: model.rare.exp(), 3),
+    ],
+    ids=["a constant", "a view of a buffer", "a number that differs by seed", "one seed that differs"],
+)
+def test_each_run_matches_its_plain_loop(scale, recordings, monkeypatch):
+    made, record_sizes = [], native.record_sizes
+    monkeypatch.setattr(native, "record_sizes", lambda *given: made.append(None) or record_sizes(*given))
+    make_model = functools.partial(Scaled, scale)
+    for run in short(make_model, seeds=range(5), engine="native"):
+        model, losses = loop(make_model, seed=run.seed)
+        assert_losses(run.losses, losses)
+        torch.testing.assert_close(run.model.body[1].running_var, model.body[1].running_var)
+    assert len(made) == recordings
+
+
+def test_state_that_the_guard_cannot_see():
+    def with_a_cache():
+        remembered(model := Scaled(remembered))
+        return model
+
+    scale = contextvars.ContextVar("scale")
+
+    def in_a_context():
+        scale.set(1 + torch.initial_seed())
+        return Scaled(lambda model: scale.get())
+
+    for make_model in (with_a_cache, in_a_context):
+        for run in short(make_model, seeds=range(4), engine="native"):
+            assert_losses(run.losses[:2], loop(make_model, seed=run.seed)[1][:2])
