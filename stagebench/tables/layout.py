@@ -59,6 +59,10 @@ def find_layout(
         if layout.arm and not named(layout.seeds, names.SEED) and not _repeats(table, layout.seeds):
             layout = replace(layout, seeds=())  # a tracker's id of each run pairs nothing
         _refuse_curves(table, layout, arms)
+    if layout.task and not given.task and _pairs_without_task(table, layout):
+        note = f"all rows count as one task; --task-column {layout.task!r} gives a verdict across tasks"
+        cells = pl.DataFrame([cells for cells in table.cells if cells.name != layout.task])
+        table, layout = replace(table, cells=cells, notes=(*table.notes, note)), replace(layout, task=None)
     if layout.arm is None:
         if layout.value or layout.tune:
             raise InputError(
@@ -83,6 +87,13 @@ def baseline_among(labels: Sequence[str] | pl.Series, patterns: Sequence[str] = 
         if len(matches := labels.filter(labels.str.contains(f"(?i)^({pattern})$")).unique()):
             return matches[0] if len(matches) == 1 else None
     return None
+
+
+def _pairs_without_task(table: Table, layout: Layout) -> bool:
+    """Programs read the plain comparison from such a table, so only a flag may change what they get."""
+    if not layout.seeds:
+        return layout.arm is None
+    return not _repeats(table, [*layout.seeds, *filter(None, [layout.arm]), *layout.tune])
 
 
 def _as_spelled(table: Table, given: Layout) -> Layout:

@@ -283,7 +283,7 @@ def across(seeds=8):
         (csv("task,algorithm,seed,score", TASK_RUNS), "", 8),
         (csv("where,algorithm,seed,score", TASK_RUNS[::-1]), "--task-column where --baseline adam", 8),
         (csv("dataset,classifier,accuracy", [(t, a, v) for t, a, s, v in TASK_RUNS if s == 0]), "", 1),
-        (csv("dataset,adam,lion", [(t, *own[:, 0]) for t, own in TASKS.items()]), "", 1),
+        (csv("dataset,adam,lion", [(t, *own[:, 0]) for t, own in TASKS.items()]), "--task-column dataset", 1),
         ({f"{t}.csv": csv("adam,lion", own.T) for t, own in TASKS.items()}, "--task-column file", 8),
         (
             lines(
@@ -297,6 +297,22 @@ def across(seeds=8):
 )
 def test_tasks_get_the_verdict_of_a_suite(run, files, flags, seeds):
     assert json.loads(run(files, f"{flags} --json")[1]) == across(seeds)
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        csv("dataset,baseline,idea", [(f"d{n}", n, n + 0.5) for n in range(6)]),
+        csv("task,seed,baseline,idea", [(n % 2, n, n, n + 0.5) for n in range(6)]),
+        csv(
+            "task,seed,arm,err",
+            [("ab"[n % 2], n, a, n + d) for n in range(6) for a, d in [("baseline", 0), ("idea", 0.5)]],
+        ),
+    ],
+)
+def test_rows_that_pair_without_their_task_keep_the_plain_comparison(run, table):
+    _, out, err = run(table, "--json")
+    assert json.loads(out)["per_seed_diffs"] == [0.5] * 6 and "--task-column" in err
 
 
 def test_a_harm_on_one_task_is_named_and_one_task_can_be_selected(run):
