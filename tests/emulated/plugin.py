@@ -32,7 +32,13 @@ def encode(item, arrays):
 
 
 class Plan(tuple):
-    useful_threads = 1
+    """The fields, for the server."""
+
+    on_this_machine = _native.Plan
+
+    @property
+    def useful_threads(self):
+        return self.on_this_machine(tuple(self)).useful_threads
 
 
 @pytest.fixture(scope="session", autouse=True)

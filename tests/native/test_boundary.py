@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from stagebench_kernels import _native
-from stagebench_kernels.compiler.cpu.binding import as_column, as_floats
+from stagebench_kernels.compiler.cpu import plan
+from stagebench_kernels.compiler.cpu.binding import as_column, as_floats, differentiate
 from tests.native.corpus import CORPUS
 from tests.native.harness import bound, native_step, weighed
 from tests.native.tables import TABLE
@@ -48,15 +49,15 @@ def real_step(name):
     else:
         model, data, loss = CORPUS[name].make_model(), CORPUS[name].data, CORPUS[name].loss
     data = tuple(column[:4] for column in data)
-    with mock.patch.object(_native, "Plan", tuple):
+    with mock.patch.object(_native, "Plan", tuple), mock.patch.object(plan, "_WORK_PER_PART", 1.0):
         binding = bound(model, loss, data, slices=2)
     residents = [as_floats(tensor) for tensor in binding.residents]
     return as_lists(binding.plan.native), residents, binding.patterns, list(map(as_column, data))
 
 
-def run(fields, residents, patterns, columns, rows=range(4)):
+def run(fields, residents, patterns, columns, rows=range(4), threads=1):
     step = columns, np.array(rows), np.array([len(rows)]), np.zeros(1, np.float32), 0, 0
-    return _native.differentiate((_native.Plan(fields), residents, patterns), step, [])
+    return _native.differentiate((_native.Plan(fields), residents, patterns), step, [], threads)
 
 
 def integer_places(item):
@@ -68,8 +69,13 @@ def integer_places(item):
 
 
 @settings(max_examples=300)
-@given(name=st.sampled_from(NAMES), place=st.integers(0, 10**6), change=st.integers(0, 7))
-def test_a_damaged_plan_is_refused_or_stays_in_bounds(isa, name, place, change):
+@given(
+    name=st.sampled_from(NAMES),
+    place=st.integers(0, 10**6),
+    change=st.integers(0, 7),
+    threads=st.sampled_from([1, 1, 2]),
+)
+def test_a_damaged_plan_is_refused_or_stays_in_bounds(isa, name, place, change, threads):
     """`make sanitize` sees any access outside the workspace. Here, the caller's data must survive."""
     fields, residents, patterns, columns = copy.deepcopy(real_step(name))
     places = list(integer_places(fields[1:]))[2:]
@@ -77,7 +83,7 @@ def test_a_damaged_plan_is_refused_or_stays_in_bounds(isa, name, place, change):
     old = holder[index]
     holder[index] = [old + 1, old - 1, 0, -1, old * 2, fields[0] - 1, 2**31, 2**62][change]
     with contextlib.suppress(ValueError, IndexError):
-        run(fields, residents, patterns, columns)
+        run(fields, residents, patterns, columns, threads=threads)
     assert all(map(np.array_equal, columns, real_step(name)[3]))
 
 
@@ -119,6 +125,7 @@ def test_arguments_that_do_not_fit_the_plan_are_refused():
         ((residents, patterns, [columns[0][:, 1:].copy()]), "width differs"),
         ((residents, patterns, columns, [0, 1, 2, 4]), "row index"),
         ((residents, patterns, columns, [0, 1]), "batch of its size"),
+        ((residents, patterns, columns, range(4), 0), "threads"),
     ]:
         with pytest.raises(ValueError, match=message):
             run(fields, *arguments)
@@ -129,6 +136,16 @@ def test_a_label_out_of_range_is_an_error(label, isa):
     data = torch.ones(2, 3), torch.tensor([0, label])
     with pytest.raises(IndexError, match="out of range"):
         native_step(nn.Linear(3, 3), lambda model, x, y: F.cross_entropy(model(x), y), data)
+
+
+@pytest.mark.parametrize("slices", [1, 6])
+def test_a_fault_on_any_thread_is_an_error(slices, monkeypatch):
+    monkeypatch.setattr(plan, "_WORK_PER_PART", 1.0)
+    data = torch.ones(96, 3), torch.tensor([0] * 95 + [3])
+    binding = bound(nn.Linear(3, 3), lambda model, x, y: F.cross_entropy(model(x), y), data, slices)
+    for _ in range(10):
+        with pytest.raises(IndexError, match="out of range"):
+            differentiate(binding, list(map(as_column, data)), np.arange(96), 0.0, 0, 0, threads=3)
 
 
 def test_an_integer_divided_by_zero_is_an_error(isa):

@@ -5,17 +5,18 @@ import multiprocessing
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from stagebench_kernels import _native
+from stagebench_kernels.attention import Pattern, sparse_attention
 from stagebench_kernels.compiler.cpu import plan
-from stagebench_kernels.compiler.cpu.binding import Binding, as_column, as_floats, differentiate, evaluate
+from stagebench_kernels.compiler.cpu.binding import Binding, as_column, as_floats, evaluate
 from stagebench_kernels.compiler.cpu.plan import build_plan
 from stagebench_kernels.compiler.trace.recording import Step, record
 from tests.native.harness import bound, weighed
 
 ROWS = 102  # two slices of 51, or six of 17
+NEIGHBOURS = Pattern.from_mask(torch.ones(5, 5).tril().triu(-2).bool())
 
 
 def plain(model, x):
@@ -32,6 +33,11 @@ def orderings(model, x):
     return weighed((*ranks, spread, y * noise, y.cumsum(1), y.cumprod(1), y.log_softmax(1), y.sum(1)))
 
 
+def sparsely(model, x):
+    q, k, v = model(x).chunk(3, 3)
+    return weighed(sparse_attention(q, k, v, NEIGHBOURS, dropout_p=0.1))
+
+
 def images():
     first = nn.Conv2d(3, 34, 3, padding=1), nn.BatchNorm2d(34), nn.ReLU(), nn.MaxPool2d(2)
     return nn.Sequential(*first, nn.Conv2d(34, 32, 2, groups=2), nn.AvgPool2d(1), nn.Flatten())
@@ -46,6 +52,7 @@ CASES = {
     "layers": (layers, plain, (40,)),
     "attention": (lambda: nn.TransformerEncoderLayer(32, 2, 48, batch_first=True), plain, (5, 32)),
     "recurrence": (lambda: nn.LSTM(3, 6, batch_first=True), lambda model, x: weighed(model(x)[0]), (4, 3)),
+    "sparse attention": (lambda: nn.Linear(4, 24), sparsely, (3, 5, 4)),
     "images": (images, plain, (3, 6, 6)),
     "orderings": (lambda: nn.Linear(40, 50), orderings, (40,)),
 }
@@ -63,7 +70,9 @@ def trained(binding, data, threads):
     optimizer = "adamw", 0.9, 0.99, 1e-8, 0.5, slots, np.zeros(len(slots), np.int64), np.ones(2)
     steps = [as_column(data)], np.arange(2 * ROWS) % ROWS, np.full(2, ROWS), np.zeros(2, np.float32), 7, 0
     losses = np.empty(2, np.float32)
-    _native.train([(binding.plan.native, arrays, [])], steps, optimizer, losses, np.empty(0), threads)
+    _native.train(
+        [(binding.plan.native, arrays, binding.patterns)], steps, optimizer, losses, np.empty(0), threads
+    )
     assert np.isfinite(losses).all() and losses[0] != losses[1]
     return [each.tobytes() for each in (losses, *arrays, *(slot[2] for slot in slots))]
 
@@ -104,15 +113,6 @@ def test_a_forked_child_has_its_own_helpers(always_divided):
     child.start()
     child.join(60)
     assert child.exitcode == 0
-
-
-@pytest.mark.parametrize("slices", [1, 6])
-def test_a_fault_on_any_thread_is_an_error(slices, always_divided):
-    data = torch.ones(ROWS, 3), torch.tensor([0] * (ROWS - 1) + [3])
-    binding = bound(nn.Linear(3, 3), lambda model, x, y: F.cross_entropy(model(x), y), data, slices)
-    for _ in range(10):
-        with pytest.raises(IndexError, match="out of range"):
-            differentiate(binding, list(map(as_column, data)), np.arange(ROWS), 0.0, 0, 0, threads=3)
 
 
 @pytest.mark.parametrize("threads", [1, 3])
