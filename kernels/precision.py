@@ -67,18 +67,21 @@ class _Result(_Operand):
         return _Operand.apply(gradient)
 
 
-def _rounded(product: Callable[..., Tensor], a: Tensor, b: Tensor) -> Tensor:
-    return _Result.apply(product(_Operand.apply(a), _Operand.apply(b)))
-
-
 # Each of these gives None for a call that is left as it is.
 
 
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    if weight.ndim != 2 or not is_worth_rounding(*weight.shape):
+def _rounded(
+    product: Callable[..., Tensor], a: Tensor, b: Tensor, bias: Tensor | None = None
+) -> Tensor | None:
+    if any(x.layout != torch.strided or x.dtype not in (torch.float32, torch.float64) for x in (a, b)):
         return None
-    result = _rounded(F.linear, input, weight)
+    result = _Result.apply(product(_Operand.apply(a), _Operand.apply(b)))
     return result if bias is None else result + bias
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    wide = weight.ndim == 2 and is_worth_rounding(*weight.shape)
+    return _rounded(F.linear, input, weight, bias) if wide else None
 
 
 def _matmul(input: Tensor, other: Any = None, mat2: Any = None, product: Any = torch.matmul) -> Tensor | None:
@@ -116,8 +119,8 @@ def _convolution(
     groups = settings[3] if len(settings) > 3 else named.get("groups", 1)
     if not is_worth_rounding(len(weight) // groups, weight.shape[1]):
         return None
-    result = _rounded(lambda x, w: function(x, w, None, *settings, **named), input, weight)
-    return result if bias is None else result + bias.reshape(-1, *[1] * (weight.ndim - 2))
+    by_channel = None if bias is None else bias.reshape(-1, *[1] * (weight.ndim - 2))
+    return _rounded(lambda x, w: function(x, w, None, *settings, **named), input, weight, by_channel)
 
 
 def _attention(*arguments: Any, **named: Any) -> Any:
@@ -140,12 +143,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     **{function: partial(_convolution, function) for function in _CONVOLUTIONS},
 }
 _IN_PLACE = {Tensor.addmm_: torch.addmm, Tensor.baddbmm_: torch.baddbmm, Tensor.addbmm_: torch.addbmm}
-
-
-def _is_plain(x: Any) -> bool:
-    return not isinstance(x, Tensor) or (
-        x.layout == torch.strided and x.dtype in (torch.float32, torch.float64)
-    )
+_BACKWARD = {function: body_of(function) for function in (Tensor.backward, torch.autograd.backward)}
 
 
 class _Rounding(TorchFunctionMode):
@@ -155,12 +153,17 @@ class _Rounding(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, rule = kwargs or {}, self._rules.get(_IN_PLACE.get(func, func))
-        plain = rule and all(map(_is_plain, args[:3])) and kwargs.get("out") is None
-        if not (rule and plain) or (result := rule(*args, **kwargs)) is None:
+        if func in _BACKWARD:
+            with self:
+                return _BACKWARD[func](*args, **kwargs)
+        if not rule or kwargs.get("out") is not None or (result := rule(*args, **kwargs)) is None:
             return func(*args, **kwargs)
         return args[0].copy_(result) if func in _IN_PLACE else result
 
 
 def rounding(precision: Precision) -> AbstractContextManager[Any]:
-    """For the forward pass, within any other mode. The backward pass then rounds by itself."""
+    """For the forward pass, within any other mode. The gradients then round by themselves.
+
+    `backward` needs it only where checkpointing repeats a part of the forward pass.
+    """
     return _Rounding(_RULES) if precision == "bf16" else nullcontext()

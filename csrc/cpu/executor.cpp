@@ -218,7 +218,7 @@ class Residence {
 // Weights that are worth another thread's while. A multiple of every vector's length.
 constexpr int64_t kWeightsPerTask = 1 << 14;
 
-// Calls visit(parameter, first weight, count, task) for runs of the gradients' elements, on the team.
+// The weights that have a gradient, in runs that do not depend on the number of threads.
 class WeightTasks {
  public:
   WeightTasks(const Residence& run, size_t parameters) {
@@ -233,6 +233,7 @@ class WeightTasks {
 
   size_t size() const { return tasks_.size(); }
 
+  // Calls visit(parameter, first weight, count, task).
   template <class Visit>
   void share(Team& team, Visit visit) const {
     const auto one = [&](int64_t task, int) {

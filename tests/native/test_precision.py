@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
+from stagebench import train
 from stagebench_kernels.precision import bf16_is_faster, rounding
 from tests.native.harness import assert_function_matches, assert_matches_autograd, bound, weighed
 
@@ -74,6 +76,27 @@ def test_the_reference_rounds_both_operands_of_all_three_products():
     torch.testing.assert_close((y, *torch.autograd.grad(y, (x, w), g)), (a @ b, c @ b.T, a.T @ c))
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_is_repeated_with_the_same_rounding(reentrant):
+    torch.manual_seed(0)
+    layer, x = nn.Linear(16, 16), torch.randn(4, 16, requires_grad=True)
+    with rounding("bf16"):
+        (wanted,) = torch.autograd.grad(weighed(layer(x)), layer.weight)
+        weighed(checkpoint(layer, x, use_reentrant=reentrant)).backward()
+    assert torch.equal(layer.weight.grad, wanted)
+
+
+def test_the_reference_leaves_integer_and_sparse_products_alone():
+    x = torch.arange(1000, 1256).reshape(16, 16)
+    with rounding("bf16"):
+        products = (
+            torch.einsum("ij,jk", [x, x]),
+            torch.matmul(input=x, other=x),
+            x.double().to_sparse() @ x.double(),
+        )
+    assert all(torch.equal(each.long(), x @ x) for each in products)
+
+
 def test_the_reference_works_under_vmap():
     torch.manual_seed(0)
     x, weights = torch.randn(5, 16), torch.randn(3, 16, 16)
@@ -122,3 +145,14 @@ def test_a_machine_that_multiplies_pairs_gets_them(isa):
     plan = bound(model, lambda model, x: weighed(model(x)), data, precision="bf16").plan
     assert any(each.op == "pair" for each in plan.graph.instructions) == bf16_is_faster()
     assert isa == "avx512" or not bf16_is_faster()
+
+
+def test_a_run_with_checkpointing_trains_as_one_without():
+    def losses(forward):
+        data = (torch.linspace(-1, 1, 256).reshape(16, 16),)
+        loss = lambda model, x: forward(model, x).square().mean()  # noqa: E731
+        return train(lambda: nn.Linear(16, 16), data, loss, epochs=3, engine="eager", precision="bf16")[
+            0
+        ].losses
+
+    assert list(losses(partial(checkpoint, use_reentrant=False))) == list(losses(nn.Module.__call__))

@@ -148,7 +148,7 @@ Gemm block_of(const Gemm& whole, int64_t row, int64_t rows, int64_t term, int64_
   return block;
 }
 
-// For operands that are already in the cache, and b small enough to stay there.
+// Reads b where it lies.
 void in_place(const Gemm& g) {
   for (int64_t column = 0, vectors; column < g.n; column += vectors * kLanes) {
     stack_of_width(vectors = vectors_at(g, column), g, {column, {g.b.data + column, g.b.stride}});
@@ -157,6 +157,7 @@ void in_place(const Gemm& g) {
 
 // A large product keeps a block of a in the second-level cache, and passes the panels of b over it.
 constexpr int64_t kBlockDepth = 256, kBlockRows = 192;
+constexpr int64_t kLargeRight = 128 * 128, kRowsWorthPacking = 24;
 
 // Rows whose stride has a large power of two in it fall into few cache sets, and evict each other.
 Rows packed(float* to, Rows from, int64_t rows, int64_t width) {
@@ -186,7 +187,7 @@ class AheadList {
     add_rows(g.c, g.m), add_rows(g.addend, g.m), add_rows(g.gate, g.m);
   }
 
-  // The part of a that corresponds to columns [first, end) of `total`.
+  // Each panel fetches its share of the next block's a.
   void add_left(const Gemm& g, int64_t first, int64_t end, int64_t total) {
     const bool transposed = g.a.row_stride == 1;
     const int64_t rows = transposed ? g.k : g.m;
@@ -221,7 +222,8 @@ void multiply_block(const Gemm& block, const Gemm& next) {
 }
 
 void in_blocks(const Gemm& whole) {
-  const int64_t terms = even_part(whole.k, kBlockDepth), rows = round_up(even_part(whole.m, kBlockRows), 6);
+  const int64_t terms = even_part(whole.k, kBlockDepth),
+                rows = round_up(even_part(whole.m, kBlockRows), max_rows(kMaxVectors));
   for (int64_t row = 0; row < whole.m; row += rows) {
     for (int64_t term = 0; term < whole.k; term += terms) {
       const Gemm next = term + terms < whole.k ? block_of(whole, row, rows, term + terms, terms)
@@ -236,7 +238,7 @@ void in_blocks(const Gemm& whole) {
 
 void gemm(const Gemm& whole) {
   if (!whole.pairs && narrow_gemm(whole)) return;
-  if (whole.k * whole.n >= 128 * 128 && whole.m >= 24) return in_blocks(whole);
+  if (whole.k * whole.n >= kLargeRight && whole.m >= kRowsWorthPacking) return in_blocks(whole);
   if (whole.k < 2 * kDepthBlock) return in_place(whole);
   const int64_t terms = even_part(whole.k, kDepthBlock);
   for (int64_t term = 0; term < whole.k; term += terms) in_place(block_of(whole, 0, whole.m, term, terms));

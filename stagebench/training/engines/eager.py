@@ -18,6 +18,7 @@ from stagebench.training.plain_step import PlainStep
 from stagebench.training.state import RunState
 from stagebench.training.updates.tape import Tape
 from stagebench_kernels.errors import Unsupported
+from stagebench_kernels.precision import rounding
 
 
 class Eager:
@@ -72,10 +73,11 @@ class Eager:
             loss, profile = (
                 inspect_forward(state, batch) if self._inspected else (state.compute_loss(batch), None)
             )
-        if state.needs is not None and state.needs.graph:
-            # Its warning is about gradients that outlive their step, and these do not.
-            with warnings.catch_warnings(action="ignore"):
-                loss.backward(create_graph=True)
-        else:
-            loss.backward()
+        with rounding(state.loss.precision):  # checkpointing repeats parts of the forward pass
+            if state.needs is not None and state.needs.graph:
+                # Its warning is about gradients that outlive their step, and these do not.
+                with warnings.catch_warnings(action="ignore"):
+                    loss.backward(create_graph=True)
+            else:
+                loss.backward()
         return loss.detach(), profile
