@@ -15,7 +15,7 @@ MEASURED = pytest.StashKey[Results]()  # by one section, which may yet fail
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--ratios", type=Path, help="keep the ratios in this JSON file, and go on from it")
     parser.addoption("--trust-saved", action="store_true", help="go on from it although the code has changed")
-    parser.addoption("--long", action="store_true", help="also time the main job on eager: minutes more")
+    parser.addoption("--long", action="store_true", help="add the sections that take minutes each")
     parser.addoption("--cora", type=Path, help="an NPZ file of Cora, for test_graphs.py")
 
 

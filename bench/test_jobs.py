@@ -5,8 +5,8 @@ import resource
 import statistics
 import subprocess
 import sys
-import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 
 import pytest
@@ -65,15 +65,22 @@ def test_sparse_against_dense(race, subject):
     race.record(f"{subject}: the dense arm's share of peak", share, target=0.5)
 
 
-def test_the_main_job(race, tmp_path, pytestconfig):
-    size = [] if race.timed else ["joint_missingness", "--seeds", "2", "--set", "epochs=2"]
-    native = main_job.measure([*size, "--compiled"])
+def job_size(race):
+    return [] if race.timed else ["joint_missingness", "--seeds", "2", "--set", "epochs=2"]
+
+
+def test_the_main_job(race):
+    native = main_job.measure([*job_size(race), "--compiled"])
     race.record("the main job: seconds", native["wall_s"])
     race.record("the main job: share of time outside the kernels", native["outside"], at_most=0.07)
     race.record("the main job: share of core time outside the kernels", native["outside_per_core"])
     race.record("the main job: share of time in PyTorch's audit", native["audit"], at_most=0.03)
-    if pytestconfig.getoption("--long"):
-        start = time.perf_counter()
-        command = [sys.executable, "-m", "stagebench.run", *size, "--engine", "eager", "--out", tmp_path]
-        subprocess.run(command, check=True)
-        race.record("the main job: against eager", (time.perf_counter() - start) / native["wall_s"], target=4)
+
+
+def test_the_main_job_against_eager(race, tmp_path, pytestconfig):
+    if not pytestconfig.getoption("--long"):
+        pytest.skip("it takes minutes, so it needs --long")
+    command = [sys.executable, "-m", "stagebench.run", *job_size(race), "--out", tmp_path, "--engine"]
+    rivals = {each: partial(subprocess.run, [*command, each], check=True) for each in ("compiled", "eager")}
+    seconds = race(rivals, rounds=1, warm_up=False)
+    race.record("the main job: against eager", seconds["eager"] / seconds["compiled"], target=4)
