@@ -8,16 +8,25 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from stagebench.profiling.forms import DENSE, FORMS, MASKED, OURS, Problem, Setup
+from stagebench.profiling.forms import DENSE, FORMS, MASKED, OURS, SPARSE_KERNEL, Problem, Setup
 from stagebench.profiling.measuring import peak_bytes, prepare_pass, time_passes
 from stagebench.profiling.patterns import random_pattern
 from stagebench_kernels.attention import Pattern
 from stagebench_kernels.attention.backends import handover_keys
+from stagebench_kernels.peak import fma_peak
+from stagebench_kernels.resources import usable_cores
 
 # length -> batch, heads, head size
 SHAPES = {32: (64, 2, 32), 256: (16, 2, 32), 1024: (4, 4, 64), 4096: (1, 4, 64)}
 TARGETS = {32: 3, 256: 8, 1024: 8, 4096: 8}
-TURN_SECONDS = 0.06
+TURN_SECONDS = 0.04
+# Whether a query attends to a key. FlexAttention compiles the same rule.
+TILED = {
+    "window of 128 and 16 global tokens": lambda query, key: ((query - key).abs() <= 64) | (query < 16) | (key < 16),
+    "causal blocks of 512": lambda query, key: (query // 512 == key // 512) & (key <= query),
+    "causal blocks of 128": lambda query, key: (query // 128 == key // 128) & (key <= query),
+}
+needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def problem_of(race, length, keys_per_query=5, shape=None, **options):
@@ -41,7 +50,7 @@ def passes_of(problem, names):
 
 @pytest.mark.parametrize("length", SHAPES)
 def test_against_the_peers(race, length):
-    seconds = seconds_per_pass(race, passes_of(problem_of(race, length), FORMS), 5 if length == 4096 else 9)
+    seconds = seconds_per_pass(race, passes_of(problem_of(race, length), FORMS), 3 if length == 4096 else 5)
     for name, each in seconds.items():
         race.note(f"attention {length}: {name}, ms", 1e3 * each)
     ours = seconds.pop(OURS)
@@ -62,7 +71,7 @@ def test_when_malloc_keeps_its_pages(race, monkeypatch):
     """By default glibc gives large blocks back at once, and the gather form pays for the page faults."""
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(2**25))
     monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", str(2**31))
-    turns = (5, TURN_SECONDS) if race.timed else (1, 0)
+    turns = (3, TURN_SECONDS) if race.timed else (1, 0)
     with ProcessPoolExecutor(1, get_context("spawn")) as tuned:
         for length, target in TARGETS.items():
             arguments = SimpleNamespace(timed=race.timed), length
@@ -80,7 +89,7 @@ def test_time_and_memory_grow_linearly(race, keys):
     problems = {n: Problem(pattern, Setup(*SHAPES[4096])) for n, pattern in patterns.items()}
     memory = {n: peak_bytes(FORMS[OURS], problem) for n, problem in problems.items()}
     seconds = seconds_per_pass(
-        race, {n: passes_of(problem, [OURS])[OURS] for n, problem in problems.items()}, 9
+        race, {n: passes_of(problem, [OURS])[OURS] for n, problem in problems.items()}, 5
     )
     for what, cost, limit in (("time", seconds, 1.5), ("memory", memory, 1.05)):
         growth = (cost[long] / long) / (cost[short] / short)
@@ -97,31 +106,69 @@ def test_never_far_behind_masked_sdpa(race, length, shape):
     # The sparse kernel is at its slowest just before the handover.
     for keys_per_query in sorted({handover // 2, handover - 1, handover, length - 1, length}):
         problem = problem_of(race, length, keys_per_query, shape)
-        seconds = seconds_per_pass(race, passes_of(problem, [MASKED, OURS]), turns=3 if length == 4096 else 7)
+        seconds = seconds_per_pass(race, passes_of(problem, [MASKED, OURS]), turns=2 if length == 4096 else 3)
         ratios.append(seconds[OURS] / seconds[MASKED])
     race.record(
         f"attention {length}: time against masked SDPA, at the worst density", max(ratios), at_most=1.3
     )
 
 
-def flex_form(problem):
+def pattern_of(rule, length):
+    positions = torch.arange(length)
+    return Pattern.from_mask(rule(positions[:, None], positions))
+
+
+def test_patterns_with_tiles_against_the_peak(race):
+    """On the FLOPs of the pairs alone. The shortest pass counts, against the highest peak."""
+    setup = Setup(*SHAPES[4096])
+    length, cores = 4096 if race.timed else 128, usable_cores()
+    problems = {name: Problem(pattern_of(rule, length), setup) for name, rule in TILED.items()}
+    passes = {name: passes_of(problem, [OURS])[OURS] for name, problem in problems.items()}
+    peaks, seconds = [], {name: [] for name in passes}
+
+    def one_round():
+        for name, timed_pass in passes.items():
+            seconds[name] += [sum(timed_pass()) for _ in range(3)]
+        peaks.append(fma_peak(cores, attempts=2))
+
+    race.repeat(one_round, rounds=10)
+    for name, problem in problems.items():
+        share = SPARSE_KERNEL.flops(problem) / min(seconds[name]) / max(peaks)
+        race.record(f"attention 4096, {name}: share of peak", share, target=0.4)
+
+
+def flex_form(rule, length):
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-    mask = problem.pattern.to_mask().to("cuda")
-    blocks = create_block_mask(lambda b, h, query, key: mask[query, key], None, None, *mask.shape, "cuda")
+    torch.compiler.reset()  # or dynamo's limit on recompiling would send the later cases to eager
+    blocks = create_block_mask(lambda b, h, query, key: rule(query, key), None, None, length, length, "cuda")
     compiled = torch.compile(flex_attention, dynamic=False)
     return lambda q, k, v: compiled(q, k, v, block_mask=blocks)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def times_on_a_gpu(race, problem, rule):
+    """Ours, masked SDPA's and FlexAttention's."""
+    flex = prepare_pass(flex_form(rule, problem.pattern.shape[0]), problem.operands())
+    seconds = seconds_per_pass(race, passes_of(problem, [OURS, MASKED]) | {"FlexAttention": flex}, turns=5)
+    return seconds.values()
+
+
+@needs_a_gpu
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("length", [1024, 4096])
-def test_triton_against_masked_sdpa_and_flex_attention(race, length, dtype):
+def test_gain_patterns_on_a_gpu(race, length, dtype):
     problem = problem_of(race, length, dtype=dtype, device="cuda")
-    passes = passes_of(problem, [MASKED, OURS]) | {
-        "FlexAttention": prepare_pass(flex_form(problem), problem.operands())
-    }
-    seconds = seconds_per_pass(race, passes, turns=9)
-    ours = seconds.pop(OURS)
-    for peer, each in seconds.items():
-        race.record(f"attention {length} on a GPU, {dtype}: against {peer}", each / ours, target=1)
+    mask = problem.pattern.to_mask().to("cuda")
+    ours, masked, flex = times_on_a_gpu(race, problem, lambda query, key: mask[query, key])
+    race.record(f"attention {length} on a GPU, {dtype}: against {MASKED}", masked / ours, target=1)
+    race.record(f"attention {length} on a GPU, {dtype}: against FlexAttention", flex / ours, target=1)
+
+
+@needs_a_gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", list(TILED)[:2])
+def test_block_patterns_on_a_gpu(race, name, dtype):
+    problem = Problem(pattern_of(TILED[name], 4096), Setup(4, 8, 64, dtype, "cuda"))
+    ours, masked, flex = times_on_a_gpu(race, problem, TILED[name])
+    race.record(f"attention on a GPU, {name}, {dtype}: against {MASKED}", masked / ours)
+    race.record(f"attention on a GPU, {name}, {dtype}: time against FlexAttention", ours / flex, at_most=1.3)

@@ -19,6 +19,10 @@ from .operands import heads_layout, unit_stride
 from .pattern import Pattern
 from .reference import kept_factor
 
+# The sizes here keep every kernel from spilling registers. None is tuned by timing.
+_TILE_BYTES = 8192  # of a block of q, k or v
+_SPARSE_ELEMENTS = 1024  # likewise, without tiles
+
 _uploaded: WeakKeyDictionary[Pattern, dict[tuple[Any, ...], Layout]] = WeakKeyDictionary()
 
 
@@ -28,7 +32,7 @@ def saved_length(queries: int, pairs: int) -> int:
 
 def forward(call: Call) -> tuple[Tensor, Tensor]:
     q, k, v = map(unit_stride, call[:3])
-    layout = _layout_for(call)
+    layout = _layout_for(call, most_rows=32 if _is_heavy(call) else 64)
     side = layout.by_query
     out = q.new_empty_strided(*heads_layout(q, v.shape[3]))
     stats = q.new_empty((*q.shape[:3], 2), dtype=torch.float32)
@@ -65,6 +69,7 @@ def backward(call: Call, out: Tensor, saved: Tensor, grad_out: Tensor, bias_need
 def _launch(kernel: Any, call: Call, layout: Layout, side: Side, *matrices: Tensor | None) -> None:
     (batch, heads, _, d), dv, parts = call.q.shape, call.v.shape[3], len(side.walk.parts)
     narrowest = 1 if layout.tiles is None else 16  # what tl.dot takes
+    warps = 8 if layout.tiles is not None and _is_heavy(call) else 4
     dropout = None
     if call.seeds is not None:
         dropout = _matrix(call.seeds), layout.query_starts, call.dropout_p, kept_factor(call.dropout_p)
@@ -73,12 +78,8 @@ def _launch(kernel: Any, call: Call, layout: Layout, side: Side, *matrices: Tens
             *map(_matrix, matrices), dropout, tuple(side.walk), layout.tiles,
             (heads, parts, *call.pattern.shape), call.scale,
             D=d, D_PADDED=_padded(d, narrowest), DV=dv, DV_PADDED=_padded(dv, narrowest), ROWS=layout.rows,
-            **options(call, layout),
+            num_warps=warps, num_stages=2, maxnreg=255,
         )  # fmt: skip
-
-
-def options(call: Call, layout: Layout) -> dict[str, int]:
-    return {"num_warps": 4, "num_stages": 2}
 
 
 def _merge(
@@ -113,14 +114,21 @@ def _padded(dim: int, least: int = 1) -> int:
     return max(triton.next_power_of_2(dim), least)
 
 
-def _block_rows(dtype: torch.dtype, width: int) -> tuple[int, int]:
-    """With tiles (0: too wide for them) and without. Chosen to spill no registers, not by timing."""
-    with_tiles = min(4096 // width, 64) if dtype != torch.float32 else min(2048 // width, 32)
-    return with_tiles if with_tiles >= 16 else 0, max(1, min(1024 // width, 32))
+def _width(call: Call) -> int:
+    return _padded(max(call.q.shape[3], call.v.shape[3]))
 
 
-def _layout_for(call: Call) -> Layout:
-    device, rows = call.q.device, _block_rows(call.q.dtype, _padded(max(call.q.shape[3], call.v.shape[3])))
+def _is_heavy(call: Call) -> bool:
+    """Whether its tiles need more registers than those of plain attention in half precision."""
+    return call.q.dtype == torch.float32 or not call.is_plain or _width(call) > 64
+
+
+def _layout_for(call: Call, most_rows: int = 32) -> Layout:
+    device, width = call.q.device, _width(call)
+    if call.q.dtype == torch.float32 and not call.is_plain:
+        most_rows = 16
+    tile_rows = min(_TILE_BYTES // (width * call.q.element_size()), most_rows)
+    rows = tile_rows if tile_rows >= 16 else 0, max(1, min(_SPARSE_ELEMENTS // width, 32))
     copies = _uploaded.setdefault(call.pattern, {})
     if (device, rows) not in copies:
         layout = build_layout(call.pattern, *rows)
