@@ -22,7 +22,9 @@ TARGETS = {32: 3, 256: 8, 1024: 8, 4096: 8}
 TURN_SECONDS = 0.04
 # Whether a query attends to a key. FlexAttention compiles the same rule.
 TILED = {
-    "window of 128 and 16 global tokens": lambda query, key: ((query - key).abs() <= 64) | (query < 16) | (key < 16),
+    "window of 128 and 16 global tokens": lambda query, key: (
+        ((query - key).abs() <= 64) | (query < 16) | (key < 16)
+    ),
     "causal blocks of 512": lambda query, key: (query // 512 == key // 512) & (key <= query),
     "causal blocks of 128": lambda query, key: (query // 128 == key // 128) & (key <= query),
 }

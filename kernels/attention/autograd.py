@@ -27,12 +27,12 @@ def attend(call: Call) -> Tensor:
         return _Transformable.apply(q, k, v, bias, seeds, pattern.run, pattern.stack, scale, dropout_p)[0]
     if torch._C._are_functorch_transforms_active():
         return _Transformable.apply(q, k, v, bias, seeds, None, pattern, scale, dropout_p)[0]
-    return _Plain.apply(*call, backends.choose_backend(q, v, pattern.pair_count, call.is_plain))
+    return _Plain.apply(q, k, v, bias, call, backends.choose_backend(q, v, pattern.pair_count, call.is_plain))
 
 
 def attend_on(backend: ModuleType, call: Call) -> Tensor:
     """Under plain autograd alone."""
-    return _Plain.apply(*call, backend)
+    return _Plain.apply(*call[:4], call, backend)
 
 
 def gradients(call: Call, out: Tensor, saved: Tensor, grad_out: Tensor) -> Gradients:
@@ -46,20 +46,22 @@ class _Plain(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *operands: Any) -> Tensor:
-        out, saved = operands[-1].forward(Call(*operands[:-1]))
-        ctx.save_for_backward(*operands[:4], out, saved)
-        ctx.constants = operands[4:]
+        q, k, v, bias, call, backend = operands
+        out, saved = backend.forward(call)
+        ctx.save_for_backward(q, k, v, bias, out, saved)
+        ctx.constants = backend, call[4:]
         return out
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> Any:
         q, k, v, bias, out, saved = ctx.saved_tensors
-        call, backend = Call(q, k, v, bias, *ctx.constants[:-1]), ctx.constants[-1]
+        backend, others = ctx.constants
+        call = Call(q, k, v, bias, *others)
         if torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
             grads = gradients(call, out, saved, grad_out)
         else:
             grads = backend.backward(call, out, saved, grad_out, ctx.needs_input_grad[3])
-        return *grads, None, None, None, None, None
+        return *grads, None, None
 
 
 class _Transformable(torch.autograd.Function):

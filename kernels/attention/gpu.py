@@ -22,6 +22,7 @@ from .reference import kept_factor
 # The sizes here keep every kernel from spilling registers. None is tuned by timing.
 _TILE_BYTES = 8192  # of a block of q, k or v
 _SPARSE_ELEMENTS = 1024  # likewise, without tiles
+_REGISTERS = 255  # all of them, or ptxas spills a few to reach a rounder number
 
 _uploaded: WeakKeyDictionary[Pattern, dict[tuple[Any, ...], Layout]] = WeakKeyDictionary()
 
@@ -78,7 +79,7 @@ def _launch(kernel: Any, call: Call, layout: Layout, side: Side, *matrices: Tens
             *map(_matrix, matrices), dropout, tuple(side.walk), layout.tiles,
             (heads, parts, *call.pattern.shape), call.scale,
             D=d, D_PADDED=_padded(d, narrowest), DV=dv, DV_PADDED=_padded(dv, narrowest), ROWS=layout.rows,
-            num_warps=warps, num_stages=2, maxnreg=255,
+            num_warps=warps, num_stages=2, maxnreg=_REGISTERS,
         )  # fmt: skip
 
 
@@ -96,7 +97,7 @@ def _merge(
     with torch.cuda.device_of(whole):
         triton_kernels.merge[(batch * heads * blocks,)](
             *map(_matrix, (whole, partial, stats, partial_stats)), side.divided, heads, blocks, positions,
-            DIM=dim, PADDED=_padded(dim), ROWS=layout.rows,
+            DIM=dim, PADDED=_padded(dim), ROWS=layout.rows, maxnreg=_REGISTERS,
         )  # fmt: skip
 
 
@@ -115,12 +116,17 @@ def _padded(dim: int, least: int = 1) -> int:
 
 
 def _width(call: Call) -> int:
-    return _padded(max(call.q.shape[3], call.v.shape[3]))
+    """The elements of a row, counted twice where Triton has to load them one by one."""
+    return _padded(max(call.q.shape[3], call.v.shape[3])) * (2 if _is_ragged(call) else 1)
+
+
+def _is_ragged(call: Call) -> bool:
+    return bool(call.q.shape[3] % 16 or call.v.shape[3] % 16)
 
 
 def _is_heavy(call: Call) -> bool:
     """Whether its tiles need more registers than those of plain attention in half precision."""
-    return call.q.dtype == torch.float32 or not call.is_plain or _width(call) > 64
+    return call.q.dtype == torch.float32 or not call.is_plain or _is_ragged(call) or _width(call) > 64
 
 
 def _layout_for(call: Call, most_rows: int = 32) -> Layout:

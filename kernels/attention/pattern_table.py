@@ -18,8 +18,8 @@ HEADER = 4
 LARGEST_COUNT = 2**31 - 2
 TILE = 4
 
-# With fewer of the pairs in tiles, the rest would lose more by its extra indices than the tiles gain.
-LEAST_TILED_SHARE = 0.25
+# With fewer pairs in tiles, the rest would lose more by its extra pass and indices than the tiles gain.
+LEAST_TILED_SHARE, LEAST_TILED_PER_QUERY = 0.25, 20
 
 
 class Sections(NamedTuple):
@@ -32,17 +32,20 @@ class Sections(NamedTuple):
 
 def build_table(queries: np.ndarray, keys: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
     """The table of pairs that are in range, distinct and sorted."""
-    tiles = _find_tiles(queries, keys, shape[1])
-    in_rest = np.ones(len(keys), dtype=bool)
-    in_rest[tiles[..., None] + np.arange(TILE)] = False
-    rest = np.flatnonzero(in_rest)
-    parts: list[Any] = [[*shape, len(keys), len(tiles)], starts(queries, shape[0]), queries, keys]
-    parts += listed(keys[rest], shape[1], queries[rest], rest)
-    if len(tiles):
-        first_queries, first_keys = queries[tiles[:, 0]], keys[tiles[:, 0]]
+    least = max(LEAST_TILED_SHARE * len(keys), LEAST_TILED_PER_QUERY * shape[0], 1)
+    tiles = _find_tiles(queries, keys, shape[1]) if len(keys) >= least else keys[:0]
+    count = len(tiles) if TILE * tiles.size >= least else 0
+    parts: list[Any] = [[*shape, len(keys), count], starts(queries, shape[0]), queries, keys]
+    if count:
+        in_rest = np.ones(len(keys), dtype=bool)
+        in_rest[tiles[..., None] + np.arange(TILE)] = False
+        rest, first_queries, first_keys = np.flatnonzero(in_rest), queries[tiles[:, 0]], keys[tiles[:, 0]]
+        parts += listed(keys[rest], shape[1], queries[rest], rest)
         parts += listed(queries[rest], shape[0], keys[rest], rest)
         parts += listed(first_queries // TILE, shape[0] // TILE, first_keys, tiles)
         parts += listed(first_keys // TILE, shape[1] // TILE, first_queries, tiles)
+    else:
+        parts += listed(keys, shape[1], queries, np.arange(len(keys)))
     return np.concatenate(parts, axis=None, dtype=np.int32)
 
 
@@ -72,6 +75,4 @@ def _find_tiles(queries: np.ndarray, keys: np.ndarray, key_count: int) -> np.nda
     squares = queries[rows] // TILE * key_count + keys[rows]
     order = np.argsort(squares, kind="stable")
     full = np.flatnonzero(squares[order[far]] == squares[order[near]])
-    if TILE * TILE * len(full) < LEAST_TILED_SHARE * len(keys):
-        full = full[:0]
     return rows[order[full[:, None] + np.arange(TILE)]]

@@ -23,6 +23,8 @@ if __name__ == "__main__":
         length = 2048 if kind == "tiles" else min(int(d), 40)
         pattern = window_with_global_tokens(length, 64, 16) if kind == "tiles" else Pattern.band(length, 1)
         x = torch.zeros(2, 2, length, int(d), dtype=getattr(torch, dtype))
-        bias, seeds = (torch.zeros(2, 2, n) if extras == "extras" else None for n in (pattern.pair_count, length))
+        bias, seeds = (
+            torch.zeros(2, 2, n) if extras == "extras" else None for n in (pattern.pair_count, length)
+        )
         call = Call(x, x, x, bias, pattern, 0.5, seeds, 0.1)
         gpu.backward(call, *gpu.forward(call), x, bias is not None)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from stagebench_kernels import _native
-from stagebench_kernels.attention import backends, cpu, dense
+from stagebench_kernels.attention import backends, cpu, dense, pattern_table
 
 if not torch.cuda.is_available():
     # Triton reads this when it is imported. test_triton.py compiles in a process without it.
@@ -68,6 +68,12 @@ def mend_the_interpreter(monkeypatch):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """Gives tiles to small patterns too, where they do not pay."""
+    monkeypatch.setattr(pattern_table, "LEAST_TILED_PER_QUERY", 0)
 
 
 @pytest.fixture

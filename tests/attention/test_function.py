@@ -102,8 +102,9 @@ def native_forward(**change):
     _native.sparse_attention_forward(**{"table": table(BAND), "scale": 1.0, "threads": 1, **arrays, **change})
 
 
-@pytest.mark.parametrize("pattern", [BAND, Pattern.band(5, 3)], ids=["no tile", "a tile"])
-def test_the_extension_refuses_any_index_out_of_range(pattern):
+@pytest.mark.parametrize("radius", [1, 3], ids=["no tile", "a tile"])
+def test_the_extension_refuses_any_index_out_of_range(small_tiles, radius):
+    pattern = Pattern.band(5, radius)
     weights = np.empty((2, 3, pattern.pair_count), np.float32)
     native_forward(table=table(pattern), weights=weights)
     for position, value in product(range(len(table(pattern))), [-1, pattern.pair_count + 1, 2**31 - 1]):
@@ -114,7 +115,7 @@ def test_the_extension_refuses_any_index_out_of_range(pattern):
 
 
 @pytest.mark.parametrize(("position", "value"), [(-5, 2), (-1, 20)], ids=["queries", "pairs"])
-def test_the_extension_refuses_a_tile_that_starts_in_range_and_ends_outside(position, value):
+def test_the_extension_refuses_a_tile_that_starts_in_range_and_ends_outside(small_tiles, position, value):
     spoiled = table(Pattern.band(5, 3)).copy()
     spoiled[position] = value
     with pytest.raises(ValueError, match="a tile is out of range"):

@@ -20,6 +20,8 @@ from tests.attention.checks import (
     with_gradients,
 )
 
+pytestmark = pytest.mark.usefixtures("small_tiles")
+
 
 def test_the_reference_is_masked_attention():
     pattern = random_pattern(13, 9, keys_per_query=2)
@@ -91,7 +93,7 @@ def test_heads_large_enough_to_be_prefetched(isa, d, dv):
 @pytest.mark.parametrize(
     "pattern",
     [
-        window_with_global_tokens(129, 9, 3),
+        window_with_global_tokens(129, 14, 3),
         Pattern.from_mask(
             torch.block_diag(torch.ones(50, 50), torch.ones(1, 1), torch.ones(76, 76))
         ).to_causal(),

@@ -31,14 +31,19 @@ def test_every_form_of_a_mask_gives_its_sorted_pairs(mask):
 @pytest.mark.parametrize(
     ("pattern", "tiles"),
     [
-        (Pattern.causal(18), 3 + 2 + 1),
-        (Pattern.band(16, 3), 4),
-        (Pattern.band(16, 2), 0),
-        (Pattern.band(99, 0) | Pattern(Pattern.band(4, 3).pairs, (99, 99)), 0),  # too few to be worth it
+        (Pattern.causal(50), sum(range(12))),
+        (Pattern.band(24, 24), 36),
+        (Pattern.band(99, 8), 0),  # too few for each query
     ],
 )
 def test_the_table_counts_the_full_squares_as_tiles(pattern, tiles):
     assert table(pattern)[3] == tiles
+
+
+def test_tiles_leave_out_squares_that_lack_a_pair():
+    mask = np.ones((40, 41), bool)
+    mask[[0, 7, 22], [0, 7, 9]] = False
+    assert table(Pattern.from_mask(mask))[3] == 97
 
 
 def test_a_stored_zero_does_not_attend():

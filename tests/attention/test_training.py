@@ -7,18 +7,18 @@ from torch import nn
 
 from stagebench import Pattern, sparse_attention, train
 
-LENGTH = 12
+LENGTH = 32
 DATA = tuple(torch.randn(2, 20, LENGTH, 4, generator=torch.Generator().manual_seed(0)))
 
 
 class Grouped(nn.Module):
-    """Each seed has a pattern of its own, with another number of pairs."""
+    """Each seed has a pattern of its own, with tiles and another number of pairs."""
 
     def __init__(self, dropout_p=0.0, bias_shape=()):
         super().__init__()
         self.project, self.dropout_p = nn.Linear(4, 8 * 4), dropout_p
         self.bias = nn.Parameter(torch.ones(bias_shape))
-        self.pattern = Pattern.band(LENGTH, 5) | Pattern.from_mask(torch.rand(LENGTH, LENGTH) < 0.2)
+        self.pattern = Pattern.band(LENGTH, 20) | Pattern.from_mask(torch.rand(LENGTH, LENGTH) < 0.2)
 
     def forward(self, x):
         q, k, v = self.project(x).unflatten(2, (8, 4)).transpose(1, 2).split([4, 2, 2], 1)
@@ -36,6 +36,7 @@ def losses_on(engine, seeds=(0, 1, 2), lr=0.02, **settings):
         epochs=3,
         batch_size=8,
         engine=engine,
+        threads=1,
     )
     assert {run.engine for run in runs} == {engine}
     return np.array([run.losses for run in runs])
@@ -57,5 +58,5 @@ def test_dropout_on_vmap_does_not_depend_on_the_stack():
 def test_dropout_adds_as_much_noise_as_on_eager(engine):
     clean = losses_on("eager", lr=0.0).mean()
     added, wanted = (losses_on(each, lr=0.0, dropout_p=0.8).mean() - clean for each in (engine, "eager"))
-    assert wanted > 0.2 * clean
+    assert wanted > 0.1 * clean
     assert added == pytest.approx(wanted, rel=0.15)

@@ -17,7 +17,9 @@ from stagebench_kernels.attention import Pattern, gpu_layout
 from tests.attention.checks import assert_matches_reference, random_operands, window_with_global_tokens
 
 # compile_triton.py describes these. Each case with tiles takes about ten seconds.
-CASES = os.environ.get("ATTENTION_CASES", "bfloat16,64,tiles,plain float32,1,sparse,extras").split()
+CASES = os.environ.get(
+    "ATTENTION_CASES", "bfloat16,64,tiles,plain float32,16,tiles,extras float16,1,sparse,plain"
+).split()
 
 
 def test_they_compile_for_sm_80_and_sm_90_without_spills_atomics_or_tf32(tmp_path):
@@ -26,7 +28,9 @@ def test_they_compile_for_sm_80_and_sm_90_without_spills_atomics_or_tf32(tmp_pat
     command = [sys.executable, "-m", "tests.attention.compile_triton", *CASES]
     builds = list(map(json.loads, subprocess.check_output(command, env=environment, text=True).splitlines()))
     kernels = ("forward", "backward_queries", "backward_keys", "merge")
-    assert {(build["kernel"], build["target"]) for build in builds} == {(k, t) for k in kernels for t in (80, 90)}
+    assert {(build["kernel"], build["target"]) for build in builds} == {
+        (k, t) for k in kernels for t in (80, 90)
+    }
     assert all(build["reg"] > 0 and build["stack"] == build["local"] == 0 for build in builds), builds
     code = "".join(path.read_text() for path in tmp_path.rglob("*.ptx"))
     assert "mma" in code
@@ -38,7 +42,9 @@ def pairs_visited(layout, side):
     walk, rows = side.walk, layout.rows
     for block, first_tile, end_tile, first_step, end_step, _ in walk.parts:
         for corner, tile in zip(*(x[first_tile:end_tile] for x in walk[1:3]), strict=True):
-            for query, (bits, first) in enumerate(zip(*(x[tile].tolist() for x in layout.tiles), strict=True)):
+            for query, (bits, first) in enumerate(
+                zip(*(x[tile].tolist() for x in layout.tiles), strict=True)
+            ):
                 for pair, key in enumerate((key for key in range(rows) if bits >> key & 1), first):
                     own, other = (query, key) if side is layout.by_query else (key, query)
                     yield block * rows + own, corner + other, pair
@@ -84,4 +90,6 @@ def test_divided_blocks_match_the_reference(triton_device, eager_to_divide, pois
     assert len(layout.by_query.divided) == len(layout.by_key.divided) == 2
     operands = random_operands(pattern, (1, 1), device=triton_device)
     operands[1][:, :, 50] = operands[2][:, :, 50] = poison
-    assert_matches_reference(pattern, [*operands, torch.randn(pattern.pair_count, device=triton_device)], dropout_p=0.2)
+    assert_matches_reference(
+        pattern, [*operands, torch.randn(pattern.pair_count, device=triton_device)], dropout_p=0.2
+    )

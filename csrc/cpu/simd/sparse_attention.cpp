@@ -43,7 +43,8 @@ STAGEBENCH_INLINE PairValues<float> gradients_in(float* scratch, const SparseAtt
 // Whether rows are picked too far apart, and from too large a head, to be found in the nearest caches.
 STAGEBENCH_INLINE bool is_scattered(const SparseAttention& call) {
   const int64_t positions = larger(call.pattern.queries, call.pattern.keys);
-  return positions * call.key_dim > kCachedFloats && call.pattern.pairs < positions * positions / 32;
+  return call.pattern.tiles == 0 && positions * call.key_dim > kCachedFloats &&
+         call.pattern.pairs < positions * positions / 32;
 }
 
 STAGEBENCH_INLINE Neighbours neighbours_in(PairLists lists, HeadPart part) {
@@ -189,12 +190,16 @@ void dots_by_query(const SparseAttention& call, HeadPart part, Rows<const float>
   }
   constexpr int64_t kAtOnce = 256;
   const PairLists& rest = pattern.rest_by_query;
+  int64_t query = part.begin;
   for (int64_t first = rest.starts[part.begin]; first < rest.starts[part.end]; first += kAtOnce) {
     const int64_t count = smaller(kAtOnce, rest.starts[part.end] - first);
     const int32_t* pairs = rest.pairs + first;
     int32_t queries[kAtOnce];
     float found[Heads * kAtOnce];
-    for (int64_t i = 0; i < count; ++i) queries[i] = pattern.pair_queries[pairs[i]];
+    for (int64_t i = 0; i < count; ++i) {
+      while (rest.starts[query + 1] <= first + i) ++query;
+      queries[i] = query;
+    }
     pair_dots<Heads>(by_query, by_key, dim, {queries, rest.others + first, 0, count}, false,
                      {found, kAtOnce});
     for (int head = 0; head < Heads; ++head) {

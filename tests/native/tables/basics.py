@@ -226,8 +226,8 @@ TABLE = {
     "attention without heads": (lambda x: sdpa(x, x, x), [CUBE]),
     "sparse attention": (lambda q, k, v: sparse_attention(q, k, v, PATTERN), [HEADS] * 3),
     "sparse attention, tiles": (
-        lambda q, k, v: sparse_attention(q, k, v, Pattern.band(9, 6), 0.5),
-        [HEADS] * 3,
+        lambda q, k, v: sparse_attention(q, k, v, Pattern.band(33, 24), 0.5),
+        [(6, 2, 33, 5)] * 3,
     ),
     "sparse attention, grouped": (
         lambda q, k, bias: sparse_attention(q, k[:, :1], k[:, 1:], PATTERN, bias, enable_gqa=True),
