@@ -6,7 +6,8 @@ PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest -q
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run test test-libraries lint types bench bench-once bench-check bench-baseline sanitize test-neon test-sixteen-lanes release-check
+.PHONY: run test test-libraries lint types bench bench-once bench-check bench-baseline sanitize test-neon test-sixteen-lanes release-check \
+  gpu-check gpu-check-dry test-simulated
 
 run: $(INSTALLED)
 	$(BIN)/python -m stagebench.run --compiled
@@ -67,6 +68,17 @@ test-sixteen-lanes: .venv/dev
 	cmake -GNinja -S tests/emulated -B build/sixteen-lanes
 	cmake --build build/sixteen-lanes
 	$(EMULATED) --server build/sixteen-lanes/server
+
+# With the machine's own Python and packages, since it may have no network.
+gpu-check:
+	$(PYTHON) scripts/gpu_check.py
+
+gpu-check-dry: .venv/dev
+	$(BIN)/python scripts/gpu_check.py --dry
+
+# Every study and example with `--device cuda`, on a simulated GPU. It needs a torch without CUDA.
+test-simulated: .venv/libraries
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.gpu.simulated pytest -q tests/gpu/test_studies.py
 
 release-check: .venv/dev
 	$(BIN)/python scripts/check_release.py
