@@ -141,7 +141,8 @@ class Admission:
         if hook := _module_hook(state) or _parameter_hook(state.model.parameters()):
             raise Unsupported("the model has a backward hook", definition_line(hook))
         try:
-            step = findings.trials.examine(state)
+            with self._scheduler.checking(state.model):
+                step = findings.trials.examine(state)
         except Unwatchable as opaque:
             raise Unsupported(f"the step uses {opaque}, whose state cannot be checked", where) from None
         if name := step.snapshot.array_on_weights():

@@ -232,7 +232,11 @@ class Replay:
     def _aside(self) -> Iterator[tuple[Engine, Checkpoint]]:
         start = self.checkpoint()
         try:
-            with self.scheduler.without_waiting(), self.engine.steadied(self.state) as mode:
+            with (
+                self.scheduler.without_waiting(),
+                self.scheduler.checking(self.state.model),
+                self.engine.steadied(self.state) as mode,
+            ):
                 yield Eager(mode), start
         finally:
             start.restore()

@@ -9,16 +9,18 @@ import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import greenlet
 import torch
 
+from stagebench.training.process import torch_threads
 from stagebench.training.streams import Streams
 
 LARGEST_WAVE = 256
+_LARGE_MODEL = 1 << 18  # parameters
 _LARGEST_STACK_BYTES = 1 << 28  # on a CPU, larger stacks only fall out of the caches
 
 Serve = Callable[[list[Any]], list[Any]]  # requests -> their results
@@ -138,6 +140,12 @@ class Scheduler:
         finally:
             with self._lending:
                 self._lent -= helpers
+
+    def checking(self, model: torch.nn.Module) -> AbstractContextManager[None]:
+        """PyTorch gets a run's share of the idle cores, for a check that leaves no numbers behind."""
+        share = 1 + helpers_for(self.threads, self._sharing, self.threads, self._lent)
+        gains = share > torch.get_num_threads() and sum(map(torch.numel, model.parameters())) >= _LARGE_MODEL
+        return torch_threads(share if gains else None)
 
     def stack(self, serve: Serve, key: Hashable, request: Any) -> Any:
         """Waits until no run can go on; `serve` then answers all requests with this key in one call."""

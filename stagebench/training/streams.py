@@ -55,7 +55,7 @@ def numpy_state() -> dict[str, Any]:
 
 
 def _numpy_words() -> bytes | None:
-    generator = np.random.get_bit_generator()
+    generator = np.random.mtrand.get_bit_generator()
     is_default = type(generator) is np.random.MT19937
     return ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES) if is_default else None
 
@@ -95,7 +95,7 @@ class Streams:
         return Stream(capture(self.device) if stream is self.current else stream.parked)
 
     @contextmanager
-    def using(self, stream: Stream) -> Iterator[None]:
+    def using(self, stream: Stream | None) -> Iterator[None]:
         previous = self.current
         self.use(stream)
         try:
