@@ -18,7 +18,7 @@ def run_study(engine, epochs, seeds):
 
 
 def test_a_full_batch_study(race, capsys):
-    size = (100, 4) if race.timed else (4, 2)
+    size = (200, 2) if race.timed else (4, 2)
     run_study("native", 2, 2)  # pays for the imports
     results = {}
     rivals = {

@@ -26,6 +26,13 @@ class _Array(NamedTuple):
     marks: tuple[Any, ...]
     values: Any  # a copy, or None
     alias: Any  # the tensor's memory, in case `.data` is assigned to
+    raw: tuple[bytes, np.ndarray] | None = None  # the values again, and that memory, for a quick comparison
+
+    def is_unchanged(self) -> bool:
+        if self.marks != _marks(self.array, self.marks[-1] is not None):
+            return False
+        # `startswith` compares with an array's memory, where `==` would need a copy of it.
+        return bool(self.raw and self.raw[0].startswith(self.raw[1].data)) or holds(self.array, self.values)
 
 
 class Snapshot:
@@ -79,9 +86,7 @@ class Snapshot:
         if any(reach.empty):
             return reach.name_of(next(filter(None, reach.empty)))
         for record in self._arrays:
-            if record.marks != _marks(record.array, record.marks[-1] is not None) or not holds(
-                record.array, record.values
-            ):
+            if not record.is_unchanged():
                 return reach.name_of(record.array)
         for generator, saved in self._generators:
             if pickle.dumps(_generator_state(generator)) != pickle.dumps(saved):
@@ -109,7 +114,12 @@ class Snapshot:
         owned = self.owns(array)
         small = not owned and array.numel() <= SMALL and array.layout is torch.strided
         marks = _marks(array, not owned and not array.is_inference())
-        return _Array(array, marks, array.detach().clone() if small else None, array.data)
+        if not small:
+            return _Array(array, marks, None, array.data)
+        plain = type(array) is Tensor and array.is_cpu and array.dtype in (torch.float32, torch.int64)
+        memory = array.numpy(force=True) if plain and array.is_contiguous() and not array.is_neg() else None
+        raw = None if memory is None else (memory.tobytes(), memory)
+        return _Array(array, marks, array.detach().clone(), array.data, raw)
 
 
 def storage_of(tensor: Tensor) -> int:
