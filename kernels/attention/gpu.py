@@ -73,7 +73,13 @@ def _launch(kernel: Any, call: Call, layout: Layout, side: Side, *matrices: Tens
     warps = 8 if layout.tiles is not None and _is_heavy(call) else 4
     dropout = None
     if call.seeds is not None:
-        dropout = _matrix(call.seeds), layout.query_starts, call.dropout_p, kept_factor(call.dropout_p)
+        dropout = (
+            call.seeds,
+            *call.seeds.stride(),
+            layout.query_starts,
+            call.dropout_p,
+            kept_factor(call.dropout_p),
+        )
     with torch.cuda.device_of(call.q):
         kernel[(batch * heads * parts,)](
             *map(_matrix, matrices), dropout, tuple(side.walk), layout.tiles,

@@ -2,7 +2,8 @@
 
 No two programs add to one place, so there are no atomics and results repeat bit for bit. Sums are in fp32.
 `stats` has two columns: each query's largest score, and its total of exp(score - largest).
-`sizes` is (heads, parts, queries, keys), and `dropout` is (seeds, query_starts, chance, factor).
+`sizes` is (heads, parts, queries, keys), and `dropout` is the seeds' matrix, then query_starts, chance
+and factor.
 """
 
 # Triton gives annotations a meaning of its own.
@@ -16,6 +17,7 @@ from .triton_walk import (
     address,
     dots,
     load_rows,
+    nestable,
     own_entry,
     store_result,
     store_rows,
@@ -43,10 +45,10 @@ def _dropout_factors(dropout, visit, query_count):
     if dropout is None:
         return 1.0
     else:
-        seeds, query_starts, chance, factor = dropout
+        query_starts, chance, factor = dropout[4], dropout[5], dropout[6]
         _, _, _, queries, _, pairs = visit
         slots = pairs - tl.load(query_starts + queries, mask=queries < query_count, other=0)
-        x = (_of_queries(seeds, visit, query_count, 0) * 16777216.0).to(tl.uint32)
+        x = (_of_queries(dropout, visit, query_count, 0) * 16777216.0).to(tl.uint32)
         x = tl.add(
             tl.mul(x, 0x9E3779B1, sanitize_overflow=False), slots.to(tl.uint32), sanitize_overflow=False
         )
@@ -94,7 +96,7 @@ def forward(
 ):  # fmt: skip
     heads, parts, queries, keys = sizes
     head, part, rows = own_entry(walk[0], parts, heads, 6, ROWS)
-    operands = load_rows(q, head, rows, rows < queries, D, D_PADDED), k, v, scale, queries
+    operands = load_rows(q, head, rows, rows < queries, D, D_PADDED), nestable(k), nestable(v), scale, queries
     largest, total, mixed = walk_part(
         _forward_step, _softmax_start(ROWS, DV_PADDED), operands, bias, None, dropout,
         walk, tiles, head, part, rows, queries, keys, D, DV, False,
@@ -145,8 +147,8 @@ def backward_queries(
     q_rows = load_rows(q, head, rows, inside, D, D_PADDED)
     sums = walk_part(
         _queries_step, (tl.zeros([ROWS, D_PADDED], tl.float32),),
-        (q_rows, grad_rows, largest, total, mean, k, v, scale, queries), bias, grad_bias, dropout,
-        walk, tiles, head, part, rows, queries, keys, D, DV, False,
+        (q_rows, grad_rows, largest, total, mean, nestable(k), nestable(v), scale, queries),
+        bias, grad_bias, dropout, walk, tiles, head, part, rows, queries, keys, D, DV, False,
     )[0]  # fmt: skip
     store_result(grad_q, partial_q, head, part, rows, queries, sums * scale, D)
 
@@ -180,8 +182,8 @@ def backward_keys(
     v_rows = load_rows(v, head, rows, rows < keys, DV, DV_PADDED)
     k_sums, v_sums = walk_part(
         _keys_step, (tl.zeros([ROWS, D_PADDED], tl.float32), tl.zeros([ROWS, DV_PADDED], tl.float32)),
-        (k_rows, v_rows, q, grad_out, stats, means, scale, queries), bias, None, dropout,
-        walk, tiles, head, part, rows, keys, queries, D, DV, True,
+        (k_rows, v_rows, nestable(q), nestable(grad_out), nestable(stats), nestable(means), scale, queries),
+        bias, None, dropout, walk, tiles, head, part, rows, keys, queries, D, DV, True,
     )  # fmt: skip
     store_result(grad_k, partial_k, head, part, rows, keys, k_sums * scale, D)
     store_result(grad_v, partial_v, head, part, rows, keys, v_sums, DV)

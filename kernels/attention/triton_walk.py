@@ -25,6 +25,12 @@ def own_entry(entries, count, heads, WIDTH: tl.constexpr, ROWS: tl.constexpr):
 
 
 @triton.jit
+def nestable(matrix):
+    """A stride of 1 is compiled into a constant, which Triton 3.6 loses inside a nested tuple."""
+    return matrix[0], tl.cast(matrix[1], tl.int64), tl.cast(matrix[2], tl.int64), tl.cast(matrix[3], tl.int64)
+
+
+@triton.jit
 def address(matrix, head, positions):
     return matrix[0] + head[0] * matrix[1] + head[1] * matrix[2] + positions.to(tl.int64) * matrix[3]
 

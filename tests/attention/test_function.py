@@ -37,9 +37,9 @@ def test_leading_dimensions_work_as_in_dense_attention(of_q, of_keys):
     assert_close(sparse_attention(q, k, v, BAND), scaled_dot_product_attention(q, k, v, BAND.to_mask()))
 
 
-@pytest.mark.parametrize("batch", [(), (2,), (2, 3)])
-def test_grouped_queries_work_as_in_dense_attention(batch):
-    q, k, v = torch.randn(*batch, 6, 5, 4), torch.randn(*batch, 2, 5, 4), torch.randn(*batch, 2, 5, 3)
+@pytest.mark.parametrize(("batch", "of_k", "of_v"), [((), 2, 2), ((2,), 1, 1), ((2, 3), 2, 3), ((2,), 6, 6)])
+def test_grouped_queries_work_as_in_dense_attention(batch, of_k, of_v):
+    q, k, v = torch.randn(*batch, 6, 5, 4), torch.randn(*batch, of_k, 5, 4), torch.randn(*batch, of_v, 5, 3)
     wanted = scaled_dot_product_attention(q, k, v, BAND.to_mask(), enable_gqa=True)
     assert_close(sparse_attention(q, k, v, BAND, enable_gqa=True), wanted)
 

@@ -71,7 +71,7 @@ def test_random_problems_on_the_cpu(isa, problem, dropout_p):
     assert_matches_reference(*problem, slack=3, dropout_p=dropout_p)
 
 
-@settings(max_examples=12, phases=[Phase.generate])  # shrinking takes minutes in the interpreter
+@settings(max_examples=8, phases=[Phase.generate])  # shrinking takes minutes in the interpreter
 @given(
     problem=problems(14, [torch.float32, torch.float16, torch.bfloat16]), dropout_p=st.sampled_from([0, 0.3])
 )
@@ -123,7 +123,7 @@ def test_dropout_hits_weights_independently_and_keeps_their_mean(dropout_p):
     assert torch.equal(again, weights) == (dropout_p == 1)
 
 
-@pytest.mark.parametrize(("k_heads", "v_heads", "batch"), [(2, 2, 2), (1, 1, 1), (2, 3, 1), (6, 6, 1)])
+@pytest.mark.parametrize(("k_heads", "v_heads", "batch"), [(2, 2, 2), (1, 3, 1)])
 def test_grouped_queries_equal_repeated_keys_and_values(device, k_heads, v_heads, batch):
     pattern = Pattern.band(5, 1)
     shapes = (

@@ -18,7 +18,7 @@ from tests.attention.checks import assert_matches_reference, random_operands, wi
 
 # compile_triton.py describes these. Each case with tiles takes about ten seconds.
 CASES = os.environ.get(
-    "ATTENTION_CASES", "bfloat16,64,tiles,plain float32,16,tiles,extras float16,1,sparse,plain"
+    "ATTENTION_CASES", "bfloat16,64,tiles,plain float32,16,tiles,extras float16,1,sparse,extras"
 ).split()
 
 
