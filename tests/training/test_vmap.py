@@ -104,6 +104,11 @@ def test_double_precision_stays_double(device):
 
 DRAWS = {  # a draw, its mean and its standard deviation
     "rand_like": (torch.rand_like, 0.5, 12**-0.5),
+    "randn_like": (
+        lambda x: torch.randn_like(x, device=x.device, memory_format=torch.contiguous_format),
+        0,
+        1,
+    ),
     "randn": (lambda x: torch.randn(x.shape, device=x.device), 0, 1),
     "bernoulli": (lambda x: torch.bernoulli(x / 5), 0.2, 0.4),
     "in place": (lambda x: torch.empty_like(x).exponential_(2), 0.5, 0.5),

@@ -2,6 +2,7 @@
 
 It is PyTorch's spare backend, since autograd cannot go backward on fake CUDA tensors without a driver. As
 on a GPU, its tensors do not mix with the CPU's. It counts launches, and tells of each wait for the host.
+Unlike on a GPU, moving a module to it unties tied weights.
 """
 
 import ctypes
