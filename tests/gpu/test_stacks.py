@@ -245,11 +245,12 @@ def test_no_engine_has_tf32_and_the_caller_keeps_it(engine):
         assert not torch.backends.cudnn.allow_tf32 and torch.get_float32_matmul_precision() == "highest"
         return mse(model, x, y)
 
-    with contextlib.ExitStack() as stack:
-        stack.callback(torch.set_float32_matmul_precision, "highest")
-        torch.set_float32_matmul_precision("high")
+    torch.set_float32_matmul_precision("high")
+    try:
         short(loss=loss, epochs=1, engine=engine, device="cuda")
         assert torch.backends.cudnn.allow_tf32 and torch.get_float32_matmul_precision() == "high"
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def test_cached_blocks_count_as_free_memory(monkeypatch):

@@ -102,8 +102,5 @@ def _evaluate(call: Call, members: list[_Planned]) -> None:
     if not torch.equal(weights, by_run(stacked)):
         raise Unsupported("it writes to the model's buffers")
     for member, result, row in zip(members, results, weights, strict=True):
-        member.outputs, member.latest, member.served = (
-            tuple(outputs),
-            (result, row),
-            first.state.compiled.served,
-        )
+        member.outputs, member.latest = tuple(outputs), (result, row)
+        member.served = first.state.compiled.served

@@ -87,9 +87,8 @@ class StackedModel:
             for name, tensor in (*module._parameters.items(), *module._buffers.items())
             if tensor is not None
         }
-        self.tensors = {
-            id(each[0]): list(each) for each in zip(*map(registered, models), strict=True)
-        }  # of all runs
+        by_run = zip(*map(registered, models), strict=True)
+        self.tensors = {id(each[0]): list(each) for each in by_run}  # for each of the first run's, all runs'
 
     def call(self, function: Callable[..., Tensor], stacked: dict[int, Tensor], *arguments: Any) -> Tensor:
         """`function(model, *arguments)` for each run. `stacked` has the keys of `tensors`."""
