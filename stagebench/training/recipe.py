@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stagebench_kernels.errors import InputError
-from stagebench_kernels.precision import PRECISIONS
 
 ENGINES = ("eager", "vmap", "native", "compiled")
+PRECISIONS = ("fp32", "bf16")  # as in the kernels, whose module would load torch before `--help` is answered
 OPTIMIZER_KEYS = {"adam": ("betas", "eps"), "adamw": ("betas", "eps"), "sgd": ("momentum",)}
 _RESERVED_KEYS = ("seed", "progress", "step", "steps", "run", "model")
 _STOCK_LOSSES = ("torch.nn.modules.loss", "torch.nn.functional", "torch._C._nn")
