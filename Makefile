@@ -7,7 +7,7 @@ PYTEST := $(BIN)/python -m pytest -q
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: run test test-libraries lint types bench bench-once bench-check bench-baseline sanitize test-neon test-sixteen-lanes release-check \
-  gpu-check gpu-check-dry test-simulated
+  gpu-check gpu-check-dry
 
 run: $(INSTALLED)
 	$(BIN)/python -m stagebench.run --compiled
@@ -15,7 +15,7 @@ run: $(INSTALLED)
 test: .venv/dev
 	OMP_NUM_THREADS=1 $(PYTEST) -n 2 --dist loadfile
 
-# Unchanged models and optimisers from public packages.
+# Unchanged models and optimisers from public packages, and the GPU tests on a simulated device.
 test-libraries: .venv/libraries
 	OMP_NUM_THREADS=1 $(PYTEST) -n 2 --dist loadfile tests/libraries
 
@@ -75,10 +75,6 @@ gpu-check:
 
 gpu-check-dry: .venv/dev
 	$(BIN)/python scripts/gpu_check.py --dry
-
-# Every study and example with `--device cuda`, on a simulated GPU. It needs a torch without CUDA.
-test-simulated: .venv/libraries
-	OMP_NUM_THREADS=1 $(BIN)/python -m tests.gpu.simulated pytest -q tests/gpu/test_studies.py
 
 release-check: .venv/dev
 	$(BIN)/python scripts/check_release.py

@@ -1,5 +1,6 @@
-"""Every study and example, by the command, on a GPU. Without one, test_simulated.py runs these."""
+"""Every study and example, by the command, on a GPU. Without one, `make test-libraries` simulates it."""
 
+import importlib.util
 import json
 from pathlib import Path
 from unittest import mock
@@ -35,6 +36,8 @@ SETTINGS["partitioned_trunk"].append("probe_epochs=1")
 def test_its_steps_are_replayed_with_no_fallback(name, tmp_path, monkeypatch, capsys):
     if name == "hugging_face":
         pytest.importorskip("transformers")
+        if importlib.util.find_spec("torchvision"):  # transformers imports it, which can need help
+            importlib.import_module("tests.libraries.public_code")
     monkeypatch.chdir(write_small_files(tmp_path))
     monkeypatch.setattr(graphs, "_STEPS_BEFORE_CAPTURE", 0)
     monkeypatch.setattr(start, "as_columns", lambda data, device: tuple(each[:8].to(device) for each in data))
