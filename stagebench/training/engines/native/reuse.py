@@ -49,7 +49,7 @@ def reused(
         type(each) is _CACHED_FUNCTION for each in reach.objects
     ):
         return compile_anew()
-    patterns = [each for each in reach.objects if isinstance(each, Pattern)]
+    patterns = [each for each in reach.objects if issubclass(type(each), Pattern)]
     key = memory_of(tensors), tuple([reach.position.get(id(each)) for each in parameters]), *patterns
     template = templates.get(key)
     taken = _bound(template.compiled, tensors) if template and template.holds is not False else None
