@@ -1,4 +1,4 @@
-"""A stack on a GPU. Without one, test_simulated.py runs these on the simulated device."""
+"""A stack on a GPU. Without one, `make test-libraries` runs these on the simulated device."""
 
 import contextlib
 from unittest import mock
