@@ -1,5 +1,6 @@
 """Works a scheduler's rates out before training, where nothing that training does can change or see them."""
 
+import hashlib
 import types
 import warnings
 from collections.abc import Hashable, Iterable
@@ -9,10 +10,11 @@ import numpy as np
 from torch import Tensor
 
 from stagebench.training import streams
-from stagebench.training.guard.access import PLAIN, bases_of, class_dict
+from stagebench.training.guard.access import CELLS, PLAIN, bases_of, class_dict
 from stagebench.training.guard.code import names_in
-from stagebench.training.guard.outline import digest, outline_of
+from stagebench.training.guard.outline import outline_of
 from stagebench.training.guard.reach import Foreseen, is_library_class
+from stagebench.training.guard.snapshot import holds
 from stagebench.training.needs import is_stock
 from stagebench.training.optimizers import as_builtin
 from stagebench.training.rates import Column, Schedulers, Setting, Timetable
@@ -32,6 +34,14 @@ class _Course(Foreseen):
         self._ends = set(map(id, schedulers.optimizers))
         self.methods: list[types.FunctionType] = []  # of scheduler classes that are not PyTorch's
         super().__init__(schedulers.members)
+        # What the user's code brings along, as against the schedulers' own attributes.
+        self.outside = [each for each in self.holders if not _is_scheduler(each.owner)]
+
+    @property
+    def names_optimizer(self) -> bool:
+        """Whether the user's code can read an optimiser, whose contents are left out."""
+        held = (id(value) for each in self.outside for value in each.values)
+        return bool(self.methods) or not self._ends.isdisjoint(held)
 
     def _follow(self, values: Iterable[Any]) -> None:
         super()._follow([value for value in values if id(value) not in self._ends])
@@ -42,6 +52,10 @@ class _Course(Foreseen):
             methods = [each for each in class_dict(cls).values() if type(each) is types.FunctionType]
             self.methods += methods
             self._follow(methods)
+
+
+def _is_scheduler(value: Any) -> bool:
+    return any("step" in class_dict(base) for base in bases_of(type(value)))
 
 
 class Lookahead:
@@ -57,7 +71,8 @@ class Lookahead:
         if not _is_fixed(course, schedulers) or _is_exposed(course, recipe, state):
             return
         settings = [repr(_settings(group)) for group in schedulers.groups]
-        key = outline_of(course), *map(digest, course.arrays), *settings, schedulers.interval, state.steps
+        arrays = [hashlib.sha1(each.tobytes()).digest() for each in course.arrays]
+        key = outline_of(course), *arrays, *settings, schedulers.interval, state.steps
         if key not in self._known:
             if len(self._known) >= _TIMETABLES_KEPT:
                 self._known.clear()
@@ -73,7 +88,7 @@ def _is_fixed(course: _Course, schedulers: Schedulers) -> bool:
         return False
     if any(names_in(code).rebinds for code in course.seen.codes.values()):
         return False
-    return not course.methods or (
+    return not course.names_optimizer or (
         is_stock(schedulers.optimizers)
         and all(origin(each.__code__.co_filename) == USER for each in course.methods)
         and course.seen.names.isdisjoint(("state", "params"))
@@ -84,11 +99,17 @@ def _is_exposed(course: _Course, recipe: Recipe, state: RunState) -> bool:
     """Whether the user's other code can see the schedulers, or change what they read."""
     parts = [*state.schedulers.members, *state.own_optimizers, *state.schedulers.groups]
     kept = Foreseen((state.model, recipe.optimizer))
-    others = Foreseen((recipe.loss, recipe.after_step, recipe.procedure))
-    mutable = [each.target for each in others.holders if each.access.write] + others.arrays
+    # Only code of the user's own can tie a scheduler to the model or to a grid's value.
+    forwards = [each.forward for each in state.model.modules()] if course.seen.codes else []
+    others = Foreseen((recipe.loss, recipe.after_step, recipe.procedure, state.loss.keywords, *forwards))
+    writable = [each for each in others.holders if each.access.write and each.access is not CELLS]
+    mutable = [each.owner for each in writable] + others.arrays
     return (
         any(id(part) in kept.position for part in parts)
         or any(id(each) in course.position for each in mutable)
+        or not others.seen.stored.isdisjoint(
+            name for _, names in course.seen.globals.values() for name in names
+        )
         or not set(map(id, others.empty)).isdisjoint(map(id, course.empty))
         or any(names_in(code).rebinds for code in others.seen.codes.values())
     )
@@ -101,19 +122,23 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
 def _timetable(course: _Course, schedulers: Schedulers, state: RunState) -> Timetable | None:
     """Steps the schedulers to the budget's end, and takes that back."""
     groups, generators = schedulers.groups, streams.capture(state.device)
-    rows = [list(map(dict, groups))]
+    rows, arrays = [list(map(dict, groups))], [(each, each.copy()) for each in course.arrays]
     try:
         with warnings.catch_warnings(action="ignore"):
             for step in range(state.steps):
                 schedulers.step(step + 1)
                 rows.append(list(map(dict, groups)))
-        if generators.moved_on():
+        kept = all(each.is_unchanged() for each in course.outside) and all(holds(*each) for each in arrays)
+        if generators.moved_on() or any(course.empty) or not kept:  # such as a log of the rates
             return None
     except InputError:  # it comes again if the run gets that far
         return None
     finally:
         generators.restore()
         course.restore()
+        for array, values in arrays:
+            if not holds(array, values):
+                array[...] = values
         for group, settings in zip(groups, rows[0], strict=True):
             group.clear()
             group.update(settings)

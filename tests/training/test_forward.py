@@ -166,6 +166,43 @@ def test_one_line_says_why_pytorch_does_it(in_evaluation, cause, answers, capsys
     assert "PyTorch computes the metric" in line and cause in line and not answers
 
 
+def test_inputs_that_are_refilled_through_numpy(answers, capsys):
+    def metric(model, x, y):
+        rows, total = x.numpy(), error(model, x, y)
+        for column in range(4):
+            rows[:, column] = rows[::-1, column].copy()
+            total += error(model, torch.from_numpy(rows), y)
+        return total
+
+    check(metric)
+    assert len(answers) == 2 * 8 * 5 and not capsys.readouterr().err
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = mlp()
+        self.register_buffer("kept", torch.ones(4, dtype=torch.bool))
+
+    def forward(self, x):
+        return self.body(torch.where(self.kept, x, 0.0))
+
+
+def test_a_mask_that_the_metric_changes(capsys):
+    def metric(model, x, y):
+        whole, model.kept[0] = error(model, x, y), False
+        ablated, model.kept[0] = error(model, x, y), True
+        return ablated - whole + 1
+
+    check(metric, Masked)
+    assert not capsys.readouterr().err
+
+
+def test_a_model_that_writes_to_its_input(capsys):
+    check(lambda model, x, y: error(model, x, y) + x.sum(), lambda: mlp().insert(0, nn.ReLU(inplace=True)))
+    assert "the model writes to its input" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("sound_calls", [0, 3])
 def test_the_audit_finds_a_wrong_plan(sound_calls, monkeypatch, capsys):
     calls, evaluate = [], forward.evaluate

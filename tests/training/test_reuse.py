@@ -1,5 +1,6 @@
 """Runs take an earlier run's plans only where a recording of their own would be the same."""
 
+import array
 import contextvars
 import functools
 
@@ -8,6 +9,9 @@ import torch
 from torch import nn
 
 from stagebench.training.engines.native import engine as native
+from stagebench.training.guard.code import Seen
+from stagebench.training.guard.outline import outline_of
+from stagebench.training.guard.reach import Reach
 from tests.training.plain import assert_losses, loop, mlp, short
 
 
@@ -62,3 +66,35 @@ def test_state_that_the_guard_cannot_see():
     for make_model in (with_a_cache, in_a_context):
         for run in short(make_model, seeds=range(4), engine="native"):
             assert_losses(run.losses[:2], loop(make_model, seed=run.seed)[1][:2])
+
+
+class Rate(float):
+    """As some readers of YAML give."""
+
+
+def late():
+    return 1 + (torch.initial_seed() == 3)
+
+
+def test_a_number_of_the_users_own_class():
+    def make_model():
+        rate = Rate(late())
+        return Scaled(lambda model: rate)
+
+    for run in short(make_model, seeds=range(4), engine="native"):
+        assert_losses(run.losses, loop(make_model, seed=run.seed)[1])
+
+
+@pytest.mark.parametrize("holder", [lambda rate: functools.cache(lambda: rate), lambda x: Rate(x).__abs__])
+def test_an_update_is_shared_only_where_its_numbers_are_seen_to_be_alike(holder):
+    def optimizer(model):
+        made, rate = torch.optim.SGD(model.parameters(), 0.1), holder(0.5 * late())
+        made.register_step_post_hook(lambda *_: model[0].weight.data.mul_(rate()))
+        return made
+
+    for run in short(optimizer=optimizer, grid={}, seeds=[0, 3], engine="native"):
+        assert_losses(run.losses, loop(optimizer=optimizer, seed=run.seed)[1])
+
+
+def test_an_object_is_not_taken_for_one_that_had_its_address():
+    assert len({outline_of(Reach([array.array("f", [each])], Seen())) for each in range(20)}) == 20

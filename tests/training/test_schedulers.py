@@ -2,6 +2,7 @@
 
 import math
 import random
+import types
 from functools import partial
 
 import numpy as np
@@ -144,6 +145,51 @@ def test_rates_that_depend_on_what_the_hook_changes():
         return made, stock.LambdaLR(made, lambda step: shared["factor"])
 
     check(make, after_step=lambda model: shared.update(factor=0.8 * shared["factor"]))
+
+
+@pytest.mark.parametrize("through_the_model", [False, True])
+def test_rates_that_depend_on_an_attribute_that_the_hook_changes(through_the_model):
+    shared = types.SimpleNamespace()
+
+    def make(model, lr, steps):
+        settings = model.settings = types.SimpleNamespace() if through_the_model else shared
+        settings.factor, made = 1.0, optim.Adam(model.parameters(), lr)
+        return made, stock.LambdaLR(made, lambda step: settings.factor)
+
+    def hook(model):
+        model.settings.factor *= 0.8
+
+    check(make, after_step=hook)
+
+
+def test_rates_that_read_the_optimiser():
+    def make(model, lr, steps):
+        made = optim.Adam(model.parameters(), lr)
+        return made, stock.LambdaLR(made, lambda step: made.param_groups[0]["params"][1][0].abs().item())
+
+    check(make)
+
+
+def test_a_scheduler_that_anneals_a_layer_too():
+    def make_model():
+        return torch.nn.Sequential(torch.nn.Linear(4, 2), torch.nn.LeakyReLU())
+
+    def make(model, lr):
+        made, layer = optim.Adam(model.parameters(), lr), model[1]
+        return made, stock.LambdaLR(made, lambda step: setattr(layer, "negative_slope", step % 2) or 1.0)
+
+    [fast], [plain] = (short(make_model, optimizer=make, engine=each) for each in ("native", "eager"))
+    assert_losses(fast.losses, plain.losses)
+
+
+@pytest.mark.parametrize("log", [{}, np.zeros(7)], ids=["dict", "array"])
+def test_a_scheduler_that_keeps_a_log(log):
+    def make(model, lr):
+        made = optim.Adam(model.parameters(), lr)
+        return made, stock.LambdaLR(made, lambda step: log.__setitem__(step, step) or 1.0)
+
+    short(optimizer=make)
+    assert [log[step] for step in range(7)] == list(range(7))
 
 
 def test_rates_that_are_drawn_differ_by_seed():

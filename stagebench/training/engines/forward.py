@@ -77,15 +77,16 @@ class Planned:
 
 class Call:
     def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.names, self.values = tuple(kwargs), (*args, *kwargs.values())
+        self.names = tuple(kwargs)
+        # Copies, as a metric may refill its inputs, and through NumPy that leaves no trace.
+        self.values = [x.detach().clone() if type(x) is Tensor else x for x in (*args, *kwargs.values())]
         self.buffers = [(each, each.clone()) for each in model.buffers()]
         self.planned: Planned | None = None
-        self._versions = self._current_versions()
 
     def matches(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         values = (*args, *kwargs.values())
         alike = tuple(kwargs) == self.names and len(values) == len(self.values)
-        return alike and all(map(_same, values, self.values)) and self._current_versions() == self._versions
+        return alike and all(map(_same, values, self.values))
 
     def on(self, model: nn.Module, tensors: Any = ()) -> Any:
         """In PyTorch, or with stand-ins for its tensors."""
@@ -96,9 +97,6 @@ class Call:
             return model._call_impl(
                 *values[:first_named], **dict(zip(self.names, values[first_named:], strict=True))
             )
-
-    def _current_versions(self) -> list[int]:
-        return [each._version for each in self.values if type(each) is Tensor]
 
 
 class Forward:
@@ -172,7 +170,10 @@ class Forward:
                 planned = call.planned = None
             if planned and planned.is_current() and self._passes_audit(call, planned):
                 return planned.result()
-            return model._call_impl(*args, **kwargs)
+            result = model._call_impl(*args, **kwargs)
+            if not call.matches(args, kwargs):
+                self._end(Unsupported("the model writes to its input"))
+            return result
         finally:
             vars(model)["_compiled_call_impl"] = answer
 
@@ -254,10 +255,10 @@ def _is_plain(value: Any) -> bool:
 
 
 def _same(found: Any, noted: Any) -> bool:
-    if found is noted or type(found) is not type(noted):
-        return found is noted
+    if type(found) is not type(noted):
+        return False
     if type(found) is not Tensor:
-        return found == noted
+        return found is noted or found == noted
     if (found.shape, found.dtype, found.device) != (noted.shape, noted.dtype, noted.device):
         return False
     # As bytes, so that NaN equals itself.

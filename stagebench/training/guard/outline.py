@@ -4,6 +4,7 @@ import hashlib
 import types
 from collections import OrderedDict
 from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,12 @@ from stagebench.training.state import RunState
 from stagebench_kernels.attention.pattern import Pattern
 
 _LARGEST_HASHED = 1 << 20
+
+
+@dataclass(frozen=True)
+class _Identity:
+    address: int
+    value: Any = field(compare=False)  # or a later run's object could take its address
 
 
 def outline(state: RunState, snapshot: Snapshot) -> Hashable:
@@ -80,9 +87,11 @@ def _kind(value: Any, described: bool) -> Hashable:
     # A class made inside make_model is new for each run, and its contents describe it.
     if type.__subclasscheck__(type, cls) and not is_library_class(value):
         return value.__qualname__
+    if issubclass(cls, (int, float, complex, str, bytes)):  # its value is none of its attributes
+        return cls.__qualname__, value
     if described:
         return cls if is_library_class(cls) else cls.__qualname__
-    return value if is_library_class(cls) and issubclass(cls, Hashable) else id(value)
+    return value if is_library_class(cls) and issubclass(cls, Hashable) else _Identity(id(value), value)
 
 
 def digest(array: Any) -> Hashable:

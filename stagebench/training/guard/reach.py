@@ -50,6 +50,7 @@ _ENDS = (
 )
 _MUTABLE = frozenset({dict, OrderedDict, list, set})
 _FILELESS = frozenset({*sys.builtin_module_names, "torch", "numpy"})
+_CACHED_FUNCTION = type(functools.cache(len))
 _MOST_HOLDERS = 50_000
 _MOST_FORESEEN = 500  # functions, the nearest first: a library in a checkout counts as the user's own
 # Built-in objects that only point at others, and the attributes through which they do.
@@ -61,6 +62,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
     property: ("fget", "fset"),
+    slice: ("start", "stop", "step"),
 }
 
 
@@ -107,6 +109,11 @@ class Reach:
             self._hold_globals(module, names)
         self._follow(map(sys.modules.get, sorted(seen.imports)))
         self._walk()
+
+    @property
+    def has_cache(self) -> bool:
+        """What an `lru_cache` holds is out of sight, so it may differ between runs that look alike."""
+        return _CACHED_FUNCTION in map(type, self.objects)
 
     def enter(self, code: types.CodeType, module: dict[str, Any]) -> None:
         """Takes in what this code adds. It has not run yet, so its state is still as it was."""

@@ -73,7 +73,8 @@ class RecordedUpdate:
         codes, results = known.get(key, ([], {}))
         for code, module in codes[len(reach.entered) :]:
             reach.enter(code, module)
-        if codes and (recorded := results.get(self._outline())) and places.adopt(recorded.layout):
+        recorded = results.get(self._outline()) if codes and not reach.has_cache else None
+        if recorded and places.adopt(recorded.layout):
             found, self.tapes, self.formulas = recorded.found, [*recorded.tapes], recorded.formulas
         else:
             found = self._record(factor, loss_change)

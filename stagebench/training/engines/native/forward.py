@@ -11,7 +11,6 @@ from torch.utils._pytree import tree_flatten
 
 from stagebench.training.engines.forward import Call, Forward, Planned, end_to_end
 from stagebench.training.engines.native.engine import bound
-from stagebench.training.guard.snapshot import SMALL
 from stagebench.training.guard.trial import Trial
 from stagebench.training.scheduler import Scheduler
 from stagebench_kernels.compiler.cpu.binding import Binding, as_column, as_floats, evaluate
@@ -26,7 +25,7 @@ class _Planned(Planned):
     binding: Binding
     columns: list[np.ndarray]
     rows: np.ndarray
-    weights: list[np.ndarray]  # the memory of the tensors that training changes
+    weights: list[Tensor]  # those of the model that the plan reads
 
     def fetch(self, scheduler: Scheduler) -> None:
         try:
@@ -42,7 +41,7 @@ class _Planned(Planned):
         return self.latest is not None and self.latest[1] == self._bytes()
 
     def _bytes(self) -> list[bytes]:
-        return [each.tobytes() for each in self.weights]
+        return [as_floats(each).tobytes() for each in self.weights]
 
 
 class NativeForward(Forward):
@@ -73,21 +72,16 @@ class NativeForward(Forward):
         except (Unsupported, NotImplementedError, IndexError, TypeError) as error:
             trial.undo()
             raise error if isinstance(error, Unsupported) else Unsupported(str(error)) from None
-        small = [
-            each
-            for each in binding.residents[len(weights) :]
-            if snapshot.owns(each) and each.numel() <= SMALL
-        ]
-        columns, memory = list(map(as_column, data)), list(map(as_floats, weights + small))
+        read = weights + list(filter(snapshot.owns, binding.residents[len(weights) :]))
         return _Planned(
             binding.plan,
             snapshot,
             recording.sources,
             tuple(outputs),
             binding,
-            columns,
+            list(map(as_column, data)),
             np.arange(rows),
-            memory,
+            read,
         )
 
     def _fetch(self, stale: list[_Planned]) -> None:

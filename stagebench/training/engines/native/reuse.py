@@ -17,7 +17,6 @@ from stagebench_kernels.attention.pattern import Pattern
 from stagebench_kernels.compiler.cpu.binding import Compiled
 from stagebench_kernels.compiler.trace.recording import changed
 
-_CACHED_FUNCTION = type(functools.cache(len))  # what it holds is out of the guard's sight
 _MOST_TEMPLATES = 8  # of one outline
 
 
@@ -45,9 +44,7 @@ def reused(
     """`templates` are for runs of this outline."""
     reach = snapshot.reach
     tensors = reach.arrays
-    if not all(isinstance(each, Tensor) and each.layout is torch.strided for each in tensors) or any(
-        type(each) is _CACHED_FUNCTION for each in reach.objects
-    ):
+    if reach.has_cache or not all(isinstance(x, Tensor) and x.layout is torch.strided for x in tensors):
         return compile_anew()
     patterns = [each for each in reach.objects if issubclass(type(each), Pattern)]
     key = memory_of(tensors), tuple([reach.position.get(id(each)) for each in parameters]), *patterns
