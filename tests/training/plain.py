@@ -1,6 +1,7 @@
 """The loop that a user would write, which every engine must match, and small things to train with it."""
 
 import inspect
+from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
@@ -80,9 +81,13 @@ def loop(
     return model.eval(), losses
 
 
+@contextmanager
 def counting_python_steps():
     """A context whose `call_count` is the number of steps that Python took, those of audits included."""
-    return mock.patch.object(PlainStep, "__call__", autospec=True, side_effect=PlainStep.__call__)
+    # The mock gets no arguments: it would keep the runs' plans past the exit, which nanobind calls a leak.
+    count, step = mock.Mock(return_value=None), PlainStep.__call__
+    with mock.patch.object(PlainStep, "__call__", lambda *given: count() or step(*given)):
+        yield count
 
 
 def assert_losses(found, expected, tolerance=1e-4):
