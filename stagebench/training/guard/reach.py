@@ -113,7 +113,7 @@ class Reach:
     @property
     def has_cache(self) -> bool:
         """What an `lru_cache` holds is out of sight, so it may differ between runs that look alike."""
-        return _CACHED_FUNCTION in map(type, self.objects)
+        return any(type(each) is _CACHED_FUNCTION for each in self.objects)
 
     def enter(self, code: types.CodeType, module: dict[str, Any]) -> None:
         """Takes in what this code adds. It has not run yet, so its state is still as it was."""
