@@ -5,6 +5,7 @@ calls that it made last time are worked out before it starts, since a metric may
 cannot take turns with another run's. Any call that is not one of those is PyTorch's.
 """
 
+import ctypes
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator
@@ -39,6 +40,10 @@ _MOST_CALLS = 64  # of one metric
 _FREE_RECORDINGS = 3
 _USES_PER_RECORDING = 8  # beyond the free ones
 _TOLERANCE = 1e-4  # of the outputs' norm
+
+# It copies nothing. A graph's features are compared at every step, and copying them took half of a run.
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 
 
 @dataclass(eq=False)
@@ -263,7 +268,8 @@ def _same(found: Any, noted: Any) -> bool:
         return False
     # As bytes, so that NaN equals itself.
     if found.is_cpu:
-        return as_floats(found).tobytes() == as_floats(noted).tobytes()
+        first, second = as_floats(found), as_floats(noted)
+        return _memcmp(first.ctypes.data, second.ctypes.data, first.nbytes) == 0
     return torch.equal(as_bytes(found), as_bytes(noted))
 
 
