@@ -20,20 +20,20 @@ struct Step {
   Rule rule;
   double beta1, beta2, eps;  // beta1 is SGD's momentum
   int64_t runs, width, segments, steps;
-  const int64_t* cursor;    // steps since `counts` was read; in memory, so that a captured launch can go on
-  const int64_t* bounds;    // [segments + 1]
-  const bool* active;       // [segments]; a parameter without a gradient is left alone
-  const double* lr;         // [runs, segments]
-  const double* wd;         // [runs, segments]
-  const int64_t* counts;    // [runs, segments]
+  const int64_t* cursor;     // steps since `counts` was read; in memory, so that a captured launch can go on
+  const int64_t* bounds;     // [segments + 1]
+  const bool* active;        // [segments]; a parameter without a gradient is left alone
+  const double* lr;          // [runs, segments]
+  const double* wd;          // [runs, segments]
+  const int64_t* counts;     // [runs, segments]
   const double* lr_factors;  // [steps, runs]
-  const float* clip;        // [runs]; infinity for none
-  const float* losses;        // [steps, runs]
-  bool* diverged;           // [runs]; set by a loss that is not finite, and never cleared
-  const float* gradients;   // [runs, width]
-  float* weights;           // [runs, width]
-  float* first;             // [runs, width]
-  float* second;            // [runs, width]
+  const float* clip;         // [runs]; infinity for none
+  const float* losses;       // [steps, runs]
+  bool* diverged;            // [runs]; set by a loss that is not finite, and never cleared
+  const float* gradients;    // [runs, width]
+  float* weights;            // [runs, width]
+  float* first;              // [runs, width]
+  float* second;             // [runs, width]
 };
 
 // What the elements of one run's segment share.
@@ -44,7 +44,9 @@ struct Coefficients {
 
 STAGEBENCH_HOST_DEVICE bool is_finite(float value) { return value - value == 0.0f; }
 
-STAGEBENCH_HOST_DEVICE bool in_range(const Step& step) { return *step.cursor >= 0 && *step.cursor < step.steps; }
+STAGEBENCH_HOST_DEVICE bool in_range(const Step& step) {
+  return *step.cursor >= 0 && *step.cursor < step.steps;
+}
 
 STAGEBENCH_HOST_DEVICE bool has_finite_loss(const Step& step, int64_t run) {
   return is_finite(step.losses[*step.cursor * step.runs + run]);
