@@ -79,3 +79,10 @@ def pytest_terminal_summary(terminalreporter, config: pytest.Config) -> None:
     if lines and not config.getoption("benchmark_disable"):
         terminalreporter.section("ratios")
         terminalreporter.write_line("\n".join(lines))
+
+
+@pytest.fixture
+def long(race, pytestconfig):
+    """For a section that is timed only with `--long`, so that `make bench` stays under 20 minutes."""
+    if race.timed and not pytestconfig.getoption("--long"):
+        pytest.skip("it takes minutes, so it needs --long")

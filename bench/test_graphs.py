@@ -85,7 +85,7 @@ def native(task, seeds, steps):
 
 
 @pytest.mark.parametrize("drops_inputs", [False, True])
-def test_a_gcn_on_cora(race, graph, drops_inputs, pytestconfig):
+def test_a_gcn_on_cora(race, long, graph, drops_inputs, pytestconfig):
     """The plain loop caches the graph's normalisation, which is its best form, and gets fewer steps."""
     still = partial(Gcn, drops_inputs, cached=False, p=0.0), graph
     assert native(still, [0], 3) == pytest.approx(plain_loop(still, [0], 3)(), rel=1e-4)

@@ -71,7 +71,7 @@ def test_reference_model(race, forms, name):
 
 @pytest.mark.skipif(not find_spec("jax"), reason="needs the bench extra")
 @pytest.mark.parametrize("name", CONVOLUTIONAL)
-def test_convolutional_net(race, forms, name):
+def test_convolutional_net(race, long, forms, name):
     """Stacking runs makes a grouped convolution, which is slow in both libraries, so each goes alone."""
     workload = CONVOLUTIONAL[name]
     peers = ["eager", "torch.compile", "JAX map", *(CHANNELS_LAST if len(workload.sample) == 3 else ())]
