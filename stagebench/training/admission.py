@@ -115,7 +115,7 @@ class Admission:
         except Unsupported as refusal:
             return self.refuse(refusal)
         own = state.optimizer
-        if fuses and isinstance(own, list) and not _reads(step.snapshot, own):
+        if fuses and isinstance(own, list) and state.schedulers is None and not _reads(step.snapshot, own):
             state.optimizer = as_builtin(own, state.model) or own
         admitted = self._fastest(state, step, not state.has_own_update)
         if admitted.snapshot is None:

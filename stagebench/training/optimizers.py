@@ -119,7 +119,6 @@ def _own(recipe: Recipe, model: nn.Module, offered: Mapping[str, Any], steps_per
         budget = {key: value for key, value in budget.items() if defaults.get(key) in (None, Parameter.empty)}
         made = call_with(make, {**budget, **offered}, model)
     optimizers, schedulers = _sorted_out(made, steps_per_epoch)
-    steps_scheduler = bool(schedulers or recipe.after_step or recipe.procedure)
     stepped = (p for each in optimizers for group in each.param_groups for p in group["params"])
     if {id(p) for p in stepped if p.requires_grad} - set(map(id, model.parameters())):
         raise InputError("the optimizer holds a parameter that is not the model's; make it part of the model")
@@ -128,7 +127,9 @@ def _own(recipe: Recipe, model: nn.Module, offered: Mapping[str, Any], steps_per
         groups = optimizers[0].param_groups
         # Where groups differ, nothing tells which of them meant to follow the grid.
         # And a scheduler has already copied the rate.
-        scheduled = key == "lr" and steps_scheduler and scheduled_rates(optimizers)
+        scheduled = key == "lr" and (
+            schedulers or ((recipe.after_step or recipe.procedure) and scheduled_rates(optimizers))
+        )
         if (
             scheduled
             or len(optimizers) > 1

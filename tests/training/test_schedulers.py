@@ -202,6 +202,25 @@ def test_rates_that_are_drawn_differ_by_seed():
         assert_states(found.model, expected.model)
 
 
+class Decay:
+    """Unlike PyTorch's schedulers, it leaves no mark on its optimiser."""
+
+    def __init__(self, optimizer):
+        self.optimizer, self.first, self.count = optimizer, optimizer.param_groups[0]["lr"], 1
+
+    def step(self):
+        self.count += 1
+        self.optimizer.param_groups[0]["lr"] = self.first / self.count
+
+
+def decaying(model, lr, steps):
+    return (made := two_groups(optim.Adam, model, lr)), Decay(made)
+
+
+def test_a_scheduler_that_is_a_plain_class(engine):
+    check(decaying, engine)
+
+
 class Braking(optim.SGD):
     calls = 0
 
@@ -265,6 +284,7 @@ def other_scheduler():
         (lambda model, lr: other_scheduler(), "may add their schedulers, not StepLR"),
         (lambda model, lr: (optim.SGD(model.parameters(), lr), other_scheduler()), "not returned with it"),
         (lambda model, steps: scheduled("lambda")(model, 0.1, steps), "must name it"),
+        (lambda model: (made := optim.SGD(model.parameters()), Decay(made)), "must name it"),
         (lambda model, lr: scheduled("one cycle")(model, lr, 4), "Tried to step 5 times"),
     ],
 )
