@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import TextIO
 
 from stagebench.command import Parser, command, printable
-from stagebench.exporting import figures, markup, sheets
+from stagebench.exporting import markup, sheets
 from stagebench.exporting.folder import REPORT, SavedRun, read_report, saved_runs, studies_in
-from stagebench.exporting.table import results_table
+from stagebench.exporting.panels import panels_of
+from stagebench.exporting.results_table import results_table
 from stagebench.report.prose import FILES
 from stagebench.runner.saving.store import FILE_NAME, writing
 from stagebench_kernels.errors import InputError
@@ -56,7 +57,7 @@ def _writer(folder: Path, kind: str) -> Callable[[TextIO], object]:
         return lambda file: file.write(text)
     from stagebench.exporting.drawing import drawn  # matplotlib takes a second to import
 
-    content = drawn(figures.panels(folder, report, _note), kind, _note)
+    content = drawn(panels_of(folder, report, _note), kind, _note)
     return lambda file: file.write(content.decode()) if kind == "svg" else file.buffer.write(content)
 
 

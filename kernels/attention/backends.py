@@ -36,7 +36,7 @@ def handover_keys(keys: int) -> int:
 
 def sparse_backend(q: Tensor) -> ModuleType:
     if q.is_cuda:
-        from . import gpu
+        from . import triton_backend
 
-        return gpu
+        return triton_backend
     return cpu

@@ -110,7 +110,7 @@ class Pattern:
 
     def draw(self, path: str | PathLike[str] | None = None) -> "Figure":
         """A picture of the pattern as a matplotlib figure, which is also saved if a path is given."""
-        from .drawing import draw_pairs
+        from .picture import draw_pairs
 
         figure = draw_pairs(self._pair_array(), self._shape)
         if path is not None:

@@ -1,4 +1,4 @@
-"""What the Triton kernels share: reading rows, and walking a program's part of a pattern (gpu_layout.py).
+"""What the Triton kernels share: reading rows, and walking a program's part of a pattern (triton_layout.py).
 
 A program owns a block of queries (or keys) of one head. It takes a step for each tile, with `tl.dot`, and
 then visits the n-th pair of the rest of all its rows at once. In both kinds of step, values per pair are

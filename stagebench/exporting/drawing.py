@@ -14,9 +14,9 @@ from matplotlib.figure import Figure
 
 from stagebench.report.charts import WIDTH, Chart
 
-from .figures import Panel
 from .folder import Note
 from .markup import one_line
+from .panels import Panel
 
 _POINTS = 0.6  # to a pixel: a panel then fits one of a paper's two columns
 _LEFT, _RIGHT, _LINE, _LETTER = -18, WIDTH + 6, 17, 7.5

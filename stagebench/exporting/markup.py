@@ -6,7 +6,7 @@ import unicodedata
 from stagebench.command import printable
 
 from .folder import Note
-from .table import Figures, Row, Table
+from .results_table import Figures, Row, Table
 
 _MATH = zip(
     "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ±×≤≥≠≈∞∇∂√ℓ·↑↓→←",

@@ -6,7 +6,7 @@ from typing import Any
 
 from stagebench.statistics import LOOKS, Comparison, Rule, compare_family, mean_of
 from stagebench.statistics.comparison import differences
-from stagebench.statistics.precision import ALPHA
+from stagebench.statistics.power import ALPHA
 from stagebench.statistics.sequential import looks_taken
 from stagebench.statistics.summary import std_of
 from stagebench.statistics.verdicts import NO_EFFECT, headline_fields

@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from stagebench.statistics import mean_of
-from stagebench.statistics.precision import half_width
+from stagebench.statistics.power import half_width
 from stagebench.statistics.summary import Values, complete
 from stagebench.statistics.wording import config_text, figure
 

@@ -15,7 +15,7 @@ from stagebench.report import suites
 from stagebench.report.schema import BenchReport, Report, ReportWarning, SuiteReport
 from stagebench.report.tested_arms import Arms
 from stagebench.statistics import Comparison
-from stagebench.statistics.precision import ALPHA
+from stagebench.statistics.power import ALPHA
 from stagebench.statistics.verdicts import BETTER, PRACTICAL, WORSE
 from stagebench.statistics.wording import config_text, counted, figure, next_step, overall_evidence, signed
 

@@ -17,7 +17,7 @@ from stagebench.runner.runs import FIRST_TUNING_SEED, Candidate, Result, StudyJo
 from stagebench.spec import Arm, Grid, StudySpec, with_sources
 from stagebench.statistics import LOOKS, Rule, best_index, is_clear, mean_of
 from stagebench.statistics.comparison import differences
-from stagebench.statistics.precision import half_width
+from stagebench.statistics.power import half_width
 from stagebench.training.interface import expand_grid
 
 TUNING_SEEDS = 4

@@ -11,7 +11,7 @@ from stagebench_kernels.permutation import plain_test
 
 from .aggregates import interquartile_mean, probability_of_improvement, stratified_draws
 from .comparison import MOST_PAIRS, Comparison, Rule, compare_family, holm
-from .precision import ALPHA
+from .power import ALPHA
 from .summary import Values, finite_or_none
 from .verdicts import BETTER, NO_EFFECT, WORSE
 

@@ -9,7 +9,7 @@ from stagebench_kernels.errors import InputError
 from stagebench_kernels.permutation import permutation_test, plain_test
 
 from .interval import WORTH_NUMBA, interval
-from .precision import ALPHA, half_width, seeds_needed
+from .power import ALPHA, half_width, seeds_needed
 from .summary import Values, complete, finite_or_none, mean_of
 from .verdicts import BETTER, Verdict, verdict_of
 

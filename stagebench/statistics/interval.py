@@ -12,7 +12,7 @@ import numpy as np
 
 from stagebench_kernels.permutation import EXACT_LIMIT, RESAMPLES, plain_test, sampled_flips
 
-from .precision import ALPHA, FEWEST_PAIRS
+from .power import ALPHA, FEWEST_PAIRS
 
 WORTH_NUMBA = 10_000  # pairs; fewer are tested in less time than numba takes to load
 _LISTED_LIMIT = 20  # pairs whose subset means all fit in memory

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from .comparison import Rule, differences, holm, paired_test
-from .precision import half_width
+from .power import half_width
 from .summary import Values, mean_of
 
 # Seeds -> level. Eight unanimous pairs have p = 0.0078, so a plain effect stops at the first look.

@@ -5,7 +5,7 @@ from typing import Any
 
 from .across_tasks import AcrossTasks, Estimate
 from .comparison import Comparison
-from .precision import ALPHA, FEWEST_PAIRS
+from .power import ALPHA, FEWEST_PAIRS
 from .verdicts import BETTER, NO_EFFECT, UNCLEAR, WORSE
 
 _P_NAMES = {"exact": "exact", "monte-carlo": "sampled", "stage2": "stage-2", "sign": "sign-test"}

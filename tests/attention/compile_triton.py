@@ -10,7 +10,7 @@ import sys
 import torch
 from triton.runtime.jit import JITFunction
 
-from stagebench_kernels.attention import Pattern, gpu
+from stagebench_kernels.attention import Pattern, triton_backend
 from stagebench_kernels.attention.call import Call
 from tests.attention.checks import window_with_global_tokens
 from tests.gpu.compile_kernels import compile_instead
@@ -27,4 +27,4 @@ if __name__ == "__main__":
             torch.zeros(2, 2, n) if extras == "extras" else None for n in (pattern.pair_count, length)
         )
         call = Call(x, x, x, bias, pattern, 0.5, seeds, 0.1)
-        gpu.backward(call, *gpu.forward(call), x, bias is not None)
+        triton_backend.backward(call, *triton_backend.forward(call), x, bias is not None)

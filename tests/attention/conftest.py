@@ -36,9 +36,9 @@ def triton_device(monkeypatch):
         pytest.skip("Triton is not installed")
     if torch.cuda.is_available():
         return "cuda"
-    from stagebench_kernels.attention import gpu
+    from stagebench_kernels.attention import triton_backend
 
-    monkeypatch.setattr(backends, "choose_backend", lambda *operands: gpu)
+    monkeypatch.setattr(backends, "choose_backend", lambda *operands: triton_backend)
     mend_the_interpreter(monkeypatch)
     return "cpu"
 

@@ -13,7 +13,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stagebench_kernels.attention import Pattern, gpu_layout
+from stagebench_kernels.attention import Pattern, triton_layout
 from tests.attention.checks import assert_matches_reference, random_operands, window_with_global_tokens
 
 # compile_triton.py describes these. Each case with tiles takes about ten seconds.
@@ -55,8 +55,8 @@ def pairs_visited(layout, side):
 
 @pytest.fixture
 def eager_to_divide(monkeypatch):
-    monkeypatch.setattr(gpu_layout, "MOST_TILES", 1)
-    monkeypatch.setattr(gpu_layout, "MOST_STEPS", 1)
+    monkeypatch.setattr(triton_layout, "MOST_TILES", 1)
+    monkeypatch.setattr(triton_layout, "MOST_STEPS", 1)
 
 
 @given(seed=st.integers(0, 999), tile_rows=st.sampled_from([0, 16, 64]))
@@ -66,14 +66,14 @@ def test_both_sides_of_a_layout_visit_each_pair_once(eager_to_divide, seed, tile
     mask = random.random((queries, keys)) < random.random((queries, 1)) ** 40 + random.random(keys) ** 40
     mask[: random.integers(30), random.integers(keys) :] = True
     pattern = Pattern.from_mask(mask)
-    layout = gpu_layout.build_layout(pattern, tile_rows, 8)
+    layout = triton_layout.build_layout(pattern, tile_rows, 8)
     wanted = [(*pair, number) for number, pair in enumerate(pattern.pairs.T.tolist())]
     assert sorted(pairs_visited(layout, layout.by_query)) == wanted
     assert sorted((query, key, pair) for key, query, pair in pairs_visited(layout, layout.by_key)) == wanted
 
 
 def test_global_tokens_are_divided_among_programs_and_a_window_is_not():
-    layout = gpu_layout.build_layout(window_with_global_tokens(2048, 64, 16), 64, 16)
+    layout = triton_layout.build_layout(window_with_global_tokens(2048, 64, 16), 64, 16)
     for side in (layout.by_query, layout.by_key):
         assert side.divided.tolist() == [[0, 0, 2]]
         assert len(side.walk.rest_pairs) == 0
@@ -86,7 +86,7 @@ def test_divided_blocks_match_the_reference(triton_device, eager_to_divide, pois
     mask[99, 7::11], mask[7::11, 98] = True, True  # a long rest
     mask[3], mask[:, 50] = False, False
     pattern = Pattern.from_mask(mask)
-    layout = gpu_layout.build_layout(pattern, 16, 16)
+    layout = triton_layout.build_layout(pattern, 16, 16)
     assert len(layout.by_query.divided) == len(layout.by_key.divided) == 2
     operands = random_operands(pattern, (1, 1), device=triton_device)
     operands[1][:, :, 50] = operands[2][:, :, 50] = poison

@@ -15,8 +15,8 @@ from markdown_it import MarkdownIt
 from torch import nn
 
 from stagebench import Arm, Suite, compare, export
-from stagebench.exporting import figures
 from stagebench.exporting.folder import read_report
+from stagebench.exporting.panels import panels_of
 from stagebench.report.files import write_report
 from stagebench.runner.saving.store import RUNS, Store
 from tests.report import outcomes
@@ -188,7 +188,7 @@ def test_the_curves_average_to_the_reports(run, suite):
 
 def test_the_figures_are_the_pages_and_keep_names_as_text(run, suite, tmp_path):
     folder = suite / "a_1"
-    page, panels = (folder / "report.html").read_text(), figures.panels(folder, read_report(folder), print)
+    page, panels = (folder / "report.html").read_text(), panels_of(folder, read_report(folder), print)
     assert len(panels) == 5
     for _, points in (line for panel in panels for line in panel.chart.lines):
         assert "".join(f"{x},{y} " for x, y in points) in page

@@ -17,7 +17,7 @@ from stagebench.statistics import (
 )
 from stagebench.statistics.comparison import holm, sign_test
 from stagebench.statistics.interval import interval
-from stagebench.statistics.precision import half_width, seeds_needed
+from stagebench.statistics.power import half_width, seeds_needed
 from stagebench.statistics.verdicts import BETTER, NO_EFFECT, UNCLEAR, WORSE, headline_fields
 from tests.statistics.references import REFERENCES
 

@@ -7,7 +7,7 @@ from triton.runtime.jit import JITFunction
 
 from stagebench.training.updates.tape import mapped
 from stagebench_kernels import _native
-from stagebench_kernels.attention import cpu, gpu
+from stagebench_kernels.attention import cpu, triton_backend
 from stagebench_kernels.stacked import draws, recurrent
 from tests.gpu.simulated.device import Runtime, launch, on_host
 
@@ -72,13 +72,13 @@ def _fill(targets, compute):
     Runtime.launches -= 1
 
 
-def _attend(call, real=gpu.forward):
+def _attend(call, real=triton_backend.forward):
     out, saved = real(call)
     _fill([out], functools.partial(cpu.forward, call._make(map(on_host, call))))
     return out, saved
 
 
-def _attend_backward(call, out, saved, grad_out, with_bias, real=gpu.backward):
+def _attend_backward(call, out, saved, grad_out, with_bias, real=triton_backend.backward):
     gradients = real(call, out, saved, grad_out, with_bias)
     call, grad_out = call._make(map(on_host, call)), on_host(grad_out)
     _fill(gradients, lambda: cpu.backward(call, *cpu.forward(call), grad_out, with_bias))
@@ -99,5 +99,5 @@ class _StackedStep:
 
 def install():
     JITFunction.run = _run
-    gpu.forward, gpu.backward = _attend, _attend_backward
+    triton_backend.forward, triton_backend.backward = _attend, _attend_backward
     _native.StackedStep, _native.HAS_CUDA = _StackedStep, True

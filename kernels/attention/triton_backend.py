@@ -14,10 +14,10 @@ from torch.utils._pytree import tree_map_only
 
 from . import triton_kernels
 from .call import Call, Gradients
-from .gpu_layout import Layout, Side, build_layout
 from .operands import heads_layout, unit_stride
 from .pattern import Pattern
 from .reference import kept_factor
+from .triton_layout import Layout, Side, build_layout
 
 # The sizes here keep every kernel from spilling registers. None is tuned by timing.
 _TILE_BYTES = 8192  # of a block of q, k or v

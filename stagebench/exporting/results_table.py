@@ -8,7 +8,7 @@ from stagebench.report import prose, suites
 from stagebench.report.schema import BenchReport, Idea, Scores, SuiteReport
 from stagebench.statistics import Comparison
 from stagebench.statistics.across_tasks import Estimate
-from stagebench.statistics.precision import ALPHA
+from stagebench.statistics.power import ALPHA
 from stagebench.statistics.verdicts import PRACTICAL
 from stagebench.statistics.wording import counted
 

@@ -23,7 +23,7 @@ class Panel:
     title: str = ""
 
 
-def panels(folder: Path, report: BenchReport | SuiteReport, note: Note) -> list[Panel]:
+def panels_of(folder: Path, report: BenchReport | SuiteReport, note: Note) -> list[Panel]:
     """Of a suite, the forest plot and each task's validation curves."""
     if isinstance(report, BenchReport):
         arms = _outcomes(folder, report, note)
