@@ -10,12 +10,17 @@ from typing import Any
 
 from stagebench.training.guard.access import PLAIN
 from stagebench.training.guard.code import Seen
+from stagebench.training.guard.reach import Foreseen
 from stagebench.training.guard.trial import Trial
 from stagebench.training.plain_step import OptimizerFailed
 from stagebench.training.recipe import parameters_of
 from stagebench.training.state import Needs, RunState
+from stagebench_kernels.source import PACKAGE, USER
 
 Learned = dict[Hashable, Needs]
+
+# A first gradient has a low rank, so rounding alone picks most directions of a basis that is taken from it.
+_DECOMPOSITIONS = frozenset({"eig", "eigh", "svd", "svd_lowrank", "pca_lowrank", "lobpcg", "qr"})
 
 
 def is_stock(optimizers: list[Any]) -> bool:
@@ -43,10 +48,11 @@ def take_first_step(state: RunState, step: Callable[[], float], learned: Learned
     """Offers the least. Where an optimiser fails, the step is taken back and it is offered more."""
     assert isinstance(state.optimizer, list)
     optimizers, kind = state.optimizer, _kind(state.optimizer)
-    least = _declared_needs(optimizers)
-    state.needs = needs = learned.get(kind, least)
     if kind in learned:  # by another run, since this one was admitted
+        state.needs = learned[kind]
         return step()
+    exact = Foreseen([each.step for each in optimizers], (USER, PACKAGE)).may_name(_DECOMPOSITIONS)
+    state.needs = needs = least = replace(_declared_needs(optimizers), exact=exact)
     trial = Trial.of(state, Seen(), further=optimizers)
     while True:
         try:

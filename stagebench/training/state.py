@@ -102,6 +102,7 @@ class Needs:
 
     closures: tuple[bool, ...]  # for each of them
     graph: bool  # gradients that can be differentiated again
+    exact: bool = False  # PyTorch's own first gradient
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from stagebench.training.explosions import exploded
 from stagebench.training.guard.reach import Foreseen
 from stagebench.training.inspection import StepProfile
 from stagebench.training.memory import Memory
-from stagebench.training.needs import is_stock, known_needs, take_first_step
+from stagebench.training.needs import known_needs, take_first_step
 from stagebench.training.plain_step import PlainStep
 from stagebench.training.process import torch_threads
 from stagebench.training.recipe import Recipe
@@ -317,8 +317,7 @@ class Trainer:
             loss = Eager(inspected=lambda profile: self._check(lane, profile)).backward(state, draw)
         elif lane.admitted.replay is None:
             loss = lane.admitted.engine.backward(state, draw)
-        # Some optimisers take a basis from their first gradient, where rounding alone picks most directions.
-        elif self._stacks_whole_steps(lane) or not (state.step or is_stock(state.own_optimizers)):
+        elif self._stacks_whole_steps(lane) or (not state.step and state.needs and state.needs.exact):
             loss = Eager().backward(state, draw)
         else:
             self._commit(lane)

@@ -280,10 +280,14 @@ class Reach:
 
 
 class Foreseen(Reach):
-    """For code that is yet to run: all that the user's own functions name. Packages are not entered."""
+    """For code that is yet to run: all that the functions from these origins name."""
 
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: Any, origins: tuple[int, ...] = (USER,)) -> None:
+        self._origins = origins
         super().__init__([root], Seen(computes_names=True))
+
+    def may_name(self, names: Set[str]) -> bool:
+        return len(self.seen.codes) >= _MOST_FORESEEN or not names.isdisjoint(self.seen.names)
 
     @property
     def keeps_state(self) -> bool:
@@ -296,7 +300,9 @@ class Foreseen(Reach):
         return containers or stores or rebinds or bool(self.empty or self.arrays or self.opaque)
 
     def _visit_function(self, function: types.FunctionType) -> None:
-        entered = origin(function.__code__.co_filename) == USER and len(self.seen.codes) < _MOST_FORESEEN
+        entered = (
+            origin(function.__code__.co_filename) in self._origins and len(self.seen.codes) < _MOST_FORESEEN
+        )
         for code in nested_code(function.__code__) if entered else ():
             if id(code) not in self.seen.codes:
                 self._admit(code, function.__globals__)
