@@ -11,7 +11,8 @@ from bench.peers.loops import eager, native
 from bench.published import in_plain_loop, on_native, warm_up
 from bench.published_recipes import nanogpt
 from stagebench.training.engines.native.engine import forget_plans
-from stagebench_kernels.precision import PRECISIONS, bf16_is_faster
+from stagebench.training.recipe import PRECISIONS
+from stagebench_kernels.precision import bf16_is_faster
 
 
 @pytest.mark.skipif(not bf16_is_faster(), reason="this CPU has no fast bf16 products")

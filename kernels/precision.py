@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from math import prod
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -17,10 +17,9 @@ from torch.overrides import TorchFunctionMode
 
 from . import _native
 from .einsum import explicit
-from .source import body_of
+from .source import body_of, keywords_of
 
 Precision = Literal["fp32", "bf16"]
-PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 
 
 def bf16_is_faster() -> bool:
@@ -152,7 +151,7 @@ class _Rounding(TorchFunctionMode):
         self._rules = rules
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, rule = kwargs or {}, self._rules.get(_IN_PLACE.get(func, func))
+        kwargs, rule = keywords_of(func, kwargs), self._rules.get(_IN_PLACE.get(func, func))
         if func in _BACKWARD:
             with self:
                 return _BACKWARD[func](*args, **kwargs)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...errors import Unsupported
-from ...source import user_line
+from ...source import keywords_of, user_line
 from ..ir.graph import FLOAT
 from ..ops.value import Value
 from ..passes.differentiate import append_gradients
@@ -42,7 +42,7 @@ class Recorder(TorchFunctionMode):
         self.random_state = torch.get_rng_state()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
+        kwargs = dict(keywords_of(func, kwargs))
         if not args and "input" in kwargs:
             args = (kwargs.pop("input"),)
         if kwargs.get("requires_grad") and func not in calls.REQUIRES_GRAD:

@@ -170,6 +170,8 @@ BINARY = {
     "a distribution": lambda x, y: torch.distributions.Normal(x, y[0].exp(), validate_args=False).log_prob(y),
     "mse": F.mse_loss,
     "l1": F.l1_loss,
+    "weighted l1": lambda x, y: F.l1_loss(x, y, weight=y * y),
+    "NaN to infinity": lambda x, y: (x.sqrt().detach().nan_to_num(-torch.inf) > -torch.inf) * x * y,
     "huber": lambda x, y: (F.huber_loss(x, y, delta=0.7), F.smooth_l1_loss(x, y, beta=0.4)),
     "kl_div": lambda x, y: F.kl_div(x.log_softmax(1), y.softmax(1), reduction="batchmean"),
     "kl_div of logs": lambda x, y: F.kl_div(

@@ -99,9 +99,9 @@ def masked_fill(x: Value, mask: Value, value: Operand) -> Value:
 @lowers("nan_to_num")
 def nan_to_num(x: Value, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Value:
     largest = torch.finfo(FLOAT).max
-    x = x.apply("ne", x).where(nan, x)
-    x = x.apply("eq", math.inf).where(largest if posinf is None else posinf, x)
-    return x.apply("eq", -math.inf).where(-largest if neginf is None else neginf, x)
+    result = x.apply("ne", x).where(nan, x)  # an infinity that replaces NaN stays
+    result = x.apply("eq", math.inf).where(largest if posinf is None else posinf, result)
+    return x.apply("eq", -math.inf).where(-largest if neginf is None else neginf, result)
 
 
 def cast(x: Value, dtype: torch.dtype) -> Value:
