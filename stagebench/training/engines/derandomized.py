@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from stagebench_kernels.compiler.trace.composite_draws import COMPOSITE_DRAWS
+from stagebench_kernels.source import keywords_of
 
 # Where the layers with dropout inside take its probability.
 _DROPOUT_ARGUMENT: dict[Any, int] = {
@@ -21,7 +22,7 @@ _DROPOUT_ARGUMENT: dict[Any, int] = {
 
 class WithoutDropout(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs = keywords_of(func, kwargs)
         if func in (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dropout):
             return args[0] if args else kwargs["input"]
         if func in _DROPOUT_ARGUMENT:
@@ -48,7 +49,7 @@ class Derandomized(WithoutDropout):
         return drawn.clone()  # where the recorder sees it made
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs = keywords_of(func, kwargs)
         if self._simplices:
             args, kwargs = tree_map_only(Tensor, self._simplex_for, (args, kwargs))
         if func in COMPOSITE_DRAWS:

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from stagebench.training.engines.vmap import recurrent
 from stagebench.training.engines.vmap.draws import Draws
 from stagebench_kernels.errors import Unsupported
-from stagebench_kernels.source import body_of, user_line
+from stagebench_kernels.source import body_of, keywords_of, user_line
 from stagebench_kernels.stacked.recurrent import CELLS
 
 
@@ -27,7 +27,7 @@ class StackingMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        kwargs = keywords_of(func, kwargs)
         rule = self._rules.get(func)
         if rule is not None:
             return rule(self.draws, *args, **kwargs)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from stagebench.training.updates.tape import leaves, mapped
+from stagebench_kernels.source import keywords_of
 
 _MOVES = (Tensor.to, Tensor.cuda, Tensor.type_as)
 _LITERALS = (torch.tensor, torch.as_tensor)
@@ -26,7 +27,7 @@ class Uploads(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        kwargs = keywords_of(func, kwargs)
         if func is Tensor.new_tensor:
             func, args, kwargs = (
                 torch.tensor,
