@@ -1,7 +1,7 @@
 """The backends under autograd and torch.func.
 
-Operands are q, k, v, bias, seeds, run, pattern, scale and dropout_p, as in `Call`. With a PatternStack in
-place of the pattern, `run` says which of its patterns.
+The functions for torch.func take `run` first and the fields of a `Call` last. With a PatternStack in place of
+the pattern, `run` says which of its patterns; otherwise it is None.
 """
 
 from collections.abc import Callable
@@ -17,17 +17,18 @@ from .call import Call, Gradients
 from .pattern_stack import RunPattern
 from .reference import reference_attention
 
-_CONSTANTS = 3  # the last operands, which are no tensors
+_CONSTANTS = 3  # the last fields of a Call, which are no tensors
+_NO_GRADIENTS = (None,) * 4  # of its fields after the bias
 
 
 def attend(call: Call) -> Tensor:
     """The call's pattern may be a RunPattern."""
-    q, k, v, bias, pattern, scale, seeds, dropout_p = call
-    if isinstance(pattern, RunPattern):
-        return _Transformable.apply(q, k, v, bias, seeds, pattern.run, pattern.stack, scale, dropout_p)[0]
+    if isinstance(call.pattern, RunPattern):
+        stack: Any = call.pattern.stack
+        return _Transformable.apply(call.pattern.run, *call._replace(pattern=stack))[0]
     if torch._C._are_functorch_transforms_active():
-        return _Transformable.apply(q, k, v, bias, seeds, None, pattern, scale, dropout_p)[0]
-    return _Plain.apply(q, k, v, bias, call, backends.choose_backend(q, v, pattern.pair_count, call.is_plain))
+        return _Transformable.apply(None, *call)[0]
+    return attend_on(backends.choose_backend(call), call)
 
 
 def attend_on(backend: ModuleType, call: Call) -> Tensor:
@@ -35,10 +36,11 @@ def attend_on(backend: ModuleType, call: Call) -> Tensor:
     return _Plain.apply(*call[:4], call, backend)
 
 
-def gradients(call: Call, out: Tensor, saved: Tensor, grad_out: Tensor) -> Gradients:
+def gradients(
+    call: Call, out: Tensor, saved: Tensor, grad_out: Tensor, run: Tensor | None = None
+) -> Gradients:
     """A backend's backward pass, in a form that can be batched and differentiated."""
-    constants = call.pattern, call.scale, call.dropout_p
-    return _Gradients.apply(out.detach(), saved, grad_out, *call[:4], call.seeds, None, *constants)
+    return _Gradients.apply(run, out.detach(), saved, grad_out, *call)
 
 
 class _Plain(torch.autograd.Function):
@@ -68,9 +70,9 @@ class _Transformable(torch.autograd.Function):
     """Attention for torch.func. What the backend saves is a second result, so that vmap can batch it."""
 
     @staticmethod
-    def forward(*operands: Any) -> tuple[Tensor, Tensor]:
-        backend, call = _prepare(*operands)
-        return backend.forward(call)
+    def forward(run: Tensor | None, *fields: Any) -> tuple[Tensor, Tensor]:
+        call = _of_run(run, Call(*fields))
+        return backends.choose_backend(call).forward(call)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -81,74 +83,63 @@ class _Transformable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_saved: None) -> Any:
-        out, saved, *tensors = ctx.saved_tensors
-        grads = (
-            ()
-            if grad_out is None
-            else _Gradients.apply(out.detach(), saved, grad_out, *tensors, *ctx.constants)
-        )
-        return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
+        out, saved, run, *tensors = ctx.saved_tensors
+        if grad_out is None:
+            return (None,) * len(ctx.needs_input_grad)
+        return None, *gradients(Call(*tensors, *ctx.constants), out, saved, grad_out, run), *_NO_GRADIENTS
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], *operands: Any) -> Any:
-        return _as_one_call(_Transformable.apply, info.batch_size, in_dims, operands), (0, 0)
+        return _as_one_call(_Transformable.apply, info.batch_size, in_dims, *operands), 0
 
 
 class _Gradients(torch.autograd.Function):
-    """(out, saved, grad_out, *operands) -> Gradients on the kernels. Its own come from the reference."""
+    """The backward pass on the kernels. Its own gradients come from the reference."""
 
     @staticmethod
-    def forward(out: Tensor, saved: Tensor, grad_out: Tensor, *operands: Any) -> Gradients:
-        backend, call = _prepare(*operands)
-        saved = saved[..., : backend.saved_length(call.q.shape[2], call.pattern.pair_count)].contiguous()
+    def forward(run: Tensor | None, out: Tensor, saved: Tensor, grad_out: Tensor, *fields: Any) -> Gradients:
+        call = _of_run(run, Call(*fields))
+        backend = backends.choose_backend(call)
+        saved = saved[..., : backend.saved_length(call)].contiguous()
         return backend.backward(call, out, saved, grad_out, call.bias is not None)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.save_for_backward(*inputs[2:-_CONSTANTS])
+        ctx.save_for_backward(inputs[0], *inputs[3:-_CONSTANTS])
         ctx.constants = inputs[-_CONSTANTS:]
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> Any:
-        grad_out, q, k, v, bias, seeds, run = ctx.saved_tensors
+        run, grad_out, q, k, v, bias, seeds = ctx.saved_tensors
         pattern, scale, dropout_p = ctx.constants
-        pairs = (pattern if run is None else pattern.select(run)).pairs
+        pattern = pattern if run is None else pattern.select(run)
 
         def reference(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
-            return reference_attention(q, k, v, pairs, bias, scale, seeds, dropout_p)
+            return reference_attention(Call(q, k, v, bias, seeds, pattern, scale, dropout_p))
 
         def first(grad_out: Tensor, *operands: Tensor) -> tuple[Tensor, ...]:
             return torch.func.vjp(reference, *operands)[1](grad_out)
 
         operands = (q, k, v) if bias is None else (q, k, v, bias)
-        second = None, None, *torch.func.vjp(first, grad_out, *operands)[1](cotangents[: len(operands)])
+        second = None, None, None, *torch.func.vjp(first, grad_out, *operands)[1](cotangents[: len(operands)])
         return *second, *[None] * (len(ctx.needs_input_grad) - len(second))
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], *operands: Any) -> Any:
-        grads = _as_one_call(_Gradients.apply, info.batch_size, in_dims, operands)
-        return grads, tuple(None if grad is None else 0 for grad in grads)
+        return _as_one_call(_Gradients.apply, info.batch_size, in_dims, *operands), 0
 
 
-def _prepare(*operands: Any) -> tuple[ModuleType, Call]:
-    q, k, v, bias, seeds, run, pattern, scale, dropout_p = operands
-    call = Call(
-        q, k, v, bias, pattern if run is None else pattern.patterns[int(run)], scale, seeds, dropout_p
-    )
-    return backends.choose_backend(q, v, call.pattern.pair_count, call.is_plain), call
+def _of_run(run: Tensor | None, call: Any) -> Call:
+    return call if run is None else call._replace(pattern=call.pattern.patterns[int(run)])
 
 
 def _as_one_call(
-    function: Callable[..., tuple[Any, ...]],
-    size: int,
-    in_dims: tuple[int | None, ...],
-    operands: tuple[Any, ...],
+    function: Callable[..., Any], size: int, in_dims: tuple[int | None, ...], run: Any, *operands: Any
 ) -> tuple[Any, ...]:
     """Folds vmap's dimension into the batch, or into the positions if each run has a pattern of its own."""
-    run: Any
-    *tensors, run, pattern, scale, dropout_p = operands
+    *tensors, pattern, scale, dropout_p = operands
     axis = 0
-    if in_dims[len(tensors)] is not None:
+    if in_dims[0] is not None:
         axis, run, pattern = 2, None, pattern.block_diagonal(tuple(run.tolist()))
 
     def fold(x: Tensor, dim: int | None) -> Tensor:
@@ -162,5 +153,5 @@ def _as_one_call(
             x = pad(x, (0, missing))
         return x.unflatten(axis, (size, -1)).movedim(axis, 0)
 
-    folded = [x if x is None else fold(x, dim) for x, dim in zip(tensors, in_dims, strict=False)]
-    return tuple(x if x is None else unfold(x) for x in function(*folded, run, pattern, scale, dropout_p))
+    folded = [x if x is None else fold(x, dim) for x, dim in zip(tensors, in_dims[1:], strict=False)]
+    return tuple(x if x is None else unfold(x) for x in function(run, *folded, pattern, scale, dropout_p))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from . import cpu, dense
+from .call import Call
 
 HAS_TRITON = find_spec("triton") is not None
 
@@ -16,14 +17,11 @@ def has_kernel(q: Tensor) -> bool:
     return q.is_cpu or (q.is_cuda and HAS_TRITON and q.dtype != torch.float64)
 
 
-def choose_backend(q: Tensor, v: Tensor, pairs: int, plain: bool) -> ModuleType:
-    """It depends on shapes alone, so that the backward pass and torch.compile come to the same choice.
-
-    `plain` is `Call.is_plain`.
-    """
-    if pairs >= q.shape[2] * handover_keys(v.shape[2]) and plain and dense.accepts(q, v):
+def choose_backend(call: Call) -> ModuleType:
+    """It depends on shapes alone, so that the backward pass and torch.compile come to the same choice."""
+    if call.pattern.pair_count >= call.q.shape[2] * handover_keys(call.v.shape[2]) and dense.accepts(call):
         return dense
-    return sparse_backend(q)
+    return sparse_backend(call.q)
 
 
 def handover_keys(keys: int) -> int:

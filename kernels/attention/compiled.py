@@ -1,5 +1,6 @@
 """The backends as custom operators, for torch.compile alone: their first call imports dynamo (2 s)."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -28,8 +29,8 @@ def forward(
     scale: float,
     dropout_p: float,
 ) -> tuple[Tensor, Tensor]:
-    call = Call(q, k, v, bias, _pattern_of(table), scale, seeds, dropout_p)
-    out, saved = backends.choose_backend(q, v, pairs, call.is_plain).forward(call)
+    call = Call(q, k, v, bias, seeds, _pattern_of(table), scale, dropout_p)
+    out, saved = backends.choose_backend(call).forward(call)
     return out.contiguous(), saved.contiguous()
 
 
@@ -47,29 +48,18 @@ def backward(
     scale: float,
     dropout_p: float,
 ) -> list[Tensor]:
-    call = Call(q, k, v, bias, _pattern_of(table), scale, seeds, dropout_p)
-    backend = backends.choose_backend(q, v, call.pattern.pair_count, call.is_plain)
-    grads = backend.backward(call, out, saved, grad_out, bias is not None)
+    call = Call(q, k, v, bias, seeds, _pattern_of(table), scale, dropout_p)
+    grads = backends.choose_backend(call).backward(call, out, saved, grad_out, bias is not None)
     return [grad.contiguous() for grad in grads if grad is not None]
 
 
 @forward.register_fake
-def _forward_shapes(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bias: Tensor | None,
-    seeds: Tensor | None,
-    table: Tensor,
-    pairs: int,
-    *others: Any,
-) -> tuple[Tensor, Tensor]:
-    saved = backends.choose_backend(q, v, pairs, bias is None and seeds is None).saved_length(
-        q.shape[2], pairs
-    )
-    return q.new_empty((*q.shape[:3], v.shape[3])), q.new_empty(
-        (*q.shape[:2], saved), dtype=working_dtype(q.dtype)
-    )
+def _forward_shapes(*operands: Any) -> tuple[Tensor, Tensor]:
+    q, k, v, bias, seeds, _, pairs, scale, dropout_p = operands
+    counted: Any = SimpleNamespace(pair_count=pairs)  # a fake table has no values, and the count is enough
+    call = Call(q, k, v, bias, seeds, counted, scale, dropout_p)
+    saved = *q.shape[:2], backends.choose_backend(call).saved_length(call)
+    return q.new_empty((*q.shape[:3], v.shape[3])), q.new_empty(saved, dtype=working_dtype(q.dtype))
 
 
 @backward.register_fake
@@ -93,7 +83,6 @@ forward.register_autograd(_differentiate, setup_context=_save)
 
 def _pattern_of(table: Tensor) -> Pattern:
     if table not in _patterns:
-        queries, keys, pairs = table[:3].tolist()
-        sections = split_table(table, (queries, keys), pairs)
-        _patterns[table] = Pattern(torch.stack([sections.pair_queries, sections.pair_keys]), (queries, keys))
+        sections = split_table(table.numpy(force=True))
+        _patterns[table] = Pattern(sections.pairs, sections.shape)
     return _patterns[table]

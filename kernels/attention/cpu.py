@@ -1,5 +1,7 @@
 """The backend on the C++ kernel. It saves the weight of each pair. Half types are computed in fp32."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
@@ -11,8 +13,8 @@ from .operands import heads_layout, narrowed, unit_stride, widened
 from .pattern import table
 
 
-def saved_length(queries: int, pairs: int) -> int:
-    return pairs
+def saved_length(call: Call) -> int:
+    return call.pattern.pair_count
 
 
 def forward(call: Call) -> tuple[Tensor, Tensor]:
@@ -20,19 +22,8 @@ def forward(call: Call) -> tuple[Tensor, Tensor]:
     out = _empty_heads(q, v.shape[3])
     (batch, heads, _, _), pairs = q.shape, call.pattern.pair_count
     weights = recycling.empty(q, (batch, heads, pairs), (heads * pairs, pairs, 1))
-    _native.sparse_attention_forward(
-        table(call.pattern),
-        to_dlpack(q),
-        to_dlpack(k),
-        to_dlpack(v),
-        to_dlpack(weights),
-        call.scale,
-        None if call.seeds is None else to_dlpack(unit_stride(call.seeds)),
-        call.dropout_p,
-        torch.get_num_threads(),
-        None if call.bias is None else to_dlpack(widened(call.bias)),
-        to_dlpack(out),
-    )
+    bias = None if call.bias is None else widened(call.bias)
+    _run(_native.sparse_attention_forward, call, (q, k, v, weights), (bias, out))
     return narrowed(out, call.q), weights
 
 
@@ -40,23 +31,21 @@ def backward(call: Call, out: Tensor, weights: Tensor, grad_out: Tensor, bias_ne
     q, k, v = widened(call.q), widened(call.k), widened(call.v)
     grad_q, grad_k, grad_v = _empty_heads(q), _empty_heads(k), _empty_heads(v)
     grad_bias = weights.new_zeros(weights.shape) if bias_needs_grad else None
-    _native.sparse_attention_backward(
+    gradients = widened(grad_out), grad_q, grad_k, grad_v, grad_bias
+    _run(_native.sparse_attention_backward, call, (q, k, v, weights), gradients)
+    return narrowed(grad_q, call.q), narrowed(grad_k, call.q), narrowed(grad_v, call.q), grad_bias
+
+
+def _run(kernel: Any, call: Call, shared: tuple[Tensor, ...], own: tuple[Tensor | None, ...]) -> None:
+    kernel(
         table(call.pattern),
-        to_dlpack(q),
-        to_dlpack(k),
-        to_dlpack(v),
-        to_dlpack(weights),
+        *map(to_dlpack, shared),
         call.scale,
         None if call.seeds is None else to_dlpack(unit_stride(call.seeds)),
         call.dropout_p,
         torch.get_num_threads(),
-        to_dlpack(widened(grad_out)),
-        to_dlpack(grad_q),
-        to_dlpack(grad_k),
-        to_dlpack(grad_v),
-        None if grad_bias is None else to_dlpack(grad_bias),
+        *[None if x is None else to_dlpack(x) for x in own],
     )
-    return narrowed(grad_q, call.q), narrowed(grad_k, call.q), narrowed(grad_v, call.q), grad_bias
 
 
 def _empty_heads(like: Tensor, dim: int | None = None) -> Tensor:

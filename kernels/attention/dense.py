@@ -6,7 +6,6 @@ that meets anything not finite is therefore done again by the sparse kernel. Hal
 
 import math
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -14,27 +13,25 @@ from torch import Tensor
 from . import cpu
 from .call import Call, Gradients
 from .operands import narrowed, widened
-from .pattern import Pattern
+from .pattern import Pattern, cached_per_pattern
 
 # The dense backward pass rebuilds weights from an fp32 log-sum-exp. Beyond this they are off by over 1e-5.
 LARGEST_LOG_TOTAL = 256
 
-_maskings: WeakKeyDictionary[Pattern, dict[Any, dict[str, Any]]] = WeakKeyDictionary()
+
+def accepts(call: Call) -> bool:
+    return call.is_plain and call.q.is_cpu and call.q.shape[3] == call.v.shape[3]
 
 
-def accepts(q: Tensor, v: Tensor) -> bool:
-    return q.is_cpu and q.shape[3] == v.shape[3]
-
-
-def saved_length(queries: int, pairs: int) -> int:
-    return queries
+def saved_length(call: Call) -> int:
+    return call.q.shape[2]
 
 
 def forward(call: Call) -> tuple[Tensor, Tensor]:
     """Saves each query's log-sum-exp, or NaN to say that the sparse kernel took over."""
     q, k, v = map(widened, call[:3])
     out, log_totals = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-        q, k, v, scale=call.scale, **masking(call.pattern, q)
+        q, k, v, scale=call.scale, **masking(call.pattern, q.dtype, q.device)
     )
     if _all_finite(q, k, out):
         return narrowed(out, call.q), log_totals
@@ -50,24 +47,26 @@ def backward(
             log_totals,
             dropout_p=0.0,
             scale=call.scale,
-            **masking(call.pattern, log_totals),
+            **masking(call.pattern, log_totals.dtype, log_totals.device),
         )
         if _all_finite(grad_q):  # q and k are finite, so whatever spoils the others spoils this too
             return narrowed(grad_q, call.q), narrowed(grad_k, call.q), narrowed(grad_v, call.q), None
     return cpu.backward(call, *cpu.forward(call), grad_out, bias_needs_grad)
 
 
-def masking(pattern: Pattern, like: Tensor) -> dict[str, Any]:
-    """SDPA's arguments for the pattern, beside operands of this type and device."""
-    known, kind = _maskings.setdefault(pattern, {}), (like.dtype, like.device)
-    if kind not in known:
-        with torch.inference_mode(False):
-            attends, mask = pattern.to_mask(), None
-            causal = torch.equal(attends, torch.ones_like(attends).tril_())
-            if not causal and pattern.density < 1:
-                mask = like.new_full(pattern.shape, -math.inf).masked_fill_(attends.to(like.device), 0)
-        known[kind] = {"attn_mask": mask, "is_causal": causal}
-    return known[kind]
+@cached_per_pattern
+def masking(pattern: Pattern, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    """SDPA's arguments for the pattern."""
+    with torch.inference_mode(False):
+        attends = pattern.to_mask()
+        causal = torch.equal(attends, torch.ones_like(attends).tril_())
+        if causal or pattern.density == 1:
+            return {"is_causal": causal}
+        return {"attn_mask": additive_mask(attends.to(device), dtype), "is_causal": False}
+
+
+def additive_mask(attends: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.full_like(attends, -math.inf, dtype=dtype).masked_fill_(attends, 0)
 
 
 def _all_finite(*tensors: Tensor) -> bool:

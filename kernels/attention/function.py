@@ -41,13 +41,13 @@ def sparse_attention(
     """
     if not (isinstance(dropout_p, (float, Real)) and 0 <= dropout_p <= 1):
         raise InputError(f"dropout_p must be a number from 0 to 1, not {dropout_p!r}")
+    seeds = None
     if dropout_p:
         # Drawn out here, where an engine of `train` sees it like any other draw.
         _check_kinds((q, k, v), pattern)
         leading, _ = _leading_shape(q, k, v, pattern, enable_gqa)
         seeds = torch.rand((*leading, q.shape[-2]), dtype=torch.float32, device=q.device)
-        return _sparse_attention(q, k, v, pattern, bias, scale, enable_gqa, seeds, float(dropout_p))
-    return _sparse_attention(q, k, v, pattern, bias, scale, enable_gqa)
+    return _sparse_attention(q, k, v, pattern, bias, scale, enable_gqa, seeds, float(dropout_p))
 
 
 def _sparse_attention(
@@ -75,27 +75,35 @@ def _sparse_attention(
     _check_kinds(operands, pattern)
     if torch._C._is_any_autocast_enabled():
         q, k, v = _autocast(q), _autocast(k), _autocast(v)
+    if q.dtype not in FLOAT_TYPES or not q.dtype == k.dtype == v.dtype:
+        raise InputError(
+            f"q, k and v must share one floating-point type, not {q.dtype}, {k.dtype} and {v.dtype}"
+        )
     leading, differ = _leading_shape(q, k, v, pattern, enable_gqa)
-    scale = q.shape[-1] ** -0.5 if scale is None else _checked_scale(scale)
+    if isinstance(scale, Tensor):
+        raise InputError("scale must be a Python number; for a learned scale, multiply q by it")
+    scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
     if bias is not None:
-        _check_bias(bias, (*leading, pattern.pair_count))
-        bias = bias.to(working_dtype(q.dtype))
-        if bias.shape[-1:] != (pattern.pair_count,):
-            bias = bias.expand(*bias.shape[:-1], pattern.pair_count).contiguous()
-        bias = _two_leading(bias, leading, 1)
-    if seeds is not None:
-        seeds = _two_leading(seeds, leading, 1)
+        bias = _full_bias(bias, (*leading, pattern.pair_count), working_dtype(q.dtype))
     if not differ and len(leading) == 2:
-        return _route(Call(q, k, v, bias, pattern, scale, seeds, dropout_p))
-    if not (enable_gqa and differ):
-        q, k, v = _two_leading(q, leading), _two_leading(k, leading), _two_leading(v, leading)
-    else:  # Each group of heads becomes a sample, whose keys and values have a head stride of 0.
-        groups = math.lcm(k.shape[-3], v.shape[-3])
-        samples, heads = math.prod(leading[:-1]) * groups, leading[-1] // groups
-        q = _two_leading(q, leading).reshape(samples, heads, *q.shape[-2:])
-        k, v = (_by_group(x, leading[:-1], groups).expand(-1, heads, -1, -1) for x in (k, v))
-        bias, seeds = (x if x is None else x.reshape(samples, heads, x.shape[2]) for x in (bias, seeds))
-    out = _route(Call(q, k, v, bias, pattern, scale, seeds, dropout_p))
+        return _route(Call(q, k, v, bias, seeds, pattern, scale, dropout_p))
+
+    # To [samples, heads]. Each group of heads becomes a sample, whose k and v have a head stride of 0.
+    grouped = enable_gqa and differ
+    groups = math.lcm(k.shape[-3], v.shape[-3]) if grouped else 1
+    samples, heads = math.prod(leading[:-1]) * groups, math.prod(leading[-1:]) // groups
+
+    def folded(x: Tensor) -> Tensor:
+        return x.expand(*leading, -1, -1).reshape(samples, heads, *x.shape[-2:])
+
+    def by_group(x: Tensor) -> Tensor:
+        own_heads, *own = x.shape[-3:]
+        repeated = x.unsqueeze(-3).expand(*leading[:-1], own_heads, groups // own_heads, *own)
+        return repeated.reshape(samples, 1, *own).expand(-1, heads, -1, -1)
+
+    k, v = map(by_group if grouped else folded, (k, v))
+    bias, seeds = (x if x is None else x.reshape(samples, heads, x.shape[-1]) for x in (bias, seeds))
+    out = _route(Call(folded(q), k, v, bias, seeds, pattern, scale, dropout_p))
     return out.reshape(*leading, *out.shape[2:])
 
 
@@ -103,42 +111,41 @@ def _leading_shape(
     q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, enable_gqa: bool
 ) -> tuple[torch.Size, bool]:
     """The result's [..., heads], and whether the operands differ in them. Checks that they fit together."""
-    if q.dtype not in FLOAT_TYPES or not q.dtype == k.dtype == v.dtype:
-        raise InputError(
-            f"q, k and v must share one floating-point type, not {q.dtype}, {k.dtype} and {v.dtype}"
-        )
+
+    def misfit(cause: str) -> InputError:
+        return InputError(f"{cause}; q is {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}")
+
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
-    if min(len(q_shape), len(k_shape), len(v_shape)) < 2:
-        raise InputError(f"q, k and v must have the shape [..., positions, head size]; {_shapes(q, k, v)}")
+    rank = min(len(q_shape), len(k_shape), len(v_shape))
+    if rank < 2:
+        raise misfit("q, k and v must have the shape [..., positions, head size]")
     if q_shape[-1] != k_shape[-1] or q_shape[-1] == 0:
-        raise InputError(f"q and k must have the same head size, of at least 1; {_shapes(q, k, v)}")
+        raise misfit("q and k must have the same head size, of at least 1")
     if k_shape[-2] != v_shape[-2]:
-        raise InputError(f"k and v must have the same length; {_shapes(q, k, v)}")
+        raise misfit("k and v must have the same length")
     if (q_shape[-2], k_shape[-2]) != pattern.shape:
-        raise InputError(
+        raise misfit(
             f"the pattern is for {pattern.shape[0]} queries and {pattern.shape[1]} keys, but q has length "
-            f"{q_shape[-2]} and k length {k_shape[-2]}; {_shapes(q, k, v)}"
+            f"{q_shape[-2]} and k length {k_shape[-2]}"
         )
-    if enable_gqa and min(len(q_shape), len(k_shape), len(v_shape)) < 3:
-        raise InputError(f"with enable_gqa, q, k and v need a dimension for the heads; {_shapes(q, k, v)}")
+    if enable_gqa and rank < 3:
+        raise misfit("with enable_gqa, q, k and v need a dimension for the heads")
     leading = q_shape[:-2]
     if leading == k_shape[:-2] == v_shape[:-2]:
         return leading, False
     if enable_gqa and any(heads == 0 or leading[-1] % heads for heads in (k_shape[-3], v_shape[-3])):
-        raise InputError(f"the number of heads of k and of v must divide that of q; {_shapes(q, k, v)}")
+        raise misfit("the number of heads of k and of v must divide that of q")
     # torch.broadcast_shapes would import sympy.
     shapes = [leading, *((*shape[:-3], 1) if enable_gqa else shape[:-2] for shape in (k_shape, v_shape))]
     try:
         return torch.broadcast_tensors(*(torch.empty((*shape, 0)) for shape in shapes))[0].shape[:-1], True
     except RuntimeError:
-        raise InputError(
-            "the batch and head dimensions do not broadcast"
-            f"{'' if enable_gqa else ' (grouped queries need enable_gqa=True)'}; {_shapes(q, k, v)}"
-        ) from None
+        hint = "" if enable_gqa else " (grouped queries need enable_gqa=True)"
+        raise misfit(f"the batch and head dimensions do not broadcast{hint}") from None
 
 
 def _route(call: Call) -> Tensor:
-    q, k, v, bias, pattern, scale, seeds, dropout_p = call
+    q, k, v, bias, seeds, pattern, scale, dropout_p = call
     forward_mode = torch.autograd.forward_ad._current_level >= 0
     if backends.has_kernel(q) and q.numel() and v.numel() and not forward_mode:
         if isinstance(pattern, RunPattern):
@@ -150,17 +157,7 @@ def _route(call: Call) -> Tensor:
 
             table = table_tensor(pattern)
             return compiled.forward(q, k, v, bias, seeds, table, pattern.pair_count, scale, dropout_p)[0]
-    return reference_attention(q, k, v, pattern.pairs, bias, scale, seeds, dropout_p)
-
-
-def _by_group(x: Tensor, batch: torch.Size, groups: int) -> Tensor:
-    """k or v as [samples * groups, 1, keys, dim]."""
-    heads, *own = x.shape[-3:]
-    return (
-        x.unsqueeze(-3)
-        .expand(*batch, heads, groups // heads, *own)
-        .reshape(math.prod(batch) * groups, 1, *own)
-    )
+    return reference_attention(call)
 
 
 def _scalar_beside(bias: Any, q: Tensor) -> Any:
@@ -168,14 +165,6 @@ def _scalar_beside(bias: Any, q: Tensor) -> Any:
     if isinstance(bias, Real) and not isinstance(bias, bool):
         return torch.full((), float(bias), dtype=working_dtype(q.dtype), device=q.device)
     return bias.to(q.device) if isinstance(bias, Tensor) and bias.is_cpu and bias.dim() == 0 else bias
-
-
-def _two_leading(x: Tensor, leading: torch.Size, trailing: int = 2) -> Tensor:
-    """x broadcast to `leading`, which is then brought to [batch, heads]."""
-    if len(leading) == 2 and x.shape[:-trailing] == leading:
-        return x
-    own = x.shape[-trailing:]
-    return x.expand(*leading, *own).reshape(math.prod(leading[:-1]), math.prod(leading[-1:]), *own)
 
 
 def _autocast(x: Tensor) -> Tensor:
@@ -199,7 +188,8 @@ def _check_kinds(operands: tuple[Tensor, ...], pattern: Pattern) -> None:
             raise InputError(f"q is on {operands[0].device}, but {name} is on {x.device}")
 
 
-def _check_bias(bias: Tensor, full: tuple[int, ...]) -> None:
+def _full_bias(bias: Tensor, full: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Checked, and broadcast to `full`. Only along the pairs is it copied."""
     if not bias.is_floating_point():
         raise InputError(f"bias is added to the scores, so it must be floating-point, not {bias.dtype}")
     sizes = zip(reversed(bias.shape), reversed(full), strict=False)
@@ -208,13 +198,7 @@ def _check_bias(bias: Tensor, full: tuple[int, ...]) -> None:
             f"bias must have one value, or one for each of the pattern's {full[-1]} pairs, and broadcast to "
             f"{list(full)}, but has the shape {list(bias.shape)}"
         )
-
-
-def _checked_scale(scale: float) -> float:
-    if isinstance(scale, Tensor):
-        raise InputError("scale must be a Python number; for a learned scale, multiply q by it")
-    return float(scale)
-
-
-def _shapes(q: Tensor, k: Tensor, v: Tensor) -> str:
-    return f"q is {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}"
+    bias = bias.to(dtype)
+    if bias.shape[-1:] != full[-1:]:
+        bias = bias.expand(*bias.shape[:-1], full[-1]).contiguous()
+    return bias.expand(full)

@@ -22,10 +22,10 @@ FEWEST_KEYS = 128  # per query. Not tuned on hardware.
 
 def is_dense(pattern: Pattern) -> bool:
     """Half full, like a causal pattern. SDPA's kernels disagree about a query without keys."""
-    (queries, keys), pairs = pattern.shape, pattern.pair_count
-    if pairs < queries * max(keys // 2, FEWEST_KEYS):
+    queries, keys = pattern.shape
+    if pattern.pair_count < queries * max(keys // 2, FEWEST_KEYS):
         return False
-    return bool(np.diff(split_table(table(pattern), pattern.shape, pairs).query_starts).all())
+    return bool(np.diff(split_table(table(pattern)).query_starts).all())
 
 
 def accepts(call: Call) -> bool:
@@ -36,8 +36,8 @@ def accepts(call: Call) -> bool:
 
 
 def attend(call: Call) -> Tensor:
-    out = scaled_dot_product_attention(*call[:3], scale=call.scale, **dense.masking(call.pattern, call.q))
-    return _Guard.apply(out, *call)
+    masking = dense.masking(call.pattern, call.q.dtype, call.q.device)
+    return _Guard.apply(scaled_dot_product_attention(*call[:3], scale=call.scale, **masking), *call)
 
 
 class _Guard(torch.autograd.Function):
@@ -56,7 +56,7 @@ class _Guard(torch.autograd.Function):
             return grad_out, None, None, None, *nothing
         call = Call(*ctx.saved_tensors, *ctx.constants)
         with torch.no_grad():
-            out, saved = backends.choose_backend(call.q, call.v, call.pattern.pair_count, True).forward(call)
+            out, saved = backends.choose_backend(call).forward(call)
         return None, *gradients(call, out, saved, grad_out)[:3], *nothing
 
 

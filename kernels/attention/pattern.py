@@ -1,10 +1,13 @@
 """Which keys each query attends to."""
 
+import functools
 import math
 import operator
 import zlib
+from collections.abc import Callable
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -20,6 +23,8 @@ if TYPE_CHECKING:
 _BYTES_PER_PAIR, _BYTES_PER_POSITION = 96, 24
 _NEVER_REFUSED = 1 << 26  # bytes; asking the system takes longer than building a small pattern
 
+Result = TypeVar("Result")
+
 
 class Pattern:
     """An immutable set of (query, key) pairs. Patterns with the same shape and pairs are equal.
@@ -27,7 +32,7 @@ class Pattern:
     `pairs` is [2, pairs], queries above keys, in any order; duplicates merge. `shape` is (queries, keys).
     """
 
-    __slots__ = ("__weakref__", "_array", "_hash", "_pair_count", "_shape", "_tensor")
+    __slots__ = ("__weakref__", "_array", "_hash", "_pair_count", "_pairs", "_shape", "_tensor")
 
     def __init__(self, pairs: Any, shape: tuple[int, int]) -> None:
         shape = (_count(shape[0], "the number of queries"), _count(shape[1], "the number of keys"))
@@ -41,6 +46,7 @@ class Pattern:
         self._pair_count = len(flat)
         self._array = build_table(*np.divmod(flat, max(shape[1], 1)), shape)
         self._tensor = torch.from_numpy(self._array)
+        self._pairs = torch.from_numpy(self._pair_array())
         self._array.flags.writeable = False
         self._hash = zlib.crc32(self._array.data)
 
@@ -93,8 +99,7 @@ class Pattern:
     @property
     def pairs(self) -> torch.Tensor:
         """[2, pairs], int64: queries and keys, sorted by query and then key. A bias follows this order."""
-        sections = split_table(self._tensor, self._shape, self._pair_count)
-        return torch.stack([sections.pair_queries, sections.pair_keys]).long()
+        return self._pairs.long()
 
     def to_mask(self) -> torch.Tensor:
         """The boolean [queries, keys] mask, as scaled_dot_product_attention takes it."""
@@ -112,7 +117,7 @@ class Pattern:
         """A picture of the pattern as a matplotlib figure, which is also saved if a path is given."""
         from .picture import draw_pairs
 
-        figure = draw_pairs(self._pair_array(), self._shape)
+        figure = draw_pairs(self._pair_array().astype(np.int64), self._shape)
         if path is not None:
             figure.savefig(path)
         return figure
@@ -144,8 +149,7 @@ class Pattern:
         return Pattern, (self._pair_array(), self._shape)
 
     def _pair_array(self) -> np.ndarray:
-        parts = split_table(self._array, self._shape, self._pair_count)
-        return np.stack([parts.pair_queries, parts.pair_keys], dtype=np.int64)
+        return split_table(self._array).pairs
 
 
 def table(pattern: Pattern) -> np.ndarray:
@@ -156,6 +160,20 @@ def table(pattern: Pattern) -> np.ndarray:
 def table_tensor(pattern: Pattern) -> torch.Tensor:
     """The same memory as `table`, as a tensor."""
     return pattern._tensor
+
+
+def cached_per_pattern(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Keeps the results of function(pattern, *arguments) for as long as the pattern lives."""
+    results: WeakKeyDictionary[Pattern, dict[Any, Result]] = WeakKeyDictionary()
+
+    @functools.wraps(function)
+    def cached(pattern: Pattern, *arguments: Any) -> Result:
+        known = results.setdefault(pattern, {})
+        if arguments not in known:
+            known[arguments] = function(pattern, *arguments)
+        return known[arguments]
+
+    return cached
 
 
 def _count(value: Any, name: str) -> int:

@@ -4,7 +4,7 @@ Pairs are numbered by query and then key. A tile is an aligned square of TILE qu
 attend, and the rest is the pairs outside the tiles. The array holds:
 
 - the numbers of queries, keys, pairs and tiles;
-- the fields of `Sections`;
+- `query_starts` and `pairs`, as in `Sections`;
 - the rest by key: each key's start, then each entry's query and pair;
 - only if there are tiles: the rest by query, likewise; then the tiles by query and by key, each as the
   starts, the first positions on the other side, and the first pair of each of a tile's queries.
@@ -23,11 +23,11 @@ LEAST_TILED_SHARE, LEAST_TILED_PER_QUERY = 0.25, 20
 
 
 class Sections(NamedTuple):
-    """Views into a table."""
+    """The head of a table. The arrays are views into it."""
 
-    query_starts: Any  # [queries + 1]: query i owns the pairs from query_starts[i] to query_starts[i + 1]
-    pair_queries: Any  # [pairs]
-    pair_keys: Any  # [pairs]
+    shape: tuple[int, int]
+    query_starts: np.ndarray  # [queries + 1]: where each query's pairs start, and where the last one's end
+    pairs: np.ndarray  # [2, pairs]: queries above keys
 
 
 def build_table(queries: np.ndarray, keys: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
@@ -49,12 +49,10 @@ def build_table(queries: np.ndarray, keys: np.ndarray, shape: tuple[int, int]) -
     return np.concatenate(parts, axis=None, dtype=np.int32)
 
 
-def split_table(table: Any, shape: tuple[int, int], pairs: int) -> Sections:
-    """The sections of a table, which is an array or a tensor."""
-    first = HEADER + shape[0] + 1
-    return Sections(
-        table[HEADER:first], table[first : first + pairs], table[first + pairs : first + 2 * pairs]
-    )
+def split_table(table: np.ndarray) -> Sections:
+    queries, keys, pairs, _ = table[:HEADER].tolist()
+    first = HEADER + queries + 1
+    return Sections((queries, keys), table[HEADER:first], table[first : first + 2 * pairs].reshape(2, pairs))
 
 
 def listed(owners: np.ndarray, count: int, *columns: np.ndarray) -> list[np.ndarray]:

@@ -3,26 +3,15 @@
 import torch
 from torch import Tensor
 
+from .call import Call
 from .operands import working_dtype
 
 
-def reference_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    pairs: Tensor,
-    bias: Tensor | None,
-    scale: float,
-    seeds: Tensor | None = None,
-    dropout_p: float = 0.0,
-) -> Tensor:
-    """q [..., queries, d], k [..., keys, d], v [..., keys, dv], pairs [2, pairs], bias [..., pairs].
-
-    With `seeds` [..., queries], weights are dropped as `dropout_draws` decides.
-    """
-    dtype = q.dtype
-    q, k, v = (x.to(working_dtype(dtype)) for x in (q, k, v))
-    pair_queries, pair_keys = pairs.to(q.device)
+def reference_attention(call: Call) -> Tensor:
+    """The operands may be empty, and have any leading dimensions. `dropout_draws` decides what is dropped."""
+    q, k, v, bias, seeds, pattern, scale, dropout_p = call
+    q, k, v = (x.to(working_dtype(call.q.dtype)) for x in (q, k, v))
+    pair_queries, pair_keys = pattern.pairs.to(q.device)
     scores = (q.index_select(-2, pair_queries) * k.index_select(-2, pair_keys)).sum(-1) * scale
     if bias is not None:
         scores = scores + bias
@@ -32,7 +21,7 @@ def reference_attention(
         weights = weights * kept * kept_factor(dropout_p)
     terms = weights.unsqueeze(-1) * v.index_select(-2, pair_keys)
     zeros = terms.new_zeros(*terms.shape[:-2], q.shape[-2], v.shape[-1])
-    return zeros.index_add(-2, pair_queries, terms).to(dtype)
+    return zeros.index_add(-2, pair_queries, terms).to(call.q.dtype)
 
 
 def dropout_draws(seeds: Tensor, pair_queries: Tensor) -> Tensor:
@@ -41,13 +30,16 @@ def dropout_draws(seeds: Tensor, pair_queries: Tensor) -> Tensor:
     So the backward pass needs no mask, and a run draws the same whichever patterns are stacked with its own.
     """
     word = 2**32 - 1
-    slots = torch.arange(len(pair_queries), device=seeds.device) - torch.searchsorted(
-        pair_queries, pair_queries
-    )
-    x = ((seeds * 2**24).long().index_select(-1, pair_queries) * 0x9E3779B1 + slots) & word
+    x = ((seeds * 2**24).long().index_select(-1, pair_queries) * 0x9E3779B1 + slots_of(pair_queries)) & word
     x = (x ^ (x >> 16)) * (0x85EBCA6B - 2**32) & word  # a signed factor, so that int64 does not overflow
     x = (x ^ (x >> 13)) * (0xC2B2AE35 - 2**32) & word
     return (x >> 8).float() * 2.0**-24
+
+
+def slots_of(pair_queries: Tensor) -> Tensor:
+    """Each pair's place among its query's pairs."""
+    firsts = torch.searchsorted(pair_queries, pair_queries)
+    return torch.arange(len(pair_queries), device=pair_queries.device) - firsts
 
 
 def kept_factor(dropout_p: float) -> float:

@@ -43,7 +43,7 @@ class Layout(NamedTuple):
 
 def build_layout(pattern: Pattern, tile_rows: int, sparse_rows: int) -> Layout:
     """Blocks have `tile_rows` (at most 64; 0 rules tiles out), or `sparse_rows` if no tile is found."""
-    query_starts, queries, keys = split_table(table(pattern), pattern.shape, pattern.pair_count)
+    _, query_starts, (queries, keys) = split_table(table(pattern))
     in_tile, corners, tiles = np.zeros(len(keys), bool), np.zeros((2, 0), int), None
     if tile_rows and len(keys):
         in_tile, corners, tiles = _find_tiles(queries, keys, pattern.shape[1], tile_rows)

@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from stagebench_kernels.attention import Pattern, backends, dense, handover, sparse_attention
 from stagebench_kernels.attention.autograd import attend_on
 from stagebench_kernels.attention.call import Call
+from stagebench_kernels.attention.reference import slots_of
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 DENSE, MASKED, GATHER, OURS = "dense SDPA", "masked SDPA", "gather", "sparse_attention"
@@ -50,6 +51,9 @@ class Problem:
         )
         return q.requires_grad_(), k.requires_grad_(), v.requires_grad_(), grad_out
 
+    def call(self, q: Tensor, k: Tensor, v: Tensor) -> Call:
+        return Call(q, k, v, None, None, self.pattern, self.setup.head_size**-0.5)
+
     @property
     def handed_over(self) -> bool:
         """Whether sparse_attention gives it to the dense kernel."""
@@ -57,7 +61,7 @@ class Problem:
         if one.is_cuda:
             return backends.has_kernel(one) and handover.is_dense(self.pattern)
         q, v = (one.expand(self.setup.shape(length)) for length in self.pattern.shape)
-        return backends.choose_backend(q, v, self.pattern.pair_count, plain=True) is dense
+        return backends.choose_backend(self.call(q, v, v)) is dense
 
 
 @dataclass(frozen=True)
@@ -80,9 +84,8 @@ def _gather(problem: Problem) -> Attend:
     """Pads each query's keys to the longest list, and copies their rows with index_select."""
     pattern, heads = problem.pattern, problem.setup.batch * problem.setup.heads
     pair_queries, pair_keys = pattern.pairs
-    slots = torch.arange(pattern.pair_count) - torch.searchsorted(pair_queries, pair_queries)
     lists = torch.full((_most_keys(pattern), pattern.shape[0]), -1)
-    lists[slots, pair_queries] = pair_keys
+    lists[slots_of(pair_queries), pair_queries] = pair_keys
     rows = (lists.clamp(min=0) + pattern.shape[1] * torch.arange(heads).view(-1, 1, 1)).to(
         problem.setup.device
     )
@@ -105,12 +108,11 @@ def _ours(problem: Problem) -> Attend:
 
 
 def _sparse_kernel(problem: Problem) -> Attend:
-    scale = problem.setup.head_size**-0.5
-    return lambda q, k, v: attend_on(backends.sparse_backend(q), Call(q, k, v, None, problem.pattern, scale))
+    return lambda q, k, v: attend_on(backends.sparse_backend(q), problem.call(q, k, v))
 
 
 def _additive(attends: Tensor, problem: Problem) -> Tensor:
-    return problem.setup.cast(torch.full(attends.shape, -math.inf).masked_fill_(attends, 0))
+    return problem.setup.cast(dense.additive_mask(attends, torch.float32))
 
 
 def _most_keys(pattern: Pattern) -> int:

@@ -3,6 +3,7 @@
 import torch
 
 from stagebench_kernels.attention import Pattern, sparse_attention
+from stagebench_kernels.attention.call import Call
 from stagebench_kernels.attention.reference import reference_attention
 
 # Errors allowed on values of order 1: a few dozen roundings of the sums, or two of a half-precision result.
@@ -43,7 +44,7 @@ def on_reference(pattern, scale=None, dropout_p=0.0):
             torch.manual_seed(1)
             seeds = torch.rand(q.shape[:-1], device=q.device)
         factor = q.shape[-1] ** -0.5 if scale is None else scale
-        return reference_attention(q, k, v, pattern.pairs, bias, factor, seeds, dropout_p)
+        return reference_attention(Call(q, k, v, bias, seeds, pattern, factor, dropout_p))
 
     return attend
 

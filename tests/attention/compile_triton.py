@@ -26,5 +26,5 @@ if __name__ == "__main__":
         bias, seeds = (
             torch.zeros(2, 2, n) if extras == "extras" else None for n in (pattern.pair_count, length)
         )
-        call = Call(x, x, x, bias, pattern, 0.5, seeds, 0.1)
+        call = Call(x, x, x, bias, seeds, pattern, 0.5, 0.1)
         triton_backend.backward(call, *triton_backend.forward(call), x, bias is not None)

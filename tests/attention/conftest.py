@@ -18,14 +18,10 @@ def device(request, monkeypatch):
     if request.param == "triton":
         return request.getfixturevalue("triton_device")
     if request.param == "dense":
-        monkeypatch.setattr(
-            backends,
-            "choose_backend",
-            lambda q, v, pairs, plain: dense if plain and dense.accepts(q, v) else cpu,
-        )
+        monkeypatch.setattr(backends, "choose_backend", lambda call: dense if dense.accepts(call) else cpu)
     else:
         monkeypatch.setenv("STAGEBENCH_ISA", request.param)
-        monkeypatch.setattr(backends, "choose_backend", lambda *operands: cpu)
+        monkeypatch.setattr(backends, "choose_backend", lambda call: cpu)
     return "cpu"
 
 
@@ -38,7 +34,7 @@ def triton_device(monkeypatch):
         return "cuda"
     from stagebench_kernels.attention import triton_backend
 
-    monkeypatch.setattr(backends, "choose_backend", lambda *operands: triton_backend)
+    monkeypatch.setattr(backends, "choose_backend", lambda call: triton_backend)
     mend_the_interpreter(monkeypatch)
     return "cpu"
 

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 from stagebench_kernels import _native
 from stagebench_kernels.attention import Pattern, backends, cpu, dense, sparse_attention
+from stagebench_kernels.attention.call import Call
 from stagebench_kernels.attention.pattern import table
 from tests.attention.checks import (
     assert_matches_reference,
@@ -210,11 +211,14 @@ def test_calls_from_several_threads_and_after_a_fork(set_threads):
 
 
 def test_only_dense_patterns_without_a_bias_are_handed_over():
-    x, every = torch.empty(1, 1, 1024, 64), 1024**2
-    assert backends.choose_backend(x, x, every, True) is dense
-    assert backends.choose_backend(x, x, every // 50, True) is cpu
-    assert backends.choose_backend(x[:, :, :32], x[:, :, :32], 32**2, True) is cpu
-    assert backends.choose_backend(x, x, every, False) is cpu
+    def chosen(length, radius, bias=None):
+        x = torch.empty(1, 1, length, 64)
+        return backends.choose_backend(Call(x, x, x, bias, None, Pattern.band(length, radius), 1.0))
+
+    assert chosen(256, 256) is dense
+    assert chosen(1024, 10) is cpu
+    assert chosen(32, 32) is cpu
+    assert chosen(256, 256, bias=torch.zeros(1, 1, 256**2)) is cpu
 
 
 @pytest.mark.parametrize("pattern", [Pattern.causal(160), Pattern.band(160, 70), Pattern.band(160, 160)])

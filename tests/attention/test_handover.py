@@ -16,7 +16,7 @@ WIDE = Pattern.band(160, 100)
 
 def handed_over(pattern):
     def attend(q, k, v):
-        call = Call(q, k, v, None, pattern, 0.3)
+        call = Call(q, k, v, None, None, pattern, 0.3)
         assert handover.accepts(call)
         out = sparse_attention(q, k, v, pattern, scale=0.3) if q.is_cuda else handover.attend(call)
         assert "Guard" in out.grad_fn.name()
@@ -53,7 +53,7 @@ def test_second_derivatives():
 def test_operands_that_sdpa_would_spread_or_blur_are_kept(spoiled, value):
     operands = random_operands(WIDE, device=DEVICE)
     operands[spoiled][0, 1, 7, 2] = value
-    assert not handover.accepts(Call(*operands, None, WIDE, 0.3))
+    assert not handover.accepts(Call(*operands, None, None, WIDE, 0.3))
 
 
 def test_sparse_patterns_empty_queries_biases_and_stacks_are_kept():
@@ -61,5 +61,7 @@ def test_sparse_patterns_empty_queries_biases_and_stacks_are_kept():
     assert not handover.is_dense(Pattern.band(64, 64))
     assert not handover.is_dense(Pattern(WIDE.pairs, (161, 160)))
     q, k, v = random_operands(WIDE, device=DEVICE)
-    assert not handover.accepts(Call(q, k, v, q.new_zeros(1, 2, WIDE.pair_count), WIDE, 0.3))
-    assert not torch.vmap(lambda q: torch.tensor(handover.accepts(Call(q, k, v, None, WIDE, 0.3))))(q[None])
+    assert not handover.accepts(Call(q, k, v, q.new_zeros(1, 2, WIDE.pair_count), None, WIDE, 0.3))
+    assert not torch.vmap(lambda q: torch.tensor(handover.accepts(Call(q, k, v, None, None, WIDE, 0.3))))(
+        q[None]
+    )

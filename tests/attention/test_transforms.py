@@ -180,12 +180,13 @@ def test_the_custom_operator_describes_its_results_truly(radius, dtype):
     torch.library.opcheck(compiled.forward, arguments, test_utils=("test_schema", "test_faketensor"))
 
 
-def test_autocast_gives_the_type_that_dense_attention_gives():
+@pytest.mark.parametrize("dropout_p", [0, 0.3])
+def test_autocast_gives_the_type_that_dense_attention_gives(dropout_p):
     pattern = random_pattern(5, 5)
     q, k, v = random_operands(pattern)
     with torch.autocast("cpu", torch.bfloat16):
-        out = sparse_attention(q, k, v.bfloat16(), pattern)
-    assert_close(out, on_reference(pattern)(q.bfloat16(), k.bfloat16(), v.bfloat16()))
+        out = on_kernel(pattern, None, dropout_p)(q, k, v.bfloat16())
+    assert_close(out, on_reference(pattern, None, dropout_p)(q.bfloat16(), k.bfloat16(), v.bfloat16()))
 
 
 def test_a_function_mode_sees_one_call():
