@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from stagebench.training.columns import as_tensor
+from stagebench.training.data import as_tensor
 from stagebench.training.recipe import check_takes_model
 from stagebench_kernels.errors import InputError
 

@@ -16,10 +16,11 @@ from stagebench.training.guard.trial import Unwatchable
 from stagebench.training.inspection import StepProfile
 from stagebench.training.needs import Learned
 from stagebench.training.optimizers import as_builtin
-from stagebench.training.process import modes
+from stagebench.training.process import full_precision, modes
+from stagebench.training.recipe import Recipe
 from stagebench.training.replay import Audits, Replay
 from stagebench.training.scheduler import Scheduler
-from stagebench.training.state import RunState
+from stagebench.training.state import RunState, groups_of
 from stagebench.training.trial_step import Trials, Unsettled
 from stagebench.training.updates.recorded import Recordings
 from stagebench_kernels.compiler.trace.recording import changed
@@ -63,7 +64,8 @@ class Admitted:
 
         Unless it is `thorough`, a large constant from outside the model is judged by its version.
         """
-        assert self.snapshot is not None
+        if self.snapshot is None:
+            return ""
         if not all(map(operator.is_, self.parts, _parts(state))):
             return "the model"
         if name := self.snapshot.change():
@@ -75,33 +77,27 @@ class Admitted:
 
     def sees_rates(self, state: RunState) -> bool:
         """Whether the engine's step may have taken an optimiser's learning rate for a constant."""
-        reached = self.snapshot.reach.position if self.snapshot else ()
-        return any(id(group) in reached for each in state.own_optimizers for group in each.param_groups)
+        return self.snapshot is not None and self.snapshot.reach.has_any(groups_of(*state.own_optimizers))
 
 
 class Admission:
     def __init__(
-        self, engine: str, engines: list[Engine], scheduler: Scheduler, findings: Findings, model_line: str
+        self, recipe: Recipe, engine: str, engines: list[Engine], scheduler: Scheduler, findings: Findings
     ) -> None:
         """`engines` are the fast ones to try, the fastest first."""
-        self.engine = engine
         self.engines = engines
+        self.scheduler = scheduler
         self.findings = findings
-        self._scheduler = scheduler
-        self._model_line = model_line
-        self._modes = modes()
+        self.picks = engine == "compiled"  # as against an engine that was asked for by name
+        self.fastest = engines[0].name if engines else "eager"
+        self._recipe = recipe
+        with full_precision(scheduler.streams.device):  # as when the runs train
+            self._modes = modes()
 
-    @property
-    def fastest(self) -> str:
-        return self.engines[0].name if self.engines else "eager"
-
-    def admit(
-        self, state: RunState, check: Callable[[StepProfile], None], fuses: bool, settles: bool
-    ) -> Admitted:
+    def admit(self, state: RunState, check: Callable[[StepProfile], None], settles: bool) -> Admitted:
         """`check` sees the step's profile before a fast engine spends any work on it.
 
-        With `fuses`, the built-in optimiser may stand in for a stock one. With `settles`, a step that changes
-        Python state is taken once on eager, as the state may stay from then on.
+        With `settles`, a step that changes Python state is taken once on eager, as the state may then stay.
         """
         if not self.engines:
             return Admitted()
@@ -115,9 +111,11 @@ class Admission:
         except Unsupported as refusal:
             return self.refuse(refusal)
         own = state.optimizer
-        if fuses and isinstance(own, list) and state.schedulers is None and not _reads(step.snapshot, own):
+        if isinstance(own, list) and not (
+            self._recipe.intervenes or state.schedulers or _reads(step.snapshot, own)
+        ):
             state.optimizer = as_builtin(own, state.model) or own
-        admitted = self._fastest(state, step, not state.has_own_update)
+        admitted = self._offer(state, step)
         if admitted.snapshot is None:
             state.optimizer = own
         return admitted
@@ -125,23 +123,23 @@ class Admission:
     def refuse(self, refusal: Unsupported) -> Admitted:
         """For a step that neither fast engine can take."""
         refusal = self._at_users_line(refusal)
-        if self.engine != "compiled":
-            message = f"the {self.engine} engine cannot run this: {refusal}; 'compiled' picks one that can"
+        if not self.picks:
+            message = f"the {self.fastest} engine cannot run this: {refusal}; 'compiled' picks one that can"
             raise InputError(message) from refusal
         return Admitted(reasons=(f"not native or vmap: {refusal}",))
 
     def _examine(self, state: RunState) -> Examined:
-        findings, where = self.findings, definition_line(state.loss.function)
+        findings, where = self.findings, state.loss.where
         if findings.mismatch:
             raise Unsupported(findings.mismatch, where)
         if mode := _changed_mode(self._modes):
             raise Unsupported(f"the run changes {mode}", where)
-        if state.needs is not None and state.needs.graph:
+        if state.needs_graph:
             raise Unsupported("the optimiser differentiates the gradients", where)
         if hook := _module_hook(state) or _parameter_hook(state.model.parameters()):
             raise Unsupported("the model has a backward hook", definition_line(hook))
         try:
-            with self._scheduler.checking(state.model):
+            with self.scheduler.checking(state.model):
                 step = findings.trials.examine(state)
         except Unwatchable as opaque:
             raise Unsupported(f"the step uses {opaque}, whose state cannot be checked", where) from None
@@ -155,14 +153,13 @@ class Admission:
         until = state.order.one_of_each_size(state.step)[-1] + 1
         return Admitted(reasons=(str(self._at_users_line(obstacle)),), until=until)
 
-    def _fastest(self, state: RunState, step: Examined, whole: bool) -> Admitted:
+    def _offer(self, state: RunState, step: Examined) -> Admitted:
         refusals: dict[str, Unsupported] = {}
-        tensors = list(step.snapshot.parameters.values()), list(step.snapshot.buffers.values())
         for engine in self.engines:
             try:
                 state.sources = []
                 plan = engine.admit(state, step)
-                replay = Replay(engine, plan, state, *tensors, whole, self._scheduler, self.findings.audits)
+                replay = Replay(engine, plan, state, step.snapshot, self.scheduler, self.findings.audits)
                 replay.at_start()
             except Unsupported as refusal:
                 _release_frames(refusal)
@@ -170,15 +167,17 @@ class Admission:
             else:
                 stands_for = step.snapshot, _parts(state), self._modes, step.outline
                 return Admitted(engine, _reasons(refusals), None, replay, *stands_for)
-        if self.engine != "compiled":
-            return self.refuse(refusals[self.engine])
+        if not self.picks:
+            return self.refuse(refusals[self.fastest])
         return Admitted(reasons=_reasons(refusals))
 
     def _at_users_line(self, refusal: Unsupported) -> Unsupported:
         """A stock model under a ready-made loss runs no line of the user's, so its definition stands in."""
-        if is_users_line(refusal.where) or not is_users_line(self._model_line):
+        if is_users_line(refusal.where) or not is_users_line(
+            where := definition_line(self._recipe.make_model)
+        ):
             return refusal
-        return Unsupported(refusal.reason, self._model_line)
+        return Unsupported(refusal.reason, where)
 
 
 def _release_frames(error: BaseException | None) -> None:
@@ -202,18 +201,16 @@ def _changed_mode(before: dict[str, object]) -> str:
 
 def _reads(snapshot: Snapshot, optimizers: list[Any]) -> bool:
     """Whether the step can see the optimiser's state, which would stand still behind a built-in one."""
-    parts = [part for each in optimizers for part in (each, getattr(each, "state", each), *each.param_groups)]
-    return any(id(part) in snapshot.reach.position for part in parts)
+    states = [getattr(each, "state", each) for each in optimizers]
+    return snapshot.reach.has_any([*optimizers, *states, *groups_of(*optimizers)])
 
 
 def _module_hook(state: RunState) -> Any:
     shared = torch_module._global_backward_hooks, torch_module._global_backward_pre_hooks
-    return _first(
-        [
-            *shared,
-            *(table for m in state.model.modules() for table in (m._backward_hooks, m._backward_pre_hooks)),
-        ]
-    )
+    own = [
+        table for each in state.model.modules() for table in (each._backward_hooks, each._backward_pre_hooks)
+    ]
+    return _first([*shared, *own])
 
 
 def _parameter_hook(parameters: Iterable[Any]) -> Any:

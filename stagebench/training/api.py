@@ -1,7 +1,6 @@
 """`stagebench.train`."""
 
 import contextlib
-import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -10,10 +9,8 @@ import torch
 
 from stagebench.training.handle import Run
 from stagebench.training.jobs import run_jobs
-from stagebench.training.recipe import Job, Recipe, check_count, expand_grid
+from stagebench.training.recipe import MOST_RUNS, Job, Recipe, axes_of, check_count, expand_grid, listed
 from stagebench_kernels.errors import InputError
-
-MOST_RUNS = 1_000_000
 
 
 def train(
@@ -73,9 +70,8 @@ def train(
         procedure,
         precision,
     )
-    if isinstance(grid, Mapping):
-        grid = {key: _listed(values, f"values for {key!r} in the grid") for key, values in grid.items()}
-    seeds = _checked_seeds(seeds, math.prod(map(len, grid.values())) if isinstance(grid, Mapping) else 1)
+    grid = axes_of(grid)
+    seeds = _checked_seeds(seeds, math.prod(map(len, grid.values())))
     jobs = [Job(config, seed) for config in expand_grid(grid) for seed in seeds]
     finished = run_jobs(recipe, jobs, engine=engine, device=device, threads=threads, kept_runs=len(jobs))
     with contextlib.closing(finished):
@@ -83,28 +79,16 @@ def train(
     return [runs[index] for index in range(len(jobs))]
 
 
-def _listed(values: Any, what: str) -> list[Any]:
-    """Stops at the limit, since a range or a generator can hold more than memory does."""
-    if hasattr(values, "tolist"):
-        values = (values[: MOST_RUNS + 1] if getattr(values, "ndim", 0) else values).tolist()
-    if not isinstance(values, Iterable) or isinstance(values, str):
-        return [values]
-    listed = list(itertools.islice(values, MOST_RUNS + 1))
-    if len(listed) > MOST_RUNS:
-        raise InputError(f"there are too many {what}: one call trains {MOST_RUNS:,} runs at most")
-    return listed
-
-
 def _checked_seeds(seeds: Any, configs: int) -> list[int]:
     if not isinstance(seeds, Iterable) or isinstance(seeds, str):
         raise InputError(f"seeds must list the seeds, as in range(8) or [3], not {seeds!r}")
-    listed = _listed(seeds, "seeds")
-    if (runs := configs * len(listed)) > MOST_RUNS:
+    seeds = listed(seeds, "seeds")
+    if (runs := configs * len(seeds)) > MOST_RUNS:
         raise InputError(f"the grid and the seeds make {runs:,} runs; one call trains {MOST_RUNS:,} at most")
-    if not listed:
+    if not seeds:
         raise InputError("seeds is empty")
-    for seed in listed:
+    for seed in seeds:
         check_count("a seed", seed, least=0)
         if seed >= 2**32:  # PyTorch's CPU generator reads no more bits than that
             raise InputError(f"a seed must be below 2**32, not {seed}")
-    return [int(seed) for seed in listed]
+    return [int(seed) for seed in seeds]

@@ -11,7 +11,7 @@ from stagebench.training.inspection import StepProfile
 from stagebench.training.mistakes import describe_error
 from stagebench.training.state import RunState
 from stagebench_kernels.errors import InputError
-from stagebench_kernels.source import definition_line, failing_line
+from stagebench_kernels.source import failing_line
 
 
 def check_rows(state: RunState, profile: StepProfile) -> None:
@@ -79,7 +79,7 @@ def _first_failure(state: RunState, rows: list[int], must_be_finite: bool) -> tu
 
 
 def _try_step(state: RunState, rows: np.ndarray, must_be_finite: bool) -> tuple[str, str] | None:
-    where = definition_line(state.loss.function)
+    where = state.loss.where
     try:
         loss = state.compute_loss(state.rows(rows))
     except Exception as error:

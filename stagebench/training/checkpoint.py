@@ -1,4 +1,6 @@
-"""A copy of the numbers that an engine's steps change, to go back to."""
+"""A copy of the numbers that an engine's steps change, to go back to. A `with` block ends by going back."""
+
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -32,6 +34,12 @@ class Checkpoint:
         self._generators = [
             (generator, generator.get_state()) for generator in torch_generators(state.device)
         ]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.restore()
 
     def restore(self) -> None:
         self._state.step = self.step

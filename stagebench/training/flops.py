@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from stagebench_kernels.einsum import explicit
+
 Argument = Callable[..., Any]  # (position, name, default=None) -> the value
 
 
@@ -58,27 +60,17 @@ def _einsum(argument: Argument, result: Tensor) -> int:
     equation, first = argument(0, "equation"), argument(1, "operands")
     if not isinstance(equation, str):
         return 0
-    terms = equation.replace(" ", "").partition("->")[0].split(",")
-    operands = [argument(1 + i, "") for i in range(len(terms))] if isinstance(first, Tensor) else first
-    indices = [_index_sizes(term, operand) for term, operand in zip(terms, operands, strict=True)]
-    letters = "".join(terms)
-    kept = set(
-        equation.partition("->")[2] if "->" in equation else (c for c in letters if letters.count(c) == 1)
-    )
+    count = equation.count(",") + 1
+    operands = [argument(1 + i, "") for i in range(count)] if isinstance(first, Tensor) else first
+    terms, output = explicit(equation, [operand.dim() for operand in operands])
+    indices = [dict(zip(term, each.shape, strict=True)) for term, each in zip(terms, operands, strict=True)]
     total, current = 0, indices[0]
     for done, following in enumerate(indices[1:], 2):
         joined = {key: max(current.get(key, 1), following.get(key, 1)) for key in current | following}
-        needed = kept.union(*indices[done:])
-        current = {key: size for key, size in joined.items() if key in needed or isinstance(key, int)}
+        needed = set(output).union(*indices[done:])
+        current = {key: size for key, size in joined.items() if key in needed}
         total += math.prod(joined.values()) if len(current) < len(joined) else 0
     return total
-
-
-def _index_sizes(term: str, operand: Tensor) -> dict[Any, int]:
-    """Each index's size. The dimensions under an ellipsis are numbered from the right."""
-    before, _, after = term.partition("...")
-    hidden = range(operand.dim() - len(before) - len(after), 0, -1)
-    return dict(zip([*before, *hidden, *after], operand.shape, strict=True))
 
 
 def _tensordot(argument: Argument, result: Tensor) -> int:

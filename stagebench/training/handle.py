@@ -29,7 +29,7 @@ from stagebench.training.recipe import (
 from stagebench.training.start import Starter, bind_loss, check_model, clip_of
 from stagebench.training.state import Hook, RunState, derive_key
 from stagebench.training.streams import Stream
-from stagebench.training.trainer import Lane, Ledger, Trainer
+from stagebench.training.trainer import Lane, Trainer, Usage
 from stagebench.training.updates.numbers import Number
 from stagebench.training.updates.tape import Unrecordable
 from stagebench_kernels.errors import InputError
@@ -56,6 +56,7 @@ class Run:
     notes: dict[str, Any] = field(repr=False)
     observations: list[Any] = field(repr=False)
     cost: Cost = field(repr=False)
+    steps_per_epoch: int = field(default=0, repr=False)
 
 
 class _Diverged(BaseException):
@@ -67,24 +68,24 @@ class Handle(Opaque):
 
     def __init__(
         self,
-        trainer: Trainer,
         starter: Starter,
         recipe: Recipe,
+        config: dict[str, Any],
         offered: Mapping[str, Any],
         lane: Lane,
         stream: Stream,
     ) -> None:
-        self.config: dict[str, Any] = {}
+        self.config = config
         self.notes: dict[str, Any] = {}  # for the idea's own use; it reaches the finished run
         self.observations: list[Any] = []
-        self._trainer, self._starter, self._recipe = trainer, starter, recipe
-        self._offered = dict(offered)
+        self._starter, self._recipe, self._offered = starter, recipe, dict(offered)
         self._lane, self._state, self._stream = lane, lane.state, stream
+        trainer = lane.trainer
+        self._streams = trainer.scheduler.streams
         self._evaluated: nn.Module | None = None
         self._report: Callable[[float], None] | None = None  # only the main run has one
-        known = trainer.admission.findings.forward
         forward = StackedForward if lane.state.device.type == "cuda" else NativeForward
-        self._forward = forward(lane.state, known, trainer.scheduler, trainer.announce)
+        self._forward = forward(lane.state, trainer.findings.forward, trainer.scheduler, trainer.announce)
         self._training = False
         self._spawned = 0
         self._built_with = succession.settings_of(lane.state.optimizer)
@@ -157,7 +158,7 @@ class Handle(Opaque):
         factors = self._lr_factors(steps, epochs, lr_factor)
         if len(factors) and not self.diverged:
             self._training = True
-            with self._trainer.scheduler.streams.using(self._stream), torch.enable_grad():
+            with self._streams.using(self._stream), torch.enable_grad():
                 self._advance(factors)
             self._training = False
         if self.diverged and self._report is not None:
@@ -173,9 +174,7 @@ class Handle(Opaque):
             state, model=model, optimizer=optimizer, losses=[*state.losses], compiled=None, update=None
         )
         copied.schedulers = copy.deepcopy(state.schedulers, memo)
-        fork = self._offspring(
-            self._recipe, self._offered, copied, self._trainer.scheduler.streams.copy(self._stream)
-        )
+        fork = self._offspring(self._recipe, self._offered, copied, self._streams.copy(self._stream))
         fork._built_with = self._built_with
         fork.notes, fork._evaluated = copy.deepcopy((self.notes, self._evaluated), memo)
         return fork
@@ -192,7 +191,7 @@ class Handle(Opaque):
         self._spawned += 1
         job = Job(self.config, derive_key(self._state.seed, "spawn", self._spawned) >> 1)
         offered, stream = {**self._offered, **values}, Stream()
-        with self._trainer.scheduler.streams.using(stream):
+        with self._streams.using(stream):
             return self._offspring(
                 recipe, offered, self._starter.start(recipe, job, offered, self.data), stream
             )
@@ -237,21 +236,17 @@ class Handle(Opaque):
     def _offspring(
         self, recipe: Recipe, offered: Mapping[str, Any], state: RunState, stream: Stream
     ) -> "Handle":
-        handle = Handle(self._trainer, self._starter, recipe, offered, Lane(state, self._lane.ledger), stream)
-        handle.config = self.config
-        return handle
+        lane = type(self._lane)(self._lane.trainer, state, self._lane.usage)
+        return Handle(self._starter, recipe, self.config, offered, lane, stream)
 
     def _rebuild_optimizer(self, origins: succession.Origins | None = None) -> None:
         if origins is None:
             origins = {id(parameter): (parameter, ...) for parameter in self.model.parameters()}
         state, old = self._state, self._state.optimizer
         kinds = list(map(type, state.own_optimizers))
-        state.optimizer, state.schedulers, _ = optimizers.build_optimizer(
-            self._recipe, self.model, self._offered, self.steps_per_epoch
-        )
+        self._starter.equip(self._recipe, state, self._offered)
         built_with, self._built_with = self._built_with, succession.settings_of(state.optimizer)
         if state.schedulers is not None:
-            self._starter.look_ahead(self._recipe, state)
             state.schedulers.catch_up(state.step)
         succession.carry_state(old, state.optimizer, origins, built_with)
         if list(map(type, state.own_optimizers)) != kinds:
@@ -286,14 +281,14 @@ class Handle(Opaque):
             self._rebuild_optimizer()
         state.hook = None if recipe.after_step is None else self._bound_hook(recipe.after_step)
         optimizers.set_mode(state.optimizer, "train")
-        self._trainer.admit(lane)
+        lane.admit()
         observed = self._report is not None and recipe.observe is not None
         end = state.step + len(factors)
         while state.step < end and not state.diverged:
-            size = self._trainer.chunk_size(lane)
+            size = lane.chunk_size
             if observed:
                 size = min(size, self._interval - state.step % self._interval)
-            self._trainer.advance(lane, factors[state.step - end :][:size])
+            lane.advance(factors[state.step - end :][:size])
             if self._report is not None:
                 self._report(state.step / state.steps)
             if observed and state.step % self._interval == 0:
@@ -301,8 +296,8 @@ class Handle(Opaque):
                 self._observe()
                 optimizers.set_mode(state.optimizer, "train")
                 if state.step < end and not state.diverged:
-                    self._trainer.recheck(lane)
-        self._trainer.finish_stage(lane)
+                    lane.recheck()
+        lane.finish_stage()
         optimizers.set_mode(state.optimizer, "eval")
         state.hook = None  # it refers back to this handle
 
@@ -313,11 +308,7 @@ class Handle(Opaque):
 
     def _observe(self) -> None:
         if self._recipe.observe is not None and not self.diverged:
-            with (
-                self._trainer.scheduler.streams.using(None),
-                _evaluation_mode(self.evaluated),
-                torch.no_grad(),
-            ):
+            with self._streams.using(None), _evaluation_mode(self.evaluated), torch.no_grad():
                 self.observations.append(self._recipe.observe(self))
 
 
@@ -333,21 +324,21 @@ def natively(run: Handle, key: Hashable) -> AbstractContextManager[None]:
 def carry_out(
     trainer: Trainer,
     starter: Starter,
-    recipe: Recipe,
+    lane_type: type[Lane],
     job: Job,
     report: Callable[[float], None],
     distrust: str,
 ) -> Run:
     """One whole run. It is called in a coroutine, and leaves the run's `wall_s` to the scheduler."""
-    stream = Stream()
+    recipe, stream = trainer.recipe, Stream()
     trainer.scheduler.streams.use(stream)
     with reported():
         offered = {**(recipe.extras(job.seed) if recipe.extras else {}), **job.config, "seed": job.seed}
         state = starter.start(recipe, job, offered, starter.data(job, offered))
         trainer.memory.require(state)
-        lane = Lane(state, Ledger(trainer.admission.fastest, distrust=distrust))
-        run = Handle(trainer, starter, recipe, offered, lane, stream)
-        run.config, run._report = dict(job.config), report
+        lane = lane_type(trainer, state, Usage(trainer.admission.fastest, distrust))
+        run = Handle(starter, recipe, dict(job.config), offered, lane, stream)
+        run._report = report
         rates = state.schedulers is None and optimizers.scheduled_rates(state.optimizer)
         with suppress(_Diverged):
             if recipe.procedure is None:
@@ -365,15 +356,15 @@ def carry_out(
     cost = Cost(
         parameters=sum(parameter.numel() for parameter in run.model.parameters()),
         flops_per_step=round(profile.flops * state.order.batch_size / profile.rows) if profile else 0,
-        training_flops=round(lane.ledger.flops),
-        activation_bytes=lane.ledger.largest_activations,
+        training_flops=round(lane.usage.flops),
+        activation_bytes=lane.usage.largest_activations,
         wall_s=math.nan,
     )
     run.model.eval()
     if run.evaluated is not run.model:
         run.evaluated.eval()
-    results = (run.losses, run.diverged, lane.ledger.engine, run.notes, run.observations)
-    return Run(job.seed, run.config, run.model, run.evaluated, *results, cost)
+    results = (run.losses, run.diverged, lane.usage.engine, run.notes, run.observations)
+    return Run(job.seed, run.config, run.model, run.evaluated, *results, cost, run.steps_per_epoch)
 
 
 def _checked(factors: np.ndarray, first_step: int) -> np.ndarray:

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from stagebench.training.broadcasts import DIFFERENCES, PAIRED_LOSSES, check_paired_loss, check_row_by_row
 from stagebench.training.flops import Argument, forward_flops
+from stagebench.training.guard.snapshot import storage_of
 from stagebench.training.mistakes import check_loss, reported
 from stagebench.training.state import RunState
 from stagebench_kernels.compiler.trace.checks import is_condition
@@ -141,14 +142,10 @@ class _Watcher(TorchFunctionMode):
 
 
 def _saved_bytes(nodes: list[Any], weights: list[Tensor]) -> int:
-    sizes = {_address(tensor): tensor.untyped_storage().nbytes() for tensor in _saved_tensors(nodes)}
+    sizes = {storage_of(tensor): tensor.untyped_storage().nbytes() for tensor in _saved_tensors(nodes)}
     for weight in weights:
-        sizes.pop(_address(weight), None)
+        sizes.pop(storage_of(weight), None)
     return sum(sizes.values())
-
-
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else 0
 
 
 def backward_nodes(loss: Tensor) -> list[Any]:

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from stagebench.training import streams
 from stagebench.training.guard.access import CELLS, PLAIN, bases_of, class_dict
-from stagebench.training.guard.code import names_in
 from stagebench.training.guard.outline import outline_of
 from stagebench.training.guard.reach import Foreseen, is_library_class
 from stagebench.training.guard.snapshot import holds
@@ -35,7 +34,7 @@ class _Course(Foreseen):
         self.methods: list[types.FunctionType] = []  # of scheduler classes that are not PyTorch's
         super().__init__(schedulers.members)
         # What the user's code brings along, as against the schedulers' own attributes.
-        self.outside = [each for each in self.holders if not _is_scheduler(each.owner)]
+        self.outside = [each for each in self.holders if not _is_scheduler(type(each.owner))]
 
     @property
     def names_optimizer(self) -> bool:
@@ -48,14 +47,14 @@ class _Course(Foreseen):
 
     def _visit_class(self, cls: type) -> None:
         super()._visit_class(cls)
-        if any("step" in class_dict(base) for base in bases_of(cls)) and not is_library_class(cls):
+        if _is_scheduler(cls) and not is_library_class(cls):
             methods = [each for each in class_dict(cls).values() if type(each) is types.FunctionType]
             self.methods += methods
             self._follow(methods)
 
 
-def _is_scheduler(value: Any) -> bool:
-    return any("step" in class_dict(base) for base in bases_of(type(value)))
+def _is_scheduler(cls: type) -> bool:
+    return any("step" in class_dict(base) for base in bases_of(cls))
 
 
 class Lookahead:
@@ -78,15 +77,14 @@ class Lookahead:
                 self._known.clear()
             self._known[key] = _timetable(course, schedulers, state)
         timetable = schedulers.timetable = self._known[key]
-        if timetable is not None and recipe.after_step is None and recipe.procedure is None:
+        if timetable is not None and not recipe.intervenes:
             _fuse(timetable, state)
 
 
 def _is_fixed(course: _Course, schedulers: Schedulers) -> bool:
     """Whether the rates depend on the step alone."""
-    if course.opaque or course.generators or any(isinstance(each, Tensor) for each in course.arrays):
-        return False
-    if any(names_in(code).rebinds for code in course.seen.codes.values()):
+    tensors = any(isinstance(each, Tensor) for each in course.arrays)
+    if course.opaque or course.generators or course.seen.rebinds or tensors:
         return False
     return not course.names_optimizer or (
         is_stock(schedulers.optimizers)
@@ -105,13 +103,13 @@ def _is_exposed(course: _Course, recipe: Recipe, state: RunState) -> bool:
     writable = [each for each in others.holders if each.access.write and each.access is not CELLS]
     mutable = [each.owner for each in writable] + others.arrays
     return (
-        any(id(part) in kept.position for part in parts)
-        or any(id(each) in course.position for each in mutable)
+        kept.has_any(parts)
+        or course.has_any(mutable)
         or not others.seen.stored.isdisjoint(
             name for _, names in course.seen.globals.values() for name in names
         )
         or not set(map(id, others.empty)).isdisjoint(map(id, course.empty))
-        or any(names_in(code).rebinds for code in others.seen.codes.values())
+        or others.seen.rebinds
     )
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from stagebench.training.gpu import free_memory
 from stagebench.training.guard.trial import Unwatchable, undone
 from stagebench.training.inspection import inspect_forward
 from stagebench.training.state import RunState
@@ -23,8 +22,7 @@ _SAMPLE_ROWS = 4
 class Memory:
     def __init__(self, device: torch.device, kept_runs: int) -> None:
         """`kept_runs` is the number of finished runs that the caller will hold at once."""
-        cuda = device.type == "cuda"
-        self.available = free_memory(device) if cuda else resources.available_memory()
+        self.available = _free_on_gpu(device) if device.type == "cuda" else resources.available_memory()
         self._kept_runs = kept_runs
         self._sampled: set[tuple[int, int]] = set()
 
@@ -85,6 +83,12 @@ class Memory:
 
         with torch.nn.modules.module.register_module_parameter_registration_hook(count):
             yield
+
+
+def _free_on_gpu(device: torch.device) -> int:
+    """The driver counts the blocks that PyTorch has cached as used, though the next job can have them."""
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def _weight_bytes(state: RunState) -> int:

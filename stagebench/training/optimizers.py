@@ -13,7 +13,7 @@ from stagebench.training.guard.reach import is_library_class
 from stagebench.training.mistakes import reported
 from stagebench.training.rates import Schedulers
 from stagebench.training.recipe import Recipe, call_with, check_rate, keywords_of, parameters_of
-from stagebench.training.state import BuiltinOptimizer, Slot
+from stagebench.training.state import BuiltinOptimizer, RunState, Slot, stepped_by
 from stagebench_kernels.errors import InputError
 from stagebench_kernels.source import LIBRARY, origin
 
@@ -30,14 +30,12 @@ class Built(NamedTuple):
     own_lr: float | None = None  # the optimiser's default, where the grid's rate has replaced it
 
 
-def build_optimizer(
-    recipe: Recipe, model: nn.Module, offered: Mapping[str, Any], steps_per_epoch: int
-) -> Built:
+def build_optimizer(recipe: Recipe, state: RunState, offered: Mapping[str, Any]) -> Built:
     if isinstance(recipe.optimizer, str):
-        builtin = _builtin(recipe.optimizer, recipe, model, offered)
+        builtin = _builtin(recipe.optimizer, recipe, state.model, offered)
         return Built([_as_stock(builtin)] if _globally_hooked() else builtin)
     with reported(recipe.optimizer):
-        return _own(recipe, model, offered, steps_per_epoch)
+        return _own(recipe, state, offered)
 
 
 def _globally_hooked() -> bool:
@@ -102,8 +100,9 @@ def _group_rates(
     return rates
 
 
-def _own(recipe: Recipe, model: nn.Module, offered: Mapping[str, Any], steps_per_epoch: int) -> Built:
+def _own(recipe: Recipe, state: RunState, offered: Mapping[str, Any]) -> Built:
     make: Any = recipe.optimizer
+    model = state.model
     defaults = {each.name: each.default for each in parameters_of(make)}
     unnamed = {
         key: offered[key] for key in ("lr", "wd") if key in offered and key not in keywords_of(make, 1)
@@ -114,22 +113,19 @@ def _own(recipe: Recipe, model: nn.Module, offered: Mapping[str, Any], steps_per
         made = call_with(make, {**offered, **renamed}, model.parameters())
         own_lr = defaults.get("lr") if "lr" in offered else None
     else:
-        budget = {"steps": recipe.epochs * steps_per_epoch, "epochs": recipe.epochs}
+        budget = {"steps": state.steps, "epochs": recipe.epochs}
         # With a default, the name means something else, such as the iterations of Muon.
         budget = {key: value for key, value in budget.items() if defaults.get(key) in (None, Parameter.empty)}
         made = call_with(make, {**budget, **offered}, model)
-    optimizers, schedulers = _sorted_out(made, steps_per_epoch)
-    stepped = (p for each in optimizers for group in each.param_groups for p in group["params"])
-    if {id(p) for p in stepped if p.requires_grad} - set(map(id, model.parameters())):
+    optimizers, schedulers = _sorted_out(made, state.order.steps_per_epoch)
+    if {id(p) for p in stepped_by(*optimizers) if p.requires_grad} - set(map(id, model.parameters())):
         raise InputError("the optimizer holds a parameter that is not the model's; make it part of the model")
     for key, value in unnamed.items():
         option = "weight_decay" if key == "wd" else key
         groups = optimizers[0].param_groups
         # Where groups differ, nothing tells which of them meant to follow the grid.
         # And a scheduler has already copied the rate.
-        scheduled = key == "lr" and (
-            schedulers or ((recipe.after_step or recipe.procedure) and scheduled_rates(optimizers))
-        )
+        scheduled = key == "lr" and (schedulers or (recipe.intervenes and scheduled_rates(optimizers)))
         if (
             scheduled
             or len(optimizers) > 1

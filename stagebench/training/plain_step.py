@@ -15,7 +15,7 @@ from torch.optim.sgd import sgd
 
 from stagebench.training.explosions import exploded
 from stagebench.training.mistakes import as_input_error
-from stagebench.training.state import BuiltinOptimizer, RunState, Slot
+from stagebench.training.state import BuiltinOptimizer, RunState, Slot, groups_of, stepped_by
 from stagebench_kernels.errors import InputError
 
 Backward = Callable[[int], Tensor]  # (which call of this step) -> the loss, with gradients added to `.grad`
@@ -130,7 +130,7 @@ def _failure(error: Exception, optimizer: Any, member: int) -> OptimizerFailed:
 
 @contextmanager
 def scaled_lr(optimizers: list[Any], factor: float) -> Iterator[None]:
-    groups = {id(group): group for each in optimizers for group in each.param_groups} if factor != 1 else {}
+    groups = {id(group): group for group in groups_of(*optimizers)} if factor != 1 else {}
     scaled = [(group, group["lr"], group["lr"] * factor) for group in groups.values()]
     for group, _, lr in scaled:
         group["lr"] = lr
@@ -154,7 +154,7 @@ def closure_for(
 
     Both kinds get one evaluation at the starting point: a first call made there is answered from memory.
     """
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters = stepped_by(optimizer)
     start, moved = (
         [each.grad if each.grad is None else each.grad.clone() for each in parameters],
         watch(parameters),

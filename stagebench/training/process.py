@@ -1,14 +1,14 @@
-"""What training borrows from the whole process, and gives back: generators, threads and the gradient mode."""
+"""What training borrows from the whole process, and gives back: generators, threads and modes."""
 
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from stagebench.training.gpu import full_precision
 from stagebench.training.streams import Streams, capture
 from stagebench_kernels.errors import InputError
 
@@ -91,6 +91,28 @@ def torch_threads(count: int | None) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(previous)
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Turns TF32 off. By default cuDNN has it and cuBLAS does not, and the engines use them differently."""
+    if device.type != "cuda":
+        yield
+        return
+    backends: Any = torch.backends
+    settings = backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul
+    before = conv, _, products, on_cpu = [each.fp32_precision for each in settings]
+    # These older switches set the newer ones too. PyTorch raises where it finds the two kinds at odds.
+    backends.cudnn.allow_tf32 = False
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        backends.cudnn.allow_tf32 = conv == "tf32"
+        if products == "tf32":
+            torch.set_float32_matmul_precision("medium" if on_cpu == "bf16" else "high")
+        for each, precision in zip(settings, before, strict=True):
+            each.fp32_precision = precision
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stagebench.training.mistakes import reported
+from stagebench.training.state import groups_of
 from stagebench.training.updates.numbers import Number
 from stagebench.training.updates.tape import Unrecordable
 
@@ -57,7 +58,7 @@ class Schedulers:
 
     @property
     def groups(self) -> list[dict[str, Any]]:
-        return [group for each in self.optimizers for group in each.param_groups]
+        return groups_of(*self.optimizers)
 
     def step(self, taken: Any) -> None:
         """Sets the rates that follow so many steps."""

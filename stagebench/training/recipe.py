@@ -12,9 +12,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stagebench_kernels.errors import InputError
+from stagebench_kernels.source import definition_line
 
 ENGINES = ("eager", "vmap", "native", "compiled")
-PRECISIONS = ("fp32", "bf16")  # as in the kernels, whose module would load torch before `--help` is answered
+PRECISIONS = ("fp32", "bf16")
+MOST_RUNS = 1_000_000
 OPTIMIZER_KEYS = {"adam": ("betas", "eps"), "adamw": ("betas", "eps"), "sgd": ("momentum",)}
 _RESERVED_KEYS = ("seed", "progress", "step", "steps", "run", "model")
 _STOCK_LOSSES = ("torch.nn.modules.loss", "torch.nn.functional", "torch._C._nn")
@@ -82,6 +84,16 @@ class Recipe:
         if hasattr(self.make_model, "parameters") and not isinstance(self.make_model, type):
             raise InputError("make_model must be a function that builds a model, not the model itself")
 
+    @property
+    def intervenes(self) -> bool:
+        """Whether a hook or a procedure runs. It may hold on to an optimiser, say through a scheduler."""
+        return self.after_step is not None or self.procedure is not None
+
+    @property
+    def update_line(self) -> str:
+        """Where the user defined what follows a gradient."""
+        return definition_line(self.after_step) or definition_line(self.optimizer)
+
     def keys(self, columns: int | None = None) -> set[str]:
         """The keys that a config may have. `columns` is the number of tensors in a batch, if it is known."""
         columns = columns or (len(self.data) if isinstance(self.data, tuple | list) else 1)
@@ -116,16 +128,30 @@ class Recipe:
                     raise InputError("clip=0 would erase every gradient; None turns clipping off")
 
 
-def expand_grid(grid: Mapping[str, Any] | None) -> list[dict[str, Any]]:
-    """Every combination, the last key varying fastest. A single value counts as a list of one."""
+def listed(values: Any, what: str) -> list[Any]:
+    """A single value is a list of one. Stops at the limit, as a generator can hold more than memory does."""
+    if hasattr(values, "tolist"):
+        values = (values[: MOST_RUNS + 1] if getattr(values, "ndim", 0) else values).tolist()
+    if not isinstance(values, Iterable) or isinstance(values, str):
+        return [values]
+    if len(found := list(itertools.islice(values, MOST_RUNS + 1))) > MOST_RUNS:
+        raise InputError(f"there are too many {what}: one call trains {MOST_RUNS:,} runs at most")
+    return found
+
+
+def axes_of(grid: Mapping[str, Any] | None) -> dict[str, list[Any]]:
     if grid is not None and not isinstance(grid, Mapping):
         raise InputError(f"grid must map each key to its values, as in {{'lr': [0.001, 0.01]}}, not {grid!r}")
-    axes = {}
-    for key, values in (grid or {}).items():
-        values = values.tolist() if hasattr(values, "tolist") else values
-        axes[key] = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
-        if not axes[key]:
+    axes = {key: listed(values, f"values for {key!r} in the grid") for key, values in (grid or {}).items()}
+    for key, values in axes.items():
+        if not values:
             raise InputError(f"the grid has no value for {key!r}")
+    return axes
+
+
+def expand_grid(grid: Mapping[str, Any] | None) -> list[dict[str, Any]]:
+    """Every combination, the last key varying fastest."""
+    axes = axes_of(grid)
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 

@@ -16,17 +16,15 @@ from stagebench.training.checkpoint import Checkpoint
 from stagebench.training.conditions import Departure
 from stagebench.training.engines.eager import Eager
 from stagebench.training.engines.protocol import Engine
+from stagebench.training.guard.snapshot import Snapshot
 from stagebench.training.outcome import LR_FACTOR, Outcome, difference, outcome_of
 from stagebench.training.scheduler import Scheduler
 from stagebench.training.state import BuiltinOptimizer, RunState
 from stagebench.training.updates import audit
 from stagebench_kernels.errors import InputError, Unsupported
-from stagebench_kernels.source import definition_line
 
-_TOLERANCE = {
-    "cpu": 1e-3,
-    "cuda": 1e-2,
-}  # of a tensor's norm; cuDNN's algorithms for a convolution round differently
+# Of a tensor's norm. cuDNN's algorithms for a convolution round differently.
+_TOLERANCE = {"cpu": 1e-3, "cuda": 1e-2}
 # Rounding can, rarely, put a ReLU's input on the other side of zero. A wrong plan fails on any batch.
 _ATTEMPTS = 3
 _ROUNDED = 0.02  # in bf16, an operand near a rounding boundary falls either way, by 2**-8 of its size
@@ -55,36 +53,41 @@ class _Audited:
 Audits = dict[Hashable, _Audited]
 
 
-@dataclass(frozen=True)
 class Replay:
-    """The audit of one run on one engine. `whole` says that the engine takes the update too."""
+    """The audit of one run on one engine."""
 
-    engine: Engine
-    plan: Hashable
-    state: RunState
-    parameters: list[Tensor]
-    buffers: list[Tensor]
-    whole: bool
-    scheduler: Scheduler
-    audits: Audits
+    def __init__(
+        self,
+        engine: Engine,
+        plan: Hashable,
+        state: RunState,
+        snapshot: Snapshot,
+        scheduler: Scheduler,
+        audits: Audits,
+    ) -> None:
+        self.engine, self.state, self.scheduler, self.audits = engine, state, scheduler, audits
+        self.parameters, self.buffers = list(snapshot.parameters.values()), list(snapshot.buffers.values())
+        self.whole = not state.has_own_update  # the engine takes the update too
+        self.key = plan
+        if self.whole and isinstance(optimizer := state.optimizer, BuiltinOptimizer):
+            rates = [(slot.lr > 0, slot.wd > 0) for slot in optimizer.slots.values()]
+            self.key = plan, optimizer.rule, optimizer.momentum > 0, state.clip is None, *rates
 
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(self.state, self.parameters + self.buffers)
 
     def at_start(self) -> None:
         """Raises Unsupported, since no run has used the plan yet."""
-        if self._key() not in self.audits:
+        if self.key not in self.audits:
             try:
                 self._audit_start()
             except Mismatch as mismatch:
-                self.audits[self._key()] = _Audited(0, 0, str(mismatch))
+                self.audits[self.key] = _Audited(0, 0, str(mismatch))
             except Departure:
-                where = definition_line(self.state.loss.function)
-                raise Unsupported(
-                    "Python's path changes between two calls on the same batch", where
-                ) from None
-        if (audited := self.audits.get(self._key())) and audited.mismatch:
-            raise Unsupported(audited.mismatch, definition_line(self.state.loss.function))
+                reason = "Python's path changes between two calls on the same batch"
+                raise Unsupported(reason, self.state.loss.where) from None
+        if (audited := self.audits.get(self.key)) and audited.mismatch:
+            raise Unsupported(audited.mismatch, self.state.loss.where)
 
     def _audit_start(self) -> None:
         """Also at nudged weights, where neither a gate at zero nor a value taken for a constant can hide."""
@@ -105,11 +108,11 @@ class Replay:
                 with nullcontext() if step in steps else suppress(Departure):
                     self._compare(plain, start, step, 0)
                 nudged.restore()
-        self.audits[self._key()] = _Audited(state.step, scale)
+        self.audits[self.key] = _Audited(state.step, scale)
 
     def at_end(self) -> None:
         """For the first run to get this far. Stages within the budget are audited ever more rarely."""
-        state, audited = self.state, self.audits.get(self._key())
+        state, audited = self.state, self.audits.get(self.key)
         if state.update is not None and not state.update.change():
             with suppress(Departure):
                 self.audit_update(LR_FACTOR, late=True) or self.audit_update(1.0, late=True)
@@ -127,7 +130,7 @@ class Replay:
         """
         update, factors = self.state.update, np.array([factor])
         for choice in update.table(factors).choices:
-            key = self._key(), update.tapes[choice], update.formulas[choice].nodes
+            key = self.key, update.tapes[choice], update.formulas[choice].nodes
             audited = self.audits.get(key)
             if audited is None or (late and self._is_due(audited)):
                 tolerance = _COARSE if update.tapes[choice].coarse else _TOLERANCE[self.state.device.type]
@@ -146,36 +149,30 @@ class Replay:
 
     def _update_difference(self, factors: np.ndarray, tolerance: float) -> str | None:
         """None if the run is exploding, so that nothing was learned."""
-        state, start = self.state, self.checkpoint()
+        state = self.state
 
         def outcome(plain: bool, shaken: bool = False) -> audit.Kept:
-            before = self.checkpoint()
-            try:
+            with self.checkpoint():
                 if shaken:
-                    _displace(self.parameters, lambda weight: _SHAKE * weight)
+                    _shake(self.parameters)
                 if not plain:
                     self.engine.train(state, factors)
                     return audit.kept_by(state)
                 with audit.undone(state):
                     audit.plain_steps(state, self.engine.backward, factors)
                     return audit.kept_by(state)
-            finally:
-                before.restore()
 
-        try:
-            with self.scheduler.without_waiting():
-                for _ in range(_ATTEMPTS):
-                    before, expected = audit.kept_by(state), outcome(plain=True)
-                    compared = state.update.places, before, outcome(plain=False), expected, tolerance
-                    what = audit.difference(*compared)
-                    if not (what := what and audit.difference(*compared, outcome(plain=True, shaken=True))):
-                        return ""
-                    if expected.exploding:
-                        return None
-                    _displace(self.parameters, lambda weight: _NUDGE / 100 * weight)
-            return what
-        finally:
-            start.restore()
+        with self.checkpoint(), self.scheduler.without_waiting():
+            for _ in range(_ATTEMPTS):
+                before, expected = audit.kept_by(state), outcome(plain=True)
+                compared = state.update.places, before, outcome(plain=False), expected, tolerance
+                what = audit.difference(*compared)
+                if not (what := what and audit.difference(*compared, outcome(plain=True, shaken=True))):
+                    return ""
+                if expected.exploding:
+                    return None
+                _shake(self.parameters, _NUDGE / 100)
+        return what
 
     def confirm_divergence(self, since: Checkpoint, lr_factors: np.ndarray) -> None:
         """The engine has diverged after these steps from the checkpoint. PyTorch takes over just before."""
@@ -221,25 +218,15 @@ class Replay:
     def _unconfirmed(self) -> Unconfirmed:
         return Unconfirmed(f"a run diverged on the {self.engine.name} engine, and does not in PyTorch")
 
-    def _key(self) -> Hashable:
-        optimizer = self.state.optimizer
-        if not self.whole or not isinstance(optimizer, BuiltinOptimizer):
-            return self.plan
-        rates = [(slot.lr > 0, slot.wd > 0) for slot in optimizer.slots.values()]
-        return self.plan, optimizer.rule, optimizer.momentum > 0, self.state.clip is None, *rates
-
     @contextmanager
     def _aside(self) -> Iterator[tuple[Engine, Checkpoint]]:
-        start = self.checkpoint()
-        try:
-            with (
-                self.scheduler.without_waiting(),
-                self.scheduler.checking(self.state.model),
-                self.engine.steadied(self.state) as mode,
-            ):
-                yield Eager(mode), start
-        finally:
-            start.restore()
+        with (
+            self.checkpoint() as start,
+            self.scheduler.without_waiting(),
+            self.scheduler.checking(self.state.model),
+            self.engine.steadied(self.state) as mode,
+        ):
+            yield Eager(mode), start
 
     def _compare(self, plain: Engine, before: Checkpoint, step: int, scale: float) -> float | None:
         """Returns the gradient's norm, or None if the run is exploding, so that nothing was learned.
@@ -252,13 +239,10 @@ class Replay:
         def outcome(engine: Engine, step: int, shaken: bool = False) -> Outcome | None:
             state.step = step
             if shaken:
-                _displace(self.parameters, lambda weight: _SHAKE * weight)
-            try:
+                _shake(self.parameters)
+            with before, suppress(Departure):
                 return outcome_of(engine, state, self.whole)
-            except Departure:
-                return None
-            finally:
-                before.restore()
+            return None
 
         what = ""
         for attempt in range(_ATTEMPTS):
@@ -285,11 +269,15 @@ class Replay:
 def shaking(weights: list[Tensor]) -> Iterator[None]:
     """Inside, the weights differ by rounding."""
     saved = [each.detach().clone() for each in weights]
-    _displace(weights, lambda weight: _SHAKE * weight)
+    _shake(weights)
     try:
         yield
     finally:
         torch._foreach_copy_([each.data for each in weights], saved)
+
+
+def _shake(weights: list[Tensor], share: float = _SHAKE) -> None:
+    _displace(weights, lambda weight: share * weight)
 
 
 @torch.no_grad()

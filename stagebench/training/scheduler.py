@@ -48,7 +48,7 @@ class Scheduler:
         self._memory = memory // 2
         cpu = streams.device.type == "cpu"
         self._stack_memory = min(self._memory, _LARGEST_STACK_BYTES) if cpu else self._memory
-        self._pool: ThreadPoolExecutor | None = None
+        self._pool = ThreadPoolExecutor(threads, thread_name_prefix="stagebench")
         self._tasks: set[Task] = set()
         self._ready: deque[tuple[Task, Any]] = deque()
         self._returned: queue.SimpleQueue[tuple[Task, Any]] = queue.SimpleQueue()
@@ -86,8 +86,7 @@ class Scheduler:
     def close(self) -> None:
         """Stops the pool and unwinds the unfinished runs."""
         self.stop.set()
-        if self._pool is not None:
-            self._pool.shutdown(cancel_futures=True)
+        self._pool.shutdown(cancel_futures=True)
         for task in self._tasks:
             if not task.coroutine.dead:
                 task.coroutine.parent = greenlet.getcurrent()
@@ -121,8 +120,6 @@ class Scheduler:
                 answer = error
             self._returned.put((task, (answer, time.perf_counter() - start)))
 
-        if self._pool is None:
-            self._pool = ThreadPoolExecutor(self.threads, thread_name_prefix="stagebench")
         self._pool.submit(call)
         if self.alone:  # still on the pool, so that this thread can answer Ctrl-C
             return _unwrap(self._returned.get()[1][0])

@@ -4,14 +4,14 @@ import copy
 import math
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from stagebench.training.columns import as_columns
+from stagebench.training.data import as_columns
 from stagebench.training.guard.reach import Foreseen
 from stagebench.training.lookahead import Lookahead
 from stagebench.training.mistakes import reported
@@ -30,13 +30,11 @@ _FAR = 50  # from an optimiser's own rate; its square upwards, as SGD's default 
 class Starter:
     """Leaves the global generators where the run's training is to draw from."""
 
-    def __init__(self, recipe: Recipe, jobs: Iterable[Job], trainer: Trainer) -> None:
-        self._device = device = trainer.scheduler.streams.device
-        self._memory, self._announce = trainer.memory, trainer.announce
-        self._rates = trainer.admission.findings.rates
-        self._rates.update(job.config["lr"] for job in jobs if job.config.get("lr"))
-        self._lookahead = Lookahead() if trainer.admission.engines else None
-        self._data = recipe.data if callable(recipe.data) else as_columns(recipe.data, device)
+    def __init__(self, trainer: Trainer) -> None:
+        recipe, self._device = trainer.recipe, trainer.scheduler.streams.device
+        self._trainer = trainer
+        self._lookahead = Lookahead()
+        self._data = recipe.data if callable(recipe.data) else as_columns(recipe.data, self._device)
         self._made: OrderedDict[Any, tuple[Tensor, ...]] = OrderedDict()
         self._made_bytes = 0
         self._callers = Foreseen(recipe.make_model).arrays  # what a model might be built around
@@ -64,10 +62,12 @@ class Starter:
         watch = id(job.config) not in self._watched
         self._watched.add(id(job.config))
         with reported(recipe.make_model):
-            with self._memory.watching_construction() if watch else nullcontext():
+            with self._trainer.memory.watching_construction() if watch else nullcontext():
                 model = call_with(recipe.make_model, offered)
             model = self._own(check_model(model), data)
-        self._memory.require_weights(sum(each.nbytes for each in model.parameters() if each.requires_grad))
+        self._trainer.memory.require_weights(
+            sum(each.nbytes for each in model.parameters() if each.requires_grad)
+        )
         if recipe.initialise is not None:
             before = capture(self._device)
             recipe.initialise(model, job)
@@ -76,9 +76,6 @@ class Starter:
             model.to(self._device)
         shuffle = derive_key(job.seed, "order") if recipe.shuffle else None
         order = BatchOrder(len(data[0]), int(recipe.batch_size), shuffle)
-        optimizer, schedulers, own_lr = build_optimizer(recipe, model, offered, order.steps_per_epoch)
-        if own_lr and isinstance(optimizer, list):
-            self._compare_with_grid(own_lr, type(optimizer[0]).__name__)
         state = RunState(
             seed=job.seed,
             key=derive_key(job.seed, "draws"),
@@ -86,24 +83,25 @@ class Starter:
             data=data,
             loss=bind_loss(recipe, len(data), offered),
             order=order,
-            optimizer=optimizer,
+            optimizer=[],
             steps=int(recipe.epochs) * order.steps_per_epoch,
             clip=clip_of(offered),
-            schedulers=schedulers,
         )
-        self.look_ahead(recipe, state)
+        self.equip(recipe, state, offered)
         return state
 
-    def look_ahead(self, recipe: Recipe, state: RunState) -> None:
-        if self._lookahead is not None and state.schedulers is not None:
-            self._lookahead.apply(recipe, state)
-
-    def _compare_with_grid(self, own_lr: float, name: str) -> None:
-        if self._rates and not min(self._rates) / _FAR**2 < own_lr < max(self._rates) * _FAR:
-            self._announce(
+    def equip(self, recipe: Recipe, state: RunState, offered: Mapping[str, Any]) -> None:
+        """Gives the run a new optimiser, with its schedulers."""
+        state.optimizer, state.schedulers, own_lr = build_optimizer(recipe, state, offered)
+        rates = self._trainer.findings.rates
+        if own_lr and rates and not min(rates) / _FAR**2 < own_lr < max(rates) * _FAR:
+            name = type(state.own_optimizers[0]).__name__
+            self._trainer.announce(
                 f"the grid's lr replaces the rate {own_lr:g} that {name} has of its own, and comes nowhere "
                 f"near it; if it wants that rate, use the grid {{'lr': [{own_lr!r}]}}"
             )
+        if state.schedulers and self._trainer.admission.engines:
+            self._lookahead.apply(recipe, state)
 
     def _own(self, model: nn.Module, data: tuple[Tensor, ...]) -> nn.Module:
         """The model, or a copy if training it would write to the caller's tensors or to the data."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from stagebench.training.mistakes import reported
 from stagebench_kernels import _native
 from stagebench_kernels.precision import Precision, rounding
+from stagebench_kernels.source import definition_line
 
 
 def derive_key(*parts: int | str) -> int:
@@ -96,6 +97,14 @@ class BuiltinOptimizer:
         return self.rule != "sgd" or self.momentum > 0
 
 
+def groups_of(*optimizers: Any) -> list[dict[str, Any]]:
+    return [group for each in optimizers for group in each.param_groups]
+
+
+def stepped_by(*optimizers: Any) -> list[Tensor]:
+    return [parameter for group in groups_of(*optimizers) for parameter in group["params"]]
+
+
 @dataclass(frozen=True)
 class Needs:
     """What the user's own optimisers need beyond a bare `step()`."""
@@ -113,6 +122,11 @@ class Loss:
     keywords: dict[str, Any] = field(default_factory=dict)
     takes_progress: bool = False
     precision: Precision = "fp32"
+
+    @property
+    def where(self) -> str:
+        """The user's line, for a message that has no closer one."""
+        return definition_line(self.function)
 
     def __call__(self, model: nn.Module, batch: tuple[Tensor, ...], progress: Tensor | None) -> Tensor:
         clock = {"progress": progress} if self.takes_progress else {}
@@ -170,6 +184,14 @@ class RunState:
     def has_own_update(self) -> bool:
         """Whether the user's code runs between two gradients."""
         return self.hook is not None or isinstance(self.optimizer, list)
+
+    @property
+    def needs_unknown(self) -> bool:
+        return isinstance(self.optimizer, list) and self.needs is None
+
+    @property
+    def needs_graph(self) -> bool:
+        return self.needs is not None and self.needs.graph
 
     def after_update(self) -> None:
         """What follows the optimisers, once `step` counts the step that they took."""

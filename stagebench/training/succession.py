@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from stagebench.training.optimizers import Optimizer, nested
-from stagebench.training.state import BuiltinOptimizer
+from stagebench.training.state import BuiltinOptimizer, stepped_by
 from stagebench_kernels.errors import InputError
 
 Origins = dict[int, tuple[nn.Parameter, Any]]  # id of a new parameter -> the old one, and an index into it
@@ -71,7 +71,7 @@ def carry_state(old: Optimizer, new: Optimizer, origins: Origins, built_with: Se
     pairs = list(zip(nested(old), nested(new), built_with, strict=False))
     memo: dict[int, Any] = {id(before): after for before, after, _ in pairs}
     for before, after, _ in pairs:
-        for each in _parameters(after):
+        for each in stepped_by(after):
             parameter, index = origins.get(id(each), (None, ...))
             if parameter is not None and index is ...:
                 memo[id(parameter)] = each
@@ -82,7 +82,7 @@ def carry_state(old: Optimizer, new: Optimizer, origins: Origins, built_with: Se
         if type(before) is not type(after) or len(before.param_groups) != len(after.param_groups):
             continue
         # Counters are plain. Whatever else an optimiser keeps may be laid out by its parameters.
-        alike = [id(memo.get(id(each))) for each in _parameters(before)] == list(map(id, _parameters(after)))
+        alike = [id(memo.get(id(each))) for each in stepped_by(before)] == list(map(id, stepped_by(after)))
         tables = [vars(before), *before.param_groups], [vars(after), *after.param_groups]
         memo |= {id(source): target for source, target in zip(*tables, strict=True)}
         memo |= {id(before.param_groups): after.param_groups, id(before.state): after.state}
@@ -141,10 +141,6 @@ def _rebound(function: types.FunctionType, memo: dict[int, Any]) -> types.Functi
     rebound.__kwdefaults__ = function.__kwdefaults__
     vars(rebound).update(vars(function))
     return rebound
-
-
-def _parameters(optimizer: Any) -> list[Tensor]:
-    return [each for group in optimizer.param_groups for each in group["params"]]
 
 
 def _is_plain(value: Any) -> bool:

@@ -17,7 +17,7 @@ from stagebench.training.guard.trial import Trial
 from stagebench.training.inspection import StepProfile, inspect_forward
 from stagebench.training.state import RunState
 from stagebench_kernels.errors import Unsupported
-from stagebench_kernels.source import definition_line, failing_line
+from stagebench_kernels.source import failing_line
 
 _TRIAL_SEED = 0x5EED_7A1A
 _KINDS_OF_CODE = 4
@@ -92,7 +92,7 @@ def _try_steps(state: RunState, seen: Seen) -> StepProfile:
 def _try_step(state: RunState, step: int, seen: Seen) -> StepProfile:
     parameters = list(state.model.parameters())
     trained = [parameter for parameter in parameters if parameter.requires_grad]
-    where = definition_line(state.loss.function)
+    where = state.loss.where
 
     def backward(loss: Tensor) -> None:
         torch.autograd.grad(loss, trained, allow_unused=True)

@@ -7,8 +7,8 @@ from torch import nn
 
 from stagebench import Pattern
 from stagebench.models import MlpTiny, RnnSmall, TransformerTiny
-from stagebench.training.jobs import rehearse
 from stagebench.training.recipe import Job, Recipe
+from stagebench.training.rehearsal import rehearse
 from tests.training.plain import mlp, mse, short, table
 
 

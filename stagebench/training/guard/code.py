@@ -57,6 +57,7 @@ class Seen:
     imports: set[str] = field(default_factory=set)
     globals: dict[int, tuple[dict[str, Any], set[str]]] = field(default_factory=dict)  # by the module's dict
     computes_names: bool = False  # so any attribute of an object may be read
+    rebinds: bool = False
 
     def add(self, code: types.CodeType, module: dict[str, Any]) -> None:
         names = names_in(code)
@@ -64,6 +65,7 @@ class Seen:
         self.names |= names.every
         self.stored |= names.stored
         self.imports |= names.imports
+        self.rebinds |= names.rebinds
         if names.globals:
             self.globals.setdefault(id(module), (module, set()))[1].update(names.globals)
         if origin(code.co_filename) != LIBRARY and not _COMPUTED_LOOKUPS.isdisjoint(code.co_names):

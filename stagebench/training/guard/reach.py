@@ -115,6 +115,9 @@ class Reach:
         """What an `lru_cache` holds is out of sight, so it may differ between runs that look alike."""
         return any(type(each) is _CACHED_FUNCTION for each in self.objects)
 
+    def has_any(self, values: Iterable[Any]) -> bool:
+        return not self.position.keys().isdisjoint(map(id, values))
+
     def enter(self, code: types.CodeType, module: dict[str, Any]) -> None:
         """Takes in what this code adds. It has not run yet, so its state is still as it was."""
         self._admit(code, module)
@@ -296,8 +299,7 @@ class Foreseen(Reach):
             each.access.write and each.access not in (GLOBALS, CLASS, CELLS) for each in self.holders
         )
         stores = not self.seen.names.isdisjoint(("__dict__", "setattr"))
-        rebinds = any(names_in(code).rebinds for code in self.seen.codes.values())
-        return containers or stores or rebinds or bool(self.empty or self.arrays or self.opaque)
+        return containers or stores or self.seen.rebinds or bool(self.empty or self.arrays or self.opaque)
 
     def _visit_function(self, function: types.FunctionType) -> None:
         entered = (
