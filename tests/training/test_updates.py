@@ -431,9 +431,9 @@ def plant(monkeypatch):
 
             monkeypatch.setattr(player, "write", write)
 
-    native_update._lowered.cache_clear()
+    native_update.lowered.cache_clear()
     yield plant
-    native_update._lowered.cache_clear()
+    native_update.lowered.cache_clear()
 
 
 @fast

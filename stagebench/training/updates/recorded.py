@@ -111,8 +111,8 @@ class RecordedUpdate:
                 except Relearn:
                     self.tapes, self.formulas = [], ()
                     continue
-                self.tapes.append(_shared(found.tape))
-                self.formulas += (_shared(found.formula),)
+                self.tapes.append(shared(found.tape))
+                self.formulas += (shared(found.formula),)
                 return found
             raise Unrecordable("it keeps changing other numbers", "")
         except Unrecordable as unrecordable:
@@ -125,7 +125,7 @@ class RecordedUpdate:
         """From the run's next step on, as far as the recorded branches go."""
         key = self.formulas, self._state.step, np.asarray(lr_factors, np.float64).tobytes()
         if key != self._latest[0]:
-            self._latest = key, _table(*key, *[number for _, number in self.places.read()])
+            self._latest = key, tabulated(*key, *[number for _, number in self.places.read()])
         return self._latest[1]
 
     def advance(self, lr_factors: np.ndarray, losses: np.ndarray) -> None:
@@ -142,13 +142,13 @@ def _roots(state: RunState) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=64)
-def _shared(recording: Any) -> Any:
+def shared(recording: Any) -> Any:
     """The first that was equal to it, so that runs compare theirs by identity."""
     return recording
 
 
 @functools.lru_cache(maxsize=_TABLES_KEPT, typed=True)
-def _table(formulas: tuple[Formula, ...], first: int, lr_factors: bytes, *numbers: Any) -> Table:
+def tabulated(formulas: tuple[Formula, ...], first: int, lr_factors: bytes, *numbers: Any) -> Table:
     """The numbers do not depend on the seed, so a config's runs share the work."""
     width = max([1, *(len(formula.columns) for formula in formulas)])
     cells, choices, rows = [0, 0.0, *numbers], [], []

@@ -17,6 +17,7 @@ from stagebench.training.updates.numbers import Log, Number, is_number, plain
 from stagebench.training.updates.places import Places
 from stagebench.training.updates.spelling import spell
 from stagebench.training.updates.tape import Call, Ref, Tape, Unrecordable, leaves, mapped
+from stagebench_kernels.source import keywords_of
 
 _CONSTANTS = PLAIN | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, type(...)}
 _DESCRIBES = frozenset(
@@ -35,6 +36,10 @@ _CASTS = frozenset({"to", "type", "type_as", "float", "double", "half", "bfloat1
 _MAY_COPY = frozenset({"contiguous", "reshape", "reshape_as", "flatten", "ravel"})
 # Their float arguments go into the table, so that configs which differ only in those have one tape.
 _TABLED = frozenset({"add", "sub", "mul", "div", "lerp"})
+
+
+def _number_type(beside: Tensor) -> torch.dtype:
+    return torch.float64 if beside.dtype is torch.float64 else torch.float32
 
 
 class Taper(TorchFunctionMode):
@@ -56,7 +61,7 @@ class Taper(TorchFunctionMode):
         watcher = sys.getprofile()
         sys.setprofile(None)
         try:
-            return self.call(func, *args, **kwargs or {})
+            return self.call(func, *args, **keywords_of(func, kwargs))
         finally:
             sys.setprofile(watcher)
 
@@ -85,7 +90,7 @@ class Taper(TorchFunctionMode):
         if name in _CASTS and result.device == args[0].device:
             return self._emit("cast", (self._ref(args[0]), result.dtype), {}, result)
         first = next(leaves(args, Tensor), result)
-        dtype = torch.float64 if first.dtype is torch.float64 else torch.float32
+        dtype = _number_type(first)
         tabled = name in _TABLED and first.dtype is dtype
 
         def taped(item: Any) -> Any:
@@ -109,14 +114,13 @@ class Taper(TorchFunctionMode):
         if storage_of(actual) in self._homes:
             self._writes[self._homes[storage_of(actual)]] += 1
         source = source if isinstance(source, Tensor) else self._log.number(source)
-        dtype = torch.float64 if actual.dtype is torch.float64 else torch.float32
-        self._emit("write", (self._ref(actual), self._argument(source, dtype)), {}, ())
+        self._emit("write", (self._ref(actual), self._argument(source, _number_type(actual))), {}, ())
         return target
 
     def gradients(self, parameters: list[Tensor]) -> Tensor:
         """Ends a part. Gives each of these parameters a gradient, and returns the loss."""
         away = [
-            (self._place(tensor), data) for tensor, data in self.moved.values() if self._places.owns(tensor)
+            (self.home(tensor), data) for tensor, data in self.moved.values() if self._places.owns(tensor)
         ]
         saved = [(home, self.apply(Tensor.clone, home)) for home, _ in away]
         self.assign(away)
@@ -148,11 +152,7 @@ class Taper(TorchFunctionMode):
             return item
         if id(item) in self.moved:
             return self.moved[id(item)][1]
-        return item if id(item) in self._refs or storage_of(item) in self._counts else self._place(item)
-
-    def home(self, tensor: Tensor) -> Tensor:
-        """The memory that a tensor had before the update."""
-        return self._place(tensor)
+        return item if id(item) in self._refs or storage_of(item) in self._counts else self.home(item)
 
     def counts(self) -> dict[int, Number]:
         """The new value of each counter, by cell."""
@@ -172,7 +172,8 @@ class Taper(TorchFunctionMode):
             raise Unrecordable(f"it uses a tensor's `{name}`")
         return function(tensor, *value)
 
-    def _place(self, tensor: Tensor) -> Tensor:
+    def home(self, tensor: Tensor) -> Tensor:
+        """The memory that a tensor had before the update."""
         if id(tensor) not in self._actual:
             actual = tensor.detach()
             if (cell := self._places.counter_of(tensor)) is not None:
@@ -208,9 +209,7 @@ class Taper(TorchFunctionMode):
     def _ref(self, tensor: Tensor) -> Ref:
         if (count := self._count(tensor)) is None:
             return self._refs[id(tensor)]
-        number = self._made[
-            self._number(count, torch.float64 if tensor.dtype is torch.float64 else torch.float32)
-        ]
+        number = self._made[self._number(count, _number_type(tensor))]
         if number.dtype != tensor.dtype:
             number = self._emit("cast", (self._ref(number), tensor.dtype), {}, number.to(tensor.dtype))
         return self._ref(self.apply(Tensor.expand, number, tensor.shape) if tensor.ndim else number)

@@ -1,12 +1,10 @@
 """Records a run's step, leaves its plans on the run, and runs them on the scheduler's threads."""
 
 import itertools
-import threading
-from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,22 +18,28 @@ from stagebench.training.engines.protocol import Examined, Mode
 from stagebench.training.guard.trial import Trial
 from stagebench.training.scheduler import Scheduler
 from stagebench.training.state import BuiltinOptimizer, RunState
+from stagebench.training.updates.recorded import shared, tabulated
 from stagebench.training.updates.tape import Tape
 from stagebench_kernels import _native
 from stagebench_kernels.compiler.cpu.binding import Binding, Compiled, as_column
-from stagebench_kernels.compiler.cpu.plan import build_plan
+from stagebench_kernels.compiler.cpu.plan import Plan, build_plan
+from stagebench_kernels.compiler.ir.graph import Graph
 from stagebench_kernels.compiler.trace.recording import Recording, Step, record_sizes
 from stagebench_kernels.compiler.trace.stand_ins import require_plain
 from stagebench_kernels.errors import Unsupported
 from stagebench_kernels.precision import Precision
 from stagebench_kernels.source import definition_line
 
-_PLANS_KEPT = 128
-_per_thread = threading.local()  # no lock to share, and none for a fork to inherit
+
+@lru_cache(maxsize=128)
+def _plan(graph: Graph, precision: Precision, gradients: bool, isa: str) -> Plan:
+    return build_plan(graph, precision=precision, gradients=gradients)
 
 
 def forget_plans() -> None:
-    _per_thread.__dict__.clear()
+    """The next job pays for all of its set-up, as a process's first does."""
+    for cache in (_plan, update.lowered, shared, tabulated):
+        cache.cache_clear()
 
 
 def trained_parameters(run: RunState) -> list[Tensor]:
@@ -56,13 +60,7 @@ def step_of(run: RunState) -> Step:
 
 def bound(recording: Recording, precision: Precision = "fp32", gradients: bool = True) -> Binding:
     """Runs share a plan where their recordings are identical."""
-    plans = _per_thread.__dict__.setdefault("plans", OrderedDict())
-    key = _native.active_isa(), recording.graph, precision, gradients
-    plan = plans.pop(key, None) or build_plan(recording.graph, precision=precision, gradients=gradients)
-    plans[key] = plan
-    if len(plans) > _PLANS_KEPT:
-        plans.popitem(last=False)
-    return Binding.of(plan, recording)
+    return Binding.of(_plan(recording.graph, precision, gradients, _native.active_isa()), recording)
 
 
 def _compile(run: RunState, answers: Mapping[int, Sequence[int]], mode: Mode = nullcontext) -> Compiled:

@@ -1,6 +1,5 @@
 """Runs an admitted run's plans."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -143,8 +142,8 @@ def graph_text(run: RunState) -> str:
     return f"# as recorded, with its gradients\n{as_text(plan.source)}\n\n# as it runs\n{as_text(plan.graph)}"
 
 
-def instruction_times(run: RunState, steps: int) -> list[OperatorTime]:
-    """Per step on one core, for each instruction of the full batch's plan. Trains a copy at lr 0."""
+def profile(run: RunState, steps: int) -> list[OperatorTime]:
+    """A full batch's step on one core, by operator, the slowest first. Trains a copy at lr 0."""
     size = run.order.batch_size
     binding = run.compiled.bindings[size]
     arrays = [as_floats(tensor).copy() for tensor in binding.residents]
@@ -163,27 +162,14 @@ def instruction_times(run: RunState, steps: int) -> list[OperatorTime]:
         steps * size,
     )
     batches = run.compiled.columns, rows, np.full(steps, size), np.zeros(steps, np.float32), run.key, 0
-    parts = [(each.op, flops_of(each)) for each in binding.plan.graph.instructions] + [
-        ("batch", 0),
-        ("optimiser", 0),
-    ]
-    seconds = np.zeros(len(parts))
+    parts = [(each.op, flops_of(each)) for each in binding.plan.graph.instructions]
+    parts += [("batch", 0), ("optimiser", 0)]
+    times = np.zeros(len(parts))
     with _naming_bad_data(run):
         plans = [(binding.plan.native, arrays, binding.patterns)]
-        done = _native.train(plans, batches, optimizer, np.empty(steps, np.float32), seconds)
-    return [
-        OperatorTime(name, total / done, flops)
-        for (name, flops), total in zip(parts, seconds.tolist(), strict=True)
-    ]
-
-
-def profile(run: RunState, steps: int) -> list[OperatorTime]:
-    """Where an admitted run's step spends its time, by operator, the slowest first. Changes nothing."""
-    totals: dict[str, list[OperatorTime]] = defaultdict(list)
-    for each in instruction_times(run, steps):
-        totals[each.name].append(each)
-    rows = [
-        OperatorTime(name, sum(e.seconds for e in each), sum(e.flops for e in each))
-        for name, each in totals.items()
-    ]
-    return sorted(rows, key=lambda row: -row.seconds)
+        done = _native.train(plans, batches, optimizer, np.empty(steps, np.float32), times)
+    totals: dict[str, OperatorTime] = {}
+    for (name, flops), seconds in zip(parts, (times / done).tolist(), strict=True):
+        total = totals.get(name, OperatorTime(name, 0, 0))
+        totals[name] = OperatorTime(name, total.seconds + seconds, total.flops + flops)
+    return sorted(totals.values(), key=lambda row: -row.seconds)

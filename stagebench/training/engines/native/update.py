@@ -70,7 +70,7 @@ Parts = list[tuple[Plan, list[Any]]]  # each with the keys of its residents
 
 
 @functools.lru_cache(maxsize=64)
-def _lowered(tape: Tape, buffers: range, isa: str) -> Parts | Unsupported:
+def lowered(tape: Tape, buffers: range, isa: str) -> Parts | Unsupported:
     """`buffers` are the places that the loss may write to."""
     player, values = _Player(tape), dict[int, Tensor]()
     try:
@@ -90,7 +90,7 @@ def _lowered(tape: Tape, buffers: range, isa: str) -> Parts | Unsupported:
 def compiled_parts(run: RunState, tape: Tape) -> Parts:
     """Raises Unsupported."""
     places = run.update.places
-    parts = _lowered(tape, range(places.parameters, places.owned), _native.active_isa())
+    parts = lowered(tape, range(places.parameters, places.owned), _native.active_isa())
     if isinstance(parts, Unsupported):
         raise Unsupported(*parts.args)
     return parts
