@@ -30,9 +30,13 @@ class SavedRun:
     seed: int
     config: dict[str, Any]
     source: str | None
-    split: str
     compared: bool  # whether the report's verdict rests on it
     result: dict[str, Any]
+
+    @property
+    def split(self) -> str:
+        """On which its value was measured."""
+        return "validation" if self.seed >= FIRST_TUNING_SEED else "test"
 
     @property
     def validation_epochs(self) -> list[float]:
@@ -72,19 +76,15 @@ def saved_runs(folder: Path, bench: BenchReport | None, note: Note) -> list[Save
     """By arm, config and seed. A study that has not finished has no report."""
     arms = {arm.name: arm for arm in arms_of(bench)} if bench else {}
     places = {seed: place for place, seed in enumerate(bench.protocol.seeds)} if bench else {}
-    stored, runs = [(json.loads(key), result) for key, result in _stored(folder, note).items()], []
-    sources = {source[0] for (*_, source), _ in stored if source} - arms.keys()
-    task = bench.study if bench else folder.resolve().name
-    for (seed, name, items, source), result in stored:
+    task, runs = bench.study if bench else folder.resolve().name, []
+    for key, result in _stored(folder, note).items():
+        seed, name, items, source = json.loads(key)
         arm, config = arms.get(name), dict(items)
         # The value tells the report's run from one of a later attempt that never finished.
         compared = (
             arm and seed in places and (arm.best_cfg, arm.per_seed[places[seed]]) == (config, result["value"])
         )
-        split = "validation" if seed >= FIRST_TUNING_SEED else "test"
-        if split == "test" and name in sources:  # only a report says whether it is an arm in its own right
-            split = "validation" if bench else ""
-        runs.append(SavedRun(task, name, seed, config, source and source[0], split, bool(compared), result))
+        runs.append(SavedRun(task, name, seed, config, source and source[0], bool(compared), result))
     if lacking := len(arms) * len(places) - len({(run.arm, run.seed) for run in runs if run.compared}):
         note(f"{lacking} of the runs that the report compares are not among the saved runs in {folder}")
     order = {name: place for place, name in enumerate(arms)}

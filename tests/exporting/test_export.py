@@ -11,16 +11,17 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+import torch
 from markdown_it import MarkdownIt
 from torch import nn
 
-from stagebench import Arm, Suite, compare, export
+from stagebench import Arm, Splits, Suite, Track, compare, export
 from stagebench.exporting.folder import read_report
 from stagebench.exporting.panels import panels_of
 from stagebench.report.files import write_report
 from stagebench.runner.saving.store import RUNS, Store
 from tests.report import outcomes
-from tests.runner.tiny import mlp, tiny_study
+from tests.runner.tiny import mlp, mse, tiny_study
 
 RELEASED = Path(__file__).parents[1] / "runner/released"
 FORMATS = ("latex", "markdown", "csv", "curves", "pdf", "svg")
@@ -170,6 +171,24 @@ def test_the_csv_has_every_run_and_gives_compare_the_reports_verdict(run, suite,
     run(suite, None, "--out", path := tmp_path / "new" / "runs.csv")
     compare.main([str(path), "--where", "task=b", "--where", "compared=true", "--json"])
     assert json.loads(capsys.readouterr().out) == bench_in(suite / "b")["comparison"]
+
+
+def test_each_run_names_the_split_that_it_was_scored_on(run, tmp_path):
+    def make_data(seed):
+        return Splits(*((x, x[:, :1]) for x in torch.randn(27, 3).split([16, 5, 6])))
+
+    teacher = Arm("teacher", mlp, grid={"lr": [0.01, 0.1]})
+    study = tiny_study(
+        track=Track("rows", make_data, mse, metric=lambda model, x, y: len(x), higher_is_better=False),
+        idea=Arm("student", lambda: mlp(), source=teacher),
+    )
+    for protocol, of_teacher in (("strict", "validation"), ("stage2", "test")):
+        folder = study.run(
+            engine="eager", out=tmp_path / protocol, seeds=2, protocol=protocol, quiet=True
+        ).folder
+        runs = records(run(folder, "csv")[1])
+        assert {row["split"] for row in runs if row["arm"] == "teacher"} == {of_teacher}
+        assert {(row["split"], float(row["value"])) for row in runs} <= {("validation", 5), ("test", 6)}
 
 
 def test_the_curves_average_to_the_reports(run, suite):
