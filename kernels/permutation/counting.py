@@ -16,23 +16,6 @@ def count_all(d: np.ndarray, below: np.ndarray, above: np.ndarray) -> np.ndarray
     return counts
 
 
-def count_sampled(d: np.ndarray, below: np.ndarray, above: np.ndarray, flips: np.ndarray) -> np.ndarray:
-    counts = np.empty(len(d), dtype=np.int64)
-    _count_sampled(d, below, above, flips, _table(flips), np.empty(len(flips)), counts)
-    return counts
-
-
-def signed_sums(d: np.ndarray, flips: np.ndarray) -> np.ndarray:
-    """Of one row of differences, under each of the flips."""
-    sums = np.empty(len(flips))
-    _signed_sums(d, flips, _table(flips), sums)
-    return sums
-
-
-def _table(flips: np.ndarray) -> np.ndarray:
-    return np.empty((min(flips.shape[1], _TILE), 256))
-
-
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     try:
         return numba.njit(nogil=True, cache=True)(function)
@@ -92,9 +75,10 @@ def _count_all(
 
 
 @_compiled
-def _signed_sums(d: np.ndarray, flips: np.ndarray, t: np.ndarray, sums: np.ndarray) -> None:
-    """Over flips [draws, bytes], a tile at a time. t [tile, 256] gets the sums that each byte stands for."""
-    sums[:] = 0.0
+def signed_sums(d: np.ndarray, flips: np.ndarray) -> np.ndarray:
+    """Of one row of differences, under each of flips [draws, bytes], a tile of bytes at a time."""
+    sums = np.zeros(len(flips))
+    t = np.empty((min(flips.shape[1], _TILE), 256))  # the sums that each value of each byte stands for
     for start in range(0, flips.shape[1], len(t)):
         width, own = min(len(t), flips.shape[1] - start), d[8 * start :]
         for byte in range(width):
@@ -113,22 +97,17 @@ def _signed_sums(d: np.ndarray, flips: np.ndarray, t: np.ndarray, sums: np.ndarr
                     part += t[byte, signs[byte]]
                 total += part
             sums[draw] = total
+    return sums
 
 
 @_compiled
-def _count_sampled(
-    d: np.ndarray,
-    below: np.ndarray,
-    above: np.ndarray,
-    flips: np.ndarray,
-    t: np.ndarray,
-    sums: np.ndarray,
-    counts: np.ndarray,
-) -> None:
+def count_sampled(d: np.ndarray, below: np.ndarray, above: np.ndarray, flips: np.ndarray) -> np.ndarray:
+    counts = np.empty(len(d), dtype=np.int64)
     for row in range(len(d)):
-        _signed_sums(d[row], flips, t, sums)
+        sums = signed_sums(d[row], flips)
         low, high = below[row], above[row]
         count = 0
         for draw in range(len(sums)):
             count += (sums[draw] <= low) | (sums[draw] >= high)
         counts[row] = count
+    return counts

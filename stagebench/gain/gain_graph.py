@@ -85,12 +85,10 @@ class GainGraph:
 
     def pattern(self) -> Pattern:
         """The attention pattern in which a vertex attends to itself and along its edges, both ways."""
-        import torch
-
         from stagebench_kernels.attention import Pattern
 
-        pairs = [(query, key) for query, key, _ in self._directed()]
-        return Pattern.from_edge_index(torch.tensor(pairs).T, self.n)
+        queries, keys, _ = zip(*self._directed(), strict=True)
+        return Pattern([queries, keys], (self.n, self.n))
 
     def pair_gains(self) -> Tensor:
         """For each of `pattern().pairs`, the index in the group of the gain from its query to its key."""

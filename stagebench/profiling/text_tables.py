@@ -10,6 +10,7 @@ from stagebench_kernels import _native
 
 _SMALLEST_SHARE = 0.005  # of a step's time, for a row of its own
 _FORM_FIGURES = ("MFLOP", "saved", "forward ms", "backward ms", "GFLOP/s", "peak MiB")
+_OPERATOR_FIGURES = ("µs", "of step", "MFLOP", "GFLOP/s", "of peak")
 
 
 def attention_tables(profile: AttentionProfile) -> RenderableType:
@@ -37,7 +38,9 @@ def training_tables(profile: TrainingProfile) -> RenderableType:
         heading = f"{arm.arm}: {arm.steps:,} steps a run, on {arm.engine}"
         if arm.engine != "native":
             heading += "; shown is a plain PyTorch forward and backward pass"
-        parts += [plain_text(""), plain_text(heading, "bold"), _operator_table(arm)]
+        shown = [*main_operators(arm), arm.total] if arm.operators else []
+        table = new_table(["operator"], _OPERATOR_FIGURES, (_operator_cells(each, arm) for each in shown))
+        parts += [plain_text(""), plain_text(heading, "bold"), table]
         parts += [plain_text(line) for graph in arm.graphs for line in ("", *graph.splitlines())]
     return Group(*parts)
 
@@ -67,15 +70,12 @@ def _crossover_cell(crossover: Crossover) -> str:
     return "never" if crossover.density == 1 else f"{crossover.density:.2g}"
 
 
-def _operator_table(arm: ArmProfile) -> RenderableType:
-    table = new_table(["operator"], ["µs", "of step", "MFLOP", "GFLOP/s", "of peak"])
-    for each in [*main_operators(arm), arm.total] if arm.operators else []:
-        cells = [each.operator, _figure(1e6 * each.seconds), f"{each.seconds / arm.total.seconds:.1%}"]
-        if each.flops and each.seconds:
-            rate = each.flops / each.seconds
-            cells += [_figure(each.flops / 1e6), _figure(rate / 1e9), f"{each.share_of_peak:.0%}"]
-        table.add_row(*map(plain_text, cells))
-    return table
+def _operator_cells(each: OperatorProfile, arm: ArmProfile) -> list[str]:
+    cells = [each.operator, _figure(1e6 * each.seconds), f"{each.seconds / arm.total.seconds:.1%}"]
+    if each.flops and each.seconds:
+        rate = each.flops / each.seconds
+        cells += [_figure(each.flops / 1e6), _figure(rate / 1e9), f"{each.share_of_peak:.0%}"]
+    return cells
 
 
 def _milliseconds(timing: Timing) -> str:

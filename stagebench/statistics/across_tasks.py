@@ -12,7 +12,7 @@ from stagebench_kernels.permutation import plain_test
 from .aggregates import interquartile_mean, probability_of_improvement, stratified_draws
 from .comparison import MOST_PAIRS, Comparison, Rule, compare_family, holm
 from .power import ALPHA
-from .summary import Values, finite_or_none
+from .summary import Values, as_losses, finite_or_none
 from .verdicts import BETTER, NO_EFFECT, WORSE
 
 Overall = Literal["helps", "harms", "mixed", "no_effect", "inconclusive"]
@@ -109,9 +109,8 @@ def _verdict(significant_gain: float, family: Sequence[Comparison]) -> Overall:
 
 def _scores(task: Task) -> np.ndarray:
     """[arm, seed], where higher is better and a diverged run is -inf. Scaled so that no sum overflows."""
-    values = np.array([task.baseline, task.idea], dtype=float) * (1 if task.rule.higher_is_better else -1)
-    finite = np.isfinite(values)
-    return np.where(finite, np.ldexp(values, -np.frexp(np.abs(values[finite]).max(initial=0))[1]), -np.inf)
+    values = -np.array([as_losses(arm, task.rule.higher_is_better) for arm in (task.baseline, task.idea)])
+    return np.ldexp(values, -np.frexp(np.abs(values[np.isfinite(values)]).max(initial=0))[1])
 
 
 def _gains(scores: np.ndarray) -> np.ndarray:

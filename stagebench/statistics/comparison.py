@@ -1,6 +1,5 @@
 """The paired comparison of two arms: the `comparison` object of a report."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -10,7 +9,7 @@ from stagebench_kernels.permutation import permutation_test, plain_test
 
 from .interval import WORTH_NUMBA, interval
 from .power import ALPHA, half_width, seeds_needed
-from .summary import Values, complete, finite_or_none, mean_of
+from .summary import Values, as_losses, complete, finite_or_none, mean_of
 from .verdicts import BETTER, Verdict, verdict_of
 
 MOST_PAIRS = 100_000
@@ -76,8 +75,7 @@ def paired_test(baseline: Values, idea: Values, rule: Rule) -> tuple[float, str]
 def _compare(
     baseline: Values, idea: Values, p_value: float, p_method: str, p_holm: float | None, rule: Rule
 ) -> Comparison:
-    pairs = zip(map(finite_or_none, baseline), map(finite_or_none, idea), strict=True)
-    per_seed_diffs = [None if b is None or i is None else finite_or_none(i - b) for b, i in pairs]
+    per_seed_diffs = _per_seed_diffs(baseline, idea)
     wins, losses = wins_and_losses(baseline, idea, rule.higher_is_better)
     diffs, delta, scale = complete(per_seed_diffs), mean_of(per_seed_diffs), abs(mean_of(baseline) or 0.0)
     p_exact = mde = needed = None
@@ -112,18 +110,17 @@ def _compare(
 
 def differences(baseline: Values, idea: Values) -> list[float] | None:
     """idea - baseline, or None if a run diverged."""
-    first, second = complete(baseline), complete(idea)
-    return None if first is None or second is None else complete(map(float.__sub__, second, first))
+    return complete(_per_seed_diffs(baseline, idea))
+
+
+def _per_seed_diffs(baseline: Values, idea: Values) -> list[float | None]:
+    pairs = zip(baseline, idea, strict=False)
+    return [None if b is None or i is None else finite_or_none(float(i) - float(b)) for b, i in pairs]
 
 
 def wins_and_losses(baseline: Values, idea: Values, higher_is_better: bool) -> tuple[int, int]:
     """The idea's. A pair in which both runs diverged is a tie."""
-    sign = -1 if higher_is_better else 1
-
-    def loss(value: float | None) -> float:
-        return math.inf if value is None or not math.isfinite(value) else sign * float(value)
-
-    pairs = [(loss(b), loss(i)) for b, i in zip(baseline, idea, strict=True)]
+    pairs = list(zip(as_losses(baseline, higher_is_better), as_losses(idea, higher_is_better), strict=True))
     return sum(i < b for b, i in pairs), sum(i > b for b, i in pairs)
 
 

@@ -28,8 +28,13 @@ def std_of(values: Values) -> float | None:
     return None if finite is None else statistics.pstdev(finite)
 
 
-def best_index(means: Values, higher_is_better: bool) -> int:
-    """The first of the best. A diverged config ranks last."""
+def as_losses(values: Values, higher_is_better: bool) -> list[float]:
+    """Turned so that lower is better. A diverged run is infinite, so it ranks last."""
     sign = -1 if higher_is_better else 1
-    losses = [math.inf if mean is None else sign * mean for mean in map(finite_or_none, means)]
+    return [math.inf if value is None else sign * value for value in map(finite_or_none, values)]
+
+
+def best_index(means: Values, higher_is_better: bool) -> int:
+    """The first of the best."""
+    losses = as_losses(means, higher_is_better)
     return losses.index(min(losses))

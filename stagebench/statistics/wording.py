@@ -52,8 +52,7 @@ def evidence(c: Comparison, subject: str = "the idea") -> str:
     else:
         size = f"mean difference {signed(c.delta_mean)}"
         size += "" if c.ci95 is None else f" (95% interval {interval_text(c)})"
-    p = f"{_P_NAMES[c.p_method]} p = {figure(c.p_value)}"
-    p += "" if c.p_holm is None else f", {figure(c.p_holm)} after Holm's correction"
+    p = _p_text(c)
     p += "" if c.alpha == ALPHA else f", tested at this look's level of {c.alpha:g}"
     return f"{subject[0].upper()}{subject[1:]} wins {c.idea_wins} of {c.n_pairs} paired seeds; {size}; {p}."
 
@@ -100,8 +99,11 @@ def overall_phrase(overall: AcrossTasks, other: str) -> str:
 
 
 def overall_evidence(overall: AcrossTasks) -> str:
-    p = f"{_P_NAMES[overall.p_method]} p = {figure(overall.p_value)}"
-    p += "" if overall.p_holm is None else f", {figure(overall.p_holm)} after Holm's correction"
     chance = estimate_text(overall.probability_of_improvement, ".0%")
     gain = estimate_text(overall.iqm, "+.1%")
-    return f"Interquartile mean gain {gain}; probability of improvement {chance}; {p}."
+    return f"Interquartile mean gain {gain}; probability of improvement {chance}; {_p_text(overall)}."
+
+
+def _p_text(test: Comparison | AcrossTasks) -> str:
+    corrected = "" if test.p_holm is None else f", {figure(test.p_holm)} after Holm's correction"
+    return f"{_P_NAMES[test.p_method]} p = {figure(test.p_value)}{corrected}"
