@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from math import prod
 from typing import Any
 
 from ... import _native
@@ -10,6 +9,7 @@ from ...precision import Precision, bf16_is_faster
 from ..ir.graph import Graph, Instruction, is_integer, is_wide
 from ..ir.strides import View
 from ..ops import OPS
+from ..ops.operators import flops
 from ..ops.products import PAIRS
 from ..passes.defer import defer_copies
 from ..passes.differentiate import differentiate
@@ -40,14 +40,11 @@ class Plan:
 
 
 def flops_of(instruction: Instruction) -> int:
-    return OPS[instruction.op].flops(instruction) * (
-        2 if ("operands", PAIRS) in instruction.attributes else 1
-    )
+    return flops(instruction) * (2 if ("operands", PAIRS) in instruction.attributes else 1)
 
 
 def _work_of(instruction: Instruction) -> int:
-    moved = sum(prod(view.shape) for view in instruction.reads + instruction.writes)
-    return OPS[instruction.op].flops(instruction) or _FLOPS_PER_FLOAT_MOVED * moved
+    return flops(instruction) or _FLOPS_PER_FLOAT_MOVED * sum(view.size for view in instruction.views)
 
 
 def _settings(graph: Graph, instruction: Instruction) -> tuple[list[int], list[float]]:
@@ -78,7 +75,7 @@ def _fields(schedule: Schedule, residents: list[int]) -> tuple[Any, ...]:
         return view and arena.offsets[view.buffer] + view.offset * graph.buffers[view.buffer].floats_each
 
     def region(view: View) -> tuple[int | None, int]:
-        return place(view), prod(view.shape) * graph.buffers[view.buffer].floats_each
+        return place(view), view.size * graph.buffers[view.buffer].floats_each
 
     def operand(access: Access) -> tuple[Any, ...]:
         view, buffer = access.view, graph.buffers[access.view.buffer]
@@ -125,7 +122,5 @@ def plan_of(source: Graph, slices: int | None = None, precision: Precision = "fp
     graph = schedule.graph
     residents = [n for n, each in enumerate(graph.residents) if each.view.buffer in schedule.arena.offsets]
     has_gradient = [each.gradient is not None for each in graph.residents if each.role == "parameter"]
-    work = sum(map(_work_of, graph.instructions))
-    return Plan(
-        _native.Plan(_fields(schedule, residents)), source, graph, residents, has_gradient, max(work, 1)
-    )
+    work = max(sum(map(_work_of, graph.instructions)), 1)
+    return Plan(_native.Plan(_fields(schedule, residents)), source, graph, residents, has_gradient, work)

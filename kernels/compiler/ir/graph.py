@@ -36,6 +36,24 @@ class Instruction(NamedTuple):
     def writes(self) -> list[View]:
         return [view for view in self.outputs if view is not None]
 
+    @property
+    def views(self) -> list[View]:
+        return self.reads + self.writes
+
+    @property
+    def needs(self) -> set[int]:
+        """The buffers that it reads."""
+        return {view.buffer for view in self.reads}
+
+    @property
+    def makes(self) -> set[int]:
+        """The buffers that it writes."""
+        return {view.buffer for view in self.writes}
+
+    @property
+    def has_empty_operand(self) -> bool:
+        return any(0 in view.shape for view in self.views)
+
     def attribute(self, name: str) -> Any:
         return dict(self.attributes)[name]
 

@@ -34,9 +34,31 @@ class View(NamedTuple):
         kept = [stride if n > 1 else 0 for n, stride in zip(self.shape, self.strides, strict=True)]
         return View(self.buffer, self.offset, shape, (0,) * (len(shape) - len(kept)) + tuple(kept))
 
+    def resized(self, axis: int, length: int) -> "View":
+        shape = list(self.shape)
+        shape[axis] = length
+        return View(self.buffer, self.offset, tuple(shape), self.strides)
+
+    def unrepeated(self, spared: int | None) -> "View":
+        """With a length of 1 along the axes where it is broadcast, except that one."""
+        repeated = set(self.repeated_axes) - {spared}
+        return self._replace(shape=tuple([1 if axis in repeated else n for axis, n in enumerate(self.shape)]))
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
     @property
     def order(self) -> Shape:
         return memory_order(self.shape, self.strides)
+
+    @property
+    def is_contiguous(self) -> bool:
+        return is_contiguous(self.shape, self.strides)
+
+    @property
+    def has_adjacent_columns(self) -> bool:
+        return not self.shape or self.shape[-1] == 1 or self.strides[-1] == 1
 
     @property
     def repeated_axes(self) -> list[int]:
@@ -101,19 +123,24 @@ def broadcast_shape(*shapes: Shape) -> Shape:
     return tuple(result)
 
 
-def merged_shape(shape: Shape, all_strides: list[Shape]) -> Shape:
-    """The shape of fewest axes (one at least) that views with each of these strides can take."""
-    merged: list[int] = []
+def merged_shape(*views: View) -> Shape:
+    """The shape of fewest axes (one at least) that these views of one shape can all take."""
+    lengths: list[int] = []
     previous = None
-    for axis, length in enumerate(shape):
+    for axis, length in enumerate(views[0].shape):
         if length == 1:
             continue
-        if previous is not None and all(s[previous] == s[axis] * length for s in all_strides):
-            merged[-1] *= length
+        if previous is not None and all(x.strides[previous] == x.strides[axis] * length for x in views):
+            lengths[-1] *= length
         else:
-            merged.append(length)
+            lengths.append(length)
         previous = axis
-    return tuple(merged) or (1,)
+    return tuple(lengths) or (1,)
+
+
+def merged(*views: View) -> list[View]:
+    shape = merged_shape(*views)
+    return [view.reshaped(shape) or view for view in views]
 
 
 @_remembered

@@ -1,10 +1,9 @@
 """A graph as text, one instruction a line."""
 
-from math import prod
 from typing import Any
 
 from .graph import Graph, Instruction
-from .strides import View, is_contiguous
+from .strides import View
 
 
 def _operand(graph: Graph, operand: Any, typed: bool = False) -> str:
@@ -13,7 +12,7 @@ def _operand(graph: Graph, operand: Any, typed: bool = False) -> str:
         return "_" if operand is None else repr(operand)
     size, dtype = graph.buffers[operand.buffer]
     text = f"%{operand.buffer}{list(operand.shape)}"
-    if prod(operand.shape) != size or not is_contiguous(operand.shape, operand.strides):
+    if operand.size != size or not operand.is_contiguous:
         text += f"@{operand.offset}:({', '.join(map(str, operand.strides))})"
     return f"{text} {str(dtype).removeprefix('torch.')}" if typed else text
 

@@ -3,7 +3,7 @@
 from importlib import import_module
 from pkgutil import iter_modules
 
-from .table import OPS
+from .operators import OPS
 
 __all__ = ["OPS"]
 

@@ -4,7 +4,7 @@ from math import prod
 from typing import Any
 
 from ..ir.strides import Shape
-from .table import Result, define, like
+from .operators import Result, define
 from .value import Call, Value
 
 _QUERY_PADDING = 16  # kPadding in attention.cpp
@@ -16,9 +16,9 @@ def _output(q: Value, v: Value) -> Result:
     return Result((*q.shape[:3], v.shape[3]), order=(0, 2, 1, 3))
 
 
-def _gradients(*operands: Value) -> list[Result]:
-    """Laid out like the operands, if those have adjacent columns."""
-    return [like(x) if x.order[3] == 3 else Result(x.shape) for x in operands]
+def _gradients(*inputs: Value, **_: Any) -> list[Result]:
+    """Laid out like q, k and v, if those have adjacent columns."""
+    return [Result(x.shape, order=x.order if x.order[3] == 3 else None) for x in inputs[:3]]
 
 
 def dense_attention(
@@ -29,7 +29,7 @@ def dense_attention(
     The settings are `causal`, then `empty_is_zero`.
     """
     by_key = (x and x.expand((*q.shape[:3], k.shape[2])).transpose() for x in (mask, dropout))
-    return q.builder.emit("attention", q, k, v, *by_key, **settings, scale=float(scale))[0]
+    return q.emit("attention", k, v, *by_key, **settings, scale=float(scale))
 
 
 def _dense_results(q: Value, k: Value, v: Value, *_: Any, **__: Any) -> list[Result]:
@@ -47,12 +47,12 @@ def _dense_flops(q: Shape, k: Shape, v: Shape, *_: Shape) -> int:
     return 2 * prod(q[:3]) * k[2] * (q[3] + v[3])
 
 
-define("attention", _dense_results, _dense_gradient, _dense_flops)
+define("attention", results=_dense_results, gradient=_dense_gradient, products=_dense_flops)
 define(
     "attention_backward",
-    lambda q, k, v, *_, **__: _gradients(q, k, v),
-    _ONCE,
-    lambda *shapes: 2 * _dense_flops(*shapes),
+    results=_gradients,
+    gradient=_ONCE,
+    products=lambda *shapes: 2 * _dense_flops(*shapes),
     writes_anywhere=True,
 )
 
@@ -67,15 +67,10 @@ def sparse_attention(
     scale: float,
     dropout_p: float,
 ) -> Value:
-    pairs, patterns = (q.shape[1], pattern.pair_count), q.builder.patterns
-    patterns.append(pattern)
-    settings = {
-        "pattern": len(patterns) - 1,
-        "scale": float(scale),
-        "dropout_p": float(dropout_p),
-        "pairs": pairs,
-    }
-    return q.builder.emit("sparse_attention", q, k, v, bias and bias.expand(pairs), seeds, **settings)[0]
+    pairs, number = (q.shape[1], pattern.pair_count), len(q.builder.patterns)
+    q.builder.patterns.append(pattern)
+    settings = {"pattern": number, "scale": float(scale), "dropout_p": float(dropout_p), "pairs": pairs}
+    return q.emit("sparse_attention", k, v, bias and bias.expand(pairs), seeds, **settings)
 
 
 def _sparse_gradient(call: Call, g: Value, _: None) -> list[Value]:
@@ -86,14 +81,14 @@ def _sparse_gradient(call: Call, g: Value, _: None) -> list[Value]:
 
 define(
     "sparse_attention",
-    lambda q, k, v, bias, seeds, pairs, **_: [_output(q, v), Result((q.shape[0], *pairs))],
-    _sparse_gradient,
-    lambda q, k, v, bias, seeds, output, weights: 2 * prod(weights) * (q[3] + v[3]),
+    results=lambda q, k, v, *_, pairs, **__: [_output(q, v), Result((q.shape[0], *pairs))],
+    gradient=_sparse_gradient,
+    products=lambda q, k, v, bias, seeds, output, weights: 2 * prod(weights) * (q[3] + v[3]),
 )
 define(
     "sparse_attention_backward",
-    lambda q, k, v, *_, pairs, **__: [*_gradients(q, k, v), pairs and Result(pairs)],
-    _ONCE,
-    lambda q, k, v, seeds, weights, *_: 4 * prod(weights) * (q[3] + v[3]),
+    results=lambda *inputs, pairs, **_: [*_gradients(*inputs), pairs and Result(pairs)],
+    gradient=_ONCE,
+    products=lambda q, k, v, seeds, weights, *_: 4 * prod(weights) * (q[3] + v[3]),
     writes_anywhere=True,
 )

@@ -7,17 +7,9 @@ import torch
 from ..ir.strides import Shape, inverse
 from .reductions import sum_over
 from .rows import softmax
-from .table import Result, define
 from .value import Builder, Value
 
 _TINY = torch.finfo(torch.float32).tiny
-
-for _name in ("uniform", "normal", "dropout_mask"):
-    define(_name, lambda size, **_: [Result(size)])
-define("permutation", lambda size, **_: [Result(size, torch.int64)])
-define("log_of_gamma", lambda concentration, size, **_: [Result(size)])
-for _name in ("gamma_slope", "beta_slope"):
-    define(_name, lambda x, *_: [Result(x.shape)])
 
 
 def draw(builder: Builder, distribution: str, shape: Shape, *inputs: Value, **settings: float) -> Value:
@@ -39,15 +31,12 @@ def dropout(x: Value, p: float) -> Value:
 
 
 def _log_of_gamma(concentration: Value) -> Value:
-    return draw(
-        concentration.builder, "log_of_gamma", concentration.shape, concentration.detach().reshape(-1)
-    )
+    return draw(concentration.builder, "log_of_gamma", concentration.shape, concentration.detach().flatten())
 
 
-def _slope(kernel: str, x: Value, *concentrations: Value) -> Value:
-    return x.builder.emit(kernel, *(each.detach().reshape(-1) for each in (x, *concentrations)))[0].reshape(
-        *x.shape
-    )
+def _slope(kernel: str, *operands: Value) -> Value:
+    x, *concentrations = [each.detach().flatten() for each in operands]
+    return x.emit(kernel, *concentrations).reshape(*operands[0].shape)
 
 
 def gamma(concentration: Value) -> Value:

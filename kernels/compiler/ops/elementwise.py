@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from ..ir.graph import FLOAT
 from ..ir.strides import broadcast_shape
-from .table import Result, define
-from .value import COMPARISONS, ON_INTEGERS, Call, Operand, Value, result_type
+from .operators import Result, define
+from .value import COMPARISONS, ON_INTEGERS, Call, Operand, Value, computing_type
 
 
 def _share(g: Any, ahead: Any, behind: Any) -> Any:
@@ -19,9 +18,10 @@ def _share(g: Any, ahead: Any, behind: Any) -> Any:
 
 
 def _by_base(g: Any, y: Any, base: Any, exponent: Any) -> Any:
-    if not isinstance(exponent, Value):
-        return g * (exponent * base.apply("pow", exponent - 1.0)) if exponent else _flat(g)
-    return exponent.apply("eq", 0.0).where(0.0, g * (exponent * base.apply("pow", exponent - 1.0)))
+    if not exponent:
+        return _flat(g)
+    slope = g * (exponent * base.apply("pow", exponent - 1.0))
+    return exponent.apply("eq", 0.0).where(0.0, slope) if isinstance(exponent, Value) else slope
 
 
 def _by_exponent(g: Any, y: Any, base: Any, exponent: Any) -> Any:
@@ -45,7 +45,7 @@ def _elu_slope(g: Any, y: Any, x: Any, alpha: float) -> Any:
 
 
 def _flat(g: Any, *_: Any) -> Any:
-    return g.restrided((0,), (1,))  # an empty gradient counts as zero, and costs nothing
+    return g.emptied()  # an empty gradient counts as zero, and costs nothing
 
 
 def truncated(x: Value) -> Value:
@@ -125,10 +125,7 @@ _DERIVATIVES: dict[str, tuple[Callable[..., Any] | None, ...]] = {
 def _results(function: str, *operands: Operand) -> list[Result]:
     values = [x for x in operands if isinstance(x, Value)]
     shape = broadcast_shape(*[x.shape for x in values])
-    if function in COMPARISONS:
-        dtype = torch.bool
-    else:
-        dtype = result_type(operands[function == "where" :]) if function in ON_INTEGERS else FLOAT
+    dtype = torch.bool if function in COMPARISONS else computing_type(function, operands)
     # As in PyTorch, it follows its largest input through memory: a transposed batch stays batch-major.
     largest = values[0] if values[0].shape == shape else max(values, key=lambda x: x.size)
     return [Result(shape, dtype, largest.view.expanded(shape).order)]
@@ -144,11 +141,9 @@ def _gradient(function: str, call: Call, g: Value) -> list[Value | None]:
 
 FUNCTIONS = frozenset(_DERIVATIVES) | ON_INTEGERS
 for _name in FUNCTIONS:
-    define(_name, partial(_results, _name), partial(_gradient, _name))
+    define(_name, results=partial(_results, _name), gradient=partial(_gradient, _name))
 
 COPIES = frozenset({"full", "cast", "contiguous", "through"})  # of their first input, once laid out
-define("full", lambda number, dtype: [Result((), dtype)])
-define("cast", lambda x, dtype: [Result(x.shape, dtype, x.order)], lambda call, g: [g])
-define("contiguous", lambda x: [Result(x.shape, x.dtype)], lambda call, g: [g])
-define("elementwise")  # a chain of functions on floats
-define("integer")  # one function on integers
+define("full", results=lambda number, dtype: [Result((), dtype)])
+define("cast", results=lambda x, dtype: [Result(x.shape, dtype, x.order)], gradient=lambda call, g: [g])
+define("contiguous", results=lambda x: [Result(x.shape, x.dtype)], gradient=lambda call, g: [g])

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ..ir.strides import Shape, View, dense_strides, inverse, through
-from .table import Result, define
+from .operators import Result, define
 from .value import Builder, Call, Operand, Value, result_type
 
 Place = tuple[int, Shape, Shape]  # the offset, shape and strides of a view
@@ -16,28 +16,21 @@ Place = tuple[int, Shape, Shape]  # the offset, shape and strides of a view
 
 def lookup(table: Value, index: Value) -> Value:
     """result[o, j] = table[o, index[o, j]]"""
-    return table.builder.emit("lookup", table, index)[0]
+    return table.emit("lookup", index)
 
 
 def sum_by_index(terms: Value, index: Value, length: int) -> Value:
     """result[o, index[o, j]] += terms[o, j], from zero. Of floats."""
-    shape = terms.shape[0], length, terms.shape[2]
-    return terms.builder.emit("lookup_backward", terms, index, table=shape)[0]
+    return terms.emit("lookup_backward", index, size=(length,))
 
 
-define(
-    "lookup",
-    lambda table, index: [Result((*index.shape, table.shape[2]), table.dtype)],
-    lambda call, g: [sum_by_index(g, call.inputs[1], call.inputs[0].shape[1])],
-)
-define(
-    "lookup_backward", lambda g, index, table: [Result(table)], lambda call, g: [lookup(g, call.inputs[1])]
-)
-define("transpose")
+define("lookup", gradient=lambda call, g: [sum_by_index(g, call.inputs[1], call.inputs[0].shape[1])])
+define("lookup_backward", gradient=lambda call, g: [lookup(g, call.inputs[1])])
 
 
-def take(x: Value, axis: int, index: Value) -> Value:
-    """Replaces the axis by those of the index, as x[:, index] does."""
+def take(x: Value, axis: int, index: Value | torch.Tensor) -> Value:
+    """Replaces the axis by those of the index, as x[:, index] does. A tensor becomes a constant."""
+    index = index if isinstance(index, Value) else x.builder.constant(index)
     axis %= x.rank
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     table = x.reshape(prod(before), x.shape[axis], prod(after))
@@ -88,9 +81,8 @@ def assemble(
 ) -> Value:
     """A flat buffer with each part at its place, and elsewhere the base, or zeros. No places overlap."""
     places = tuple([place for place, _ in parts])
-    return builder.emit(
-        "assemble", base, *[part for _, part in parts], size=size, dtype=dtype, places=places
-    )[0]
+    contents = [part for _, part in parts]
+    return builder.emit("assemble", base, *contents, size=size, dtype=dtype, places=places)[0]
 
 
 def _assemble_gradient(call: Call, g: Value) -> list[Value | None]:
@@ -100,13 +92,15 @@ def _assemble_gradient(call: Call, g: Value) -> list[Value | None]:
     return [rest, *(g.restrided(shape, strides, offset) for offset, shape, strides in places)]
 
 
-define("assemble", lambda *inputs, size, dtype, places: [Result((size,), dtype)], _assemble_gradient)
+define(
+    "assemble", results=lambda *_, size, dtype, places: [Result((size,), dtype)], gradient=_assemble_gradient
+)
 
 
 def replaced(whole: Value, part: Value, contents: Value) -> Value:
     """A contiguous value, with other contents in a view of it. Its own gradient is zero there, not None."""
     place = part.view.offset - whole.view.offset, part.shape, part.view.strides
-    flat = assemble(whole.builder, whole.size, whole.dtype, whole.reshape(whole.size), [(place, contents)])
+    flat = assemble(whole.builder, whole.size, whole.dtype, whole.flatten(), [(place, contents)])
     return flat.reshape(*whole.shape)
 
 

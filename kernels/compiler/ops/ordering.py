@@ -4,14 +4,7 @@ from enum import IntEnum
 from math import prod
 from typing import Any
 
-import torch
-
-from .table import Result, define
 from .value import Value
-
-define("argsort", lambda x, size, descending, ranking: [Result((x.shape[0], *size), torch.int64)])
-define("running_argmax", lambda x: [Result(x.shape, torch.int64)])
-define("search", lambda bounds, values, right: [Result(values.shape, torch.int64)])
 
 
 class Ranking(IntEnum):
@@ -22,8 +15,8 @@ class Ranking(IntEnum):
 
 def _by_rows(op: str, x: Value, axis: int, **attributes: Any) -> Value:
     last = x.detach().move(axis, -1)
-    (positions,) = x.builder.emit(op, last.reshape(prod(last.shape[:-1]), x.shape[axis]), **attributes)
-    return positions.reshape(*last.shape[:-1], positions.shape[1]).move(-1, axis)
+    positions = last.as_rows().emit(op, **attributes)
+    return positions.reshape(*last.shape[:-1], prod(positions.shape[1:])).move(-1, axis)
 
 
 def argsort(
@@ -33,15 +26,22 @@ def argsort(
     return _by_rows("argsort", x, axis, size=size, descending=bool(descending), ranking=int(ranking))
 
 
-def running_argmax(x: Value, axis: int) -> Value:
-    return _by_rows("running_argmax", x, axis)
+def _facing(x: Value, largest: bool) -> Value:
+    return x if largest else -x if x.dtype.is_floating_point else -1 - x.widened()
+
+
+def extreme_position(x: Value, axis: int, largest: bool = True) -> Value:
+    """Of the first largest or smallest element. It keeps the axis, with length 1."""
+    return _by_rows("argmax", _facing(x, largest), axis)
+
+
+def running_position(x: Value, axis: int, largest: bool = True) -> Value:
+    """Of the largest or smallest element so far."""
+    return _by_rows("running_argmax", _facing(x, largest), axis)
 
 
 def search(bounds: Value, values: Value, right: bool) -> Value:
     """As torch.searchsorted, for bounds and values of one type."""
     rows = prod(bounds.shape[:-1])
     listed = values.reshape(rows, values.size // rows if rows else 0)
-    (positions,) = values.builder.emit(
-        "search", bounds.reshape(rows, bounds.shape[-1]), listed, right=bool(right)
-    )
-    return positions.reshape(*values.shape)
+    return bounds.as_rows().emit("search", listed, right=bool(right)).reshape(*values.shape)

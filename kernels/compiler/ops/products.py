@@ -1,13 +1,13 @@
 """Matrix products."""
 
 from math import prod
-from typing import Any
 
 from ...precision import is_worth_rounding
 from ..ir.graph import FLOAT
-from ..ir.strides import broadcast_shape, inverse
+from ..ir.strides import broadcast_shape
+from .operators import define
 from .reductions import sum_over
-from .table import Result, define
+from .rows import on_rows
 from .value import Builder, Call, Value
 
 # What a product's operands are. Its gradients take after it, and precision.py must round the same ones.
@@ -20,8 +20,12 @@ def operands_for(builder: Builder, depth: int, columns: int) -> int:
 
 def product(a: Value, b: Value, bias: Value | None = None, operands: int | None = None) -> Value:
     """Of [batch, rows, columns] operands. The other two inputs and the ReLU are for the fusion pass."""
+    if a.dtype != FLOAT or b.dtype != FLOAT:
+        raise NotImplementedError("a product of integer matrices")
+    if a.shape[2] != b.shape[1] or (bias and not a.shape[2]):
+        raise ValueError(f"shapes {a.shape} and {b.shape} do not multiply")
     operands = operands_for(a.builder, *b.shape[1:]) if operands is None else operands
-    return a.builder.emit("gemm", a, b, bias, None, None, relu=False, operands=operands)[0]
+    return a.emit("gemm", b, bias, None, None, relu=False, operands=operands)
 
 
 def right_gradient(a: Value, b: Value, g: Value, operands: int = EXACT) -> Value:
@@ -31,14 +35,6 @@ def right_gradient(a: Value, b: Value, g: Value, operands: int = EXACT) -> Value
     return product(a.transpose(), g, operands=operands)
 
 
-def _results(a: Value, b: Value, bias: Value | None, *_: Any, **__: int) -> list[Result]:
-    if a.dtype != FLOAT or b.dtype != FLOAT:
-        raise NotImplementedError("a product of integer matrices")
-    if a.shape[2] != b.shape[1] or (bias and not a.shape[2]):
-        raise ValueError(f"shapes {a.shape} and {b.shape} do not multiply")
-    return [Result((*a.shape[:2], b.shape[2]))]
-
-
 def _gradient(call: Call, g: Value) -> list[Value | None]:
     (a, b, bias, _, _), operands = call.inputs, call.attributes["operands"]
     by_bias = sum_over(g, (0, 1)).reshape(*bias.shape) if bias and bias.tracked else None
@@ -46,17 +42,13 @@ def _gradient(call: Call, g: Value) -> list[Value | None]:
     return [product(g, b.transpose(), operands=operands) if a.tracked else None, by_b, by_bias]
 
 
-define("gemm", _results, _gradient, lambda a, b, *_: 2 * prod(a) * b[2])
-define("pair")
+define("gemm", gradient=_gradient, products=lambda a, b, *_: 2 * prod(a) * b[2])
 
 
 def times_matrix(x: Value, matrix: Value, bias: Value | None = None) -> Value:
     """x @ matrix + bias. The rows of x are taken in the order in which they lie in memory."""
-    order = (*(axis for axis in x.order if axis != x.rank - 1), x.rank - 1)
-    stored = x.permute(order)
-    rows = stored.reshape(1, prod(stored.shape[:-1]), x.shape[-1])
-    result = product(rows, matrix.unsqueeze(0), bias and bias.expand(matrix.shape[1:]))
-    return result.reshape(*stored.shape[:-1], matrix.shape[1]).permute(inverse(order))
+    bias = bias and bias.expand(matrix.shape[1:])
+    return on_rows(x, -1, lambda rows: product(rows.unsqueeze(0), matrix.unsqueeze(0), bias))
 
 
 def matmul(a: Value, b: Value) -> Value:
@@ -70,10 +62,7 @@ def matmul(a: Value, b: Value) -> Value:
 
     def stacked(x: Value) -> Value:
         if x.view.strides[-2] == 1 != x.view.strides[-1]:  # any copy then moves whole rows
-            return stacked_as_is(x.transpose()).transpose()
-        return stacked_as_is(x)
-
-    def stacked_as_is(x: Value) -> Value:
+            return stacked(x.transpose()).transpose()
         return x.expand(batch + x.shape[-2:]).reshape(prod(batch), *x.shape[-2:])
 
     return product(stacked(a), stacked(b)).reshape(*batch, a.shape[-2], b.shape[-1])

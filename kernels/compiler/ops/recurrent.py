@@ -3,12 +3,13 @@
 from math import prod
 from typing import Any, NamedTuple
 
+from .operators import Result, define
 from .products import right_gradient, times_matrix
 from .reductions import sum_over
-from .table import Result, define
 from .value import Call, Value
 
-GRU, LSTM, TANH, RELU = range(4)  # as recurrent.cpp numbers the cells
+CELLS = "gru", "lstm", "rnn_tanh", "rnn_relu"  # PyTorch's names, as recurrent.cpp numbers them
+GRU, LSTM, TANH, RELU = range(4)
 _SAVED = {GRU: 4, LSTM: 6, TANH: 1, RELU: 1}  # vectors of the hidden width that one step keeps
 
 
@@ -56,10 +57,15 @@ def _backward_results(
     return [gates, gates if cell == GRU else None, state, state if cell == LSTM else None]
 
 
-define("recurrent", _results, _gradient, lambda inputs, matrix, *_: 2 * prod(inputs[:2]) * prod(matrix))
+define(
+    "recurrent",
+    results=_results,
+    gradient=_gradient,
+    products=lambda inputs, matrix, *_: 2 * prod(inputs[:2]) * prod(matrix),
+)
 define(
     "recurrent_backward",
-    _backward_results,
-    "the gradient of a recurrent layer cannot be differentiated again",
-    lambda g, memory, matrix, *_: 2 * prod(g[:2]) * prod(matrix),
+    results=_backward_results,
+    gradient="the gradient of a recurrent layer cannot be differentiated again",
+    products=lambda g, memory, matrix, *_: 2 * prod(g[:2]) * prod(matrix),
 )

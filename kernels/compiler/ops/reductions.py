@@ -1,4 +1,4 @@
-"""Sums and maxima along axes. Results keep the reduced axes, with length 1."""
+"""Sums along axes. Results keep the reduced axes, with length 1."""
 
 from collections.abc import Sequence
 from math import inf, prod
@@ -7,33 +7,18 @@ import torch
 
 from ..ir.graph import FLOAT
 from ..ir.strides import inverse
-from .table import Result, define
-from .value import Call, Value
+from .operators import define
+from .value import Value
 
-
-def _sum_results(x: Value) -> list[Result]:
-    return [Result((x.shape[0], *x.shape[2:]))]
-
-
-def _sum_gradient(call: Call, g: Value) -> list[Value]:
-    return [g.unsqueeze(1).expand(call.inputs[0].shape)]
-
-
-def _cumsum_gradient(call: Call, g: Value) -> list[Value]:
-    return g.builder.emit("cumsum", g, reverse=not call.attributes["reverse"])
-
-
-define("sum_rows", _sum_results, _sum_gradient)
-define("sum_columns", _sum_results, _sum_gradient)
-define("cumsum", lambda x, reverse: [Result(x.shape, x.dtype)], _cumsum_gradient)
-define("argmax", lambda x: [Result(x.shape[:1], torch.int64)])
+for _name in ("sum_rows", "sum_columns"):
+    define(_name, gradient=lambda call, g: [g.unsqueeze(1).expand(call.inputs[0].shape)])
 
 
 def sum_over(x: Value, axes: Sequence[int]) -> Value:
     """Floats, or else 64-bit integers."""
     axes = [axis % x.rank for axis in axes if x.shape[axis] != 1]
     if not axes:
-        return x if x.dtype == FLOAT else x.to(torch.int64)
+        return x.widened()
     order = x.order
     stored = x.permute(order)
     reduced = [order[place] in axes for place in range(x.rank)]
@@ -51,11 +36,16 @@ def _sum_span(x: Value, start: int, end: int) -> Value:
     if x.dtype == FLOAT or (x.dtype == torch.bool and length <= 2**24) or not length:  # exact for such counts
         kept = (inner,) if inner != 1 else ()
         source = (x if length else x.to(FLOAT)).reshape(outer, length, *kept)
-        sums = x.builder.emit("sum_columns" if kept else "sum_rows", source)[0]
+        sums = source.emit("sum_columns" if kept else "sum_rows")
         sums = sums if x.dtype == FLOAT else sums.to(torch.int64)
     else:
         sums = cumsum(x.reshape(outer, length, inner), 1).select(1, -1)
     return sums.reshape(*x.shape[:start], *[1] * (end - start), *x.shape[end:])
+
+
+def sum_of(x: Value) -> Value:
+    """Of all its elements, without axes."""
+    return sum_over(x, range(x.rank)).reshape()
 
 
 def mean_over(x: Value, axes: Sequence[int]) -> Value:
@@ -63,15 +53,18 @@ def mean_over(x: Value, axes: Sequence[int]) -> Value:
     return sum_over(x, axes) * (1.0 / count if count else inf)
 
 
+def scan(op: str, axis: int, *operands: Value) -> Value:
+    """Runs forwards along that axis of operands of one shape. The result is laid out like the last."""
+    order = operands[-1].order
+    shape, place = operands[-1].permute(order).shape, order.index(axis % len(order))
+    folded = prod(shape[:place]), shape[place], prod(shape[place + 1 :])
+    first, *others = [x.permute(order).reshape(*folded) for x in operands]
+    return first.emit(op, *others, reverse=False).reshape(*shape).permute(inverse(order))
+
+
 def cumsum(x: Value, axis: int) -> Value:
     """Floats, or else 64-bit integers."""
-    order = x.order
-    stored, place = (x if x.dtype == FLOAT else x.to(torch.int64)).permute(order), order.index(axis % x.rank)
-    source = stored.reshape(prod(stored.shape[:place]), x.shape[axis], prod(stored.shape[place + 1 :]))
-    return x.builder.emit("cumsum", source, reverse=False)[0].reshape(*stored.shape).permute(inverse(order))
+    return scan("cumsum", axis, x.widened())
 
 
-def argmax(x: Value, axis: int) -> Value:
-    last = x.detach().move(axis, -1)
-    (positions,) = x.builder.emit("argmax", last.reshape(-1, x.shape[axis]))
-    return positions.reshape(*last.shape[:-1], 1).move(-1, axis)
+define("cumsum", gradient=lambda call, g: [g.emit("cumsum", reverse=not call.attributes["reverse"])])

@@ -1,34 +1,31 @@
 """Operators that work along one axis: normalisation and softmax."""
 
-from math import prod
-from typing import Any
+from collections.abc import Callable
 
 from ..ir.strides import inverse
+from .operators import define
 from .reductions import mean_over, sum_over
-from .table import Result, define
 from .value import Call, Value
 
 
-def _along(x: Value, axis: int, op: str, *others: Value | None, **attributes: Any) -> Value:
+def on_rows(x: Value, axis: int, function: Callable[[Value], Value]) -> Value:
+    """The function gets the lines along that axis as a matrix's rows, in their order in memory."""
     axis %= x.rank
     order = (*(other for other in x.order if other != axis), axis)
     stored = x.permute(order)
-    rows = stored.reshape(prod(stored.shape[:-1]), x.shape[axis])
-    return x.builder.emit(op, rows, *others, **attributes)[0].reshape(*stored.shape).permute(inverse(order))
+    result = function(stored.as_rows())
+    return result.reshape(*stored.shape[:-1], result.shape[-1]).permute(inverse(order))
 
 
 def normalize(x: Value, weight: Value | None, bias: Value | None, eps: float, centre: bool) -> Value:
     """Layer normalisation over the last axis, or without `centre` RMS normalisation."""
-    affine = (part and part.reshape(-1) for part in (weight, bias))
-    return _along(x, -1, "normalize", *affine, centre=centre, eps=float(eps))
+    affine = [part and part.flatten() for part in (weight, bias)]
+    return on_rows(x, -1, lambda rows: rows.emit("normalize", *affine, centre=centre, eps=float(eps)))
 
 
 def _normalize_gradient(call: Call, g: Value, *_: None) -> list[Value]:
-    (x, weight, _bias), (_result, means, scales), centre = (
-        call.inputs,
-        call.outputs,
-        call.attributes["centre"],
-    )
+    (x, weight, _bias), (_result, means, scales) = call.inputs, call.outputs
+    centre = call.attributes["centre"]
     if not g.builder.tracking:
         return g.builder.emit("normalize_backward", g, x, weight, means, scales, centre=centre)
     by_x, *parts = _by_composition(g, x, weight, call.attributes["eps"], centre)
@@ -47,12 +44,7 @@ def _by_composition(g: Value, x: Value, weight: Value | None, eps: float, centre
     return [(along - mean_over(weighted, (1,)) if centre else along) * scale, g * normal, g]
 
 
-define(
-    "normalize",
-    lambda x, *_, **__: [Result(x.shape), Result(x.shape[:1]), Result(x.shape[:1])],  # with means and scales
-    _normalize_gradient,
-)
-define("normalize_backward", lambda g, *_, **__: [Result(g.shape), Result(g.shape[1:]), Result(g.shape[1:])])
+define("normalize", gradient=_normalize_gradient)
 
 
 def normalize_channels(
@@ -61,8 +53,9 @@ def normalize_channels(
     """Each channel of [groups, rows, channels] over its rows. Also gives the means and the variances."""
     means, variances = x.builder.emit("moments", x.detach())
     scales = 1.0 / (variances + eps).apply("sqrt")
-    inputs = x, means, scales, weight, bias, None, None  # the last two and the ReLU are for the fusion pass
-    return x.builder.emit("batch_norm", *inputs, relu=False, eps=eps)[0], means, variances
+    affine = [part and part.flatten() for part in (weight, bias)]
+    # The last two inputs and the ReLU are for the fusion pass.
+    return x.emit("batch_norm", means, scales, *affine, None, None, relu=False, eps=eps), means, variances
 
 
 def _batch_norm_gradient(call: Call, g: Value) -> list[Value | None]:
@@ -74,13 +67,11 @@ def _batch_norm_gradient(call: Call, g: Value) -> list[Value | None]:
     return [by_x, None, None, *[sum_over(part, range(part.rank - 1)).reshape(-1) for part in parts]]
 
 
-define("moments", lambda x: [Result(x.shape[::2])] * 2)
-define("batch_norm", lambda x, *_, **__: [Result(x.shape)], _batch_norm_gradient)
-define("batch_norm_backward", lambda g, *_: [Result(g.shape), *[Result(g.shape[::2])] * 2])
+define("batch_norm", gradient=_batch_norm_gradient)
 
 
 def softmax(x: Value, axis: int, logarithm: bool = False) -> Value:
-    return _along(x, axis, "softmax", logarithm=logarithm)
+    return on_rows(x, axis, lambda rows: rows.emit("softmax", logarithm=logarithm))
 
 
 def _softmax_gradient(call: Call, g: Value) -> list[Value]:
@@ -92,5 +83,4 @@ def _softmax_gradient(call: Call, g: Value) -> list[Value]:
     return [y * (g - sum_over(g * y, (1,)))]
 
 
-define("softmax", lambda x, logarithm: [Result(x.shape)], _softmax_gradient)
-define("softmax_backward", lambda g, y, logarithm: [Result(g.shape)])
+define("softmax", gradient=_softmax_gradient)

@@ -7,7 +7,7 @@ import torch
 
 from ..ir.graph import FLOAT
 from .movement import lookup, replaced, sum_by_index
-from .table import Result, define
+from .operators import define
 from .value import Call, Value
 
 
@@ -20,7 +20,7 @@ class Combination(IntEnum):
 def unchanged(base: Value, entries: Value) -> Value:
     """After a write of no entries, whose gradient is then zero rather than None."""
     whole = base.contiguous()
-    return replaced(whole, whole.restrided((0,), (1,)), entries.restrided((0,), (1,)))
+    return replaced(whole, whole.emptied(), entries.emptied())
 
 
 def scatter(base: Value, index: Value, entries: Value, how: Combination = Combination.REPLACE) -> Value:
@@ -29,7 +29,7 @@ def scatter(base: Value, index: Value, entries: Value, how: Combination = Combin
         return unchanged(base, entries)
     if how == Combination.ADD and base.dtype == FLOAT:
         return base + sum_by_index(entries, index, base.shape[1])
-    return base.builder.emit("scatter", base, index, entries, how=int(how))[0]
+    return base.emit("scatter", index, entries, how=int(how))
 
 
 def filled(base: Value, index: Value, number: float) -> Value:
@@ -58,7 +58,7 @@ def _gradient(call: Call, g: Value) -> list[Value | None]:
     return [g * factors, None, by_entries]
 
 
-define("scatter", lambda base, index, entries, how: [Result(base.shape, base.dtype)], _gradient)
+define("scatter", gradient=_gradient)
 define("sparse_product", products=lambda table, sources, *_: 2 * prod(sources) * table[2])
 
 
@@ -77,7 +77,7 @@ def first_extremes(entries: Value, index: Value, length: int, largest: bool) -> 
     zeros = builder.full((outer, length, inner), 0.0)
     best = extremes(zeros, index, entries, largest, include_base=False)
     places = builder.constant(torch.arange(listed, dtype=FLOAT).reshape(1, listed, 1))
-    winning = entries.apply("eq", lookup(best, index)) + entries.apply("ne", entries)
+    winning = entries.apply("eq", lookup(best, index)) + entries.is_nan()
     first = extremes(zeros, index, winning.where(places, inf), largest=False, include_base=False)
     chosen = places.apply("eq", lookup(first, index)).where(entries, 0.0)
     return best.with_gradient_of(sum_by_index(chosen, index, length))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from math import prod
 from typing import Any, NamedTuple
@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..ir.graph import FLOAT, Buffer, Instruction, is_integer, is_wide
-from ..ir.strides import Shape, View, dense_strides, is_contiguous
-from .table import OPS, Result
+from ..ir.graph import FLOAT, Buffer, Graph, Instruction, is_integer, is_wide
+from ..ir.strides import Shape, View, dense_strides
+from .operators import OPS, Result
 
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 # With integers in, they give integers. All other elementwise functions give floats.
-ON_INTEGERS = COMPARISONS | {
-    *(
+ON_INTEGERS = COMPARISONS.union(
+    (
         "copy",
         "neg",
         "abs",
@@ -32,8 +32,8 @@ ON_INTEGERS = COMPARISONS | {
         "minimum",
         "maximum",
     ),
-    *("floor_divide", "trunc_divide", "bitwise_and", "bitwise_or", "bitwise_xor", "where"),
-}
+    ("floor_divide", "trunc_divide", "bitwise_and", "bitwise_or", "bitwise_xor", "where"),
+)
 
 
 class Builder:
@@ -87,6 +87,10 @@ class Builder:
         self.constants[value.view.buffer] = value
         return value
 
+    def into(self, graph: Graph) -> Graph:
+        """That graph, with these buffers and instructions."""
+        return graph._replace(buffers=tuple(self.buffers), instructions=tuple(self.instructions))
+
     @contextmanager
     def grad_mode(self, tracking: bool) -> Iterator[None]:
         before, self.tracking = self.tracking, tracking
@@ -110,6 +114,14 @@ class Call(NamedTuple):
     inputs: list[Any]
     outputs: list[Any]
     attributes: dict[str, Any]
+
+
+def _operator(function: str) -> Callable[[Value, Operand], Value]:
+    return lambda x, other: apply(function, x, other)
+
+
+def _reflected(function: str) -> Callable[[Value, Operand], Value]:
+    return lambda x, other: apply(function, other, x)
 
 
 class Value:
@@ -139,7 +151,7 @@ class Value:
 
     @property
     def is_contiguous(self) -> bool:
-        return is_contiguous(self.shape, self.view.strides)
+        return self.view.is_contiguous
 
     @property
     def is_whole(self) -> bool:
@@ -153,6 +165,10 @@ class Value:
     def restrided(self, shape: Shape, strides: Shape, shift: int = 0) -> Value:
         return self.viewing(View(self.view.buffer, self.view.offset + shift, shape, strides))
 
+    def emptied(self) -> Value:
+        """None of its elements. A gradient that comes through it is zero rather than None."""
+        return self.restrided((0,), (1,))
+
     def detach(self) -> Value:
         return Value(self.builder, self.view, self.dtype)
 
@@ -163,9 +179,21 @@ class Value:
         self.builder.consulted.append(self.origin)
         return self.origin
 
+    def is_known_zero(self) -> bool:
+        known = None if self.tracked else self.known()
+        return known is not None and not known.any()
+
+    def emit(self, op: str, *others: Operand | None, **attributes: Any) -> Value:
+        """The first result of that operator, with this as its first input."""
+        return self.builder.emit(op, self, *others, **attributes)[0]
+
+    def widened(self) -> Value:
+        """In a type that kernels do arithmetic in: floats, or else 64-bit integers."""
+        return self if self.dtype == FLOAT else self.to(torch.int64)
+
     def to(self, dtype: torch.dtype) -> Value:
         """A float must lie in the range of an integer type, and be 0 or 1 to become a flag."""
-        return self if dtype == self.dtype else self.builder.emit("cast", self, dtype=dtype)[0]
+        return self if dtype == self.dtype else self.emit("cast", dtype=dtype)
 
     def permute(self, order: Sequence[int]) -> Value:
         return self.viewing(self.view.permuted(order))
@@ -181,9 +209,8 @@ class Value:
         return self.permute(order)
 
     def narrow(self, axis: int, start: int, length: int) -> Value:
-        shape = list(self.shape)
-        shape[axis] = length
-        return self.restrided(tuple(shape), self.view.strides, start * self.view.strides[axis])
+        _, _, shape, strides = self.view.resized(axis, length)
+        return self.restrided(shape, strides, start * strides[axis])
 
     def select(self, axis: int, index: int) -> Value:
         shape, strides = list(self.shape), list(self.view.strides)
@@ -206,15 +233,31 @@ class Value:
         view = self.view.reshaped(shape)
         return self.clone().reshape(*shape) if view is None else self.viewing(view)
 
+    def flatten(self) -> Value:
+        return self.reshape(self.size)
+
+    def atleast_1d(self) -> Value:
+        return self if self.shape else self.reshape(1)
+
+    def as_rows(self) -> Value:
+        return self.reshape(prod(self.shape[:-1]), self.shape[-1])
+
+    def along(self, axis: int, rank: int) -> Value:
+        """Its elements, to be broadcast along that axis of a tensor of that rank."""
+        return self.reshape(self.size, *[1] * (rank - 1 - axis % rank))
+
     def clone(self) -> Value:
         """A contiguous copy."""
-        return self.builder.emit("contiguous", self)[0]
+        return self.emit("contiguous")
 
     def contiguous(self) -> Value:
         return self if self.is_contiguous else self.clone()
 
     def apply(self, function: str, *others: Operand) -> Value:
         return apply(function, self, *others)
+
+    def is_nan(self) -> Value:
+        return apply("ne", self, self)
 
     def where(self, chosen: Operand, otherwise: Operand) -> Value:
         return apply("where", self, chosen, otherwise)
@@ -226,7 +269,7 @@ class Value:
     def with_flat_gradient(self, *inputs: Operand) -> Value:
         """These numbers, through which each input gets a gradient of zero rather than none."""
         flat = [x.apply("floor") for x in inputs if isinstance(x, Value) and x.tracked]
-        return self.with_gradient_of(sum(flat[1:], flat[0])) if flat else self.detach()
+        return self.with_gradient_of(total(flat)) if flat else self.detach()
 
     def zeros(self) -> Value:
         return self.builder.full(self.shape, 0, self.dtype)
@@ -234,38 +277,12 @@ class Value:
     def __neg__(self) -> Value:
         return apply("neg", self)
 
-    def __add__(self, other: Operand) -> Value:
-        return apply("add", self, other)
-
-    def __sub__(self, other: Operand) -> Value:
-        return apply("sub", self, other)
-
-    def __rsub__(self, other: Operand) -> Value:
-        return apply("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Value:
-        return apply("mul", self, other)
-
-    def __truediv__(self, other: Operand) -> Value:
-        return apply("div", self, other)
-
-    def __rtruediv__(self, other: Operand) -> Value:
-        return apply("div", other, self)
-
-    def __lt__(self, other: Operand) -> Value:
-        return apply("lt", self, other)
-
-    def __le__(self, other: Operand) -> Value:
-        return apply("le", self, other)
-
-    def __gt__(self, other: Operand) -> Value:
-        return apply("lt", other, self)
-
-    def __ge__(self, other: Operand) -> Value:
-        return apply("le", other, self)
-
-    __radd__ = __add__
-    __rmul__ = __mul__
+    __add__ = __radd__ = _operator("add")
+    __mul__ = __rmul__ = _operator("mul")
+    __sub__, __rsub__ = _operator("sub"), _reflected("sub")
+    __truediv__, __rtruediv__ = _operator("div"), _reflected("div")
+    __lt__, __gt__ = _operator("lt"), _reflected("lt")
+    __le__, __ge__ = _operator("le"), _reflected("le")
 
 
 Operand = Value | float
@@ -282,11 +299,19 @@ def result_type(operands: Sequence[Operand]) -> torch.dtype:
     return torch.int64 if widest == torch.bool and not all_flags else widest
 
 
+def computing_type(function: str, operands: Sequence[Operand]) -> torch.dtype:
+    return result_type(operands[function == "where" :]) if function in ON_INTEGERS else FLOAT
+
+
+def total(terms: Sequence[Value]) -> Value:
+    return sum(terms[1:], terms[0])
+
+
 def apply(function: str, *operands: Operand) -> Value:
     """An elementwise function, with PyTorch's broadcasting and promotion of types."""
     values = [x for x in operands if isinstance(x, Value)]
     if {x.dtype for x in values} != {FLOAT}:
-        dtype = result_type(operands[function == "where" :]) if function in ON_INTEGERS else FLOAT
+        dtype = computing_type(function, operands)
         if dtype == torch.bool and function == "add":
             function = "maximum"
         if not is_integer(dtype):

@@ -5,15 +5,15 @@ same operators, so they can be differentiated to any order.
 """
 
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ..ir.strides import Shape
 from .movement import gather
+from .operators import define
 from .products import operands_for
 from .reductions import cumsum, sum_over
-from .table import Result, define
 from .value import Call, Value
 
 
@@ -49,11 +49,10 @@ def convolve(
 ) -> Value:
     """`size` is the result's height and width. The last two inputs and the ReLU are for the fusion pass."""
     if operands is None:
-        operands = operands_for(
-            x.builder, weights.shape[0], weights.shape[3] * weights.shape[0] // x.shape[3]
-        )
+        depth, *_, channels = weights.shape
+        operands = operands_for(x.builder, depth, channels * depth // x.shape[3])
     settings = window._asdict() | {"relu": False, "operands": operands, "size": size}
-    return x.builder.emit("convolution", x, weights, bias, None, None, **settings)[0]
+    return x.emit("convolution", weights, bias, None, None, **settings)
 
 
 def turned(weights: Value, groups: int) -> Value:
@@ -71,42 +70,28 @@ def _by_source(x: Value, weights: Value, g: Value, window: Window, operands: int
 def _convolution_gradient(call: Call, g: Value) -> list[Value | None]:
     (x, weights, bias, _, _), window, operands = call.inputs, _window_of(call), call.attributes["operands"]
     by_bias = sum_over(g, (0, 1, 2)).reshape(-1) if bias and bias.tracked else None
-    by_weights = None
-    if weights.tracked:
-        settings = window._asdict() | {"operands": operands, "shape": weights.shape}
-        (by_weights,) = g.builder.emit("convolution_weights", x, g, **settings)
+    settings = window._asdict() | {"operands": operands, "size": weights.shape[:3]}
+    by_weights = x.emit("convolution_weights", g, **settings) if weights.tracked else None
     return [_by_source(x, weights, g, window, operands) if x.tracked else None, by_weights, by_bias]
 
 
 def _weights_gradient(call: Call, weights: Value) -> list[Value]:
     (x, g), window, operands = call.inputs, _window_of(call), call.attributes["operands"]
-    return [
-        _by_source(x, weights, g, window, operands),
-        convolve(x, weights, None, window, g.shape[1:3], operands),
-    ]
+    by_x = _by_source(x, weights, g, window, operands)
+    return [by_x, convolve(x, weights, None, window, g.shape[1:3], operands)]
 
 
-def _products(x: Shape, weights: Shape, y: Shape) -> int:
+def _products(x: Shape, y: Shape, weights: Shape) -> int:
     """As PyTorch counts them: a window at each position of the smaller image, its padding included."""
     return 2 * min(prod(x[:3]), prod(y[:3])) * prod(weights)
 
 
-def _convolution_results(x: Value, weights: Value, *_: Any, size: Shape, **__: Any) -> list[Result]:
-    return [Result((x.shape[0], *size, weights.shape[3]))]
-
-
 define(
     "convolution",
-    _convolution_results,
-    _convolution_gradient,
-    lambda x, weights, *others: _products(x, weights, others[-1]),
+    gradient=_convolution_gradient,
+    products=lambda x, weights, *others: _products(x, others[-1], weights),
 )
-define(
-    "convolution_weights",
-    lambda x, g, shape, **_: [Result(shape)],
-    _weights_gradient,
-    lambda x, g, weights: _products(x, weights, g),
-)
+define("convolution_weights", gradient=_weights_gradient, products=_products)
 
 
 def max_pool(x: Value, window: Window, size: Shape) -> tuple[Value, Value]:
@@ -139,9 +124,5 @@ def _max_pool_backward_gradient(call: Call, g: Value) -> list[Value]:
     return [gather(g.reshape(samples, -1, channels), 1, positions).reshape(*taps.shape)]
 
 
-def _pooled(x: Value, *_: Value, size: Shape, **__: Any) -> list[Result]:
-    return [Result((x.shape[0], *size, x.shape[3]))]
-
-
-define("max_pool", lambda x, **settings: _pooled(x, **settings) * 2, _max_pool_gradient)
-define("max_pool_backward", _pooled, _max_pool_backward_gradient)
+define("max_pool", gradient=_max_pool_gradient)
+define("max_pool_backward", gradient=_max_pool_backward_gradient)

@@ -3,7 +3,7 @@
 import heapq
 from bisect import bisect_left, insort
 from collections import defaultdict
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..ir.graph import Graph
 from .slice import Scheduled
@@ -11,8 +11,7 @@ from .slice import Scheduled
 _LINE = 16  # floats in a cache line
 
 
-@dataclass(frozen=True)
-class Arena:
+class Arena(NamedTuple):
     offsets: dict[int, int]
     one_slice: set[int]  # buffers that every slice reuses, since they never leave their stage
     size: int
@@ -41,11 +40,8 @@ class _Gaps:
     def take(self, length: int) -> int:
         """From the shortest gap that fits, or else at the end."""
         found = bisect_left(self._by_length, (length, 0))
-        start = (
-            self._by_length[found][1]
-            if found < len(self._by_length)
-            else self._starts.get(self.size, self.size)
-        )
+        fits = found < len(self._by_length)
+        start = self._by_length[found][1] if fits else self._starts.get(self.size, self.size)
         end = self._remove(start) if start in self._ends else start
         self.size = max(self.size, start + length)
         if start + length < end:
@@ -77,10 +73,10 @@ def _lives(graph: Graph, stages: list[list[Scheduled]]) -> tuple[dict[int, tuple
     inputs |= {
         r.view.buffer for r in graph.residents if r.role in ("parameter", "state") or r.view.buffer in uses
     }
-    one_slice, lives = (
-        set(),
-        dict.fromkeys(sorted(inputs), (-1, end)) | dict.fromkeys(results - inputs - uses.keys(), (end, end)),
+    lives = dict.fromkeys(sorted(inputs), (-1, end)) | dict.fromkeys(
+        results - inputs - uses.keys(), (end, end)
     )
+    one_slice = set()
     for buffer, places in uses.items():
         if buffer in inputs:
             continue

@@ -8,7 +8,7 @@ copy further down. The copies that nobody reads any more are left for pruning.
 from typing import Any, NamedTuple
 
 from ..ir.graph import Graph, Instruction
-from ..ir.strides import Shape, View, inverse, merged_shape, through
+from ..ir.strides import Shape, View, inverse, merged, through
 from ..ops import OPS
 from ..ops.elementwise import FUNCTIONS
 from ..ops.value import Builder
@@ -26,10 +26,6 @@ def _flows(instruction: Instruction) -> list[bool]:
     return list(instruction.flows or [False] * len(instruction.inputs))
 
 
-def _has_adjacent_columns(view: View) -> bool:
-    return not view.shape or view.shape[-1] == 1 or view.strides[-1] == 1
-
-
 def _is_full(x: Any, shape: Shape) -> bool:
     return isinstance(x, View) and x.shape == shape and not x.repeated_axes
 
@@ -40,7 +36,7 @@ class _Deferrer(Builder):
         self._copies: dict[int, _Copy] = {}
 
     def rewrite(self, original: Instruction) -> None:
-        if any(0 in view.shape for view in original.reads + original.writes):
+        if original.has_empty_operand:
             return self.instructions.append(original)
         turned = self._turned(original)
         changed = turned.inputs != original.inputs
@@ -62,7 +58,7 @@ class _Deferrer(Builder):
             source = self._source_of(x)
             if not source or not isinstance(x, View):
                 continue
-            if not OPS[instruction.op].axes or _has_adjacent_columns(source) or not _has_adjacent_columns(x):
+            if not OPS[instruction.op].axes or source.has_adjacent_columns or not x.has_adjacent_columns:
                 inputs[position] = source
                 flows[position] &= self._copies[x.buffer].flows
         return instruction._replace(inputs=tuple(inputs), flows=tuple(flows) if any(flows) else ())
@@ -74,11 +70,8 @@ class _Deferrer(Builder):
     def _copy(self, source: View, place: View, flows: bool) -> None:
         self._append_copy(source, place, flows)
         if self.value(source).is_whole:
-            source, place = source.permuted(place.order), place.permuted(place.order)
-            shape = merged_shape(place.shape, [place.strides, source.strides])
-            self._copies[place.buffer] = _Copy(
-                place.reshaped(shape) or place, source.reshaped(shape) or source, flows
-            )
+            place, source = merged(place.permuted(place.order), source.permuted(place.order))
+            self._copies[place.buffer] = _Copy(place, source, flows)
 
     def _like(self, view: View, order: Shape) -> View:
         return self.new(view.shape, self.buffers[view.buffer].dtype, order).view
@@ -124,4 +117,4 @@ def defer_copies(graph: Graph) -> Graph:
     deferrer = _Deferrer(graph)
     for instruction in graph.instructions:
         deferrer.rewrite(instruction)
-    return graph._replace(buffers=tuple(deferrer.buffers), instructions=tuple(deferrer.instructions))
+    return deferrer.into(graph)

@@ -75,7 +75,7 @@ def append_gradients(
     for each in builder.instructions:
         pairs = zip(each.inputs, each.flows, strict=False)
         if any(flows and isinstance(x, View) and x.buffer in leading for x, flows in pairs):
-            leading.update(view.buffer for view in each.writes)
+            leading |= each.makes
             path.append(each)
 
     totals = _Totals(builder)
@@ -109,8 +109,5 @@ def differentiate(graph: Graph) -> Graph:
     gradients = {each: gradient.view for each, gradient in zip(wanting, found, strict=True) if gradient}
     if any(each.role == "foreign" for each in gradients):
         raise NotImplementedError("a tensor outside the model takes a gradient")
-    return graph._replace(
-        buffers=tuple(builder.buffers),
-        instructions=tuple(builder.instructions),
-        residents=tuple([each._replace(gradient=gradients.get(each)) for each in graph.residents]),
-    )
+    residents = [each._replace(gradient=gradients.get(each)) for each in graph.residents]
+    return builder.into(graph)._replace(residents=tuple(residents))

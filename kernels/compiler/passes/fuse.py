@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence, Set
 
 from ..ir.graph import Graph, Instruction
-from ..ir.strides import Shape, View, is_contiguous, merged_shape
+from ..ir.strides import Shape, View, merged, merged_shape
 from ..ops.elementwise import FUNCTIONS
 
 _MAX_VALUES = 48  # kMaxValues in elementwise.cpp
@@ -25,9 +25,9 @@ def _uses(instructions: Sequence[Instruction]) -> tuple[dict[int, list[int]], di
 def _like(view: View | float | None, kernel: Instruction) -> View | None:
     """The operand of an elementwise step as the epilogue would address it. Only `gemm` takes gaps."""
     reshaped = view.reshaped(kernel.writes[0].shape) if isinstance(view, View) else None
-    if reshaped is None or is_contiguous(reshaped.shape, reshaped.strides):
+    if reshaped is None or reshaped.is_contiguous:
         return reshaped
-    return reshaped if kernel.op == "gemm" and 1 in (reshaped.strides[2], reshaped.shape[2]) else None
+    return reshaped if kernel.op == "gemm" and reshaped.has_adjacent_columns else None
 
 
 def _with_epilogue(kernel: Instruction, step: Instruction, argument: int) -> Instruction | None:
@@ -63,24 +63,28 @@ def fuse_epilogues(graph: Graph, from_batch: Set[int]) -> Graph:
             if len(readers[view.buffer]) != 1 or len(writers[view.buffer]) != 1:
                 continue
             (source,) = writers[view.buffer]
-            if merged := _with_epilogue(fused[source], step, argument):
-                fused[position] = merged
+            if kernel := _with_epilogue(fused[source], step, argument):
+                fused[position] = kernel
                 del fused[source]
                 break
     return graph._replace(instructions=tuple(fused.values()))
 
 
-def _reshaped(step: Instruction, shape: Shape) -> Instruction | None:
-    operands = [x.reshaped(shape) if isinstance(x, View) else x for x in (*step.inputs, *step.outputs)]
-    output = operands[-1]
-    if None in operands or not isinstance(output, View):
-        return None
-    return Instruction(step.op, tuple(operands[:-1]), (output,))
+def _reshaped(chain: list[Instruction], shape: Shape) -> list[Instruction]:
+    """Empty if strides cannot express that."""
+    steps = []
+    for step in chain:
+        inputs = [x.reshaped(shape) if isinstance(x, View) else x for x in step.inputs]
+        output = step.writes[0].reshaped(shape)
+        if None in inputs or not output:
+            return []
+        steps.append(Instruction(step.op, tuple(inputs), (output,)))
+    return steps
 
 
 def _simplest(view: View) -> View:
     """Equal for views of the same elements in the same order."""
-    return view.reshaped(merged_shape(view.shape, [view.strides])) or view
+    return merged(view)[0]
 
 
 def _joined(first: list[Instruction], second: list[Instruction]) -> list[Instruction] | None:
@@ -94,51 +98,44 @@ def _joined(first: list[Instruction], second: list[Instruction]) -> list[Instruc
     outside = {_simplest(x) if isinstance(x, View) else x for step in steps for x in step.inputs}
     if len(outside - set(made.values())) + 2 * len(steps) > _MAX_VALUES:
         return None
-    for shape in sorted((first[0].writes[0].shape, second[0].writes[0].shape), key=len, reverse=True):
-        reshaped = [step for each in steps if (step := _reshaped(each, shape))]
-        if len(reshaped) == len(steps):
-            return reshaped
-    return None
+    finer, coarser = sorted((first[0].writes[0].shape, second[0].writes[0].shape), key=len, reverse=True)
+    return _reshaped(steps, finer) or _reshaped(steps, coarser)
 
 
 def chain_elementwise(graph: Graph) -> Graph:
     """Moves each elementwise step down to its first reader, where that is elementwise too."""
     instructions, results = graph.instructions, graph.results
     readers, writers = _uses(instructions)
-    home = list(range(len(instructions)))  # the position of the chain that each step is in
     chains = {position: [step] for position, step in enumerate(instructions) if step.op in FUNCTIONS}
-    members = {position: [position] for position in chains}
+    moved: dict[int, int] = {}  # from the position of a chain to that of the one which it joined
+
+    def home(position: int) -> int:
+        return home(moved[position]) if position in moved else position
+
+    def made_by(position: int) -> list[int]:
+        return [step.writes[0].buffer for step in chains[position]]
 
     def can_move(source: int, position: int) -> bool:
-        buffers = [view.buffer for step in chains[source] for view in step.writes]
-        waiting = (home[reader] for buffer in buffers for reader in readers[buffer])
-        return all(len(writers[buffer]) == 1 for buffer in buffers) and all(
-            at == source or at >= position for at in waiting
-        )
+        buffers = made_by(source)
+        waiting = (home(reader) for buffer in buffers for reader in readers[buffer])
+        whole = all(len(writers[buffer]) == 1 for buffer in buffers)
+        return whole and all(at == source or at >= position for at in waiting)
 
     for position in list(chains):
-        made = [writers[view.buffer] for view in instructions[position].reads]
-        sources = {home[each[0]] for each in made if len(each) == 1}
-        for source in sorted([source for source in sources if source in chains], reverse=True):
+        made = [writers[buffer] for buffer in instructions[position].needs]
+        sources = {home(each[0]) for each in made if len(each) == 1}
+        for source in sorted(sources & chains.keys(), reverse=True):
             if can_move(source, position) and (joined := _joined(chains[source], chains[position])):
-                chains[position] = joined
+                chains[position], moved[source] = joined, position
                 del chains[source]
-                for member in members[source]:
-                    home[member] = position
-                members[position] += members.pop(source)
 
     def escapes(buffer: int, position: int) -> bool:
-        return buffer in results or any(home[reader] != position for reader in readers[buffer])
+        return buffer in results or any(home(reader) != position for reader in readers[buffer])
 
     output = []
     for position, instruction in enumerate(instructions):
         if position in chains:
-            kept = {
-                view.buffer
-                for step in chains[position]
-                for view in step.writes
-                if escapes(view.buffer, position)
-            }
+            kept = {buffer for buffer in made_by(position) if escapes(buffer, position)}
             output.append(_as_one(chains[position], kept))
         elif instruction.op not in FUNCTIONS:
             output.append(instruction)
@@ -147,22 +144,18 @@ def chain_elementwise(graph: Graph) -> Graph:
 
 def _as_one(chain: list[Instruction], kept: Set[int]) -> Instruction:
     """Each step is (function, arguments, output or None). Arguments count the inputs, then the steps."""
-    views = [view for step in chain for view in step.reads + step.writes]
-    shape = merged_shape(views[0].shape, [view.strides for view in views])
+    shape = merged_shape(*[view for step in chain for view in step.views])
     if len(shape) > _MAX_RANK:
         raise NotImplementedError(f"a tensor of more than {_MAX_RANK} axes")
-    steps = [step for each in chain if (step := _reshaped(each, shape))]
+    steps = _reshaped(chain, shape)
     made = [step.writes[0] for step in steps]
     inputs = list(dict.fromkeys(view for step in steps for view in step.reads if view not in made))
     reals = list(dict.fromkeys(x for step in steps for x in step.inputs if isinstance(x, float)))
     outputs = [view for view in made if view.buffer in kept]
     numbers: dict[object, int] = {value: number for number, value in enumerate((*inputs, *reals, *made))}
+    places = [outputs.index(view) if view in outputs else None for view in made]
     program = [
-        (
-            step.op,
-            tuple([numbers[x] for x in step.inputs]),
-            outputs.index(result) if result in outputs else None,
-        )
-        for step, result in zip(steps, made, strict=True)
+        (step.op, tuple([numbers[x] for x in step.inputs]), place)
+        for step, place in zip(steps, places, strict=True)
     ]
     return Instruction("elementwise", (*inputs, *reals), tuple(outputs), (("steps", tuple(program)),))

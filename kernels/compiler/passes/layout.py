@@ -6,30 +6,21 @@ elementwise function one shape and one kernel, and folds known numbers and empty
 
 import operator
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
 import torch
 
 from ..ir.graph import FLOAT, Graph, Instruction, is_integer, is_wide
-from ..ir.strides import View, is_contiguous, merged_shape
+from ..ir.strides import View, merged, merged_shape
 from ..ops import OPS
 from ..ops.elementwise import COPIES, FUNCTIONS
 from ..ops.value import Builder
 
 _VECTOR = 16  # the widest; a plan does not depend on the instruction set
 _TRANSPOSE_COST = 0.5  # multiply-adds of whole vectors per element moved
-_FOLDED: dict[str, Callable[..., float]] = {
-    "copy": float,
-    "mul": operator.mul,
-    "neg": operator.neg,
-    "add": operator.add,
-}
-
-
-def _has_adjacent_columns(view: View) -> bool:
-    return view.shape[-1] == 1 or view.strides[-1] == 1
+_FOLDED: dict[str, Any] = {"copy": float, "mul": operator.mul, "neg": operator.neg, "add": operator.add}
 
 
 def _transposed(view: View) -> View:
@@ -38,7 +29,7 @@ def _transposed(view: View) -> View:
 
 def _product_cost(a: View, b: View, result: View) -> float:
     (m, k), n = a.shape[1:], b.shape[2]
-    moved = m * n * (not _has_adjacent_columns(result)) + k * n * (not _has_adjacent_columns(b))
+    moved = m * n * (not result.has_adjacent_columns) + k * n * (not b.has_adjacent_columns)
     return m * k * -(-n // _VECTOR) + _TRANSPOSE_COST * moved
 
 
@@ -49,7 +40,7 @@ def _placed_parts(instruction: Instruction) -> list[tuple[Any, View]]:
 
 
 def _is_covered(instruction: Instruction) -> bool:
-    return sum(prod(place.shape) for _, place in _placed_parts(instruction)) == instruction.attribute("size")
+    return sum(place.size for _, place in _placed_parts(instruction)) == instruction.attribute("size")
 
 
 def _destinations(graph: Graph) -> dict[View, View]:
@@ -62,7 +53,7 @@ def _destinations(graph: Graph) -> dict[View, View]:
         for each in graph.instructions
         if each.op == "assemble" and _is_covered(each)
         for part, place in _placed_parts(each)
-        if part in movable and part.shape == place.shape and _has_adjacent_columns(place)
+        if part in movable and part.shape == place.shape and place.has_adjacent_columns
     }
 
 
@@ -77,7 +68,7 @@ class _Rewriter(Builder):
         op, inputs = instruction[:2]
         if op == "assemble":
             self._assemble(instruction)
-        elif any(0 in view.shape for view in instruction.reads + instruction.writes):
+        elif instruction.has_empty_operand:
             for view in instruction.writes:  # whatever is left is a sum of nothing
                 self._elementwise("copy", [0], self._destinations.get(view, view))
         elif op in COPIES or op == "relaid":
@@ -103,16 +94,13 @@ class _Rewriter(Builder):
             for x, axes in zip(instruction.inputs, OPS[instruction.op].axes, strict=False)
         ]
         outputs = [view and self._destinations.get(view, view) for view in instruction.outputs]
-        self.instructions.append(
-            Instruction(instruction.op, tuple(inputs), tuple(outputs), instruction.attributes)
-        )
+        self.instructions.append(instruction._replace(inputs=tuple(inputs), outputs=tuple(outputs), flows=()))
 
     def _pack(self, view: View) -> View:
         """With adjacent columns. What is broadcast along other axes is copied once."""
-        if _has_adjacent_columns(view):
+        if view.has_adjacent_columns:
             return view
-        repeated = set(view.repeated_axes) - {len(view.shape) - 1}
-        once = view._replace(shape=tuple([1 if axis in repeated else n for axis, n in enumerate(view.shape)]))
+        once = view.unrepeated(len(view.shape) - 1)
         if once not in self._packed:
             self._packed[once] = self.copy_of(once)
         return self._packed[once].expanded(view.shape)
@@ -123,7 +111,7 @@ class _Rewriter(Builder):
         left, right, turned = map(_transposed, (b, a, result))
         if bias or a.strides[1] != 1 or _product_cost(a, b, result) <= _product_cost(left, right, turned):
             return self._kernel(instruction)
-        made = turned if _has_adjacent_columns(turned) else self.new(turned.shape).view
+        made = turned if turned.has_adjacent_columns else self.new(turned.shape).view
         self._kernel(instruction._replace(inputs=(left, right, None, None, None), outputs=(made,)))
         if made is not turned:
             self._elementwise("copy", [_transposed(made)], result)
@@ -156,7 +144,7 @@ class _Rewriter(Builder):
             x.expanded(output.shape).permuted(order) if isinstance(x, View) else x for x in (*inputs, output)
         ]
         if on_integers:
-            shape = merged_shape(operands[-1].shape, [x.strides for x in operands if isinstance(x, View)])
+            shape = merged_shape(*[x for x in operands if isinstance(x, View)])
             operands = [x.reshaped(shape) if isinstance(x, View) else int(x) for x in operands]
             made = Instruction("integer", tuple(operands[:-1]), (operands[-1],), (("function", function),))
         else:
@@ -168,9 +156,7 @@ def _as_transposition(instruction: Instruction) -> Instruction | None:
     """The tiled kernel, where a plain copy would have to read across the rows."""
     if instruction.op != "copy" or not instruction.reads:
         return None
-    (source,), (target,) = instruction.reads, instruction.writes
-    merged = merged_shape(target.shape, [source.strides, target.strides])
-    source, target = source.reshaped(merged) or source, target.reshaped(merged) or target
+    source, target = merged(*instruction.views)
     if len(target.shape) < 2 or min(target.shape[-2:]) == 1:
         return None
     if source.strides[-2] != 1 or target.strides[-1] != 1 or source.strides[-1] == 0:
@@ -188,16 +174,11 @@ def choose_layouts(graph: Graph) -> Graph:
 
     def delivered(view: Any) -> Any:
         """Contiguous, and in memory that the executor's own writes to residents cannot touch."""
-        if view is None or (is_contiguous(view.shape, view.strides) and view.buffer not in kept):
+        if view is None or (view.is_contiguous and view.buffer not in kept):
             return view
         return rewriter.copy_of(view)
 
     residents = [
         r._replace(update=delivered(r.update), gradient=delivered(r.gradient)) for r in graph.residents
     ]
-    return graph._replace(
-        residents=tuple(residents),
-        loss=delivered(graph.loss),
-        buffers=tuple(rewriter.buffers),
-        instructions=tuple(rewriter.instructions),
-    )
+    return rewriter.into(graph._replace(residents=tuple(residents), loss=delivered(graph.loss)))

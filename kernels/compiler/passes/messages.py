@@ -3,16 +3,15 @@
 That is how a graph layer passes messages, and its gradient has the same form. The product lists no messages.
 """
 
-from math import prod
-
 from ..ir.graph import Graph, Instruction
-from ..ir.strides import View, is_contiguous
+from ..ir.strides import View
 
 
 def _in_order(*views: View) -> bool:
     """Whether they list the same places of their buffers in the same order."""
-    places = {(view.offset, prod(view.shape)) for view in views}
-    return len(places) == 1 and all(is_contiguous(view.shape, view.strides) for view in views)
+    return len({(view.offset, view.size) for view in views}) == 1 and all(
+        view.is_contiguous for view in views
+    )
 
 
 def _as_product(total: Instruction, makers: dict[int, Instruction]) -> Instruction | None:

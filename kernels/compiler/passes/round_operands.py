@@ -27,16 +27,12 @@ class _Rounder(Builder):
         paired = self._in_pairs and all(view.shape[axis] % 2 == 0 for view, axis in operands)
         rounded = [self._rounded(view, axis if paired else None) for view, axis in operands]
         attributes["operands"] = PAIRS if paired else ROUNDABLE
-        self.instructions.append(
-            instruction._replace(
-                inputs=(*rounded, *instruction.inputs[2:]), attributes=(*attributes.items(),)
-            )
-        )
+        inputs = (*rounded, *instruction.inputs[2:])
+        self.instructions.append(instruction._replace(inputs=inputs, attributes=(*attributes.items(),)))
 
     def _rounded(self, view: View, axis: int | None) -> View:
         """Once, however often it is used or broadcast."""
-        repeated = set(view.repeated_axes) - {axis}
-        once = view._replace(shape=tuple([1 if a in repeated else n for a, n in enumerate(view.shape)]))
+        once = view.unrepeated(axis)
         if (once, axis) not in self._made:
             made = self.value(once).apply("bfloat16").view if axis is None else self._paired(once, axis)
             self._made[once, axis] = made
@@ -50,7 +46,7 @@ class _Rounder(Builder):
         firsts = view._replace(shape=tuple(shape), strides=tuple(strides))
         pairs = self.new(firsts.shape, order=view.order).view
         firsts, written = firsts.permuted(view.order), pairs.permuted(view.order)
-        merged = merged_shape(firsts.shape, [firsts.strides, written.strides])
+        merged = merged_shape(firsts, written)
         source, target = (each.reshaped((1, 1, *merged)[-3:]) for each in (firsts, written))
         if source is None:  # too many axes for the kernel
             return self._paired(self.value(view).clone().view, axis)
@@ -63,4 +59,4 @@ def round_operands(graph: Graph, in_pairs: bool) -> Graph:
     rounder = _Rounder(graph, in_pairs)
     for instruction in graph.instructions:
         rounder.rewrite(instruction)
-    return graph._replace(buffers=tuple(rounder.buffers), instructions=tuple(rounder.instructions))
+    return rounder.into(graph)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..ir.graph import Graph
-from ..ops import OPS
+from ..ops.operators import flops
 from .arena import Arena, lay_out
 from .fuse import chain_elementwise, fuse_epilogues
 from .slice import Scheduled, slice_instructions, stages_of
@@ -23,8 +23,7 @@ class Schedule(NamedTuple):
 
 
 def in_slices(graph: Graph, slices: int) -> Schedule:
-    sliced = slice_instructions(graph, slices)
-    summed = {access.view.buffer for each in sliced for access in each.present() if access.sums_slices}
+    summed = {buffer for each in slice_instructions(graph, slices) for buffer in each.summed}
     graph = chain_elementwise(fuse_epilogues(graph, summed))
     stages = stages_of(slice_instructions(graph, slices))
     graph = graph._replace(instructions=tuple([each.instruction for stage in stages for each in stage]))
@@ -36,8 +35,8 @@ def _most_slices(schedule: Schedule) -> float:
     sliced = [each for stage in schedule.stages for each in stage if each.sliced]
     shared = {access.view.buffer for each in sliced for access in each.present() if not access.advance}
     floats = sum(schedule.graph.buffers[buffer].size for buffer in shared)
-    flops = sum(OPS[each.instruction.op].flops(each.instruction) for each in sliced)
-    return flops / (2 * floats * _ROWS_PER_FETCH) if floats > 2 * SLICE_BUDGET else schedule.slices
+    work = sum(flops(each.instruction) for each in sliced)
+    return work / (2 * floats * _ROWS_PER_FETCH) if floats > 2 * SLICE_BUDGET else schedule.slices
 
 
 def best_schedule(graph: Graph) -> Schedule:

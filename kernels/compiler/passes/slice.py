@@ -7,15 +7,14 @@ and nothing has to know which axis is the batch.
 
 from collections import defaultdict
 from collections.abc import Sequence, Set
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..ir.graph import Buffer, Graph, Instruction
 from ..ir.strides import View
 from ..ops import OPS
 
 
-@dataclass(frozen=True)
-class Access:
+class Access(NamedTuple):
     """An operand as one slice sees it."""
 
     view: View
@@ -25,14 +24,18 @@ class Access:
     sums_slices: bool = False
 
 
-@dataclass(frozen=True)
-class Scheduled:
+class Scheduled(NamedTuple):
     instruction: Instruction
     accesses: list[Access | None]
     sliced: bool
 
-    def present(self, written: bool | None = None) -> list[Access]:
-        return [each for each in self.accesses if each and written in (None, each.written)]
+    def present(self) -> list[Access]:
+        return [each for each in self.accesses if each]
+
+    @property
+    def summed(self) -> list[int]:
+        """The buffers to which each slice adds."""
+        return [each.view.buffer for each in self.present() if each.sums_slices]
 
 
 def _operands(instruction: Instruction) -> list[tuple[View | None, bool]]:
@@ -46,7 +49,7 @@ def _split(view: View, written: bool, axis: int, slices: int, size: int) -> Acce
     if not view.shape or view.shape[axis] % slices:
         return None
     length = view.shape[axis] // slices
-    part = view._replace(shape=(*view.shape[:axis], length, *view.shape[axis + 1 :]))
+    part = view.resized(axis, length)
     advance = length * view.strides[axis]
     last = part.offset + sum((n - 1) * stride for n, stride in zip(part.shape, part.strides, strict=True))
     local = advance * slices == size and last < advance
@@ -58,7 +61,8 @@ def _sliced(
 ) -> Scheduled | None:
     operands = _operands(instruction)
     has_epilogue = instruction.op == "gemm" and (any(instruction.inputs[2:]) or instruction.attribute("relu"))
-    for axes in OPS[instruction.op].separable(len(operands)):
+    op = OPS[instruction.op]
+    for axes in op.separable if op.axes else [[0] * len(operands)]:
         accesses = [
             view and _split(view, written, axis, slices, buffers[view.buffer].size)
             for (view, written), axis in zip(operands, axes, strict=True)
@@ -66,7 +70,7 @@ def _sliced(
         if any(view and not access for (view, _), access in zip(operands, accesses, strict=True)):
             continue
         scheduled = Scheduled(instruction, accesses, sliced=True)
-        if has_epilogue and any(each.sums_slices for each in scheduled.present()):
+        if has_epilogue and scheduled.summed:
             continue
         if any(each.local and each.view.buffer in per_sample for each in scheduled.present()):
             return scheduled
@@ -74,9 +78,8 @@ def _sliced(
 
 
 def _whole(instruction: Instruction) -> Scheduled:
-    return Scheduled(
-        instruction, [view and Access(view, written) for view, written in _operands(instruction)], False
-    )
+    accesses = [view and Access(view, written) for view, written in _operands(instruction)]
+    return Scheduled(instruction, accesses, sliced=False)
 
 
 def slice_instructions(graph: Graph, slices: int) -> list[Scheduled]:
@@ -97,18 +100,16 @@ def slice_instructions(graph: Graph, slices: int) -> list[Scheduled]:
 def _hoist_cheap_totals(program: list[Scheduled]) -> list[Scheduled]:
     """A count of labels, say, is done first and whole, or the backward pass would wait for the last slice."""
     costly: set[int] = set()  # the buffers with a matrix product before them
-    for each in program:
-        instruction = each.instruction
-        if OPS[instruction.op].products or any(view.buffer in costly for view in instruction.reads):
-            costly.update(view.buffer for view in instruction.writes)
+    for instruction, _, _ in program:
+        if OPS[instruction.op].products or instruction.needs & costly:
+            costly |= instruction.makes
     hoisted: list[Scheduled] = []
     needed: set[int] = set()
     for each in reversed(program):
-        made = {view.buffer for view in each.instruction.writes}
-        totals = each.instruction.op == "cumsum" and not each.sliced
-        totals = totals or any(access.sums_slices for access in each.present())
-        if (totals and made.isdisjoint(costly)) or not made.isdisjoint(needed):
-            needed.update(view.buffer for view in each.instruction.reads)
+        made = each.instruction.makes
+        totals = each.summed or (each.instruction.op == "cumsum" and not each.sliced)
+        if (totals and not made & costly) or made & needed:
+            needed |= each.instruction.needs
             each = _whole(each.instruction)
         hoisted.append(each)
     return hoisted[::-1]
@@ -119,7 +120,7 @@ def stages_of(program: list[Scheduled]) -> list[list[Scheduled]]:
     stages: dict[int, list[Scheduled]] = defaultdict(list)
     writes: dict[int, dict[bool, int]] = defaultdict(
         dict
-    )  # by buffer: the last local and other write's stage
+    )  # by buffer, the last local and other write's stage
     for each in _hoist_cheap_totals(program):
         stage = 0
         for access in each.present():
@@ -128,6 +129,7 @@ def stages_of(program: list[Scheduled]) -> list[list[Scheduled]]:
                 stage = max(stage, written_in + waits)
         stage += stage % 2 != each.sliced
         stages[stage].append(each)
-        for access in each.present(written=True):
-            writes[access.view.buffer][access.local] = stage
+        for access in each.present():
+            if access.written:
+                writes[access.view.buffer][access.local] = stage
     return [stages[stage] for stage in sorted(stages)]

@@ -1,6 +1,7 @@
 """Kinds of PyTorch call that the recorder handles without a lowering rule."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,11 @@ from torch import Tensor
 def functions(names: str) -> frozenset[Any]:
     found = [getattr(owner, name, None) for name in names.split() for owner in (torch, Tensor)]
     return frozenset(function for function in found if callable(function) and not isinstance(function, type))
+
+
+def listed(arguments: Sequence[Any]) -> Sequence[Any]:
+    """For calls that take several arguments, or one list of them."""
+    return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], Sequence) else arguments
 
 
 def _getters(names: str) -> frozenset[Any]:
@@ -45,9 +51,8 @@ READS_VALUES = functions(
 VALIDATIONS = functions("_is_all_true _is_any_true")  # how PyTorch itself checks arguments
 CASTS = functions("to type type_as") | {Tensor.float, Tensor.long, Tensor.int, Tensor.bool}
 
-_AUGMENTED = frozenset(
-    f"__i{name}__" for name in ("add", "sub", "mul", "div", "pow", "and", "or", "xor", "mod")
-)
+_AUGMENTED = ("add", "sub", "mul", "div", "pow", "and", "or", "xor", "mod")
+_ASSIGNMENTS = {"__setitem__", "__set__", *[f"__i{name}__" for name in _AUGMENTED]}
 
 
 def name_of(function: Any) -> str:
@@ -57,11 +62,7 @@ def name_of(function: Any) -> str:
 
 def writes_first_argument(function: Any) -> bool:
     name = getattr(function, "__name__", "")
-    return (
-        name in ("__setitem__", "__set__")
-        or name in _AUGMENTED
-        or (name.endswith("_") and not name.endswith("__"))
-    )
+    return name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
 
 
 def is_plain_index(index: Any) -> bool:
@@ -69,19 +70,17 @@ def is_plain_index(index: Any) -> bool:
     if isinstance(index, tuple):
         return all(map(is_plain_index, index))
     if isinstance(index, slice):
-        return not any(isinstance(bound, Tensor) for bound in (index.start, index.stop, index.step))
-    return (
-        index is None
-        or index is Ellipsis
-        or (isinstance(index, int | np.integer) and not isinstance(index, bool))
-    )
+        return not tensors_in(index)
+    return isinstance(index, int | np.integer | EllipsisType | None) and not isinstance(index, bool)
 
 
-def tensors_in(item: Any) -> Iterator[Tensor]:
-    if isinstance(item, Tensor):
-        yield item
-    elif isinstance(item, list | tuple):
-        for each in item:
-            yield from tensors_in(each)
-    elif isinstance(item, slice):
-        yield from tensors_in((item.start, item.stop, item.step))
+def tensors_in(*items: Any) -> list[Tensor]:
+    found = []
+    for item in items:
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, list | tuple):
+            found += tensors_in(*item)
+        elif isinstance(item, slice):
+            found += tensors_in(item.start, item.stop, item.step)
+    return found

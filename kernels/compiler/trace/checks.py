@@ -16,6 +16,7 @@ from ..ir.graph import Instruction
 from ..ops.movement import take
 from ..ops.value import Value
 from .calls import functions
+from .lowering.rules import require
 
 
 def _equal(x: Tensor, other: Tensor) -> Tensor:
@@ -66,8 +67,7 @@ class Checks:
         return next(self._remaining, None)
 
     def add(self, condition: Value, answer: int) -> None:
-        if not self._possible:
-            raise NotImplementedError(UNKNOWN)
+        require(self._possible, UNKNOWN)
         validates = condition.view.buffer in self.validations
         self._made.append(_Check(condition, answer, "" if validates else user_line() or "the loss"))
 
@@ -93,7 +93,7 @@ def _dependents(instructions: Sequence[Instruction], parameters: set[int]) -> tu
     """The buffers that depend on a draw, as `rand() < 0` does not, and those that depend on a parameter."""
     learned, drawn, uniform = set(parameters), set[int](), set[int]()
     for each in instructions:
-        read, made = {view.buffer for view in each.reads}, {view.buffer for view in each.writes}
+        read, made = each.needs, each.makes
         bounds = [x for x in each.inputs if isinstance(x, int | float)]
         certain = each.op in ("lt", "le") and read <= uniform and any(not 0 < x < 1 for x in bounds)
         if each.op == "uniform":

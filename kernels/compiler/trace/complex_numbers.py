@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .lowering.table import require, spellings
+from .calls import functions
+from .lowering.rules import require
 
 
 def _parts(z: Any) -> tuple[Any, Any]:
@@ -75,36 +76,31 @@ def _cast(z: Tensor, target: Any = None, *, device: Any = None, dtype: Any = Non
     return z
 
 
-def _named(names: str) -> list[Any]:
-    return [each for name in names.split() for each in spellings(name) if not each.__name__.endswith("_")]
-
-
-_RULES: dict[Any, Callable[..., Tensor]] = {
+_MAKERS: dict[Any, Callable[..., Tensor]] = {
     torch.complex: _joined,
     torch.polar: _polar,
     torch.view_as_complex: lambda x: _joined(*x.unbind(-1)),
-    Tensor.to: _cast,
+}
+_BY_NAME: dict[str, Callable[..., Tensor]] = {
+    "to": _cast,
+    "mul multiply": _times,
+    "div divide true_divide": _over,
+    "add": partial(_plus, 1),
+    "sub subtract": partial(_plus, -1),
+    "exp": _exp,
+    "abs": lambda z: torch.stack(_parts(z), -1).norm(dim=-1),
+}
+_LINEAR = functions("neg clone sum mean index_select gather flip roll __getitem__")
+_RULES: dict[Any, Callable[..., Tensor]] = {
     Tensor.imag.__get__: lambda z: _parts(z)[1],  # type: ignore[attr-defined]
     torch.imag: lambda z: _parts(z)[1],
-    **dict.fromkeys(_named("mul multiply"), _times),
-    **dict.fromkeys(_named("div divide true_divide"), _over),
-    **dict.fromkeys(_named("add"), partial(_plus, 1)),
-    **dict.fromkeys(_named("sub subtract"), partial(_plus, -1)),
-    **dict.fromkeys(_named("exp"), _exp),
-    **dict.fromkeys(_named("abs"), lambda z: torch.stack(_parts(z), -1).norm(dim=-1)),
+    **{each: rule for names, rule in _BY_NAME.items() for each in functions(names)},
     **{each: partial(_together, each) for each in (torch.cat, torch.stack)},
-    **{
-        each: partial(on_each_part, each)
-        for each in (*_named("neg clone sum mean index_select gather flip roll"), Tensor.__getitem__)
-    },
+    **{each: partial(on_each_part, each) for each in _LINEAR},
 }
 
 
 def rule_for(function: Any, arguments: Sequence[Any]) -> Callable[..., Tensor] | None:
     """`arguments` include the tensors in the call's lists."""
-    if function in _RULES and (
-        function in (torch.complex, torch.polar, torch.view_as_complex)
-        or any(x.is_complex() if isinstance(x, Tensor) else isinstance(x, complex) for x in arguments)
-    ):
-        return _RULES[function]
-    return None
+    given = (x.is_complex() if isinstance(x, Tensor) else isinstance(x, complex) for x in arguments)
+    return _RULES[function] if function in _RULES and any(given) else _MAKERS.get(function)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .lowering.table import require
+from .lowering.rules import require
 
 _SELU_FLOOR = -1.7580993408473766
 _LARGEST_RACE = 2**24

@@ -15,6 +15,7 @@ from ..ir.strides import View
 from ..ops.value import Builder
 from ..passes.prune import prune
 from .lowering.arithmetic import cast
+from .lowering.rules import require
 from .recorder import Recorder
 from .stand_ins import StandIns
 
@@ -47,8 +48,7 @@ class PartsRecorder:
 
     def load(self, key: Hashable, shape: tuple[int, ...], dtype: torch.dtype, kept: bool) -> Tensor:
         """A stand-in for that memory. If it is `kept`, each part ends by storing what it wrote to it."""
-        if dtype.is_floating_point and dtype != FLOAT:
-            raise NotImplementedError(f"a tensor in {dtype}")
+        require(dtype == FLOAT or not dtype.is_floating_point, f"a tensor in {dtype}")
         value = self._builder.new(tuple(shape), dtype)
         self._loaded[value.view.buffer], tensor = key, self._stand_ins.stand_in(value)
         if kept:
@@ -95,10 +95,9 @@ class PartsRecorder:
                 for view in stores.values()
             ]
             inputs = (self._row.view,), self._progress.view
-            graph = prune(
-                Graph((), tuple(builder.instructions[start:end]), *inputs, tuple(written), inputs[1])
-            )
-            needed = {view.buffer for each in graph.instructions for view in each.reads} | graph.results
+            instructions = tuple(builder.instructions[start:end])
+            graph = prune(Graph((), instructions, *inputs, tuple(written), loss=self._progress.view))
+            needed = graph.results.union(*[each.needs for each in graph.instructions])
             read: dict[int, Any] = {}
             for n in sorted(needed - {self._row.view.buffer, self._progress.view.buffer}):
                 if n in builder.tensors:

@@ -18,6 +18,7 @@ from .checks import CONDITIONS, UNKNOWN, Checks, is_condition
 from .composite_draws import COMPOSITE_DRAWS
 from .lowering import RULES, Rule, Updated
 from .lowering.arithmetic import cast
+from .lowering.rules import require
 from .lowering.sparse_products import SPARSE_RULES
 from .stand_ins import StandIns, address, require_ordinary
 
@@ -25,8 +26,7 @@ from .stand_ins import StandIns, address, require_ordinary
 def _without_unused(kwargs: dict[str, Any]) -> dict[str, Any]:
     for unused in ("out", "generator", "requires_grad"):
         given = kwargs.pop(unused, None)
-        if given is not None and given is not False:
-            raise NotImplementedError(f"the argument `{unused}`")
+        require(given is None or given is False, f"the argument `{unused}`")
     return kwargs
 
 
@@ -49,7 +49,7 @@ class Recorder(TorchFunctionMode):
             made = self.__torch_function__(func, types, args, kwargs | {"requires_grad": False})
             return self.__torch_function__(Tensor.requires_grad_, types, (made,))
         # A further tensor, as in full_like(x, x.mean()), is there for its value.
-        if func in calls.METADATA and not list(calls.tensors_in((*args[1:], *kwargs.values()))):
+        if func in calls.METADATA and not calls.tensors_in(*args[1:], *kwargs.values()):
             return self._made_here(func(*args, **kwargs), ())
         try:
             return self._record(func, args, kwargs)
@@ -68,7 +68,7 @@ class Recorder(TorchFunctionMode):
             self.sources[id(tensor)] = tensor, tensor.detach().clone()
 
     def _record(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tensors = list(calls.tensors_in((args, tuple(kwargs.values()))))
+        tensors = calls.tensors_in(*args, *kwargs.values())
         for tensor in tensors:
             self.stand_ins.adopt(tensor)
         if func in calls.REQUIRES_GRAD and all((*args[1:], *kwargs.values())):
@@ -96,8 +96,7 @@ class Recorder(TorchFunctionMode):
         self._require_ordinary_autograd()
         self.builder.tracking = torch.is_grad_enabled()
         if sparse := [tensor for tensor in tensors if tensor.layout != torch.strided]:
-            if func not in SPARSE_RULES or any(map(self.stand_ins.varies, sparse)):
-                raise NotImplementedError("a sparse tensor")
+            require(func in SPARSE_RULES and not any(map(self.stand_ins.varies, sparse)), "a sparse tensor")
             self.builder.consulted += sparse
             return self._lower(func, SPARSE_RULES[func], args, kwargs, in_place=False)
         if answer is not None or func is torch._assert_async:
@@ -140,8 +139,7 @@ class Recorder(TorchFunctionMode):
     def _gradients(self, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> Any:
         """torch.autograd.grad, which has made tuples of the first two."""
         self._require_ordinary_autograd()
-        if options.get("is_grads_batched"):
-            raise NotImplementedError("the argument `is_grads_batched`")
+        require(not options.get("is_grads_batched"), "the argument `is_grads_batched`")
         again, first_new = bool(options.get("create_graph")), len(self.builder.buffers)
         wanted = list(map(self.stand_ins.target_of, inputs))
         given = [grad_outputs] if isinstance(grad_outputs, Tensor) else grad_outputs or [None] * len(outputs)
@@ -155,30 +153,24 @@ class Recorder(TorchFunctionMode):
         return self._expose(tuple([g and g.apply("copy") for g in found]), first_new)
 
     def _require_ordinary_autograd(self) -> None:
-        if not torch._C._is_fwd_grad_enabled():
-            raise NotImplementedError("inside a custom autograd.Function or inference mode")
-        if torch.is_autocast_enabled("cpu"):
-            raise NotImplementedError("under autocast")
-        if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
-            raise NotImplementedError("under checkpointing or hooks on saved tensors")
+        require(torch._C._is_fwd_grad_enabled(), "inside a custom autograd.Function or inference mode")
+        require(not torch.is_autocast_enabled("cpu"), "under autocast")
+        hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        require(hooks is None, "under checkpointing or hooks on saved tensors")
 
     def _fold(self, func: Callable[..., Any], args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         """Works a call on constants out now."""
-        if kwargs.get("generator") is not None:
-            raise NotImplementedError("a draw from a generator of its own")
+        require(kwargs.get("generator") is None, "a draw from a generator of its own")
         if func not in calls.VIEWS:
             for tensor in tensors:
                 self.remember_source(tensor)
         result = func(*args, **kwargs)
-        if self._drew():
-            raise NotImplementedError("no native operator for this random draw")
-        if func in calls.VIEWS and any(
-            address(each) != address(tensors[0]) for each in calls.tensors_in(result)
-        ):
+        require(not self.drew(), "no native operator for this random draw")
+        if func in calls.VIEWS and any(address(x) != address(tensors[0]) for x in calls.tensors_in(result)):
             self.remember_source(tensors[0])
         return self._made_here(result, tensors)
 
-    def _drew(self) -> bool:
+    def drew(self) -> bool:
         return not torch.equal(torch.get_rng_state(), self.random_state)
 
     def _made_here(self, result: Any, arguments: Any) -> Any:
@@ -190,11 +182,8 @@ class Recorder(TorchFunctionMode):
 
     def _view(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         base, others = args[0], (*args[1:], *kwargs.values())
-        shapes_only = calls.name_of(func).endswith("_as")
-        if not shapes_only and any(
-            isinstance(each, torch.dtype) or list(calls.tensors_in(each)) for each in others
-        ):
-            raise NotImplementedError("a tensor or a type as an argument")
+        plain = not calls.tensors_in(others) and not any(isinstance(each, torch.dtype) for each in others)
+        require(plain or calls.name_of(func).endswith("_as"), "a tensor or a type as an argument")
         require_ordinary(base)
         result = calls.FORGIVING.get(func, func)(*args, **kwargs)
         if not self.stand_ins.varies(base):
@@ -219,10 +208,14 @@ class Recorder(TorchFunctionMode):
     ) -> Any:
         kwargs.pop("inplace", None)
         kwargs = _without_unused(kwargs)
-        if rule.varies and self._drew():
-            raise NotImplementedError("the step seeds the random generator")
+        require(not (rule.varies and self.drew()), "the step seeds the random generator")
         if rule.in_pytorch:
-            return self._compose(rule, args, kwargs, in_place)
+            require(
+                not any(x.is_complex() for x in calls.tensors_in(*args, *kwargs.values())), "a complex tensor"
+            )
+            with self, self.builder.exactly():
+                result = rule.lower(*args, **kwargs)
+                return args[0].copy_(result) if in_place else result
         lifted = self._lift(func, args)
         named = {name: self._lift(func, each) for name, each in kwargs.items()}
         first_new = len(self.builder.buffers)
@@ -239,21 +232,14 @@ class Recorder(TorchFunctionMode):
             self.stand_ins.overwrite(args[0], contents, fresh=contents.view.buffer >= first_new)
         return None if func == Tensor.__setitem__ else args[0]
 
-    def _compose(self, rule: Rule, args: Any, kwargs: dict[str, Any], in_place: bool) -> Any:
-        if any(tensor.is_complex() for tensor in calls.tensors_in((args, tuple(kwargs.values())))):
-            raise NotImplementedError("a complex tensor")
-        with self, self.builder.exactly():
-            result = rule.lower(*args, **kwargs)
-            return args[0].copy_(result) if in_place else result
-
     def _lift(self, func: Callable[..., Any], item: Any) -> Any:
         if isinstance(item, Tensor) and item.layout == torch.strided:
             value = self.stand_ins.value_of(item)
-            if item.dtype != FLOAT and (item.is_floating_point() or item.is_complex()):
-                scalar = item.dtype == torch.float64 and item.ndim == 0
-                if item.is_complex() or not (scalar or func in calls.CASTS):
-                    raise NotImplementedError(f"a tensor in {item.dtype}")
-                return value.to(FLOAT) if scalar and func not in calls.CASTS else value
+            if item.is_complex() or (
+                item.is_floating_point() and item.dtype != FLOAT and func not in calls.CASTS
+            ):
+                require(item.dtype == torch.float64 and item.ndim == 0, f"a tensor in {item.dtype}")
+                return value.to(FLOAT)
             return value
         if isinstance(item, list | tuple):
             return (list if isinstance(item, list) else tuple)([self._lift(func, each) for each in item])

@@ -88,8 +88,7 @@ def _record(step: Step, buffers: list[Tensor], batch_size: int) -> tuple[Recordi
             raise Unsupported(str(error) or type(error).__name__) from error
         raise recorder.refusal from recorder.refusal.__cause__
     finally:
-        drew = not torch.equal(torch.get_rng_state(), recorder.random_state)
-        if drew:
+        if drew := recorder.drew():
             torch.set_rng_state(recorder.random_state)
         overwritten = changed(list(recorder.sources.values()))
         for tensor, before in overwritten:
@@ -106,20 +105,13 @@ def _record(step: Step, buffers: list[Tensor], batch_size: int) -> tuple[Recordi
     for home, update in zip(homes, updates, strict=True):
         if update.tracked:
             raise Unsupported("a buffer keeps a step's autograd graph")
-        residents[home.view.buffer] = Resident(
-            home.view, "state", None if update.view == home.view else update.view
-        )
+        written = None if update.view == home.view else update.view
+        residents[home.view.buffer] = Resident(home.view, "state", written)
     for buffer, value in builder.constants.items():
         residents[buffer] = Resident(value.view, "foreign" if value.tracked else "constant")
     for tensor in builder.consulted:
         recorder.remember_source(tensor)
-    graph = Graph(
-        tuple(builder.buffers),
-        tuple(builder.instructions),
-        tuple([column.view for column in columns]),
-        progress.view,
-        tuple(residents.values()),
-        loss.view,
-    )
+    inputs = tuple([column.view for column in columns]), progress.view
+    graph = builder.into(Graph((), (), *inputs, tuple(residents.values()), loss.view))
     tensors, sources = [builder.tensors[buffer] for buffer in residents], list(recorder.sources.values())
     return Recording(graph, tensors, builder.patterns, builder.draws > 0, sources, checked), stand_ins.written

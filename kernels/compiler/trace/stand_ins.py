@@ -13,6 +13,7 @@ from ..ir.graph import FLOAT
 from ..ir.strides import View
 from ..ops.movement import Mosaic
 from ..ops.value import Builder, Value
+from .lowering.rules import require
 from .sparse_tensors import dense_parts
 from .storage import Storage
 
@@ -25,8 +26,8 @@ def address(tensor: Tensor) -> int:
 
 
 def require_plain(tensor: Tensor) -> None:
-    if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_cpu or tensor.layout != torch.strided:
-        raise NotImplementedError("a tensor that is not a plain one on the CPU")
+    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.layout == torch.strided
+    require(plain, "a tensor that is not a plain one on the CPU")
 
 
 def require_ordinary(tensor: Tensor) -> None:
@@ -56,9 +57,7 @@ class StandIns:
         # These three go by the id of a tensor, which `_bases` or a storage keeps alive.
         self._bases: dict[int, tuple[Tensor, Tensor]] = {}  # each view, with what it was taken from
         self._detached: set[int] = set()
-        self._leaves: dict[
-            int, Storage
-        ] = {}  # after `requires_grad_`, autograd parts a tensor from its aliases
+        self._leaves: dict[int, Storage] = {}  # autograd parts a tensor from its aliases at `requires_grad_`
         self._constants: dict[tuple[int, int], Value] = {}
 
     def _storage(self, tensor: Tensor) -> Storage | None:
@@ -70,9 +69,8 @@ class StandIns:
     def keep(self, tensor: Tensor, trained: bool) -> Value:
         """Makes a parameter, or a buffer that the step updates, a resident."""
         require_plain(tensor)
-        whole = tensor.untyped_storage().nbytes() == tensor.nbytes
-        if not whole or not tensor.is_contiguous() or self.varies(tensor):
-            raise NotImplementedError("a parameter or buffer that is a view of another tensor")
+        whole = tensor.untyped_storage().nbytes() == tensor.nbytes and tensor.is_contiguous()
+        require(whole and not self.varies(tensor), "a parameter or buffer that is a view of another tensor")
         if (trained or tensor.is_floating_point() or tensor.is_complex()) and tensor.dtype != FLOAT:
             raise NotImplementedError(f"a parameter or buffer in {tensor.dtype}")
         value = self.builder.resident(tensor)
@@ -83,9 +81,8 @@ class StandIns:
     def stand_in(self, value: Value) -> Tensor:
         """For a value that is a whole buffer which no other tensor stands for."""
         # requires_grad makes a custom autograd.Function leave its mark on what it returns.
-        tensor = torch.empty_strided(
-            value.shape, value.view.strides, dtype=value.dtype, requires_grad=value.tracked
-        )
+        _, _, shape, strides = value.view
+        tensor = torch.empty_strided(shape, strides, dtype=value.dtype, requires_grad=value.tracked)
         self._storages[address(tensor)] = Storage(value, tensor)
         return tensor
 
@@ -119,9 +116,8 @@ class StandIns:
             if 0 in tensor.stride():
                 once = tensor.detach()[tuple([slice(None if stride else 1) for stride in tensor.stride()])]
             # The step may still change one of its own; others are read afresh whenever the plan runs.
-            value = self.builder.constant(
-                once.detach().clone() if address(tensor) in self.made_here else once
-            )
+            once = once.detach().clone() if address(tensor) in self.made_here else once
+            value = self.builder.constant(once)
             value.tracked = tensor.requires_grad
             value = value.expand(tuple(tensor.shape))
             value.origin = tensor  # keeps its id from being reused
@@ -131,16 +127,12 @@ class StandIns:
     def overwrite(self, tensor: Tensor, contents: Value, fresh: bool) -> None:
         """An in-place write. `fresh` says that no tensor stands for the contents' buffer."""
         storage, tracking = self._storage(tensor) or self._start_varying(tensor), self.builder.tracking
-        if storage.read_only:
-            raise NotImplementedError(storage.read_only)
+        require(not storage.read_only, storage.read_only)
         if storage.tracked and (id(tensor) in self._detached or not tracking):
             # PyTorch has run this step, and would have raised had its backward pass needed the old values.
-            if (
-                storage.readers
-                or (tracking and contents.tracked)
-                or not _shares_version(tensor, storage.keepalive)
-            ):
-                raise NotImplementedError("an in-place change that autograd does not see")
+            harmless = not storage.readers and not (tracking and contents.tracked)
+            harmless = harmless and _shares_version(tensor, storage.keepalive)
+            require(harmless, "an in-place change that autograd does not see")
             with self.builder.grad_mode(True):
                 return storage.write(tensor, contents.with_gradient_of(storage.read(tensor)), fresh=True)
         storage.write(tensor, contents if tracking else contents.detach(), fresh)
@@ -148,21 +140,16 @@ class StandIns:
     def _start_varying(self, tensor: Tensor) -> Storage:
         if address(tensor) not in self.made_here:
             self.written[address(tensor)] = tensor
-        storage = self._storages[address(tensor)] = Storage(
-            self.builder.constant(_flat(tensor).clone()), tensor
-        )
-        return storage
+        self._storages[address(tensor)] = Storage(self.builder.constant(_flat(tensor).clone()), tensor)
+        return self._storages[address(tensor)]
 
     def adopt(self, tensor: Tensor) -> None:
         """`Variable(x)` and `nn.Parameter(x)` detach without a call that the recorder could see."""
         storage = self._storages.get(address(tensor))
         if storage and (tensor is storage.keepalive or id(tensor) in self._bases):
             return
-        if (
-            id(tensor) in self._leaves
-            or not tensor.is_leaf
-            or not (storage or address(tensor) in self.made_here)
-        ):
+        ours = storage or address(tensor) in self.made_here
+        if id(tensor) in self._leaves or not tensor.is_leaf or not ours:
             return
         if storage and (tensor.requires_grad or storage.keepalive.requires_grad):
             self.note_view(tensor, storage.keepalive, detached=True)
@@ -175,8 +162,7 @@ class StandIns:
         if storage.tracked and id(tensor) not in self._detached if storage else tensor.requires_grad:
             return
         require_plain(tensor)
-        if tensor.dtype != FLOAT:
-            raise NotImplementedError(f"a tensor in {tensor.dtype}")
+        require(tensor.dtype == FLOAT, f"a tensor in {tensor.dtype}")
         reason = "a tensor is changed in place after `requires_grad_`"
         if storage := storage or (self._start_varying(tensor) if made_here else None):
             storage.read_only = storage.read_only or reason
@@ -196,9 +182,8 @@ class StandIns:
         storage.flat()
         view, own = storage.view_of(tensor), Mosaic(storage.contents.size)
         own.put(view, storage.contents)
-        others = (
-            [] if tensor is storage.keepalive else [x for x in storage.readers if not self._is_of(x, tensor)]
-        )
+        readers = [] if tensor is storage.keepalive else storage.readers
+        others = [x for x in readers if not self._is_of(x, tensor)]
         if storage.bypassed or view.repeated_axes or not all(own.misses(storage.view_of(x)) for x in others):
             raise NotImplementedError("by a view whose elements the step also reads through another tensor")
         return view

@@ -30,9 +30,8 @@ class Storage:
     def view_of(self, tensor: Tensor) -> View:
         if tensor.is_complex():
             raise NotImplementedError(f"a tensor in {tensor.dtype}")
-        return View(
-            self.contents.view.buffer, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
-        )
+        offset = int(tensor.storage_offset())
+        return View(self.contents.view.buffer, offset, tuple(tensor.shape), tensor.stride())
 
     def _linked(self, size: int, base: Value | None, parts: list[Any]) -> Value:
         builder = self.contents.builder
@@ -70,6 +69,4 @@ class Storage:
             self.flat()
             self.pending = Mosaic(self.contents.size)
             self.pending.put(view, part)
-        self.link = self._linked(
-            0, None, [(_NOWHERE, x.restrided((0,), (1,))) for x in (self.contents, part)]
-        )
+        self.link = self._linked(0, None, [(_NOWHERE, self.contents.emptied()), (_NOWHERE, part.emptied())])

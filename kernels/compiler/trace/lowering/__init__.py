@@ -3,7 +3,7 @@
 from importlib import import_module
 from pkgutil import iter_modules
 
-from .table import RULES, Rule, Updated
+from .rules import RULES, Rule, Updated
 
 __all__ = ["RULES", "Rule", "Updated"]
 

@@ -1,6 +1,7 @@
 """Activation functions."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from ....source import body_of
 from ...ir.graph import FLOAT
 from ...ops import rows
 from ...ops.value import Operand, Value
-from .table import composes, lowers, require_float32
+from .rules import composes, lowers, require_float32
 
 lowers("relu", F.relu)(lambda x: x.apply("relu"))
 lowers(F.silu)(lambda x: x.apply("silu"))
@@ -65,20 +66,16 @@ def glu(x: Value, dim: int = -1) -> Value:
     return x.narrow(dim, 0, half) * x.narrow(dim, half, half).apply("sigmoid")
 
 
-def _softmax(x: Value, dim: int | None, dtype: Any, logarithm: bool) -> Value:
+def _softmax(
+    logarithm: bool, x: Value, dim: int | None = None, dtype: Any = None, _stacklevel: int = 0
+) -> Value:
     require_float32(dtype)
     axis = int(x.rank not in (0, 1, 3)) if dim is None else dim
-    return rows.softmax(x.to(FLOAT).reshape(*x.shape or (1,)), axis, logarithm).reshape(*x.shape)
+    return rows.softmax(x.to(FLOAT).atleast_1d(), axis, logarithm).reshape(*x.shape)
 
 
-lowers("softmax", F.softmax, torch.special.softmax)(
-    lambda x, dim=None, dtype=None, _stacklevel=0: _softmax(x, dim, dtype, False)
-)
-lowers("log_softmax", F.log_softmax, torch.special.log_softmax)(
-    lambda x, dim=None, dtype=None, _stacklevel=0: _softmax(x, dim, dtype, True)
-)
-
-
+lowers("softmax", F.softmax, torch.special.softmax)(partial(_softmax, False))
+lowers("log_softmax", F.log_softmax, torch.special.log_softmax)(partial(_softmax, True))
 lowers(F.mish)(lambda x: x * softplus(x).apply("tanh"))
 lowers(F.relu6)(lambda x: hardtanh(x, 0.0, 6.0))
 lowers(F.hardswish)(lambda x: x * hardsigmoid(x))

@@ -1,6 +1,7 @@
 """Elementwise arithmetic, comparisons and casts."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,25 +11,31 @@ from torch import Tensor
 from ...ir.graph import FLOAT, is_integer, is_wide
 from ...ops.value import Operand, Value, apply, result_type
 from .conventions import beyond_range
-from .table import lowers, require
+from .rules import lowers, require
 
-_COMPARISONS = ("eq", Tensor.__eq__), ("ne", "not_equal", Tensor.__ne__), ("lt", "less"), ("le", "less_equal")
-for _names in (*_COMPARISONS, ("minimum",), ("maximum",)):
-    lowers(*_names)(partial(lambda name, a, other: apply(name, a, other), _names[0]))
+for _name, *_others in (
+    ("eq", Tensor.__eq__),
+    ("ne", "not_equal", Tensor.__ne__),
+    ("lt", "less"),
+    ("le", "less_equal"),
+    ("mul", "multiply"),
+    ("atan2", "arctan2"),
+    *[(name,) for name in ("minimum", "maximum", "hypot", "logaddexp")],
+):
+    lowers(_name, *_others)(partial(lambda name, a, other: apply(name, a, other), _name))
 
 lowers("gt", "greater")(lambda a, other: apply("lt", other, a))
 lowers("ge", "greater_equal")(lambda a, other: apply("le", other, a))
-lowers("fmax")(lambda a, other: ((a >= other) + other.apply("ne", other)).where(a, other))
-lowers("fmin")(lambda a, other: ((a <= other) + other.apply("ne", other)).where(a, other))
+lowers("fmax")(lambda a, other: ((a >= other) + other.is_nan()).where(a, other))
+lowers("fmin")(lambda a, other: ((a <= other) + other.is_nan()).where(a, other))
 lowers("neg", "negative")(lambda x: -x)
-lowers("mul", "multiply")(lambda a, other: a * other)
 lowers(Tensor.__rdiv__)(lambda a, other: other / a)
 lowers("square")(lambda x: x * x)
 lowers("reciprocal")(lambda x: 1.0 / x)
 lowers("lerp")(lambda start, end, weight: start + weight * (end - start))
 lowers("addcmul")(lambda x, a, b, *, value=1: x + a * b * value)
 lowers("addcdiv")(lambda x, a, b, *, value=1: x + a / b * value)
-lowers("isnan")(lambda x: x.apply("ne", x))
+lowers("isnan")(Value.is_nan)
 lowers("isinf")(lambda x: x.apply("abs").apply("eq", math.inf))
 lowers("isposinf")(lambda x: x.apply("eq", math.inf))
 lowers("isneginf")(lambda x: x.apply("eq", -math.inf))
@@ -55,17 +62,13 @@ lowers("bitwise_or", Tensor.__or__, Tensor.__ior__)(partial(_bitwise, "maximum",
 lowers("bitwise_xor", Tensor.__xor__, Tensor.__ixor__)(partial(_bitwise, "ne", "bitwise_xor"))
 
 
-@lowers("add")
-def add(a: Operand, other: Operand, *, alpha: float = 1) -> Value:
-    return apply("add", a, other if alpha == 1 else other * alpha)
+def scaled(x: Any, alpha: float) -> Any:
+    return x if alpha == 1 else x * alpha
 
 
-@lowers("sub", "subtract")
-def subtract(a: Operand, other: Operand, *, alpha: float = 1) -> Value:
-    return apply("sub", a, other if alpha == 1 else other * alpha)
-
-
-lowers("rsub", Tensor.__rsub__)(lambda a, other, *, alpha=1: subtract(other, a, alpha=alpha))
+lowers("add")(lambda a, other, *, alpha=1: apply("add", a, scaled(other, alpha)))
+lowers("sub", "subtract")(lambda a, other, *, alpha=1: apply("sub", a, scaled(other, alpha)))
+lowers("rsub", Tensor.__rsub__)(lambda a, other, *, alpha=1: apply("sub", other, scaled(a, alpha)))
 
 
 @lowers("isclose")
@@ -74,7 +77,7 @@ def is_close(
 ) -> Value:
     error = (a * 1.0 - other * 1.0).apply("abs")
     close = a.apply("eq", other) + (error < math.inf) * (error <= (other * float(rtol)).apply("abs") + atol)
-    return close + a.apply("ne", a) * other.apply("ne", other) if equal_nan else close
+    return close + a.is_nan() * other.is_nan() if equal_nan else close
 
 
 @lowers("pow", Tensor.__pow__, Tensor.__ipow__)
@@ -99,7 +102,7 @@ def masked_fill(x: Value, mask: Value, value: Operand) -> Value:
 @lowers("nan_to_num")
 def nan_to_num(x: Value, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Value:
     largest = torch.finfo(FLOAT).max
-    result = x.apply("ne", x).where(nan, x)  # an infinity that replaces NaN stays
+    result = x.is_nan().where(nan, x)  # an infinity that replaces NaN stays
     result = x.apply("eq", math.inf).where(largest if posinf is None else posinf, result)
     return x.apply("eq", -math.inf).where(-largest if neginf is None else neginf, result)
 
@@ -119,6 +122,11 @@ def cast(x: Value, dtype: torch.dtype) -> Value:
     return (x.apply("abs") < limit).where(x.to(wide), outside).to(dtype)
 
 
+def in_type(function: Callable[[Value], Value], x: Value, dtype: torch.dtype | None) -> Value:
+    """A call's argument `dtype` is the type of its input and of its result."""
+    return cast(function(cast(x, dtype)), dtype) if dtype else function(x)
+
+
 @lowers(Tensor.to)
 def to(x: Value, *targets: Any, non_blocking: bool = False, copy: bool = False, **named: Any) -> Value:
     result = x
@@ -131,8 +139,8 @@ def to(x: Value, *targets: Any, non_blocking: bool = False, copy: bool = False, 
     return result.clone() if copy else result
 
 
-_CASTS = {"float": FLOAT, "long": torch.int64, "int": torch.int32, "short": torch.int16, "byte": torch.uint8}
-for _name, _dtype in (_CASTS | {"bool": torch.bool}).items():
+for _name in ("float", "long", "int", "short", "byte", "bool"):
+    _dtype = torch.uint8 if _name == "byte" else getattr(torch, _name)
     lowers(getattr(Tensor, _name))(partial(lambda dtype, x, memory_format=None: cast(x, dtype), _dtype))
 lowers(Tensor.type_as)(lambda x, other: cast(x, other.dtype))
 lowers(Tensor.type, torch.as_tensor)(lambda x, dtype=None, device=None: to(x, dtype, device))

@@ -9,12 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...ir.strides import broadcast_shape
-from .table import composes, require
-
-
-def _listed(arguments: Sequence[Any]) -> Sequence[Any]:
-    """For calls that take several arguments, or one list of them."""
-    return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], Sequence) else arguments
+from ..calls import listed
+from .rules import composes, require
 
 
 def _at_least(rank: int, *tensors: Any) -> Any:
@@ -24,7 +20,7 @@ def _at_least(rank: int, *tensors: Any) -> Any:
         return x
 
     alone = len(tensors) == 1 and isinstance(tensors[0], Tensor)
-    return raised(tensors[0]) if alone else tuple(map(raised, _listed(tensors)))
+    return raised(tensors[0]) if alone else tuple(map(raised, listed(tensors)))
 
 
 for _rank in (1, 2, 3):
@@ -63,7 +59,7 @@ def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 @composes("tile")
 def tile(x: Tensor, *counts: Any, dims: Sequence[int] = ()) -> Tensor:
-    repeats = _listed(counts) or dims
+    repeats = listed(counts) or dims
     return x.repeat((*[1] * (x.ndim - len(repeats)), *repeats))
 
 
@@ -75,7 +71,7 @@ def quarter_turns(x: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor
 
 @composes("sum_to_size")
 def sum_to_size(x: Tensor, *size: Any) -> Tensor:
-    shape = tuple(_listed(size))
+    shape = tuple(listed(size))
     padded = (1,) * (x.ndim - len(shape)) + shape
     axes = [axis for axis in range(x.ndim) if padded[axis] != x.shape[axis]]
     return (x.sum(axes) if axes else x).reshape(shape)
@@ -83,7 +79,7 @@ def sum_to_size(x: Tensor, *size: Any) -> Tensor:
 
 @composes(torch.meshgrid)
 def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
-    lines = _listed(tensors)
+    lines = listed(tensors)
     if indexing == "xy" and len(lines) > 1:
         second, first, *others = meshgrid(lines[1], lines[0], *lines[2:])
         return first, second, *others

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from ....attention.function import _sparse_attention, sparse_attention
 from ...ir.graph import FLOAT
-from ...ir.strides import broadcast_shape
+from ...ir.strides import Shape, broadcast_shape
 from ...ops import attention
 from ...ops.draws import draw
 from ...ops.products import matmul
@@ -16,17 +16,21 @@ from ...ops.reductions import mean_over, sum_over
 from ...ops.rows import softmax
 from ...ops.value import Value
 from .layers import linear
-from .table import lowers, require
+from .rules import lowers, require
 
 
-def _in_heads(*tensors: Value) -> list[Value]:
-    """As [batch, head, position, dim], with the leading axes broadcast."""
-    leading = broadcast_shape(*(x.shape[:-2] for x in tensors))
+def _in_heads(q: Value, k: Value, v: Value, enable_gqa: bool) -> tuple[Shape, list[Value]]:
+    """The shape that their leading axes broadcast to, and each as [batch, head, position, dim]."""
+    if enable_gqa:
+        k, v = (_for_each_query_head(x, q.shape[-3]) for x in (k, v))
+    leading = broadcast_shape(q.shape[:-2], k.shape[:-2], v.shape[:-2])
     heads = leading[-1] if len(leading) > 1 else 1
-    return [
-        x.expand(leading + x.shape[-2:]).reshape(math.prod(leading) // heads, heads, *x.shape[-2:])
-        for x in tensors
-    ]
+    batch = math.prod(leading) // heads
+    return leading, [x.expand(leading + x.shape[-2:]).reshape(batch, heads, *x.shape[-2:]) for x in (q, k, v)]
+
+
+def _scale(q: Value, given: float | None) -> float:
+    return q.shape[-1] ** -0.5 if given is None else float(given)
 
 
 def _for_each_query_head(x: Value, heads: int) -> Value:
@@ -66,12 +70,9 @@ def _attend(
 ) -> tuple[Value, Value | None]:
     """The output, and the weights from plain operators, which planning drops if nothing uses them."""
     (batch, heads, queries, _), keys = q.shape, k.shape[2]
-    dropout = (
-        draw(q.builder, "dropout_mask", (batch, heads, keys, queries), p=float(drop)).transpose()
-        if drop
-        else None
-    )
-    weights = None
+    dropout = weights = None
+    if drop:
+        dropout = draw(q.builder, "dropout_mask", (batch, heads, keys, queries), p=float(drop)).transpose()
     if need_weights or (mask and mask.tracked):
         with q.builder.exactly():
             scores = matmul(q, k.transpose()) * scale
@@ -105,31 +106,27 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Value:
-    if enable_gqa:
-        key, value = (_for_each_query_head(x, query.shape[-3]) for x in (key, value))
-    leading = broadcast_shape(query.shape[:-2], key.shape[:-2], value.shape[:-2])
-    q, k, v = _in_heads(query, key, value)
+    leading, (q, k, v) = _in_heads(query, key, value, enable_gqa)
     if attn_mask and _is_causal(attn_mask, allowed=True):
         attn_mask, is_causal = None, True
     mask = attn_mask and _additive(attn_mask, allowed=True)
     if mask and mask.rank > 2 and len(leading) != 2:
         mask = mask.expand(leading + mask.shape[-2:]).reshape(*q.shape[:2], *mask.shape[-2:])
-    scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
-    output, _ = _attend(q, k, v, scale, mask, is_causal, dropout_p, need_weights=False)
+    output, _ = _attend(q, k, v, _scale(q, scale), mask, is_causal, dropout_p, need_weights=False)
     return output.reshape(*leading, *output.shape[2:])
 
 
 def _project(
     inputs: list[Value], weight: Value | None, separate: list[Any], bias: Value | None
 ) -> list[Value]:
-    width = inputs[0].shape[-1]
+    def thirds(x: Value, axis: int) -> list[Value]:
+        width = inputs[0].shape[-1]
+        return [x.narrow(axis, part * width, width) for part in range(3)]
+
     if weight and len({(x.view, x.tracked) for x in inputs}) == 1:
-        packed = linear(inputs[0], weight, bias)
-        return [packed.narrow(-1, part * width, width) for part in range(3)]
-    weights = [weight.narrow(0, part * width, width) for part in range(3)] if weight else separate
-    return [
-        linear(inputs[part], weights[part], bias and bias.narrow(0, part * width, width)) for part in range(3)
-    ]
+        return thirds(linear(inputs[0], weight, bias), -1)
+    weights, biases = thirds(weight, 0) if weight else separate, thirds(bias, 0) if bias else [None] * 3
+    return list(map(linear, inputs, weights, biases))
 
 
 @lowers(F.multi_head_attention_forward, varies=True)
@@ -178,8 +175,8 @@ def multi_head_attention(
         padding = _additive(key_padding_mask, allowed=False).reshape(batch, 1, 1, -1)
         mask = mask + padding if mask else padding
 
-    scale, drop = q.shape[-1] ** -0.5, dropout_p if training else 0.0
-    heads, weights = _attend(q, k, v, scale, mask, causal, drop, need_weights)
+    drop = dropout_p if training else 0.0
+    heads, weights = _attend(q, k, v, _scale(q, None), mask, causal, drop, need_weights)
     output = linear(heads.transpose(1, 2).reshape(batch, queries, width), out_proj_weight, out_proj_bias)
     if weights and average_attn_weights:
         weights = mean_over(weights, (1,)).select(1, 0)
@@ -200,16 +197,10 @@ def sparse(
 ) -> Value:
     if not (bias is None or isinstance(bias, Value)):
         bias = q.builder.full((1,), float(bias))
-    require(
-        q.rank == k.rank == v.rank == 4 or ((bias is None or bias.rank <= 1) and q.rank == k.rank == v.rank),
-        "a bias without batch and heads",
-    )
+    one_rank, shared = q.rank == k.rank == v.rank, bias is None or bias.rank <= 1
+    require(one_rank and (q.rank == 4 or shared), "a bias without batch and heads")
     require(bias is None or bias.rank <= 2, "a bias that differs between samples")
-    if enable_gqa:
-        k, v = (_for_each_query_head(x, q.shape[-3]) for x in (k, v))
-    scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
-    leading = broadcast_shape(q.shape[:-2], k.shape[:-2], v.shape[:-2])
-    q, k, v = _in_heads(q, k, v)
+    leading, (q, k, v) = _in_heads(q, k, v, enable_gqa)
     seeds = seeds and seeds.reshape(*q.shape[:3])
-    output = attention.sparse_attention(q, k, v, pattern, bias, seeds, scale, dropout_p)
+    output = attention.sparse_attention(q, k, v, pattern, bias, seeds, _scale(q, scale), dropout_p)
     return output.reshape(*leading, *output.shape[2:])

@@ -7,7 +7,7 @@ from ...ops.movement import sum_by_index, take
 from ...ops.ordering import search
 from ...ops.scatter import counts, first_extremes
 from ...ops.value import Value
-from .table import lowers, require
+from .rules import lowers, require
 
 
 @lowers(F.embedding)
@@ -20,9 +20,8 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Value:
-    require(
-        max_norm is None and not scale_grad_by_freq and not sparse, "max_norm, sparse or scale_grad_by_freq"
-    )
+    plain = max_norm is None and not scale_grad_by_freq and not sparse
+    require(plain, "max_norm, sparse or scale_grad_by_freq")
     rows = take(weight, 0, index)
     if padding_idx is None:
         return rows
@@ -64,7 +63,7 @@ def embedding_bag(
     padding_idx: int | None = None,
     **options: bool,
 ) -> Value:
-    (bags, count), listed = _bags(index, offsets, include_last_offset), index.reshape(index.size)
+    (bags, count), listed = _bags(index, offsets, include_last_offset), index.flatten()
     rows = embedding(listed, weight, **options)
     if per_sample_weights:
         rows = rows * per_sample_weights.reshape(index.size, 1)

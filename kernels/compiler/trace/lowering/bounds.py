@@ -1,9 +1,9 @@
 """`clamp`, whose gradient at a bound depends on the version of PyTorch."""
 
 from ...ops.movement import take
-from ...ops.value import Operand, Value, apply
+from ...ops.value import Operand, Value, apply, total
 from .conventions import clamp_slopes, slopes
-from .table import lowers
+from .rules import lowers
 
 
 def _bounded(x: Value, bound: Operand, lower: bool) -> Value:
@@ -18,7 +18,7 @@ def _bounded(x: Value, bound: Operand, lower: bool) -> Value:
             low, high = (other, one) if lower else (one, other)
             weight = apply("le" if share == 1 else "lt", low, high).where(one, 0.0)
             parts.append(weight if share in (0, 1) else apply("eq", low, high).where(one * share, weight))
-    return result.with_gradient_of(sum(parts[1:], parts[0]))
+    return result.with_gradient_of(total(parts))
 
 
 def _between_tensors(x: Value, low: Value, high: Value) -> Value:
@@ -28,13 +28,13 @@ def _between_tensors(x: Value, low: Value, high: Value) -> Value:
         return result
     pairs = (x, low), (x, high), (low, high)
     first, second, third = ((a > b) * 1.0 + (a >= b) for a, b in pairs)
-    ordering = result.apply("ne", result).where(len(clamp_slopes()) - 1.0, first * 9.0 + second * 3.0 + third)
+    ordering = result.is_nan().where(len(clamp_slopes()) - 1.0, first * 9.0 + second * 3.0 + third)
     shares = take(x.builder.constant(clamp_slopes()), 0, ordering)
     parts = [
         (shares.select(-1, n) > 0.0).where(each * shares.select(-1, n), 0.0)
         for n, each in enumerate((x, low, high))
     ]
-    return result.with_gradient_of(parts[0] + parts[1] + parts[2])
+    return result.with_gradient_of(total(parts))
 
 
 @lowers("clamp", "clip")

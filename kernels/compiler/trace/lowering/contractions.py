@@ -1,7 +1,7 @@
 """Matrix products and other sums of products."""
 
 from collections import Counter
-from collections.abc import Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -13,8 +13,10 @@ from ....einsum import explicit
 from ...ops.products import matmul
 from ...ops.reductions import sum_over
 from ...ops.value import Value
+from ..calls import listed
+from .arithmetic import scaled
+from .rules import composes, lowers, require
 from .sparse_products import as_sparse, sparse_matmul
-from .table import composes, lowers, require
 
 
 @lowers("matmul", "mm", "bmm", "mv", "dot", "vdot", torch.linalg.matmul)
@@ -24,21 +26,19 @@ def _matmul(a: Value, other: Value) -> Value:
 
 
 lowers(Tensor.__rmatmul__)(lambda a, other: matmul(other, a))
-lowers("outer", "ger")(lambda a, vec2: a.unsqueeze(1) * vec2)
+_outer = lowers("outer", "ger")(lambda a, vec2: a.unsqueeze(1) * vec2)
 
 
-def _added(x: Value, product: Value, beta: float, alpha: float) -> Value:
+def _added(
+    multiply: Any, x: Value, *factors: Value, beta: float = 1, alpha: float = 1, **named: Value
+) -> Value:
     """With a beta of zero, x counts for nothing even where it is NaN."""
-    product = product if alpha == 1 else product * alpha
-    return product + (x if beta == 1 else x * beta if beta else x.zeros().with_flat_gradient(x))
+    product = scaled(multiply(*factors, *[named[name] for name in sorted(named)]), alpha)
+    return product + (scaled(x, beta) if beta else x.zeros().with_flat_gradient(x))
 
 
-lowers("addmm")(lambda x, mat1, mat2, *, beta=1, alpha=1: _added(x, matmul(mat1, mat2), beta, alpha))
-lowers("baddbmm")(
-    lambda x, batch1, batch2, *, beta=1, alpha=1: _added(x, matmul(batch1, batch2), beta, alpha)
-)
-lowers("addmv")(lambda x, mat, vec, *, beta=1, alpha=1: _added(x, matmul(mat, vec), beta, alpha))
-lowers("addr")(lambda x, vec1, vec2, *, beta=1, alpha=1: _added(x, vec1.unsqueeze(1) * vec2, beta, alpha))
+lowers("addmm", "baddbmm", "addmv")(partial(_added, matmul))
+lowers("addr")(partial(_added, _outer))
 
 
 def _arranged(x: Value, letters: str, *groups: str) -> Value:
@@ -50,7 +50,7 @@ def _arranged(x: Value, letters: str, *groups: str) -> Value:
     return x.permute(order).reshape(*(prod(lengths[letter] for letter in group) for group in groups))
 
 
-def _distinct(x: Value, term: str, lengths: dict[str, int]) -> tuple[Value, str]:
+def _distinct(lengths: dict[str, int], x: Value, term: str) -> tuple[Value, str]:
     """A view along the diagonals of repeated letters, without the axes that only broadcast."""
     strides: Counter[str] = Counter()
     for letter, length, stride in zip(term, x.shape, x.view.strides, strict=True):
@@ -61,30 +61,27 @@ def _distinct(x: Value, term: str, lengths: dict[str, int]) -> tuple[Value, str]
 
 @lowers(torch.einsum)
 def einsum(equation: str, *given: Any) -> Value:
-    operands = given[0] if isinstance(given[0], Sequence) else given
+    operands = listed(given)
     require(all(x.dtype == torch.float32 for x in operands), "a product of integer matrices")
     terms, output = explicit(equation, [x.rank for x in operands])
     axes = [pair for x, term in zip(operands, terms, strict=True) for pair in zip(term, x.shape, strict=True)]
     lengths = dict(sorted(axes, key=lambda pair: pair[1] != 1))
-    (result, letters), *others = (
-        _distinct(x, term, lengths) for x, term in zip(operands, terms, strict=True)
-    )
+    (result, letters), *others = map(partial(_distinct, lengths), operands, terms)
     for index, (x, term) in enumerate(others, start=1):
         needed = output + "".join(later for _, later in others[index:])
         batch = "".join(c for c in letters if c in term and c in needed)
         inner = "".join(c for c in letters if c in term and c not in needed)
         left = "".join(c for c in letters if c not in term and c in needed)
         right = "".join(c for c in term if c not in letters and c in needed)
+        factors = _arranged(result, letters, batch, left, inner), _arranged(x, term, batch, inner, right)
         with x.builder.exactly(len(operands) > 2):  # PyTorch may take them in another order
-            product = matmul(
-                _arranged(result, letters, batch, left, inner), _arranged(x, term, batch, inner, right)
-            )
+            product = matmul(*factors)
         letters = batch + left + right
         result = product.reshape(*(lengths[c] for c in letters))
     return _arranged(result, letters, *output)
 
 
-lowers("addbmm")(lambda x, a, b, *, beta=1, alpha=1: _added(x, einsum("bij,bjk->ik", a, b), beta, alpha))
+lowers("addbmm")(partial(_added, partial(einsum, "bij,bjk->ik")))
 
 
 @composes(torch.tensordot)

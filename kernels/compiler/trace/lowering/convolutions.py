@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from ...ir.strides import Shape
-from ...ops.movement import concatenate, take
+from ...ops.movement import concatenate, sum_by_index, take
 from ...ops.value import Value
 from ...ops.windows import Window, convolve, turned
 from .images import as_image, lowers_image, per_axis, window
-from .table import lowers, require
+from .rules import lowers, require
 
 
 def _grouped(x: Value, weights: Value, bias: Value | None, sliding: Window, size: Shape) -> Value:
@@ -60,7 +60,7 @@ def transposed_convolution(
     return _grouped(x, weights, bias, window(axes, weight.shape[2:], stride, padding, dilation, True), size)
 
 
-def _patches(like: Value, size: Shape, sliding: Window) -> Value:
+def _patches(size: Shape, sliding: Window) -> torch.Tensor:
     """[tap, window] -> the pixel's number in an image of that size. In the padding, one past the last."""
     spans = zip(size, (sliding[:4], sliding[4:8]), strict=True)
     counts = [
@@ -69,7 +69,7 @@ def _patches(like: Value, size: Shape, sliding: Window) -> Value:
     down, across = sliding.landings(tuple(counts))
     y, x = down.T[:, None, :, None], across.T[None, :, None, :]
     inside = (y >= 0) & (y < size[0]) & (x >= 0) & (x < size[1])
-    return like.builder.constant((y * size[1] + x).where(inside, prod(size)).reshape(-1, prod(counts)))
+    return (y * size[1] + x).where(inside, prod(size)).reshape(-1, prod(counts))
 
 
 @lowers(F.unfold)
@@ -77,7 +77,7 @@ def unfold(x: Value, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stri
     sliding, pixels = window(2, kernel_size, stride, padding, dilation), x.reshape(*x.shape[:-2], -1)
     if sliding.padding_y or sliding.padding_x:
         pixels = concatenate([pixels, pixels.narrow(-1, 0, 1).zeros()], -1)
-    patches = take(pixels, -1, _patches(x, x.shape[-2:], sliding))
+    patches = take(pixels, -1, _patches(x.shape[-2:], sliding))
     return patches.reshape(*x.shape[:-3], -1, patches.shape[-1])
 
 
@@ -87,10 +87,9 @@ def fold(
 ) -> Value:
     require(x.dtype == torch.float32, f"a tensor in {x.dtype}")
     size = per_axis(output_size, 2, 1)
-    index = _patches(x, size, window(2, kernel_size, stride, padding, dilation)).reshape(1, -1)
+    index = x.builder.constant(_patches(size, window(2, kernel_size, stride, padding, dilation))).flatten()
     patches = x.reshape(-1, index.size, 1)
-    table = (patches.shape[0], prod(size) + 1, 1)
-    (sums,) = x.builder.emit("lookup_backward", patches, index.expand(patches.shape[:2]), table=table)
+    sums = sum_by_index(patches, index.expand(patches.shape[:2]), prod(size) + 1)
     return sums.narrow(1, 0, prod(size)).reshape(*x.shape[:-2], -1, *size)
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .table import composes, require
+from .rules import composes, require
 
 _FEW_ROWS = 25  # up to which PyTorch subtracts rows, rather than expand the square into a matrix product
 

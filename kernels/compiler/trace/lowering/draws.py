@@ -10,33 +10,34 @@ from torch import Tensor
 from ...ir.graph import FLOAT
 from ...ops import draws
 from ...ops.value import Builder, Operand, Value
+from ..calls import listed
 from .arithmetic import cast
-from .table import lowers, require, require_float32
+from .rules import lowers, require, require_float32
 
 
 def _fresh(
-    builder: Builder,
     distribution: str,
+    builder: Builder,
     *lengths: Any,
     size: Any = None,
     dtype: Any = None,
     device: Any = None,
 ) -> Value:
     require_float32(dtype)
-    shape = size if size is not None else lengths if isinstance(lengths[0], int) else lengths[0]
-    return draws.draw(builder, distribution, tuple(shape))
+    return draws.draw(builder, distribution, tuple(listed(lengths) if size is None else size))
 
 
-def _like(distribution: str, x: Value, dtype: Any = None) -> Value:
+def _like(distribution: str, x: Value, *, dtype: Any = None, device: Any = None) -> Value:
     require_float32(dtype or x.dtype)
     return draws.draw_like(x, distribution)
 
 
-_draws = {"varies": True, "takes_builder": True}
-lowers(torch.rand, **_draws)(lambda builder, *args, **kwargs: _fresh(builder, "uniform", *args, **kwargs))
-lowers(torch.randn, **_draws)(lambda builder, *args, **kwargs: _fresh(builder, "normal", *args, **kwargs))
-lowers(torch.rand_like, varies=True)(lambda x, *, dtype=None, device=None: _like("uniform", x, dtype))
-lowers(torch.randn_like, varies=True)(lambda x, *, dtype=None, device=None: _like("normal", x, dtype))
+lowers(torch.rand, varies=True, takes_builder=True)(partial(_fresh, "uniform"))
+lowers(torch.randn, varies=True, takes_builder=True)(partial(_fresh, "normal"))
+lowers(torch.rand_like, varies=True)(partial(_like, "uniform"))
+lowers(torch.randn_like, varies=True)(partial(_like, "normal"))
+lowers(torch._standard_gamma, varies=True)(draws.gamma)
+lowers(torch._sample_dirichlet, varies=True)(draws.dirichlet)
 lowers(Tensor.uniform_, varies=True)(lambda x, low=0.0, to=1.0: _like("uniform", x) * (to - low) + low)
 lowers(Tensor.normal_, varies=True)(lambda x, mean=0.0, std=1.0: _like("normal", x) * std + mean)
 
@@ -73,16 +74,6 @@ def normal(
 def bernoulli(x: Value, p: Operand | None = None) -> Value:
     chance = x if p is None else p
     return (draws.draw_like(x, "uniform") < chance).to(x.dtype).with_flat_gradient(x, chance)
-
-
-@lowers(torch._standard_gamma, varies=True)
-def standard_gamma(concentration: Value) -> Value:
-    return draws.gamma(concentration)
-
-
-@lowers(torch._sample_dirichlet, varies=True)
-def sample_dirichlet(concentration: Value) -> Value:
-    return draws.dirichlet(concentration)
 
 
 @lowers(F.dropout, varies=True)

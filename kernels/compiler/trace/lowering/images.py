@@ -5,7 +5,7 @@ for the shape and strides of each result, which depend on rounding modes, memory
 """
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from ...ir.strides import Shape, memory_order
 from ...ops.relayout import relaid
 from ...ops.value import Value
 from ...ops.windows import Window
-from .table import lowers, require
+from .rules import lowers, require
 
 _LARGEST_SETTING = 2**20  # kMost in windows.h
 
@@ -55,20 +55,19 @@ def lowers_image(axes: int | None, *functions: Callable[..., Any]) -> Callable[[
     The rule gets that number, the result's height and width, the image, and the call's other arguments.
     """
 
-    def lower(function: Callable[..., Any], rule: Any, *args: Any, **kwargs: Any) -> Any:
+    def lower(function: Callable[..., Any], rule: Any, /, *args: Any, **kwargs: Any) -> Any:
         wanted = layouts_of(function, *args, **kwargs)
         x, count = args[0], axes or args[0].rank - 2
         require(count <= 2, "more than two axes of positions")
-        made = rule(
-            count, per_axis(wanted[0].shape[-count:], count, 1), as_image(x, count), *args[1:], **kwargs
-        )
+        size = per_axis(wanted[0].shape[-count:], count, 1)
+        made = rule(count, size, as_image(x, count), *args[1:], **kwargs)
         parts = made if isinstance(made, tuple) else (made,)
         results = [laid_out(y.move(3, 1), *each) for y, each in zip(parts, wanted, strict=True)]
         return tuple(results) if isinstance(made, tuple) else results[0]
 
     def register(rule: Any) -> Any:
         for function in functions:
-            lowers(function)(lambda *args, _called=function, **kwargs: lower(_called, rule, *args, **kwargs))
+            lowers(function)(partial(lower, function, rule))
         return rule
 
     return register

@@ -14,10 +14,11 @@ from ...ir.graph import FLOAT
 from ...ir.strides import Shape, broadcast_shape, inverse
 from ...ops.movement import concatenate, gather, lookup, take, updated
 from ...ops.reductions import cumsum
-from ...ops.value import Builder, Operand, Value
+from ...ops.value import Builder, Operand, Value, total
+from ..calls import tensors_in
 from .arithmetic import cast, truth
-from .scatters import as_entries, as_vector, reduced_into
-from .table import lowers, require
+from .rules import lowers, require
+from .scatters import as_entries, reduced_into
 
 _FLAGS = torch.bool, torch.uint8
 Indices = dict[int, Value]  # by the first axis that each applies to; a mask spans as many as it has
@@ -28,12 +29,12 @@ def gather_along(x: Value, dim: int, index: Value, *, sparse_grad: bool = False)
     require(not sparse_grad, "sparse_grad")
     if not index.size:
         return x.restrided(index.shape, (0,) * index.rank)
-    return gather(as_vector(x), dim, as_vector(index)).reshape(*index.shape)
+    return gather(x.atleast_1d(), dim, index.atleast_1d()).reshape(*index.shape)
 
 
 @lowers("index_select")
 def index_select(x: Value, dim: int, index: Value) -> Value:
-    picked = take(as_vector(x), dim, as_vector(index))
+    picked = take(x.atleast_1d(), dim, index.atleast_1d())
     return picked if x.rank else picked.reshape()
 
 
@@ -50,7 +51,7 @@ def _take_along_dim_wraps() -> bool:
 @lowers("take_along_dim")
 def take_along_dim(x: Value, indices: Value, dim: int | None = None) -> Value:
     if dim is None:
-        return take(x.reshape(x.size), 0, indices.reshape(indices.size))
+        return take(x.flatten(), 0, indices.flatten())
     dim, length = dim % x.rank, x.shape[dim]
     if _take_along_dim_wraps():
         indices = indices - indices.apply("floor_divide", length) * length
@@ -68,9 +69,7 @@ def one_hot(labels: Value, num_classes: int = -1) -> Value:
 
 def _as_index(builder: Builder, item: Any) -> Any:
     """Lists, arrays and flags become constants."""
-    if isinstance(item, slice):
-        bounds = item.start, item.stop, item.step
-        require(not any(isinstance(bound, Tensor) for bound in bounds), "a slice whose bounds are tensors")
+    require(not (isinstance(item, slice) and tensors_in(item)), "a slice whose bounds are tensors")
     if item is None or item is Ellipsis or isinstance(item, Value | slice) or type(item) is int:
         return item
     array = np.array(item)
@@ -136,8 +135,7 @@ def _flat_index(builder: Builder, positions: list[Value | Tensor], lengths: Sequ
             terms.append(take(builder.constant(torch.arange(length).repeat(2) * stride), 0, each + length))
     if fixed:
         terms.append(builder.constant(sum(fixed[1:], fixed[0])))
-    terms.sort(key=lambda term: term.size)
-    return sum(terms[1:], terms[0])
+    return total(sorted(terms, key=lambda term: term.size))
 
 
 class _Selection:
@@ -197,21 +195,20 @@ def index_put(x: Value, indices: Sequence[Value], values: Value, accumulate: boo
     return _written(*_apply_slices(x, tuple(indices)), values, accumulate).reshape(*x.shape)
 
 
-lowers("take")(lambda x, index: _read(x.reshape(x.size), {0: index}))
+lowers("take")(lambda x, index: _read(x.flatten(), {0: index}))
 
 
 @lowers("put")
 def put(x: Value, index: Value, source: Value, accumulate: bool = False) -> Value:
-    return _written(x.reshape(x.size), {0: index}, source.reshape(*index.shape), accumulate).reshape(*x.shape)
+    return _written(x.flatten(), {0: index}, source.reshape(*index.shape), accumulate).reshape(*x.shape)
 
 
 @lowers("index_fill")
 def index_fill(x: Value, dim: int, index: Value, value: Operand) -> Value:
     """Through a mask, since a value's gradient counts each place once."""
-    vector = as_vector(x)
+    vector = x.atleast_1d()
     named = _written(x.builder.full((vector.shape[dim],), False, torch.bool), {0: index}, True)
-    named = named.reshape(named.size, *[1] * (vector.rank - 1 - dim % vector.rank))
-    return named.where(as_entries(value, x), vector).to(x.dtype).reshape(*x.shape)
+    return named.along(dim, vector.rank).where(as_entries(value, x), vector).to(x.dtype).reshape(*x.shape)
 
 
 @lowers("masked_select")
@@ -219,20 +216,15 @@ def masked_select(x: Value, mask: Value) -> Value:
     known, shape = mask.known(), broadcast_shape(x.shape, mask.shape)
     if known is None:
         raise NotImplementedError("the result's shape depends on the data")
-    return take(
-        x.expand(shape).reshape(prod(shape)),
-        0,
-        x.builder.constant(known.expand(shape).ravel().nonzero()[:, 0]),
-    )
+    return take(x.expand(shape).flatten(), 0, known.expand(shape).ravel().nonzero()[:, 0])
 
 
 @lowers("masked_scatter")
 def masked_scatter(x: Value, mask: Value, source: Value) -> Value:
     known, shape = mask.known(), broadcast_shape(x.shape, mask.shape)
-    if known is None:
-        taken = cumsum(mask.expand(shape).reshape(prod(shape)), 0)
-    else:
-        taken = x.builder.constant(known.expand(shape).ravel().cumsum(0))
+    taken = (
+        cumsum(mask.expand(shape).flatten(), 0) if known is None else known.expand(shape).ravel().cumsum(0)
+    )
     # A zero stands before the source, for the places before the first.
-    padded = concatenate([x.builder.full((1,), False, x.dtype), source.reshape(source.size)], 0)
+    padded = concatenate([x.builder.full((1,), False, x.dtype), source.flatten()], 0)
     return mask.where(take(padded, 0, taken).reshape(*shape), x)

@@ -17,8 +17,8 @@ from ...ops.products import matmul, times_matrix
 from ...ops.reductions import mean_over
 from ...ops.relayout import relaid
 from ...ops.value import Value
+from .rules import Updated, composes, lowers, require
 from .sparse_products import as_sparse, sparse_matmul
-from .table import Updated, composes, lowers, require
 
 
 @lowers(F.linear)
@@ -54,9 +54,8 @@ def layer_norm(
 def rms_norm(
     x: Value, normalized_shape: Sequence[int], weight: Value | None = None, eps: float | None = None
 ) -> Value:
-    return _normalized(
-        x, normalized_shape, weight, None, torch.finfo(FLOAT).eps if eps is None else eps, centre=False
-    )
+    eps = torch.finfo(FLOAT).eps if eps is None else eps
+    return _normalized(x, normalized_shape, weight, None, eps, centre=False)
 
 
 @composes(F.local_response_norm)
@@ -68,13 +67,9 @@ def local_response_norm(
     return x / (total * (alpha / size) + k) ** beta
 
 
-def _per_channel(values: Value, x: Value) -> Value:
-    return values.reshape(-1, *[1] * (x.rank - 2))
-
-
 def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
-    x = x * _per_channel(weight, x) if weight else x
-    return x + _per_channel(bias, x) if bias else x
+    x = x * weight.along(1, x.rank) if weight else x
+    return x + bias.along(1, x.rank) if bias else x
 
 
 @lowers(F.group_norm)
@@ -98,14 +93,13 @@ def _normalized_channels(
 ) -> Updated:
     if not training:
         assert running_mean and running_var
-        scale = 1.0 / (_per_channel(running_var, x) + eps).apply("sqrt")
-        return Updated(_affine((x - _per_channel(running_mean, x)) * scale, weight, bias), [])
+        scale = 1.0 / (running_var.along(1, x.rank) + eps).apply("sqrt")
+        return Updated(_affine((x - running_mean.along(1, x.rank)) * scale, weight, bias), [])
     last = x.move(1, -1)
     grouped = last.reshape(x.shape[0] if per_sample else 1, -1, x.shape[1])
     count, writes = grouped.shape[1], []
     require(count > 1, "BatchNorm on a batch of one")
-    affine = [part and part.reshape(-1) for part in (weight, bias)]
-    result, means, variances = rows.normalize_channels(grouped, affine[0], affine[1], float(eps))
+    result, means, variances = rows.normalize_channels(grouped, weight, bias, float(eps))
     with x.builder.grad_mode(False):
         for running, new in ((running_mean, means), (running_var, variances * (count / (count - 1)))):
             if running:
@@ -140,8 +134,7 @@ def _recurrent_layers(
     each, directions = 4 if has_biases else 2, 2 if bidirectional else 1
     require(len(parameters) == each * layers * directions, "an LSTM with projections")
     hidden, memory = state if cell == recurrent.LSTM else (state, None)
-    if not hidden.tracked and (known := hidden.known()) is not None and not known.any():
-        hidden = None
+    hidden = None if hidden.is_known_zero() else hidden
     x = x if batch_first else x.transpose(0, 1)
     last_hidden, last_memory = [], []
     for layer in range(layers):
@@ -166,11 +159,6 @@ def _recurrent_cell(cell: int, x: Value, state: Any, *parameters: Any) -> Any:
     return (states.select(1, 0), final) if final else states.select(1, 0)
 
 
-for _name, _cell in (
-    ("gru", recurrent.GRU),
-    ("lstm", recurrent.LSTM),
-    ("rnn_tanh", recurrent.TANH),
-    ("rnn_relu", recurrent.RELU),
-):
+for _cell, _name in enumerate(recurrent.CELLS):
     lowers(_name, varies=True)(partial(_recurrent_layers, _cell))
     lowers(_name + "_cell")(partial(_recurrent_cell, _cell))

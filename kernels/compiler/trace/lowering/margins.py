@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ....source import body_of
-from .table import composes, require
+from .losses import lowers_loss
+from .rules import composes
 
 for _name in ("multilabel_soft_margin_loss", "triplet_margin_with_distance_loss", "linear_cross_entropy"):
     if hasattr(F, _name):  # the last came with PyTorch 2.13
@@ -20,11 +21,8 @@ def _reducing(function: Callable[..., Any]) -> Callable[[Callable[..., Tensor]],
     """Registers a rule that gives one loss for each element or sample."""
 
     def register(each: Callable[..., Tensor]) -> None:
-        @composes(function)
-        def reduced(
-            *args: Any, reduction: str, size_average: Any = None, reduce: Any = None, **named: Any
-        ) -> Tensor:
-            require(size_average is None and reduce is None, "size_average or reduce")
+        @lowers_loss(function, in_pytorch=True)
+        def reduced(*args: Any, reduction: str, **named: Any) -> Tensor:
             losses = each(*args, **named)
             return losses if reduction == "none" else getattr(losses, reduction)()
 

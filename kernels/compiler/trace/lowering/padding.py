@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from ...ops.movement import concatenate, take
 from ...ops.value import Value
 from .images import laid_out, layouts_of
-from .table import lowers
+from .rules import lowers
 
 
 def _bordered(x: Value, axis: int, before: int, after: int, number: float) -> Value:
@@ -29,5 +29,5 @@ def pad(x: Value, pad: Sequence[int], mode: str = "constant", value: float | Non
     image = x.move(channels, -1)
     for axis, margin in margins:
         positions = F.pad(torch.arange(x.shape[-axis], dtype=torch.float64)[None], margin, mode)[0]
-        image = take(image, -axis - 1, x.builder.constant(positions.long()))
+        image = take(image, -axis - 1, positions.long())
     return laid_out(image.move(-1, channels), *layouts_of(F.pad, x, pad, mode)[0])

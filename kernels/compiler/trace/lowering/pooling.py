@@ -15,7 +15,7 @@ from ...ops.movement import take
 from ...ops.reductions import mean_over, sum_over
 from ...ops.value import Value
 from .images import lowers_image, window
-from .table import require
+from .rules import require
 
 _LONGEST_RESIZED = 4096  # PyTorch is shown a square of this size
 
@@ -90,14 +90,15 @@ def _repeats(spans: Tensor) -> Tensor:
 
 def _blend(x: Value, axis: int, spans: Tensor, weights: Tensor) -> Value:
     """Repeats share their position's weight, since a weight of zero would turn an infinity into NaN."""
-    picked = take(x, axis, x.builder.constant(spans))
+    picked = take(x, axis, spans)
     shares = (weights / _repeats(spans)).reshape(*spans.shape, *[1] * (3 - axis))
     return sum_over(picked * x.builder.constant(shares), (axis + 1,)).select(axis + 1, 0)
 
 
-def _even_windows(x: Value, size: Shape) -> windows.Window | None:
+def _even_taps(x: Value, size: Shape) -> list[int]:
+    """The size of windows that tile the image, if there is one."""
     taps = [length // count for length, count in zip(x.shape[1:3], size, strict=True)]
-    return window(2, taps, taps, 0, 1) if prod(taps) * prod(size) == prod(x.shape[1:3]) else None
+    return taps if prod(taps) * prod(size) == prod(x.shape[1:3]) else []
 
 
 @lowers_image(1, F.adaptive_avg_pool1d)
@@ -105,8 +106,8 @@ def _even_windows(x: Value, size: Shape) -> windows.Window | None:
 def adaptive_average_pool(axes: int, size: Shape, x: Value, output_size: Any = None) -> Value:
     if size == (1, 1):
         return mean_over(x, (1, 2))
-    if sliding := _even_windows(x, size):
-        return _window_sums(x, sliding, size, 1 / (sliding.taps_y * sliding.taps_x))
+    if taps := _even_taps(x, size):
+        return _window_sums(x, window(2, taps, taps, 0, 1), size, 1 / prod(taps))
     for axis, count in enumerate(size, start=1):
         if count != x.shape[axis]:
             spans = _adaptive_spans(x.shape[axis], count)
@@ -120,12 +121,11 @@ def adaptive_max_pool(
     axes: int, size: Shape, x: Value, output_size: Any, return_indices: bool = False
 ) -> Value | tuple[Value, Value]:
     pixels = None
-    if not _even_windows(x, size):  # then the windows are copied out, side by side
+    if not _even_taps(x, size):  # then the windows are copied out, side by side
         down, across = (_adaptive_spans(*each).flatten() for each in zip(x.shape[1:3], size, strict=True))
         pixels = x.builder.constant(down[:, None] * x.shape[2] + across)
         x = take(x.reshape(x.shape[0], -1, x.shape[3]), 1, pixels)
-    taps = [length // count for length, count in zip(x.shape[1:3], size, strict=True)]
-    found = max_pool(2, size, x, taps, return_indices=return_indices)
+    found = max_pool(2, size, x, _even_taps(x, size), return_indices=return_indices)
     return (found[0], take(pixels.reshape(-1), 0, found[1])) if pixels and return_indices else found
 
 
@@ -156,7 +156,7 @@ def interpolate(axes: int, wanted: Shape, x: Value, **options: Any) -> Value:
     for axis in range(3 - axes, 3):
         spans, weights = _resizing(lengths, axis + axes - 3, settings)
         if options["mode"].startswith("nearest"):
-            x = take(x, axis, x.builder.constant(spans[:, 0].clone()))
+            x = take(x, axis, spans[:, 0].clone())
         else:
             x = _blend(x, axis, spans.clone(), weights)
     return x

@@ -12,11 +12,13 @@ from torch import Tensor
 from ...ir.graph import FLOAT
 from ...ir.strides import broadcast_shape
 from ...ops.movement import gather
-from ...ops.reductions import argmax, cumsum, mean_over, sum_over
+from ...ops.ordering import extreme_position
+from ...ops.reductions import mean_over, sum_over
 from ...ops.value import Value, apply
-from .arithmetic import cast, power, truth
+from .arithmetic import in_type, power, truth
 from .bounds import clamp
-from .table import lowers, require, require_float32
+from .rules import lowers, require, require_float32
+from .sorting import with_values
 
 Dims = int | Sequence[int] | None
 
@@ -39,26 +41,24 @@ def _reduce(
     keepdims: bool = False,
 ) -> Value:
     axes = _axes(x, dim if axis is None else axis)
-    result = operator(cast(x, dtype) if dtype else x, axes)
-    result = cast(result, dtype or result.dtype)
+    result = in_type(lambda x: operator(x, axes), x, dtype)
     kept = [n for axis, n in enumerate(result.shape) if keepdim or keepdims or axis not in axes]
     return result.reshape(*kept)
 
 
-def _extremes(sign: int, x: Value, axes: list[int], nan_wins: bool = False) -> Value:
+def _extremes(largest: bool, x: Value, axes: list[int], nan_wins: bool = False) -> Value:
     """The largest or the smallest. Ties share the gradient evenly."""
     result = x.detach()
     for axis in axes:
-        result = gather(result, axis, _position(sign, result, axis, keepdim=True))
+        result = gather(result, axis, extreme_position(result, axis, largest))
     if not x.tracked:
         return result
-    winners = x.apply("eq", result) + x.apply("ne", x) if nan_wins else x.apply("eq", result)
-    return result.with_gradient_of(
-        sum_over(winners.where(x, 0.0) if nan_wins else winners * x, axes) / sum_over(winners.to(FLOAT), axes)
-    )
+    winners = x.apply("eq", result) + x.is_nan() if nan_wins else x.apply("eq", result)
+    sums = sum_over(winners.where(x, 0.0) if nan_wins else winners * x, axes)
+    return result.with_gradient_of(sums / sum_over(winners.to(FLOAT), axes))
 
 
-_largest, _smallest = partial(_extremes, 1), partial(_extremes, -1)
+_largest, _smallest = partial(_extremes, True), partial(_extremes, False)
 
 
 def _log_sum_exp(x: Value, axes: list[int]) -> Value:
@@ -71,18 +71,20 @@ def _sum_of_numbers(x: Value, axes: list[int]) -> Value:
     return sum_over(x.apply("eq", x).where(x, False), axes)
 
 
-lowers("sum")(partial(_reduce, sum_over))
-lowers("mean")(partial(_reduce, mean_over))
-lowers("amax")(partial(_reduce, _largest))
-lowers("amin")(partial(_reduce, _smallest))
-lowers("nansum")(partial(_reduce, _sum_of_numbers))
-lowers("nanmean")(
-    partial(_reduce, lambda x, axes: _sum_of_numbers(x, axes) / sum_over(x.apply("eq", x), axes))
-)
-lowers("count_nonzero")(partial(_reduce, lambda x, axes: sum_over(truth(x), axes)))
-lowers("logsumexp", torch.special.logsumexp)(partial(_reduce, _log_sum_exp))
-lowers("any")(partial(_reduce, lambda x, axes: truth(sum_over(truth(x), axes))))
-lowers("all")(partial(_reduce, lambda x, axes: sum_over(x.apply("eq", 0), axes).apply("eq", 0)))
+_OPERATORS: dict[tuple[Any, ...], Callable[[Value, list[int]], Value]] = {
+    ("sum",): sum_over,
+    ("mean",): mean_over,
+    ("amax",): _largest,
+    ("amin",): _smallest,
+    ("nansum",): _sum_of_numbers,
+    ("nanmean",): lambda x, axes: _sum_of_numbers(x, axes) / sum_over(x.apply("eq", x), axes),
+    ("count_nonzero",): lambda x, axes: sum_over(truth(x), axes),
+    ("logsumexp", torch.special.logsumexp): _log_sum_exp,
+    ("any", "_is_any_true"): lambda x, axes: truth(sum_over(truth(x), axes)),
+    ("all", "_is_all_true"): lambda x, axes: sum_over(x.apply("eq", 0), axes).apply("eq", 0),
+}
+for _targets, _operator in _OPERATORS.items():
+    lowers(*_targets)(partial(_reduce, _operator))
 
 
 @lowers("aminmax")
@@ -91,29 +93,26 @@ def both_extremes(x: Value, *, dim: int | None = None, keepdim: bool = False) ->
     return torch.return_types.aminmax(pair)
 
 
-def _position(sign: int, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+def _position(largest: bool, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
     if dim is None or not x.rank:
-        return _position(sign, x.reshape(x.size), 0).reshape(*[1] * (x.rank if keepdim else 0))
-    positions = argmax(x if sign > 0 else -x if x.dtype == FLOAT else -1 - x.to(torch.int64), dim)
+        return _position(largest, x.flatten(), 0).reshape(*[1] * (x.rank if keepdim else 0))
+    positions = extreme_position(x, dim, largest)
     return positions if keepdim else positions.select(dim, 0)
 
 
-def _extreme(sign: int, x: Value, dim: int | Value | None = None, keepdim: bool = False) -> Any:
+def _extreme(largest: bool, x: Value, dim: int | Value | None = None, keepdim: bool = False) -> Any:
     if isinstance(dim, Value):
-        return apply("maximum" if sign > 0 else "minimum", x, dim)
+        return apply("maximum" if largest else "minimum", x, dim)
     if dim is None:
-        return _reduce(partial(_extremes, sign, nan_wins=True), x)
-    if not x.rank:
-        return _extreme(sign, x.reshape(1), 0)
-    positions = _position(sign, x, dim, keepdim=True)
-    pair: Any = [each if keepdim else each.select(dim, 0) for each in (gather(x, dim, positions), positions)]
-    return (torch.return_types.max if sign > 0 else torch.return_types.min)(pair)
+        return _reduce(partial(_extremes, largest, nan_wins=True), x)
+    positions = extreme_position(x.atleast_1d(), dim, largest)
+    return with_values("max" if largest else "min", x, dim, positions, keepdim)
 
 
-lowers("argmax")(partial(_position, 1))
-lowers("argmin")(partial(_position, -1))
-lowers("max")(partial(_extreme, 1))
-lowers("min")(partial(_extreme, -1))
+lowers("argmax")(partial(_position, True))
+lowers("argmin")(partial(_position, False))
+lowers("max")(partial(_extreme, True))
+lowers("min")(partial(_extreme, False))
 
 
 def _spread(
@@ -170,7 +169,7 @@ def vector_norm(
     if ord == 0:
         return _reduce(sum_over, truth(x).to(FLOAT), dim, keepdim)
     if ord in (1, math.inf, -math.inf):
-        operator = sum_over if ord == 1 else partial(_extremes, 1 if ord > 0 else -1, nan_wins=True)
+        operator = sum_over if ord == 1 else partial(_extremes, ord > 0, nan_wins=True)
         return _reduce(operator, sizes, dim, keepdim)
     if ord < 1:  # a zero then has an infinite slope, which PyTorch takes as none
         zero = x.apply("eq", 0.0)
@@ -211,9 +210,3 @@ def cosine_similarity(x1: Value, x2: Value, dim: int = 1, eps: float = 1e-8) -> 
 
     first, second = (unit(x.expand(broadcast_shape(x1.shape, x2.shape))) for x in (x1, x2))
     return _reduce(sum_over, first * second, dim)
-
-
-@lowers("cumsum")
-def cumulative_sum(x: Value, dim: int, *, dtype: torch.dtype | None = None) -> Value:
-    sums = cumsum(cast(x, dtype or x.dtype).reshape(*x.shape or (1,)), dim).reshape(*x.shape)
-    return cast(sums, dtype or sums.dtype)

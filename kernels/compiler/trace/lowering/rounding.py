@@ -9,7 +9,7 @@ from torch import Tensor
 from ...ir.graph import FLOAT, is_integer
 from ...ops.elementwise import truncated
 from ...ops.value import Operand, Value, apply, result_type
-from .table import lowers, require
+from .rules import lowers, require
 
 
 def _trunc(x: Value) -> Value:

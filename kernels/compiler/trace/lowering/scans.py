@@ -1,21 +1,24 @@
-"""Running products, and running sums of exponentials."""
+"""Running sums and products."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from ...ops.reductions import cumsum
 from ...ops.scans import cumprod, logcumsumexp
 from ...ops.value import Value
-from .arithmetic import cast
-from .scatters import as_vector
-from .table import composes, lowers, require
+from .arithmetic import in_type
+from .rules import composes, lowers, require
 
 
-@lowers("cumprod")
-def cumulative_product(x: Value, dim: int, *, dtype: torch.dtype | None = None) -> Value:
-    products = cumprod(as_vector(cast(x, dtype or x.dtype)), dim).reshape(*x.shape)
-    return cast(products, dtype or products.dtype)
+def _scanned(scan: Callable[[Value, int], Value], x: Value, dim: int, *, dtype: Any = None) -> Value:
+    return in_type(lambda x: scan(x.atleast_1d(), dim).reshape(*x.shape), x, dtype)
+
+
+for _scan in (cumsum, cumprod, logcumsumexp):
+    lowers(_scan.__name__)(partial(_scanned, _scan))
 
 
 @composes("prod")
@@ -25,6 +28,3 @@ def product(x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: 
         return x.flatten().cumprod(0, dtype=dtype)[-1].clone()
     last = x.cumprod(dim, dtype=dtype).select(dim, -1).clone()
     return last.unsqueeze(dim) if keepdim else last
-
-
-lowers("logcumsumexp")(lambda x, dim: logcumsumexp(as_vector(x), dim).reshape(*x.shape))

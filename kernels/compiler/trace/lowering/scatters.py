@@ -12,11 +12,7 @@ from ...ops.movement import Lines, lookup, replaced, sum_by_index, updated
 from ...ops.scatter import Combination, counts, extremes, filled, scatter, unchanged
 from ...ops.value import Operand, Value
 from .arithmetic import cast
-from .table import lowers, require
-
-
-def as_vector(x: Value) -> Value:
-    return x if x.rank else x.reshape(1)
+from .rules import lowers, require
 
 
 def as_entries(values: Operand, like: Value) -> Value:
@@ -42,9 +38,7 @@ def reduced_into(base: Value, index: Value, entries: Value, reduce: str, include
     """As torch.scatter_reduce, on operands that are folded for the kernels."""
     if reduce == "replace":
         return scatter(base, index, entries)
-    dtype = base.dtype
-    if dtype != FLOAT:
-        base, entries = base.to(torch.int64), entries.to(torch.int64)
+    dtype, base, entries = base.dtype, base.widened(), entries.widened()
     if reduce in ("amax", "amin"):
         return cast(_shared_extremes(base, index, entries, reduce == "amax", include_self), dtype)
     how = {"sum": Combination.ADD, "mean": Combination.ADD, "prod": Combination.MULTIPLY}[reduce]
@@ -57,24 +51,18 @@ def reduced_into(base: Value, index: Value, entries: Value, reduce: str, include
     return result / terms if dtype == FLOAT else result.apply("floor_divide", terms.to(dtype))
 
 
-def _is_zero(x: Value) -> bool:
-    known = None if x.tracked or x.dtype != FLOAT else x.known()
-    return known is not None and not known.any()
-
-
 @lowers("scatter_reduce")
 def scatter_reduce(
     x: Value, dim: int, index: Value, src: Operand, reduce: str, *, include_self: bool = True
 ) -> Value:
-    whole, entries = as_vector(x).contiguous(), as_entries(src, x)
+    whole, entries = x.atleast_1d().contiguous(), as_entries(src, x)
     if not index.size:  # it may then have any shape
         return unchanged(x, entries)
-    index = as_vector(index)
+    index = index.atleast_1d()
     lines = Lines(index, dim)
-    entries = lines.fold(
-        entries.narrow(dim, 0, index.shape[dim]) if entries.rank else entries.expand(index.shape)
-    )
-    if reduce == "sum" and _is_zero(x):
+    entries = entries.narrow(dim, 0, index.shape[dim]) if entries.rank else entries.expand(index.shape)
+    entries = lines.fold(entries)
+    if reduce == "sum" and x.dtype == FLOAT and x.is_known_zero():
         table = sum_by_index(entries, lines.index, whole.shape[dim])
     else:
         table = reduced_into(lines.fold(whole), lines.index, entries, reduce, include_self)
@@ -96,8 +84,8 @@ def scatter_along(
 def index_reduce(
     x: Value, dim: int, index: Value, source: Value, reduce: str, *, include_self: bool = True
 ) -> Value:
-    source = as_vector(source)
-    spread = index.reshape(index.size, *[1] * (source.rank - 1 - dim % source.rank)).expand(source.shape)
+    source = source.atleast_1d()
+    spread = index.along(dim, source.rank).expand(source.shape)
     return scatter_reduce(x, dim, spread, source, reduce, include_self=include_self)
 
 

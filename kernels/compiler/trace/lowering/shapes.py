@@ -1,6 +1,7 @@
 """Calls that rearrange elements into a new tensor. Views need no rule: the recorder reads their strides."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,11 +9,8 @@ from torch import Tensor
 
 from ...ops.movement import concatenate, take
 from ...ops.value import Value
-from .table import lowers, require
-
-
-def _integers(arguments: Sequence[Any]) -> tuple[int, ...]:
-    return tuple(arguments[0] if isinstance(arguments[0], Sequence) else arguments)
+from ..calls import listed
+from .rules import lowers, require
 
 
 @lowers(torch.cat, torch.concat, torch.concatenate)
@@ -29,7 +27,7 @@ def stack(tensors: Sequence[Value], dim: int = 0) -> Value:
 
 @lowers(Tensor.repeat)
 def repeat(x: Value, *repeats: Any) -> Value:
-    counts = _integers(repeats)
+    counts = listed(repeats)
     x = x.reshape(*[1] * (len(counts) - x.rank), *x.shape)
     for axis, count in enumerate(counts):
         if count != 1:
@@ -45,33 +43,29 @@ def repeat_interleave(
     counts = repeats.known() if isinstance(repeats, Value) else repeats
     require(counts is not None, "repeats that vary, so that the result's shape depends on the data")
     if dim is None:
-        x, dim = x.reshape(x.size), 0
-    return _reorder(x, dim, torch.arange(x.shape[dim]).repeat_interleave(torch.as_tensor(counts)))
-
-
-def _reorder(x: Value, axis: int, positions: Tensor) -> Value:
-    return take(x, axis, x.builder.constant(positions))
+        x, dim = x.flatten(), 0
+    return take(x, dim, torch.arange(x.shape[dim]).repeat_interleave(torch.as_tensor(counts)))
 
 
 @lowers("flip")
 def flip(x: Value, *axes: Any, dims: Any = None) -> Value:
-    for axis in _integers(axes or (dims,)) if x.rank else ():
-        x = _reorder(x, axis, torch.arange(x.shape[axis]).flip(0))
+    for axis in listed(axes or (dims,)) if x.rank else ():
+        x = take(x, axis, torch.arange(x.shape[axis]).flip(0))
     return x.viewing(x.view)  # never the argument itself
 
 
 @lowers("roll")
 def roll(x: Value, shifts: Any, dims: Any = None) -> Value:
     if dims is None or dims in ((), []):
-        return roll(x.reshape(x.size), shifts, 0).reshape(*x.shape)
-    for shift, axis in zip(_integers((shifts,)), _integers((dims,)), strict=True):
-        x = _reorder(x, axis, torch.arange(x.shape[axis]).roll(shift))
+        return roll(x.flatten(), shifts, 0).reshape(*x.shape)
+    for shift, axis in zip(listed((shifts,)), listed((dims,)), strict=True):
+        x = take(x, axis, torch.arange(x.shape[axis]).roll(shift))
     return x
 
 
-def _keep(x: Value, where: Tensor) -> Value:
-    return x.builder.constant(where).where(x, False)
+def _triangle(part: Callable[..., Tensor], x: Value, diagonal: int = 0) -> Value:
+    return x.builder.constant(part(torch.ones(x.shape[-2:], dtype=torch.bool), diagonal)).where(x, False)
 
 
-lowers("tril")(lambda x, diagonal=0: _keep(x, torch.ones(x.shape[-2:], dtype=torch.bool).tril(diagonal)))
-lowers("triu")(lambda x, diagonal=0: _keep(x, torch.ones(x.shape[-2:], dtype=torch.bool).triu(diagonal)))
+lowers("tril")(partial(_triangle, torch.tril))
+lowers("triu")(partial(_triangle, torch.triu))

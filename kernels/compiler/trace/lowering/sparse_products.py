@@ -12,7 +12,7 @@ from ...ir.graph import FLOAT
 from ...ops.movement import take
 from ...ops.value import Value
 from .bags import reduce_bags
-from .table import Rule, require
+from .rules import Rule, require
 
 _SMALLEST_WORTH_LISTING = 1 << 16
 _DENSEST_WORTH_LISTING = 0.03  # a listed entry costs as much as 10 to 20 dense ones
@@ -67,4 +67,4 @@ _CALLS: dict[Callable[..., Value], list[Any]] = {
     _linear: [F.linear],
     _addmm: [torch.sparse.addmm, torch.addmm, Tensor.addmm],
 }
-SPARSE_RULES = {call: Rule(rule, False, False) for rule, calls in _CALLS.items() for call in calls}
+SPARSE_RULES = {call: Rule(rule) for rule, calls in _CALLS.items() for call in calls}

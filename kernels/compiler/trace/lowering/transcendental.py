@@ -2,45 +2,42 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import torch
 from torch import special
 
 from ...ir.graph import FLOAT
-from ...ops.value import Operand, Value, apply
+from ...ops.value import Operand, Value, apply, total
 from .conventions import slopes
-from .table import lowers, require
+from .rules import lowers, require
 
 _LOG_2 = math.log(2)
 _MAX_ORDER = 30  # leaves room for derivatives below kMaxOrder in elementwise.cpp
 
 
-def _unary(function: str, x: Value) -> Value:
-    return apply(function, x)
+def _unary(function: str, *others: Any) -> None:
+    """The call of that name is the elementwise function, and so are the others."""
+    lowers(function, *others)(lambda x: x.apply(function))
 
 
-for _name in "cos exp expm1 log log1p sigmoid sin sqrt tanh".split():  # noqa: SIM905
-    lowers(_name)(partial(_unary, _name))
+for _name in ("cos", "exp", "log", "sin", "sqrt", "tanh"):
+    _unary(_name)
 for _name in ("asin", "acos", "asinh", "acosh"):
-    lowers(_name, "arc" + _name[1:])(partial(_unary, _name))
-for _name in ("erf", "erfc", "erfinv"):
-    lowers(_name, getattr(special, _name))(partial(_unary, _name))
+    _unary(_name, "arc" + _name[1:])
+for _name in ("erf", "erfc", "erfinv", "expm1", "log1p"):
+    _unary(_name, getattr(special, _name))
+_unary("sigmoid", special.expit)
+_unary("lgamma", special.gammaln)
 
-lowers(special.expit)(partial(_unary, "sigmoid"))
-lowers(special.expm1)(partial(_unary, "expm1"))
-lowers(special.log1p)(partial(_unary, "log1p"))
-lowers("lgamma", special.gammaln)(partial(_unary, "lgamma"))
 lowers("digamma", special.digamma, special.psi)(lambda x: x.apply("polygamma", 0.0))
 lowers("rsqrt")(lambda x: 1.0 / x.apply("sqrt"))
 lowers("exp2", special.exp2)(lambda x: apply("pow", 2.0, x))
 lowers("log2")(lambda x: x.apply("log") * (1 / _LOG_2))
 lowers("log10")(lambda x: x.apply("log") * (1 / math.log(10)))
-lowers("logaddexp")(lambda a, other: a.apply("logaddexp", other))
 lowers("logaddexp2")(lambda a, other: (a * _LOG_2).apply("logaddexp", other * _LOG_2) / _LOG_2)
 lowers("tan")(lambda x: x.apply("sin") / x.apply("cos"))
 lowers("atan", "arctan")(lambda x: x.apply("atan2", 1.0))
-lowers("atan2", "arctan2")(lambda a, other: a.apply("atan2", other))
-lowers("hypot")(lambda a, other: a.apply("hypot", other))
 lowers("cosh")(lambda x: (x.apply("exp") + (x * -1.0).apply("exp")) * 0.5)
 lowers("sinh")(lambda x: (x.apply("expm1") - (x * -1.0).apply("expm1")) * 0.5)
 lowers("atanh", "arctanh")(lambda x: (x.apply("log1p") - (x * -1.0).apply("log1p")) * 0.5)
@@ -105,5 +102,4 @@ lowers(torch.Tensor.polygamma, torch.Tensor.polygamma_)(lambda x, n: polygamma(n
 
 @lowers("mvlgamma", special.multigammaln)
 def multivariate_log_gamma(x: Value, p: int) -> Value:
-    terms = [(x - n / 2).apply("lgamma") for n in range(p)]
-    return sum(terms[1:], terms[0]) + p * (p - 1) * math.log(math.pi) / 4
+    return total([(x - n / 2).apply("lgamma") for n in range(p)]) + p * (p - 1) * math.log(math.pi) / 4

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .table import composes
+from .rules import composes
 
 _CUBIC = -0.75  # the slope of PyTorch's cubic kernel at 1
 

@@ -12,17 +12,17 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
 
 from ...ops.value import Value
+from ..calls import functions
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Rule(NamedTuple):
     lower: Callable[..., Any]
-    varies: bool  # the call cannot be worked out once, even from constants
-    takes_builder: bool
+    varies: bool = False  # the call cannot be worked out once, even from constants
+    takes_builder: bool = False
     in_pytorch: bool = False  # it takes and returns tensors, and the recorder records its calls
 
 
@@ -36,26 +36,19 @@ class Updated(NamedTuple):
 RULES: dict[Callable[..., Any], Rule] = {}
 
 
-def spellings(name: str) -> list[Callable[..., Any]]:
-    found = [getattr(owner, each, None) for owner in (torch, Tensor) for each in (name, name + "_")]
-    functions = [function for function in found if callable(function)]
-    if not functions:
+def _spellings(name: str) -> frozenset[Any]:
+    if not (found := functions(f"{name} {name}_")):
         raise LookupError(f"PyTorch has no {name}")
-    return functions
+    return found
 
 
-def lowers(
-    *targets: str | Callable[..., Any],
-    varies: bool = False,
-    takes_builder: bool = False,
-    in_pytorch: bool = False,
-) -> Callable[[Function], Function]:
-    """A name stands for torch.name, Tensor.name and their in-place forms."""
+def lowers(*targets: str | Callable[..., Any], **facts: bool) -> Callable[[Function], Function]:
+    """A name stands for torch.name, Tensor.name and their in-place forms. `facts` are a Rule's fields."""
 
     def register(lower: Function) -> Function:
         for target in targets:
-            for function in spellings(target) if isinstance(target, str) else [target]:
-                RULES[function] = Rule(lower, varies, takes_builder, in_pytorch)
+            for function in _spellings(target) if isinstance(target, str) else [target]:
+                RULES[function] = Rule(lower, **facts)
         return lower
 
     return register
