@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from stagebench_kernels.errors import InputError
+from stagebench_kernels.source import keywords_of
 
 PAIRED_LOSSES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
 DIFFERENCES = ("sub", "rsub", "subtract")
@@ -48,14 +49,14 @@ class MetricWatcher(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name = getattr(func, "__name__", "").strip("_")
+        name, kwargs = getattr(func, "__name__", "").strip("_"), keywords_of(func, kwargs)
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         predicted = [isinstance(tensor, nn.Parameter) or tensor in self._predictions for tensor in tensors]
         if name in PAIRED_LOSSES:
             check_paired_loss(name, *tensors[:2])
         elif name in (*DIFFERENCES, *_COMPARISONS) and sorted(predicted) == [False, True]:
             check_row_by_row(name, tensors[predicted[1]], tensors[predicted[0]], self._rows)
-        result = func(*args, **kwargs or {})
+        result = func(*args, **kwargs)
         if any(predicted):
             self._predictions.update((leaf, True) for leaf in tree_leaves(result) if isinstance(leaf, Tensor))
         return result

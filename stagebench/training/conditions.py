@@ -7,7 +7,7 @@ from typing import Any
 from torch.overrides import TorchFunctionMode
 
 from stagebench_kernels.compiler.trace.checks import is_condition
-from stagebench_kernels.source import user_line
+from stagebench_kernels.source import keywords_of, user_line
 
 _PATIENCE = 4  # steps; planning costs about as much as these take in PyTorch
 _FREE_DEPARTURES = 16
@@ -31,7 +31,7 @@ class Following(TorchFunctionMode):
         self._stop = stop
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
+        result = func(*args, **keywords_of(func, kwargs))
         if is_condition(func, args):
             self.taken.append(result)
             if self.left_at is None and result != next(self._answers, None):

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from stagebench_kernels.errors import InputError
+from stagebench_kernels.source import keywords_of
 
 # As against a slip, such as a wrong name.
 _ON_VALUES = (RuntimeError, ValueError, AssertionError, ArithmeticError)
@@ -37,17 +38,16 @@ class _OverflowWatcher(TorchFunctionMode):
         self.given: deque[bool] = deque(maxlen=_CALLS_OF_A_CHECK)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in _TIDYING:
-            return func(*args, **kwargs or {})
+        name, kwargs = getattr(func, "__name__", ""), keywords_of(func, kwargs)
+        if name in _TIDYING:
+            return func(*args, **kwargs)
         self.given.append(given := _overflowed((args, kwargs)))
         try:
-            result = func(*args, **kwargs or {})
+            result = func(*args, **kwargs)
         except Exception:
             self.given = deque([given], _CALLS_OF_A_CHECK)
             raise
-        computes = any(isinstance(each, Tensor) for each in args) and "empty" not in getattr(
-            func, "__name__", ""
-        )
+        computes = any(isinstance(each, Tensor) for each in args) and "empty" not in name
         self.made |= computes and not given and _overflowed(result)
         return result
 

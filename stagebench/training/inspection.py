@@ -17,7 +17,7 @@ from stagebench.training.mistakes import check_loss, reported
 from stagebench.training.state import RunState
 from stagebench_kernels.compiler.trace.checks import is_condition
 from stagebench_kernels.errors import Unsupported
-from stagebench_kernels.source import user_line
+from stagebench_kernels.source import keywords_of, user_line
 
 _AUTOGRAD_CALLS = ("register_hook", "register_post_accumulate_grad_hook", "retain_grad", "backward", "grad")
 
@@ -79,7 +79,7 @@ class _Watcher(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        kwargs = keywords_of(func, kwargs)
         name = getattr(func, "__name__", "")
         if name == "__get__":
             name = getattr(getattr(func, "__self__", None), "__name__", "")
