@@ -19,6 +19,7 @@ from stagebench.training.optimizers import as_builtin
 from stagebench.training.rates import Column, Schedulers, Setting, Timetable
 from stagebench.training.recipe import Recipe
 from stagebench.training.state import RunState
+from stagebench.training.succession import is_plain
 from stagebench.training.updates.numbers import is_number
 from stagebench_kernels.errors import InputError
 from stagebench_kernels.source import USER, origin
@@ -47,10 +48,11 @@ class _Course(Foreseen):
 
     def _visit_class(self, cls: type) -> None:
         super()._visit_class(cls)
-        if _is_scheduler(cls) and not is_library_class(cls):
-            methods = [each for each in class_dict(cls).values() if type(each) is types.FunctionType]
-            self.methods += methods
-            self._follow(methods)
+        # The trainer and PyTorch call a scheduler's methods, so no code in sight need name them.
+        for base in bases_of(cls) if _is_scheduler(cls) else ():
+            members = () if is_library_class(base) else class_dict(base).values()
+            self.methods += [each for each in members if type(each) is types.FunctionType]
+            self._follow(members)
 
 
 def _is_scheduler(cls: type) -> bool:
@@ -90,6 +92,8 @@ def _is_fixed(course: _Course, schedulers: Schedulers) -> bool:
         is_stock(schedulers.optimizers)
         and all(origin(each.__code__.co_filename) == USER for each in course.methods)
         and course.seen.names.isdisjoint(("state", "params"))
+        # A tensor or a list could be changed in place.
+        and all(is_plain(value) for group in schedulers.groups for value in _settings(group).values())
     )
 
 
@@ -97,9 +101,10 @@ def _is_exposed(course: _Course, recipe: Recipe, state: RunState) -> bool:
     """Whether the user's other code can see the schedulers, or change what they read."""
     parts = [*state.schedulers.members, *state.own_optimizers, *state.schedulers.groups]
     kept = Foreseen((state.model, recipe.optimizer))
-    # Only code of the user's own can tie a scheduler to the model or to a grid's value.
-    forwards = [each.forward for each in state.model.modules()] if course.seen.codes else []
-    others = Foreseen((recipe.loss, recipe.after_step, recipe.procedure, state.loss.keywords, *forwards))
+    # Only code of the user's own can tie a scheduler to the model, an optimiser or a grid's value.
+    calls = [each.forward for each in state.model.modules()] + [each.step for each in state.own_optimizers]
+    roots = recipe.loss, recipe.after_step, recipe.procedure, state.loss.keywords
+    others = Foreseen((*roots, *(calls if course.seen.codes else ())))
     writable = [each for each in others.holders if each.access.write and each.access is not CELLS]
     mutable = [each.owner for each in writable] + others.arrays
     return (
@@ -114,7 +119,7 @@ def _is_exposed(course: _Course, recipe: Recipe, state: RunState) -> bool:
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key != "params"}
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
 def _timetable(course: _Course, schedulers: Schedulers, state: RunState) -> Timetable | None:

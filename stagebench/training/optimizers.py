@@ -187,7 +187,9 @@ def as_builtin(optimizers: list[Any], model: nn.Module, scheduled: bool = False)
     if rule is None or len(optimizers) > 1 or hooked or _globally_hooked() or _is_patched(stock, scheduled):
         return None
     first = stock.param_groups[0]
-    optimizer = BuiltinOptimizer("adamw" if first.get("decoupled_weight_decay") else rule)
+    if rule != "sgd":  # the two classes differ only in this setting
+        rule = "adamw" if first["decoupled_weight_decay"] else "adam"
+    optimizer = BuiltinOptimizer(rule)
     optimizer.betas = first.get("betas", optimizer.betas)
     optimizer.eps, optimizer.momentum = first.get("eps", optimizer.eps), first.get("momentum", 0.0)
     names = {id(parameter): name for name, parameter in model.named_parameters()}

@@ -52,8 +52,7 @@ def find_origins(old: Mapping[str, Any], model: nn.Module, source: Callable[[str
 def settings_of(optimizer: Optimizer) -> Settings:
     tables = ([vars(each), *each.param_groups] for each in nested(optimizer))
     return [
-        [{key: value for key, value in table.items() if _is_plain(value)} for table in each]
-        for each in tables
+        [{key: value for key, value in table.items() if is_plain(value)} for table in each] for each in tables
     ]
 
 
@@ -90,7 +89,7 @@ def carry_state(old: Optimizer, new: Optimizer, origins: Origins, built_with: Se
             for key, value in source.items():
                 if key in was and target.get(key) != was[key]:
                     continue
-                if _is_plain(value) or (alike and key not in _REBUILT and _is_data(key, value, target)):
+                if is_plain(value) or (alike and key not in _REBUILT and _is_data(key, value, target)):
                     target[key] = copy.deepcopy(value, memo)
         if alike:
             after.state.update(
@@ -143,9 +142,9 @@ def _rebound(function: types.FunctionType, memo: dict[int, Any]) -> types.Functi
     return rebound
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     return (
-        all(map(_is_plain, value))
+        all(map(is_plain, value))
         if isinstance(value, tuple)
         else isinstance(value, numbers.Number | str | None)
     )

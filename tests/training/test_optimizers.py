@@ -207,3 +207,13 @@ def test_a_hook_with_state_sees_one_run_after_another(engine):
     seen = []
     short(after_step=lambda model, seed, step: seen.append((seed, step)), seeds=[5, 6], engine=engine)
     assert seen == [(seed, step) for seed in (5, 6) for step in range(6)]
+
+
+@pytest.mark.parametrize(("kind", "decoupled"), [(torch.optim.AdamW, False), (torch.optim.SGD, True)])
+def test_a_group_that_sets_the_kind_of_decay(kind, decoupled):
+    def make(model):
+        return kind(
+            [{"params": model.parameters(), "decoupled_weight_decay": decoupled}], 0.01, weight_decay=0.5
+        )
+
+    assert_states(short(optimizer=make)[0].model, loop(optimizer=make)[0])

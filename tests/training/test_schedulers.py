@@ -170,6 +170,18 @@ def test_rates_that_read_the_optimiser():
     check(make)
 
 
+@pytest.mark.parametrize("through_a_hook", [False, True])
+def test_rates_that_depend_on_what_the_optimiser_changes(through_a_hook):
+    def make(model, lr, steps):
+        made = optim.Adam(model.parameters(), lr)
+        growing = [] if through_a_hook else made.state
+        if through_a_hook:
+            made.register_step_post_hook(lambda *_: growing.append(None))
+        return made, stock.LambdaLR(made, lambda step: 1 / (1 + len(growing)))
+
+    check(make)
+
+
 def test_a_scheduler_that_anneals_a_layer_too():
     def make_model():
         return torch.nn.Sequential(torch.nn.Linear(4, 2), torch.nn.LeakyReLU())
@@ -219,6 +231,54 @@ def decaying(model, lr, steps):
 
 def test_a_scheduler_that_is_a_plain_class(engine):
     check(decaying, engine)
+
+
+class SizeMixin:
+    @property
+    def size(self):
+        return self.optimizer.param_groups[0]["params"][1][0].abs().item()
+
+    def get_lr(self):
+        return [9 * base * self.size for base in self.base_lrs]
+
+
+class ByWeights(SizeMixin, stock.LRScheduler):
+    pass
+
+
+class ByMoments(stock.LRScheduler):
+    def get_lr(self):
+        return [0.01 + sum(each["exp_avg"].norm().item() for each in self.optimizer.state.values()) / 9]
+
+
+class InPlace:
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+        optimizer.param_groups[0]["lr"] = torch.tensor(0.05)
+
+    def step(self):
+        self.optimizer.param_groups[0]["lr"].mul_(0.7)
+
+
+@pytest.mark.parametrize("kind", [ByWeights, ByMoments, InPlace])
+def test_a_scheduler_class_whose_methods_use_tensors(kind):
+    check(lambda model, lr, steps: (made := optim.Adam(model.parameters(), lr), kind(made)))
+
+
+SETTINGS = {}
+
+
+class ByGlobal(stock.LRScheduler):
+    def get_lr(self):
+        return [base * SETTINGS["factor"] for base in self.base_lrs]
+
+
+def test_a_scheduler_class_that_reads_what_the_hook_changes():
+    def make(model, lr, steps):
+        SETTINGS["factor"] = 1.0
+        return (made := optim.Adam(model.parameters(), lr)), ByGlobal(made)
+
+    check(make, after_step=lambda model: SETTINGS.update(factor=0.8 * SETTINGS["factor"]))
 
 
 class Braking(optim.SGD):

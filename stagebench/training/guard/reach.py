@@ -180,8 +180,8 @@ class Reach:
                 return
             value: Any = self.objects[self._visited]
             self._visited += 1
-            cls: Any = type(value)
-            _visitor(cls)(self, value)
+            kinds: Any = type(self), type(value)
+            _visitor(*kinds)(self, value)
 
     def _note(self, owner: Any, target: Any, access: Access) -> Holder:
         self.holders.append(holder := Holder(owner, target, access, *access.read(target)))
@@ -314,31 +314,30 @@ class Foreseen(Reach):
 
 
 @functools.lru_cache(maxsize=4096)
-def _visitor(cls: type) -> Callable[[Reach, Any], None]:
-    """Chosen by the class alone: even `isinstance` would ask the object."""
+def _visitor(reach: Any, cls: type) -> Callable[[Reach, Any], None]:
+    """The method of that kind of reach. Chosen by the class alone: even `isinstance` would ask the object."""
     if base := next((base for base in CONTAINERS if issubclass(cls, base)), None):
-        return functools.partial(Reach._visit_container, access=CONTAINERS[base])
+        return functools.partial(reach._visit_container, access=CONTAINERS[base])
     if wrapper := next((base for base in _WRAPPERS if issubclass(cls, base)), None):
         return functools.partial(
-            Reach._visit_wrapper, parts=[vars(wrapper)[name] for name in _WRAPPERS[wrapper]]
+            reach._visit_wrapper, parts=[vars(wrapper)[name] for name in _WRAPPERS[wrapper]]
         )
     methods = {name for base in bases_of(cls) if base is not torch.Tensor for name in class_dict(base)}
-    visitors: list[tuple[tuple[type, ...], Callable[[Reach, Any], None]]] = [
-        (_ENDS, lambda reach, value: None),
+    visitors: dict[Any, Callable[[Reach, Any], None]] = {
+        _ENDS: lambda reach, value: None,
         # A tensor that only wraps others has no memory of its own.
-        (
-            (torch.Tensor, np.ndarray),
-            Reach._visit_object if "__torch_dispatch__" in methods else Reach._visit_array,
-        ),
-        ((types.FunctionType,), lambda reach, function: reach._visit_function(function)),
-        ((type,), Reach._visit_class),
-        ((types.ModuleType,), Reach._visit_module),
-        ((weakref.ref,), Reach._visit_reference),
-        (_GENERATORS, Reach._visit_generator),
-        ((Opaque,), Reach._visit_opaque),
-    ]
-    default = Reach._visit_opaque if "__next__" in methods else Reach._visit_object
-    return next((visit for kinds, visit in visitors if issubclass(cls, kinds)), default)
+        (torch.Tensor, np.ndarray): reach._visit_object
+        if "__torch_dispatch__" in methods
+        else reach._visit_array,
+        types.FunctionType: reach._visit_function,
+        type: reach._visit_class,
+        types.ModuleType: reach._visit_module,
+        weakref.ref: reach._visit_reference,
+        _GENERATORS: reach._visit_generator,
+        Opaque: reach._visit_opaque,
+    }
+    default = reach._visit_opaque if "__next__" in methods else reach._visit_object
+    return next((visit for kinds, visit in visitors.items() if issubclass(cls, kinds)), default)
 
 
 def _title(value: Any) -> str:
