@@ -41,6 +41,10 @@ def print_error(message: object) -> None:
     print(f"error: {printable(str(message))}", file=sys.stderr)
 
 
+def print_note(text: str) -> None:
+    print(f"note: {printable(text)}", file=sys.stderr)
+
+
 def command(body: Callable[[list[str]], int]) -> Main:
     """Turns `body(argv) -> status` into a module's `main(argv=None) -> status`."""
 
