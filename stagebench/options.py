@@ -2,9 +2,11 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from stagebench.training.recipe import ENGINES, PRECISIONS, check_count
 from stagebench_kernels.errors import InputError, check_choice
+from stagebench_kernels.resources import usable_cores
 
 PROTOCOLS = ("stage2", "strict")
 DEVICES = ("cpu", "cuda")
@@ -45,6 +47,13 @@ class Options:
             raise InputError("the native engine runs on the CPU; on cuda choose from eager, vmap, compiled")
         if self.ray is not None and self.device != "cpu":
             raise InputError("Ray workers train on their CPUs: leave out either the device or Ray")
+
+    @property
+    def cores(self) -> int:
+        return self.threads or usable_cores()
+
+    def folder_of(self, name: str) -> Path | None:
+        return None if self.out is None else Path(self.out, name)
 
     def chosen(self, *names: str) -> dict[str, object]:
         """Those of the named options that are not at their default."""

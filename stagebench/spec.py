@@ -1,10 +1,11 @@
 """What a study is, as checked data: which arms are compared, on which track, at what budget."""
 
+import functools
 import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -138,6 +139,16 @@ class StudySpec:
                 f"margin must be a share from above 0 to 1, such as 0.05 for 5%, not {self.margin!r}"
             )
         check_choice("protocol", self.protocol, PROTOCOLS)
+        for name, kind, wanted in (
+            ("metric_name", str | Callable | None, "text"),
+            ("model_name", str | Callable | None, "text"),
+            ("limitations", str, "text"),
+            ("signature", Signature | None, "a Signature(prediction, measure, judge)"),
+        ):
+            if not isinstance(getattr(self, name), kind):
+                raise InputError(f"{name} must be {wanted}, not {getattr(self, name)!r}")
+        if self.higher_is_better not in (None, True, False):  # any text would count as true
+            raise InputError(f"higher_is_better must be True or False, not {self.higher_is_better!r}")
         if self.metric is not None and self.higher_is_better is None:
             raise InputError("a study with its own metric must say higher_is_better=True or False")
         if self.metric is None and self.prefers_higher != self.track.higher_is_better:
@@ -147,6 +158,7 @@ class StudySpec:
             )
         if self.eval_every is not None:
             check_count("eval_every", self.eval_every)
+            object.__setattr__(self, "eval_every", int(self.eval_every))  # JSON takes no NumPy integer
         named = isinstance(self.metrics, Mapping) and all(isinstance(name, str) for name in self.metrics)
         if not named or not all(map(callable, self.metrics.values())):
             raise InputError('metrics must be a dict of functions by name, such as {"nll": nll}')
@@ -261,6 +273,18 @@ def with_sources(arms: Iterable[Arm]) -> list[Arm]:
     return found
 
 
+def with_arms(study: StudySpec, change: Callable[[Arm], Arm], **fields: Any) -> StudySpec:
+    """The study with `change` applied to each arm and source, and with other fields."""
+
+    @functools.cache  # an arm that is also another's source must stay one object
+    def changed(arm: Arm) -> Arm:
+        arm = change(arm)
+        return replace(arm, source=arm.source and changed(arm.source))
+
+    ideas, controls = list(map(changed, study.ideas)), list(map(changed, study.controls))
+    return replace(study, baseline=changed(study.baseline), idea=ideas, controls=controls, **fields)
+
+
 def _checked_grid(grid: Any, owner: str) -> dict[str, tuple[Any, ...]]:
     if not isinstance(grid, Mapping):
         raise InputError(f'the grid of {owner} must be a dict of lists, such as {{"lr": [0.001, 0.01]}}')
@@ -270,7 +294,7 @@ def _checked_grid(grid: Any, owner: str) -> dict[str, tuple[Any, ...]]:
         values = values if isinstance(values, list | tuple | range) else [values]
         if values[MOST_CONFIGS : MOST_CONFIGS + 1]:
             raise InputError(f"the grid of {owner} has over {MOST_CONFIGS:,} values for {key!r}")
-        values = tuple(value.item() if hasattr(value, "item") else value for value in values)
+        values = tuple(value.tolist() if hasattr(value, "tolist") else value for value in values)
         if not values:
             raise InputError(f"the grid of {owner} has no values for {key!r}")
         for value in values:

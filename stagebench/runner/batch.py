@@ -69,10 +69,9 @@ class Batch:
     def run(self, dry: bool) -> int:
         options, status = self._options, 0
         tables: list[RenderableType] = []
-        on_ray = options.ray is not None and self._loaded and not dry
         try:
             # One connection for all studies, since each new one gets new workers, which import torch again.
-            with cluster.connected(options) if on_ray else contextlib.nullcontext():
+            with cluster.connected(options) if self._loaded and not dry else contextlib.nullcontext():
                 for origin, study, provenance in self._loaded:
                     with origin.importable(), self._surviving(study.name):
                         if dry:

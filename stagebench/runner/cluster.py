@@ -27,7 +27,6 @@ from stagebench.runner.worker import Advance, Execute, Finished, Worker
 from stagebench.tracks.track import Splits
 from stagebench.version import __version__
 from stagebench_kernels.errors import InputError
-from stagebench_kernels.resources import usable_cores
 
 RETRIES = 10  # of a run whose worker died
 LOOPBACK = "127.0.0.1"
@@ -93,16 +92,15 @@ def loopback_only() -> Iterator[None]:
 
 @contextlib.contextmanager
 def connected(options: Options) -> Iterator[None]:
-    ray = _ray()
-    if ray.is_initialized():  # the caller's session, which is theirs to end
+    if options.ray is None or _ray().is_initialized():  # the caller's session is theirs to end
         yield
         return
-    address, cpus = str(options.ray), options.threads or usable_cores()
+    ray, address = _ray(), options.ray
     with contextlib.ExitStack() as stack:
         try:
             node: dict[str, Any] = {}
             if address == "local":
-                node = {**PLAIN_NODE, "num_cpus": cpus, "_node_ip_address": LOOPBACK}
+                node = {**PLAIN_NODE, "num_cpus": options.cores, "_node_ip_address": LOOPBACK}
             if address == "local" or (address != "auto" and _reach(address).is_loopback):
                 stack.enter_context(loopback_only())
             ray.init(address, logging_level=logging.ERROR, **node)

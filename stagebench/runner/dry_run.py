@@ -64,7 +64,7 @@ def _plan(study: StudySpec, options: Options) -> tuple[RenderableType, int, floa
         runs, rehearsal = dry.planned[arm] + (seeds if arm in sources else 0), dry.rehearse(arm)
         started = time.perf_counter()
         dry.worker.evaluator(arm).metric(dry.trials[arm].evaluated, SEED, "validation")
-        steps = -(-len(dry.worker.data(SEED).train[0]) // arm.grid.get("batch_size", [study.batch_size])[0])
+        steps = dry.trials[arm].steps_per_epoch
         validations = math.ceil((arm.epochs or study.epochs) * steps / (study.eval_every or steps))
         scoring = (time.perf_counter() - started) * (validations if protocol.strict else 1)
         seconds = math.ceil(runs / rehearsal.parallel) * rehearsal.seconds + runs * scoring

@@ -5,19 +5,21 @@ import copy
 import dataclasses
 import math
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from stagebench.options import FIRST_TUNING_SEED
 from stagebench.runner.blame import blame
-from stagebench.runner.runs import FIRST_TUNING_SEED, plain
+from stagebench.runner.runs import VERSIONS, Result, plain
 from stagebench.runner.seeding import DataOf
 from stagebench.spec import Arm, StudySpec
 from stagebench.statistics.summary import finite_or_none
 from stagebench.training.interface import Handle, MetricWatcher, Run, exploded, natively, seeded
+from stagebench_kernels import _native
 from stagebench_kernels.errors import InputError
 
 # stage2 has no use for validation data, and scoring it costs a third as much as native training. So one seed
@@ -39,10 +41,7 @@ class Point:
 
 class Scored(NamedTuple):
     run: Run  # with the model that was tested, if the evaluator keeps models
-    value: float | None
-    points: Sequence[tuple[int, float]] = ()  # step and validation value
-    best_step: int | None = None
-    metrics: Mapping[str, float | None] = {}
+    result: Result
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class Evaluator:
 
     def measures(self, seed: int) -> bool:
         compared = self.arm in (self.study.baseline, *self.study.ideas)
-        return self.study.signature is not None and compared and seed < FIRST_TUNING_SEED
+        return self.study.signature is not None and compared and self._is_tested(seed)
 
     def observe(self, run: Handle) -> Point | None:
         """The engines call this after each epoch, or every `eval_every` steps."""
@@ -90,20 +89,36 @@ class Evaluator:
         return point
 
     def score(self, run: Run) -> Scored:
-        points = [(point.step, point.validation) for point in run.observations if point is not None]
+        points, steps = list(filter(None, run.observations)), run.steps_per_epoch
+        best, best_epoch = _best_of(run.observations), None
         if run.diverged:
-            return Scored(run, None, points)
-        best = _best_of(run.observations)
-        if best is not None and not self._changed_since(run, points[-1][1]):
+            values: dict[str | None, float] = {None: math.nan}
+        elif best is not None and not self._changed_since(run, points[-1].validation):
             if best.models is not None:
                 run = dataclasses.replace(run, model=best.models[0].eval(), evaluated=best.models[1].eval())
-            step, values = best.step, best.test or {None: best.validation}
+            values, best_epoch = best.test or {None: best.validation}, max(1, math.ceil(best.step / steps))
         elif self._is_tested(run.seed):
-            step, values = None, self.tested(run.evaluated, run.seed)
+            values = self.tested(run.evaluated, run.seed)
         else:
-            step, values = None, {None: self.metric(run.evaluated, run.seed, "validation")}
-        further = {name: finite_or_none(value) for name, value in values.items() if name is not None}
-        return Scored(run, finite_or_none(values[None]), points, step, further)
+            values = {None: self.metric(run.evaluated, run.seed, "validation")}
+        value = finite_or_none(values[None])
+        epochs = [run.losses[start : start + steps] for start in range(0, len(run.losses), steps)]
+        result = Result(
+            value=value,
+            engine=run.engine,
+            isa=_native.active_isa(),
+            costs=dataclasses.asdict(run.cost),
+            train_curve=[sum(epoch) / len(epoch) for epoch in epochs],
+            validation_curve=[point.validation for point in points],
+            validation_steps=[point.step for point in points],
+            epoch_steps=steps,
+            best_epoch=best_epoch,
+            metrics={name: finite_or_none(figure) for name, figure in values.items() if name is not None},
+            model=type(run.model).__name__,
+            measured=self.measure(run) if value is not None and self.measures(run.seed) else None,
+            versions=VERSIONS,
+        )
+        return Scored(dataclasses.replace(run, observations=[]), result)
 
     def tested(self, model: nn.Module, seed: int, checked: bool = False) -> dict[str | None, float]:
         return {name: self.metric(model, seed, "test", checked, name) for name in (None, *self.study.metrics)}

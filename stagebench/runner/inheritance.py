@@ -1,6 +1,5 @@
 """What an arm takes from the baseline: the parts that it leaves out, and its initial parameters."""
 
-import functools
 import math
 from dataclasses import replace
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch import nn
 
 from stagebench.runner.scripts import takes
-from stagebench.spec import DEFAULT_GRID, SWITCHABLE, TRAINING_PARTS, Arm, StudySpec, with_sources
+from stagebench.spec import DEFAULT_GRID, SWITCHABLE, TRAINING_PARTS, Arm, StudySpec, with_arms, with_sources
 
 
 def inherited_by(arm: Arm, study: StudySpec) -> list[str]:
@@ -30,24 +29,18 @@ def inherited_by(arm: Arm, study: StudySpec) -> list[str]:
 
 def completed(study: StudySpec) -> StudySpec:
     """The study with arms that leave nothing out that the baseline, the study or the track can supply."""
-    baseline = study.baseline
 
-    @functools.cache  # an arm that is also another's source must stay one object
     def complete(arm: Arm) -> Arm:
         parts: dict[str, Any] = {part: None for part in SWITCHABLE if getattr(arm, part) is False}
-        parts |= {part: getattr(baseline, part) for part in inherited_by(arm, study)}
+        parts |= {part: getattr(study.baseline, part) for part in inherited_by(arm, study)}
         script = study.script_of(arm)
         shared = {} if script and study.grid == DEFAULT_GRID and not takes(script, "lr") else study.grid
         arm = replace(arm, **parts, grid={**shared, **arm.grid})
         if script:
             return arm
-        source = arm.source and complete(arm.source)
-        return replace(
-            arm, loss=arm.loss or study.track.loss, optimizer=arm.optimizer or "adam", source=source
-        )
+        return replace(arm, loss=arm.loss or study.track.loss, optimizer=arm.optimizer or "adam")
 
-    ideas, controls = list(map(complete, study.ideas)), list(map(complete, study.controls))
-    return replace(study, baseline=complete(baseline), idea=ideas, controls=controls)
+    return with_arms(study, complete)
 
 
 @torch.no_grad()

@@ -40,43 +40,51 @@ def as_text(content: RenderableType) -> str:
 
 def closing_table(report: Report, arms: Arms, folder: Path | None) -> RenderableType:
     bench = report.bench_report
-    seeds = counted(bench.n_seeds, "seed")
-    facts = f"{bench.metric}, {bench.metric_direction}; {bench.protocol.name}, {seeds}"
-    title = _title(bench.study, {idea.name: PRACTICAL[c.verdict] for idea, c in bench.ranking})
-    title += plain_text(f" ({facts}, {bench.runtime.wall_s:.1f} s)")
-    lines = [plain_text(f"  {remark}") for remark in _remarks(bench)]
-    return Group("", title, _arms_table(bench, arms), *lines, *_ending(bench.warnings, folder))
+    table = _comparisons(["arm", "engine", "best config"], ["mean"])
+    for (key, arm), c in zip(arms.by_key().items(), [None, *bench.comparisons], strict=True):
+        name = f"control: {arm.name}" if key.startswith("control") else arm.name
+        table.add_row(*_cells([name, arm.engine, config_text(arm.best_cfg), figure(arm.mean, "diverged")], c))
+    title = _title(
+        bench.study,
+        {idea.name: PRACTICAL[c.verdict] for idea, c in bench.ranking},
+        f"{bench.metric}, {bench.metric_direction}; {bench.protocol.name}",
+        [bench],
+    )
+    return Group("", title, table, *_ending(_remarks(bench), bench.warnings, folder))
 
 
 def suite_table(suite: SuiteReport, folder: Path | None) -> RenderableType:
-    title = _title(suite.suite, {idea.name: idea.overall.verdict for idea in suite.ranking})
-    seconds = sum(task.runtime.wall_s for task in suite.tasks)
-    title += plain_text(
-        f" ({counted(len(suite.tasks), 'task')}, {counted(suite.tasks[0].n_seeds, 'seed')}, {seconds:.1f} s)"
-    )
-    table = new_table(["task", "metric", "idea"], ["baseline", "mean", "diff", "wins", "p"])
-    table.add_column("verdict")
+    table = _comparisons(["task", "metric", "idea"], ["baseline", "mean"])
     for task in suite.tasks:
         for arm, idea in zip(task.ideas, suite.ideas, strict=True):
             means = (figure(results.mean, "diverged") for results in (task.baseline.full, arm))
             table.add_row(
                 *_cells([task.study, task.metric, arm.name, *means], idea.overall.per_task[task.study])
             )
-    lines = [suites.headline(suite), *(f"{i.name}: {overall_evidence(i.overall)}" for i in suite.ranking)]
-    return Group(
-        "", title, table, *(plain_text(f"  {line}") for line in lines), *_ending(suite.warnings, folder)
-    )
+    verdicts = {idea.name: idea.overall.verdict for idea in suite.ranking}
+    title = _title(suite.suite, verdicts, counted(len(suite.tasks), "task"), suite.tasks)
+    remarks = [suites.headline(suite), *(f"{i.name}: {overall_evidence(i.overall)}" for i in suite.ranking)]
+    return Group("", title, table, *_ending(remarks, suite.warnings, folder))
 
 
-def _title(name: str, verdicts: Mapping[str, str]) -> Text:
+def _title(name: str, verdicts: Mapping[str, str], facts: str, tasks: Sequence[BenchReport]) -> Text:
     ranked = [verdict if len(verdicts) == 1 else f"{idea} {verdict}" for idea, verdict in verdicts.items()]
-    return plain_text(f"{name}: {', '.join(ranked)}", "bold")
+    effort = f"{counted(tasks[0].n_seeds, 'seed')}, {sum(task.runtime.wall_s for task in tasks):.1f} s"
+    return plain_text(f"{name}: {', '.join(ranked)}", "bold") + plain_text(f" ({facts}, {effort})")
 
 
-def _ending(warnings: Sequence[ReportWarning], folder: Path | None) -> Iterator[Text]:
+def _ending(remarks: Iterable[str], warnings: Sequence[ReportWarning], folder: Path | None) -> Iterator[Text]:
+    yield from (plain_text(f"  {remark}") for remark in remarks)
     yield from (plain_text(f"  warning {each.code}: {each.message}", "yellow") for each in warnings)
     if folder is not None:
         yield plain_text(f"  report: {folder / 'report.html'}")
+
+
+def _comparisons(words: Sequence[str], means: Sequence[str]) -> Table:
+    """For rows of `_cells`."""
+    table = new_table(words, [*means, "diff", "wins", "p"])
+    table.add_column("verdict")
+    return table
 
 
 def _cells(first: Sequence[str], c: Comparison | None) -> list[Text]:
@@ -85,15 +93,6 @@ def _cells(first: Sequence[str], c: Comparison | None) -> list[Text]:
     p = f"{c.p_value:.2g}" if c.p_holm is None else f"{c.p_holm:.2g} (Holm)"
     figures = [*first, signed(c.delta_mean), f"{c.idea_wins}/{c.n_pairs}", p]
     return [*map(plain_text, figures), plain_text(c.verdict, _COLOURS.get(c.verdict, ""))]
-
-
-def _arms_table(bench: BenchReport, arms: Arms) -> Table:
-    table = new_table(["arm", "engine", "best config"], ["mean", "diff", "wins", "p"])
-    table.add_column("verdict")
-    for (key, arm), c in zip(arms.by_key().items(), [None, *bench.comparisons], strict=True):
-        name = f"control: {arm.name}" if key.startswith("control") else arm.name
-        table.add_row(*_cells([name, arm.engine, config_text(arm.best_cfg), figure(arm.mean, "diverged")], c))
-    return table
 
 
 def _remarks(bench: BenchReport) -> Iterator[str]:

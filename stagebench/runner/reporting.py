@@ -24,7 +24,6 @@ from stagebench.statistics import best_index
 from stagebench.statistics.sequential import looks_taken
 from stagebench.statistics.summary import complete
 from stagebench.training.interface import seeded
-from stagebench_kernels.resources import usable_cores
 
 _SLOWEST_FIRST = (scripts.ENGINE, "eager", "vmap", "native")
 _MOST_CRASHES_NAMED = 5
@@ -74,7 +73,7 @@ def study_report(
         runtime=arms.runtime(
             isa=", ".join(sorted({result.isa for _, result in ledger.results.values()} - {""})) or None,
             device=options.device,
-            threads=options.threads or usable_cores(),
+            threads=options.cores,
             wall_s=wall_s,
             versions={**ledger.versions, "python": platform.python_version()},
             runs=len(ledger.results),
@@ -178,7 +177,7 @@ def _arm_outcome(protocol: Protocol, evidence: Evidence, ledger: Ledger, arm: Ar
         engine=slowest.engine,
         engine_note=slowest.engine_note,
         costs={cost: fmean(figures) if figures else None for cost, figures in counted.items()},
-        wall_s=ledger.seconds_of(arm.name, None if options.ray else options.threads or usable_cores()),
+        wall_s=ledger.seconds_of(arm.name, None if options.ray else options.cores),
         metrics={name: schema.Scores.figures([r.metrics.get(name) for r in compared]) for name in further},
         curve=_curve(compared, evidence.compared[study.baseline.name], study.prefers_higher),
         validation_epochs=[[step / (r.epoch_steps or 1) for step in r.validation_steps] for r in compared],

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from stagebench.options import FIRST_TUNING_SEED as FIRST_TUNING_SEED
 from stagebench.statistics.wording import config_text
 from stagebench.version import __version__
 from stagebench_kernels.errors import InputError
@@ -25,9 +24,6 @@ class Candidate:
     arm: str
     config: Mapping[str, Any]
     source: "Candidate | None" = None
-
-    def sources(self) -> list["Candidate"]:
-        return [self.source, *self.source.sources()] if self.source else []
 
     def identity(self) -> list[Any]:
         return [self.arm, sorted(self.config.items()), self.source and self.source.identity()]
@@ -53,7 +49,7 @@ class Result:
     value: float | None  # on validation for a run that only tunes, else on test; None if the run diverged
     engine: str
     isa: str
-    costs: dict[str, float | None] = field(default_factory=dict)
+    costs: dict[str, float] = field(default_factory=dict)
     train_curve: list[float] = field(default_factory=list)
     validation_curve: list[float] = field(default_factory=list)
     best_epoch: int | None = None

@@ -1,6 +1,7 @@
 """`Arm(run=f)`: each call in a forked process, so that its crash and its global state reach no other run."""
 
 import contextlib
+import dataclasses
 import inspect
 import math
 import multiprocessing
@@ -17,8 +18,9 @@ from typing import Any
 import threadpoolctl
 import torch
 
+from stagebench.options import FIRST_TUNING_SEED
 from stagebench.runner.blame import StudyError, blame
-from stagebench.runner.runs import FIRST_TUNING_SEED, NOT_FINITE, VERSIONS, Result, StudyJob
+from stagebench.runner.runs import NOT_FINITE, VERSIONS, Result, StudyJob
 from stagebench.runner.saving.inputs import Inputs, watchers
 from stagebench.runner.seeding import DataOf
 from stagebench.spec import Arm
@@ -50,7 +52,10 @@ def check_call(arm: Arm, has_track: bool) -> None:
 
 
 def run_scripts(
-    calls: Sequence[tuple[StudyJob, Script]], data: DataOf | None, cores: int
+    calls: Sequence[tuple[StudyJob, Script]],
+    data: DataOf | None,
+    cores: int,
+    advance: Callable[[float], None],
 ) -> Generator[tuple[StudyJob, Result], None, None]:
     waiting = list(reversed(calls))
     running: list[_Call] = []
@@ -64,6 +69,7 @@ def run_scripts(
             for call in [call for call in running if call.pipe.poll() or not call.process.is_alive()]:
                 result = call.result()
                 running.remove(call)
+                advance(1)
                 yield call.job, result
     finally:
         for call in running:
@@ -99,18 +105,8 @@ class _Call:
             inputs.adopt(files)
         if isinstance(answer, StudyError):
             raise answer
-        facts: dict[str, Any] = {
-            "costs": {"wall_s": time.perf_counter() - self._started},
-            "versions": VERSIONS,
-        }
-        if not isinstance(answer, dict):
-            return Result(None, ENGINE, "", crash=answer or _ending(self.process.exitcode or 0), **facts)
-        validation, test = map(answer.pop, _SPLITS)
-        if validation is None or test is None:
-            return Result(None, ENGINE, "", crash=NOT_FINITE, **facts)
-        return Result(
-            test if self.job.seed < FIRST_TUNING_SEED else validation, ENGINE, "", metrics=answer, **facts
-        )
+        result = answer or _crashed(_ending(self.process.exitcode or 0))
+        return dataclasses.replace(result, costs={"wall_s": time.perf_counter() - self._started})
 
     def end(self) -> None:
         """With whatever it started."""
@@ -121,6 +117,10 @@ class _Call:
         self.pipe.close()
 
 
+def _crashed(cause: str) -> Result:
+    return Result(None, ENGINE, "", versions=VERSIONS, crash=cause)
+
+
 def _ending(status: int) -> str:
     if status < 0:
         return f"its process was ended by signal {-status} ({signal.strsignal(-status)})"
@@ -128,7 +128,7 @@ def _ending(status: int) -> str:
 
 
 def _answer(pipe: Connection, job: StudyJob, script: Script, keywords: Mapping[str, Any]) -> None:
-    """In the child. Sends the figures, the text of a crash, or the error of a wrong kind of result."""
+    """In the child. Sends the result, or the error of a wrong kind of return value."""
     os.setpgid(0, 0)
     os.dup2(2, 1)  # stdout is for results
     sys.stdout = sys.stderr = open(2, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
@@ -139,18 +139,18 @@ def _answer(pipe: Connection, job: StudyJob, script: Script, keywords: Mapping[s
     torch.manual_seed(job.seed)  # also for a GPU that the script goes on to use
     seed_all(job.seed, torch.device("cpu"))
     inputs = Inputs(Path())
-    answer: Any
+    answer: Result | StudyError
     try:
         with inputs.watching(), blame("its function", script):
             returned = script(job.seed, **keywords)
     except StudyError as crash:
-        answer = str(crash).removeprefix("its function: ")
+        answer = _crashed(str(crash).removeprefix("its function: "))
     else:
-        answer = _figures(returned, job)
+        answer = _result(returned, job)
     pipe.send((answer, list(filter(None, inputs.take_news().values()))))
 
 
-def _figures(returned: Any, job: StudyJob) -> dict[str, float | None] | StudyError:
+def _result(returned: Any, job: StudyJob) -> Result | StudyError:
     """Its single numbers; whatever else it returns is left out."""
     items = returned.items() if isinstance(returned, Mapping) else ()
     single = {name: value for name, value in items if math.prod(getattr(value, "shape", ())) == 1}
@@ -163,4 +163,8 @@ def _figures(returned: Any, job: StudyJob) -> dict[str, float | None] | StudyErr
             f'`run` must return two numbers, as in {{"validation": 0.31, "test": 0.33}}, '
             f"but {job} returned {returned!r:.200}"
         )
-    return figures
+    validation, test = map(figures.pop, _SPLITS)
+    if validation is None or test is None:
+        return _crashed(NOT_FINITE)
+    value = test if job.seed < FIRST_TUNING_SEED else validation
+    return Result(value, ENGINE, "", versions=VERSIONS, metrics=figures)

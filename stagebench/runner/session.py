@@ -4,6 +4,7 @@ import contextlib
 import functools
 import html
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 from stagebench.options import Options
 from stagebench.report.files import write_index, write_report
 from stagebench.report.page import report_page
-from stagebench.report.schema import Report
+from stagebench.report.schema import Report, SuiteReport
 from stagebench.report.tested_arms import Arms
 from stagebench.runner import cluster, printout, reporting
 from stagebench.runner.ledger import Ledger
@@ -29,13 +30,10 @@ from stagebench.training.interface import resolve_device
 from stagebench_kernels.errors import InputError
 
 
-@dataclass(eq=False)
-class StudyResult:
-    """A finished study. It prints as the closing table, and a notebook shows it as the HTML report."""
+class Reported(ABC):
+    """A finished study or suite. It prints as the closing table, and a notebook shows its HTML report."""
 
-    _report: Report
-    _arms: Arms
-    folder: Path | None  # of the report's files, if they were written
+    _report: Report | SuiteReport
 
     @property
     def report(self) -> dict[str, Any]:
@@ -44,17 +42,35 @@ class StudyResult:
 
     @property
     def verdict(self) -> str:
-        """`helps`, `harms`, `no_effect` or `inconclusive`, for the first idea."""
+        """For the first idea: `helps`, `harms`, `no_effect` or `inconclusive`, or in a suite `mixed`."""
         return self._report.practical_verdict
 
-    def __rich__(self) -> printout.RenderableType:
-        return printout.closing_table(self._report, self._arms, self.folder)
+    @abstractmethod
+    def __rich__(self) -> printout.RenderableType: ...
+
+    @abstractmethod
+    def _page(self) -> str: ...
 
     def __repr__(self) -> str:
         return printout.as_text(self)
 
     def _repr_html_(self) -> str:
-        return framed(report_page(self._report, self._arms))
+        """In a frame, so that the page's styles and the notebook's leave each other alone."""
+        style = "width: 100%; height: 48rem; border: 0"
+        return f'<iframe sandbox srcdoc="{html.escape(self._page())}" style="{style}"></iframe>'
+
+
+@dataclass(eq=False, repr=False)
+class StudyResult(Reported):
+    _report: Report
+    _arms: Arms
+    folder: Path | None  # of the report's files, if they were written
+
+    def __rich__(self) -> printout.RenderableType:
+        return printout.closing_table(self._report, self._arms, self.folder)
+
+    def _page(self) -> str:
+        return report_page(self._report, self._arms)
 
 
 class Session:
@@ -72,7 +88,7 @@ class Session:
         started = time.perf_counter()
         self._protocol = protocol = Protocol(study, options)
         self._options, self._provenance = options, provenance
-        self._folder = None if options.out is None else Path(options.out, study.name)
+        self._folder = options.folder_of(study.name)
         self._display = display = Display(study.name, quiet)
         if options.controls and not study.controls:
             display.say("this study has no controls to run")
@@ -81,9 +97,8 @@ class Session:
         self._worker, self._ledger = Worker(protocol.study, options, display.say), Ledger(display)
         if self._folder is not None:
             store = stack.enter_context(contextlib.closing(Store(self._folder)))
-            settings = _settings(protocol, provenance)
             self._ledger.saved = SavedRuns(
-                store, study, settings, provenance.inputs, self._worker.data, display
+                store, study, _settings(protocol), provenance, self._worker.data, display
             )
             if options.resume:
                 self._ledger.saved.resume(options.trust_saved)
@@ -139,13 +154,7 @@ def called_from_python(options: Options) -> Iterator[Provenance]:
         yield provenance
 
 
-def framed(page: str) -> str:
-    """For a notebook, so that the page's styles and the notebook's leave each other alone."""
-    style = "width: 100%; height: 48rem; border: 0"
-    return f'<iframe sandbox srcdoc="{html.escape(page)}" style="{style}"></iframe>'
-
-
-def _settings(protocol: Protocol, provenance: Provenance) -> dict[str, Any]:
+def _settings(protocol: Protocol) -> dict[str, Any]:
     """What a saved run depends on, besides code and data. More seeds or controls only add runs."""
     study, arms = protocol.study, protocol.given.arms
     of_arms = {f"{key} of {arm.name!r}": values for arm in arms for key, values in arm.grid.items()}
@@ -156,5 +165,4 @@ def _settings(protocol: Protocol, provenance: Provenance) -> dict[str, Any]:
     own |= protocol.options.chosen("precision") | (
         {"eval_every": study.eval_every} if study.eval_every else {}
     )
-    given = provenance.settings.get(study.name, {})
-    return {**given, **grids, **own, **machine, "higher_is_better": study.prefers_higher}
+    return {**grids, **own, **machine, "higher_is_better": study.prefers_higher}

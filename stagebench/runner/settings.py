@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from stagebench.runner.grids import COMMON_KEYS
-from stagebench.spec import Arm, StudySpec, SuiteSpec
+from stagebench.spec import Arm, StudySpec, SuiteSpec, with_arms
 from stagebench_kernels.errors import InputError
 
 Definition = StudySpec | SuiteSpec | Callable[..., StudySpec | SuiteSpec]
@@ -58,27 +58,20 @@ def _applied(study: StudySpec, texts: Mapping[str, str]) -> tuple[StudySpec, dic
         track = dataclasses.replace(track, data=functools.partial(track.data, **of_data))
 
     listed = {"batch_size"} if "," in texts.get("batch_size", "") else set()  # several sizes are a grid
-    fields = _changed({name: getattr(study, name) for name in _FIELDS if name not in listed}, texts)
-
     shared_keys = {*COMMON_KEYS, *study.grid, *listed}
     grid_keys = shared_keys.union(*(arm.grid for arm in study.arms))
+    # The margin of a loss or of the data is not the verdict's.
+    taken = listed | ({"margin"} & {*grid_keys, *of_data})
+    fields = _changed({name: getattr(study, name) for name in _FIELDS if name not in taken}, texts)
     grids = {key: _parse_list(key, text) for key, text in texts.items() if key in grid_keys}
     shared = {key: values for key, values in grids.items() if key in shared_keys}
 
-    @functools.cache  # an arm that is also another's source must stay one object
     def regrid(arm: Arm) -> Arm:
-        grid = {key: grids.get(key, values) for key, values in arm.grid.items()}
-        return dataclasses.replace(arm, grid=grid, source=arm.source and regrid(arm.source))
+        return dataclasses.replace(
+            arm, grid={key: grids.get(key, values) for key, values in arm.grid.items()}
+        )
 
-    study = dataclasses.replace(
-        study,
-        track=track,
-        baseline=regrid(study.baseline),
-        idea=[regrid(arm) for arm in study.ideas],
-        controls=[regrid(arm) for arm in study.controls],
-        grid={**study.grid, **shared},
-        **fields,
-    )
+    study = with_arms(study, regrid, track=track, grid={**study.grid, **shared}, **fields)
     return study, of_data, {*grid_keys, *of_data, *fields}
 
 

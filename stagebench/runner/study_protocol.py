@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
-from stagebench.options import Options
+from stagebench.options import FIRST_TUNING_SEED, Options
 from stagebench.runner import grids
 from stagebench.runner.inheritance import completed
-from stagebench.runner.runs import FIRST_TUNING_SEED, Candidate, Result, StudyJob
+from stagebench.runner.runs import Candidate, Result, StudyJob
 from stagebench.spec import Arm, Grid, StudySpec, with_sources
 from stagebench.statistics import LOOKS, Rule, best_index, is_clear, mean_of
 from stagebench.statistics.comparison import differences
@@ -25,13 +25,14 @@ MOST_TUNING_SEEDS = 32
 MOST_EXTENSIONS = 2
 
 Obtain = Callable[[Sequence[StudyJob]], list[Result]]
+Trial = tuple[Candidate, list[Result]]  # with a result for each seed
 
 
 @dataclass(frozen=True)
 class Sweep:
     """An arm's configs, each with its results on the tuning seeds. It is empty if there was only one."""
 
-    trials: list[tuple[Candidate, list[Result]]]
+    trials: list[Trial]
     best: Candidate
 
     def could_prefer(self, rival: Mapping[str, Any]) -> bool:
@@ -140,21 +141,19 @@ class Protocol:
         waiting = with_sources(arms)
         while waiting:
             ready = [arm for arm in waiting if arm.source not in waiting]
-            jobs = {}
+            swept: list[Candidate] = []
             for arm in ready:
                 source = sweeps[arm.source.name].best if arm.source else None
                 candidates = [
                     Candidate(arm.name, c, source) for c in expand_grid(tuned.get(arm.name, arm.grid))
                 ]
-                if not self._is_swept(len(candidates), arm.name in tuned):
-                    sweeps[arm.name] = Sweep([], candidates[0])
+                if self._is_swept(len(candidates), arm.name in tuned):
+                    swept += candidates
                 else:
-                    jobs[arm.name] = [[StudyJob(c, seed) for seed in seeds] for c in candidates]
-            obtain([job for trials in jobs.values() for trial in trials for job in trial])
-            for name, trials in jobs.items():
-                scored = [(trial[0].candidate, obtain(trial)) for trial in trials]
-                means = [mean_of(values_of(results)) for _, results in scored]
-                sweeps[name] = Sweep(scored, scored[best_index(means, self.rule.higher_is_better)][0])
+                    sweeps[arm.name] = Sweep([], candidates[0])
+            for name, trials in _trials(swept, seeds, obtain).items():
+                means = [mean_of(values_of(results)) for _, results in trials]
+                sweeps[name] = Sweep(trials, trials[best_index(means, self.rule.higher_is_better)][0])
             waiting = [arm for arm in waiting if arm not in ready]
         return sweeps
 
@@ -171,6 +170,14 @@ def _edges(tuned: Mapping[str, Grid], sweeps: Mapping[str, Sweep]) -> set[int]:
 def _compare(
     arms: list[Arm], sweeps: Mapping[str, Sweep], seeds: int, obtain: Obtain
 ) -> dict[str, list[Result]]:
-    jobs = {arm.name: [StudyJob(sweeps[arm.name].best, seed) for seed in range(seeds)] for arm in arms}
-    obtain([job for of_arm in jobs.values() for job in of_arm])
-    return {name: obtain(of_arm) for name, of_arm in jobs.items()}
+    trials = _trials([sweeps[arm.name].best for arm in arms], range(seeds), obtain)
+    return {name: results for name, [(_, results)] in trials.items()}
+
+
+def _trials(candidates: Sequence[Candidate], seeds: range, obtain: Obtain) -> dict[str, list[Trial]]:
+    """By arm name, from one request."""
+    results = iter(obtain([StudyJob(candidate, seed) for candidate in candidates for seed in seeds]))
+    trials: dict[str, list[Trial]] = {}
+    for candidate in candidates:
+        trials.setdefault(candidate.arm, []).append((candidate, [next(results) for _ in seeds]))
+    return trials

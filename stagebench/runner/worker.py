@@ -3,10 +3,9 @@
 import collections
 import contextlib
 import copy
-import dataclasses
 import json
-import math
 from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from stagebench.runner.evaluation import Evaluator, Scored
 from stagebench.runner.inheritance import copy_initial_values, erased_initialisation
 from stagebench.runner.runs import VERSIONS, Candidate, Result, StudyJob
 from stagebench.runner.seeding import data_of
-from stagebench.spec import Arm, StudySpec
+from stagebench.spec import SWITCHABLE, Arm, StudySpec
 from stagebench.training.interface import (
     Findings,
     Job,
@@ -30,9 +29,7 @@ from stagebench.training.interface import (
     run_jobs,
     seed_all,
 )
-from stagebench_kernels import _native
 from stagebench_kernels.errors import InputError
-from stagebench_kernels.resources import usable_cores
 
 Announce = Callable[[str], None]
 Advance = Callable[[float], None]
@@ -55,20 +52,16 @@ class Worker:
         self._notes: dict[str, dict[str, None]] = collections.defaultdict(dict)  # by arm, in order
         # An arm's phases share their trial steps, at each batch size.
         self._findings: dict[tuple[Arm, int], Findings] = collections.defaultdict(Findings)
-        self._erased: set[tuple[str, int, str]] = set()  # arm, seed and config
-        self._batch_sizes: dict[str, int] = {}  # by job
+        self._erased: set[tuple[Arm, str]] = set()  # each job by its repr
 
     def execute(self, jobs: Sequence[StudyJob], advance: Advance) -> Finished:
         trained = [job for job in jobs if self._arms[job.candidate.arm].run is None]
         with contextlib.closing(self._train(trained, advance, as_sources=False)) as finished:
             for job, scored in finished:
-                yield job, self._result(job, scored)
+                yield job, scored.result
         calls = [(job, run) for job in jobs if (run := self._arms[job.candidate.arm].run) is not None]
-        data, cores = self.data if self.study.has_track else None, self.options.threads or usable_cores()
-        with contextlib.closing(scripts.run_scripts(calls, data, cores)) as results:
-            for job_and_result in results:
-                advance(1)
-                yield job_and_result
+        data = self.data if self.study.has_track else None
+        yield from scripts.run_scripts(calls, data, self.options.cores, advance)
 
     def recipes(self, arm: Arm, sources: Sources, jobs: Sequence[Job]) -> list[tuple[Recipe, dict[int, Job]]]:
         """A recipe for each batch size among the jobs, with the jobs that it serves, by position."""
@@ -85,7 +78,7 @@ class Worker:
         for position, (config, seed) in enumerate(jobs):
             rest = {key: value for key, value in config.items() if key != "batch_size"}
             by_size.setdefault(config["batch_size"], {})[position] = Job(rest, seed)
-        return [(dataclasses.replace(recipe, batch_size=size), served) for size, served in by_size.items()]
+        return [(replace(recipe, batch_size=size), served) for size, served in by_size.items()]
 
     def _recipe(self, arm: Arm, sources: Sources) -> Recipe:
         assert arm.model is not None and arm.loss is not None and arm.optimizer is not None
@@ -96,11 +89,10 @@ class Worker:
 
         def initialise(model: nn.Module, job: Job) -> None:
             baseline = self._initial_baseline(arm, job, extras)
-            if baseline is not None:
-                erased = copy_initial_values(baseline, model, sources[job.seed].model if sources else None)
-                if erased:
-                    self._erased.add(_start_of(arm, job.seed, job.config))
-                    self._announce(erased_initialisation(arm.name))
+            trained = sources[job.seed].model if sources else None
+            if baseline is not None and copy_initial_values(baseline, model, trained):
+                self._erased.add((arm, repr(job)))
+                self._announce(erased_initialisation(arm.name))
 
         return Recipe(
             arm.model,
@@ -109,10 +101,7 @@ class Worker:
             epochs=arm.epochs or self.study.epochs,
             batch_size=self.study.batch_size,
             optimizer=arm.optimizer,
-            groups=arm.groups or None,
-            schedule=arm.schedule or None,
-            after_step=arm.after_step or None,
-            procedure=arm.procedure or None,
+            **{part: getattr(arm, part) for part in SWITCHABLE},
             extras=extras,
             initialise=initialise if arm.copy_init else None,
             observe_every=self.study.eval_every,
@@ -165,26 +154,34 @@ class Worker:
         for group in _grouped(jobs):
             arm = self._arms[group[0].candidate.arm]
             sources = self._trained_sources(group[0].candidate.source, {job.seed for job in group})
+            diverged = {seed: source for seed, source in sources.items() if source.result.value is None}
             for job in group:
-                if sources and sources[job.seed].value is None:  # what builds on a diverged run has diverged
-                    yield job, Scored(sources[job.seed].run, None)
-            group = [job for job in group if not sources or sources[job.seed].value is not None]
-            if not group:
-                continue
-            evaluator = self.evaluator(arm, as_sources)
-            with self.blame(arm):
-                pairs = [Job(job.candidate.config, job.seed) for job in group]
-                for recipe, served in self.recipes(arm, {seed: s.run for seed, s in sources.items()}, pairs):
-                    if any(evaluator.watches(job.seed) for job in group):
-                        observer = dataclasses.replace(evaluator, observing=True)
-                        recipe = dataclasses.replace(recipe, observe=observer.observe)
-                    its_jobs = [group[position] for position in served]
-                    runs = self.run_jobs(arm, recipe, list(served.values()), progress=advance)
-                    with contextlib.closing(runs):
-                        for index, run in runs:
-                            run = dataclasses.replace(run, config=dict(its_jobs[index].candidate.config))
-                            self._batch_sizes[its_jobs[index].key] = recipe.batch_size
-                            yield its_jobs[index], evaluator.score(run)
+                if job.seed in diverged:  # what builds on a diverged run has diverged
+                    run, result = diverged[job.seed]
+                    yield job, Scored(run, Result(None, result.engine, result.isa, versions=VERSIONS))
+            if group := [job for job in group if job.seed not in diverged]:
+                with self.blame(arm):
+                    yield from self._train_group(self.evaluator(arm, as_sources), group, sources, advance)
+
+    def _train_group(
+        self, evaluator: Evaluator, jobs: list[StudyJob], sources: dict[int, Scored], advance: Advance | None
+    ) -> Generator[tuple[StudyJob, Scored], None, None]:
+        arm, pairs = evaluator.arm, [Job(job.candidate.config, job.seed) for job in jobs]
+        for recipe, served in self.recipes(arm, {seed: each.run for seed, each in sources.items()}, pairs):
+            if any(evaluator.watches(job.seed) for job in jobs):
+                recipe = replace(recipe, observe=replace(evaluator, observing=True).observe)
+            positions = list(served)
+            with contextlib.closing(self.run_jobs(arm, recipe, [*served.values()], progress=advance)) as runs:
+                for index, run in runs:
+                    job, is_erased = (
+                        jobs[positions[index]],
+                        (arm, repr(served[positions[index]])) in self._erased,
+                    )
+                    run, result = evaluator.score(replace(run, config=dict(job.candidate.config)))
+                    if sources:  # whose figure includes their own sources'
+                        result.costs["training_flops"] += sources[job.seed].result.costs["training_flops"]
+                    note = "\n".join(self._notes[arm.name]) or None
+                    yield job, Scored(run, replace(result, engine_note=note, erased_init=is_erased))
 
     def _trained_sources(self, source: Candidate | None, seeds: set[int]) -> dict[int, Scored]:
         if source is None:
@@ -192,43 +189,8 @@ class Worker:
         jobs = [StudyJob(source, seed) for seed in sorted(seeds)]
         missing = [job for job in jobs if job.key not in self._sources]
         for job, scored in self._train(missing, None, as_sources=True):
-            self._sources[job.key] = scored._replace(run=dataclasses.replace(scored.run, observations=[]))
+            self._sources[job.key] = scored
         return {job.seed: self._sources[job.key] for job in jobs}
-
-    def _result(self, job: StudyJob, scored: Scored) -> Result:
-        run, arm = scored.run, self._arms[job.candidate.arm]
-        sources = [self._sources[StudyJob(each, job.seed).key].run for each in job.candidate.sources()]
-        if sources and run is sources[0]:
-            return Result(None, run.engine, _native.active_isa(), versions=VERSIONS)
-        costs: dict[str, float | None] = dataclasses.asdict(run.cost)
-        if costs["training_flops"] is not None:
-            costs["training_flops"] += sum(source.cost.training_flops or 0 for source in sources)
-        evaluator = self.evaluator(arm)
-        measures = scored.value is not None and evaluator.measures(job.seed)
-        steps = -(-len(self.data(job.seed).train[0]) // self._batch_sizes[job.key])
-        epochs = [run.losses[start : start + steps] for start in range(0, len(run.losses), steps)]
-        return Result(
-            value=scored.value,
-            engine=run.engine,
-            isa=_native.active_isa(),
-            costs=costs,
-            train_curve=[sum(epoch) / len(epoch) for epoch in epochs],
-            validation_curve=[value for _, value in scored.points],
-            validation_steps=[step for step, _ in scored.points],
-            epoch_steps=steps,
-            best_epoch=None if scored.best_step is None else max(1, math.ceil(scored.best_step / steps)),
-            metrics=dict(scored.metrics),
-            model=type(run.model).__name__,
-            measured=evaluator.measure(run) if measures else None,
-            engine_note="\n".join(self._notes[arm.name]) or None,
-            erased_init=_start_of(arm, job.seed, job.candidate.config) in self._erased,
-            versions=VERSIONS,
-        )
-
-
-def _start_of(arm: Arm, seed: int, config: Mapping[str, Any]) -> tuple[str, int, str]:
-    """Without the batch size, which a recipe's jobs may lack."""
-    return arm.name, seed, repr([item for item in config.items() if item[0] != "batch_size"])
 
 
 def _grouped(jobs: Sequence[StudyJob]) -> list[list[StudyJob]]:

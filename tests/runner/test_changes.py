@@ -65,6 +65,15 @@ def test_a_change_is_named_and_the_saved_runs_wait_for_its_undoing(tmp_path, res
     assert resume(write_study(tmp_path / "copy.py"), "--seeds", "2") == 8
 
 
+@pytest.mark.parametrize("keyword", ["margin", "epochs", "lr"])
+def test_a_keyword_counts_although_a_setting_has_its_name(tmp_path, resume, keyword):
+    file = write_study(tmp_path / "idea.py", ("width=8", f"{keyword}=8"), ("width)),", f"{keyword})),"))
+    assert resume(file, "--set", f"{keyword}=4") == 0
+    assert "a value that the code refers to changed" in resume(file, "--set", f"{keyword}=5")
+    assert "a value that the code refers to changed" in resume(file)
+    assert resume(file, "--set", f"{keyword}=4") == 4
+
+
 BY_LOCATION = (
     "spec = importlib.util.spec_from_file_location('any', HERE / 'lib/scale.py'); "
     "module = importlib.util.module_from_spec(spec); spec.loader.exec_module(module); SCALE = module.SCALE"

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stagebench import Arm
-from stagebench.options import Options
+from stagebench.options import FIRST_TUNING_SEED, Options
 from stagebench.runner import grids
 from stagebench.runner.reporting import doubts
-from stagebench.runner.runs import FIRST_TUNING_SEED, Result
+from stagebench.runner.runs import Result
 from stagebench.runner.study_protocol import Protocol
 from tests.runner.tiny import mse, tiny_study
 

@@ -13,6 +13,7 @@ import stagebench
 from stagebench import Arm, InputError, Signature, Splits, Study, Track, train
 from stagebench.runner.inheritance import copy_initial_values
 from stagebench.runner.seeding import make_data
+from stagebench.runner.settings import configure
 from tests.runner.tiny import bench_of, mlp, mse, tiny_study
 
 
@@ -269,6 +270,10 @@ def test_the_result_shows_itself_in_a_terminal_and_in_a_notebook(tmp_path):
         (lambda: bench_of(tiny_study(idea=Arm("b", lambda data: mlp(), grid={"data": [1]}))), "key 'data'"),
         (lambda: train(mlp, (torch.ones(4, 3), torch.ones(4, 1)), mse, grid={"y": [1]}), "key 'y'"),
         (lambda: tiny_study(metric=mse), "higher_is_better"),
+        (lambda: tiny_study(metric=mse, higher_is_better="no"), "must be True or False, not 'no'"),
+        (lambda: tiny_study(limitations=["One task."]), "limitations must be text"),
+        (lambda: tiny_study(model_name=18), "model_name must be text"),
+        (lambda: tiny_study(signature=mse), "signature must be a Signature"),
         (lambda: Splits(*[(torch.ones(3), torch.ones(4))] * 3), r"rows: \[3, 4\]"),
         (lambda: Splits(*[(np.array([[1, 2], [3, np.nan]]),)] * 3), r"nan at index \[1, 1\]"),
     ],
@@ -289,6 +294,26 @@ def test_a_malformed_part_is_refused_where_it_is_built(build, message):
 def test_a_metric_that_broadcasts_is_refused(metric):
     with pytest.raises(InputError, match=r"test_study.py:\d+: a prediction of shape .* would broadcast"):
         bench_of(tiny_study(metric=metric, higher_is_better=False))
+
+
+def test_numpy_numbers_can_be_saved_and_reported(tmp_path):
+    study = tiny_study(
+        eval_every=np.int64(3), grid={"lr": [np.float32(0.5)], "betas": [np.array([0.5, 0.9])]}
+    )
+    bench = bench_of(study, out=tmp_path)
+    assert bench["idea"]["curve"]["steps"] == [3, 4]
+    assert bench["idea"]["best_cfg"] == {"lr": 0.5, "betas": [0.5, 0.9]}
+
+
+def test_setting_the_margin_of_a_loss_or_of_the_data_leaves_the_verdicts_alone():
+    def changed(**parts):
+        return configure(tiny_study(**parts), {"margin": "0.5"}).study
+
+    of_loss = changed(idea=Arm("hinge", grid={"margin": [1.0, 2.0]}))
+    assert (of_loss.margin, of_loss.ideas[0].grid) == (0.05, {"margin": (0.5,)})
+    of_data = changed(track=Track("gap", lambda seed, margin=1.0: margin, mse))
+    assert (of_data.margin, of_data.track.data(0)) == (0.05, 0.5)
+    assert changed().margin == 0.5
 
 
 def test_a_metric_over_all_pairs_of_rows_may_broadcast():

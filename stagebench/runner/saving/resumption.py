@@ -13,9 +13,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from stagebench.runner.progress import Display
+from stagebench.runner.provenance import Provenance
 from stagebench.runner.runs import Result, StudyJob
 from stagebench.runner.saving.digests import References, data_digest
-from stagebench.runner.saving.inputs import InputFile, Inputs, combined, user_modules
+from stagebench.runner.saving.inputs import InputFile, combined, user_modules
 from stagebench.runner.saving.store import FACTS, RUNS, Store
 from stagebench.runner.seeding import DataOf
 from stagebench.spec import StudySpec
@@ -34,10 +35,11 @@ class SavedRuns:
         store: Store,
         study: StudySpec,
         settings: Mapping[str, Any],
-        inputs: Inputs,
+        provenance: Provenance,
         data: DataOf,
         display: Display,
     ) -> None:
+        inputs, keywords = provenance.inputs, provenance.settings.get(study.name, {})
         self._store, self._study, self._inputs, self._data = store, study, inputs, data
         self._display = display
         self._digested: set[int] = set()
@@ -47,14 +49,18 @@ class SavedRuns:
         references = _references(study)
         self.packages = _versions(references.packages)
         self._states = [references.digest]
-        named = sorted(inputs.words & os.environ.keys())
+        outside = {f"{name}={os.environ[name]}" for name in inputs.words & os.environ.keys()}
+        # A keyword that a setting of its name hides, such as a loss's `margin`, also comes from outside.
+        outside |= {
+            f"{key}={value!r}" for key, value in keywords.items() if settings.get(key, value) != value
+        }
         self._facts = {
-            "settings": json.loads(json.dumps(settings)),
+            "settings": json.loads(json.dumps({**keywords, **settings})),
             "source": inputs.source,
             "functions": combined(references.code),
             "tensors": combined(references.tensors),
             "read": combined(inputs.heard),
-            "environment": combined({f"{name}={os.environ[name]}" for name in named}),
+            "environment": combined(outside),
         }
         # Importing a module that is imported already makes no event.
         imported = user_modules() if references.imports_late and inputs.source is None else {}
