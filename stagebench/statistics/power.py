@@ -14,7 +14,7 @@ def half_width(diffs: Sequence[float], alpha: float = ALPHA) -> float:
     from scipy.special import stdtrit  # only now, so that --help and bad input are answered at once
 
     n = len(diffs)
-    return round(float(stdtrit(n - 1, 1 - alpha / 2)), 3) * (stdev(diffs) / math.sqrt(n))
+    return round(float(stdtrit(n - 1, 1 - alpha / 2)), 3) * (_spread(diffs) / math.sqrt(n))
 
 
 def seeds_needed(diffs: Sequence[float], effect: float) -> int | None:
@@ -26,10 +26,17 @@ def seeds_needed(diffs: Sequence[float], effect: float) -> int | None:
     if effect == 0:
         return None
     normal = NormalDist()
-    noise = stdev(diffs) / effect
+    noise = _spread(diffs) / effect
     if noise == 0 or normal.cdf(1 / noise) ** FEWEST_PAIRS >= POWER:
         return FEWEST_PAIRS
     z = normal.inv_cdf(1 - ALPHA / 2)
     root = (z + normal.inv_cdf(POWER)) * noise
     needed = root * root + z * z / 2
     return max(FEWEST_PAIRS + 1, math.ceil(needed)) if needed < 2**53 else None
+
+
+def _spread(diffs: Sequence[float]) -> float:
+    try:
+        return stdev(diffs)
+    except OverflowError:  # differences of both signs near the largest float
+        return math.inf

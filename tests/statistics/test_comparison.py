@@ -170,3 +170,8 @@ def test_staged_seeds_stop_as_soon_as_the_verdict_is_clear():
     assert staged(baseline, baseline + 0.05 * noise, Rule()) == (16, NO_EFFECT)
     assert staged(baseline, baseline + noise, Rule()) == (64, UNCLEAR)
     assert not is_clear(baseline[:8], [baseline[:8] - 0.3, baseline[:8] + noise[:8]], Rule())
+
+
+def test_a_spread_beyond_the_largest_float_leaves_the_verdict_open():
+    c = compare_pair([0.0, 0.0], [1.7e308, -1.7e308], Rule())
+    assert (c.delta_mean, c.p_value, c.mde, c.verdict) == (0, 1, None, UNCLEAR)
