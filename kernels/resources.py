@@ -3,7 +3,6 @@
 import math
 import os
 import resource
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -28,7 +27,8 @@ def usable_cores() -> int:
 
 def available_memory() -> int:
     """The bytes that can still be allocated without swapping, within the container's limit and `ulimit`."""
-    available = 1024 * _figure(PROC / "meminfo", "MemAvailable:") or _physical_memory()
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    available = 1024 * _figure(PROC / "meminfo", "MemAvailable:") or physical
     for group in _control_groups("memory"):
         for limit, usage, cache_keys in _MEMORY_FILES:
             figures = _words(group / limit, group / usage)
@@ -40,10 +40,6 @@ def available_memory() -> int:
         if (most := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             available = min(available, most - 1024 * _figure(PROC / "self/status", used))
     return max(available, 0)
-
-
-def _physical_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else sys.maxsize
 
 
 def _control_groups(controller: str) -> Iterator[Path]:

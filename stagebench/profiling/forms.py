@@ -108,6 +108,8 @@ def _ours(problem: Problem) -> Attend:
 
 
 def _sparse_kernel(problem: Problem) -> Attend:
+    if not backends.has_kernel(problem.setup.cast(torch.ones(()))):
+        return _ours(problem)
     return lambda q, k, v: attend_on(backends.sparse_backend(q), problem.call(q, k, v))
 
 

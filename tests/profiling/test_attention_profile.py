@@ -15,6 +15,7 @@ from stagebench.profile import main
 from stagebench.profiling import attention_profile, measuring
 from stagebench.profiling.forms import FORMS, GATHER, MASKED, OURS, SPARSE_KERNEL, Problem, Setup
 from stagebench.profiling.patterns import random_pattern, read_pattern
+from stagebench_kernels.attention import backends
 
 SMALL = ["--batch", "1", "--heads", "2", "--head-size", "8"]
 RAGGED = Pattern.band(12, 2).to_causal()
@@ -39,6 +40,14 @@ def test_the_forms_compute_masked_attention(form, pattern):
     *operands, grad_out = problem.operands()
     outs = [each.build(problem)(*operands) for each in (form, FORMS[MASKED])]
     torch.testing.assert_close(*([out, *torch.autograd.grad(out, operands, grad_out)] for out in outs))
+
+
+def test_a_type_without_a_kernel_is_timed_on_the_reference(monkeypatch):
+    monkeypatch.setattr(backends, "has_kernel", lambda q: False)  # as for fp64 on a GPU
+    monkeypatch.delattr(backends, "sparse_backend")
+    problem = Problem(RAGGED, Setup(2, 3, 5))
+    operands = problem.operands()[:3]
+    torch.testing.assert_close(*(form.build(problem)(*operands) for form in (SPARSE_KERNEL, FORMS[MASKED])))
 
 
 def test_a_sweep_gives_a_table_json_and_a_plot(capsys, tmp_path):
