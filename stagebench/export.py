@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TextIO
 
-from stagebench.command import Parser, command, printable
+from stagebench.command import Parser, command, print_note
 from stagebench.exporting import markup, sheets
 from stagebench.exporting.folder import REPORT, SavedRun, read_report, saved_runs, studies_in
 from stagebench.exporting.panels import panels_of
@@ -43,7 +43,7 @@ def main(argv: list[str]) -> int:
     with _opened(out) as file:
         write(file)
     if out and not options.out:
-        _note(f"wrote {out}")
+        print_note(f"wrote {out}")
     return 0
 
 
@@ -53,19 +53,19 @@ def _writer(folder: Path, kind: str) -> Callable[[TextIO], object]:
     report = read_report(folder)
     if kind in ("latex", "markdown"):
         table = results_table(report)
-        text = markup.latex(table, _note) if kind == "latex" else markup.markdown(table)
+        text = markup.latex(table) if kind == "latex" else markup.markdown(table)
         return lambda file: file.write(text)
     from stagebench.exporting.drawing import drawn  # matplotlib takes a second to import
 
-    content = drawn(panels_of(folder, report, _note), kind, _note)
+    content = drawn(panels_of(folder, report), kind)
     return lambda file: file.write(content.decode()) if kind == "svg" else file.buffer.write(content)
 
 
 def _runs(folder: Path) -> list[SavedRun]:
     if (folder / FILE_NAME).exists() and not (folder / REPORT).exists():
-        return saved_runs(folder, None, _note)
+        return saved_runs(folder, None)
     studies = studies_in(folder, read_report(folder))
-    return [run for path, bench in studies for run in saved_runs(path, bench, _note)]
+    return [run for path, bench in studies for run in saved_runs(path, bench)]
 
 
 @contextlib.contextmanager
@@ -79,10 +79,6 @@ def _opened(out: Path | None) -> Iterator[TextIO]:
         out.parent.mkdir(parents=True, exist_ok=True)
         with out.open("w", encoding="utf-8", errors="backslashreplace") as file:
             yield file
-
-
-def _note(text: str) -> None:
-    print(f"note: {printable(text)}", file=sys.stderr)
 
 
 if __name__ == "__main__":

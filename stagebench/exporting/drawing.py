@@ -12,9 +12,9 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 
+from stagebench.command import print_note
 from stagebench.report.charts import WIDTH, Chart
 
-from .folder import Note
 from .markup import one_line
 from .panels import Panel
 
@@ -33,7 +33,7 @@ _SETTINGS = {
 }
 
 
-def drawn(panels: Sequence[Panel], kind: str, note: Note) -> bytes:
+def drawn(panels: Sequence[Panel], kind: str) -> bytes:
     """A PDF has a page for each panel, and an SVG has them side by side."""
     file = io.BytesIO()
     with matplotlib.style.context(["default", _SETTINGS]), warnings.catch_warnings(record=True) as caught:
@@ -45,7 +45,7 @@ def drawn(panels: Sequence[Panel], kind: str, note: Note) -> bytes:
                 for panel in panels:
                     pages.savefig(_figure([panel]))
     if kind == "pdf" and any("missing from" in str(warning.message) for warning in caught):
-        note("the PDF's font lacks some characters of your names; an SVG leaves the font to its viewer")
+        print_note("the PDF's font lacks some characters of your names; an SVG leaves the font to its viewer")
     return file.getvalue()
 
 

@@ -4,13 +4,13 @@ import contextlib
 import json
 import shutil
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from stagebench.command import print_note
 from stagebench.options import FIRST_TUNING_SEED
 from stagebench.report.schema import BenchReport, Idea, Report, SuiteReport
 from stagebench.runner.saving.store import FILE_NAME, RUNS, Store
@@ -18,7 +18,6 @@ from stagebench.tables.decoding import json_values, read_text
 from stagebench_kernels.errors import InputError
 
 REPORT = "report.json"
-Note = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -72,12 +71,12 @@ def arms_of(bench: BenchReport) -> list[Idea]:
     return [baseline, *bench.ideas, *bench.controls]
 
 
-def saved_runs(folder: Path, bench: BenchReport | None, note: Note) -> list[SavedRun]:
+def saved_runs(folder: Path, bench: BenchReport | None) -> list[SavedRun]:
     """By arm, config and seed. A study that has not finished has no report."""
     arms = {arm.name: arm for arm in arms_of(bench)} if bench else {}
     places = {seed: place for place, seed in enumerate(bench.protocol.seeds)} if bench else {}
     task, runs = bench.study if bench else folder.resolve().name, []
-    for key, result in _stored(folder, note).items():
+    for key, result in _stored(folder).items():
         seed, name, items, source = json.loads(key)
         arm, config = arms.get(name), dict(items)
         # The value tells the report's run from one of a later attempt that never finished.
@@ -86,12 +85,12 @@ def saved_runs(folder: Path, bench: BenchReport | None, note: Note) -> list[Save
         )
         runs.append(SavedRun(task, name, seed, config, source and source[0], bool(compared), result))
     if lacking := len(arms) * len(places) - len({(run.arm, run.seed) for run in runs if run.compared}):
-        note(f"{lacking} of the runs that the report compares are not among the saved runs in {folder}")
+        print_note(f"{lacking} of the runs that the report compares are not among the saved runs in {folder}")
     order = {name: place for place, name in enumerate(arms)}
     return sorted(runs, key=lambda run: (order.get(run.arm, len(order)), run.arm, str(run.config), run.seed))
 
 
-def _stored(folder: Path, note: Note) -> dict[str, Any]:
+def _stored(folder: Path) -> dict[str, Any]:
     """From a copy, since SQLite writes to a file that it opens, and locks it."""
     path = folder / FILE_NAME
     with tempfile.TemporaryDirectory() as scratch:
@@ -106,7 +105,7 @@ def _stored(folder: Path, note: Note) -> dict[str, Any]:
         except InputError as error:
             raise InputError(str(error).replace(scratch, str(folder))) from None
     if count > len(runs):
-        note(f"{path} is damaged: {count - len(runs)} of its runs are left out")
+        print_note(f"{path} is damaged: {count - len(runs)} of its runs are left out")
     return runs
 
 

@@ -3,9 +3,8 @@
 import re
 import unicodedata
 
-from stagebench.command import printable
+from stagebench.command import print_note, printable
 
-from .folder import Note
 from .results_table import Figures, Row, Table
 
 _MATH = zip(
@@ -43,7 +42,7 @@ def one_line(text: str) -> str:
     return printable(" ".join(text.split()))
 
 
-def latex(table: Table, note: Note) -> str:
+def latex(table: Table) -> str:
     foreign: dict[str, None] = {}
 
     def character(own: str) -> str:
@@ -84,7 +83,9 @@ def latex(table: Table, note: Note) -> str:
         r"\end{table}",
     ]
     if foreign:
-        note(f"pdfLaTeX will print {' '.join(foreign)} as codes; use LuaLaTeX, with a font that has them")
+        print_note(
+            f"pdfLaTeX will print {' '.join(foreign)} as codes; use LuaLaTeX, with a font that has them"
+        )
     return "\n".join(lines) + "\n"
 
 

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from stagebench.command import print_note
 from stagebench.report import charts
 from stagebench.report.schema import BenchReport, SuiteReport
 from stagebench.report.tested_arms import ArmOutcome
 from stagebench.runner.saving.store import FILE_NAME
 
-from .folder import Note, arms_of, saved_runs, studies_in
+from .folder import arms_of, saved_runs, studies_in
 
 
 @dataclass(frozen=True)
@@ -23,14 +24,14 @@ class Panel:
     title: str = ""
 
 
-def panels_of(folder: Path, report: BenchReport | SuiteReport, note: Note) -> list[Panel]:
+def panels_of(folder: Path, report: BenchReport | SuiteReport) -> list[Panel]:
     """Of a suite, the forest plot and each task's validation curves."""
     if isinstance(report, BenchReport):
-        arms = _outcomes(folder, report, note)
+        arms = _outcomes(folder, report)
         return [*_of_results(arms, report), *_of_curves(arms, report).values()]
     found = [Panel(charts.forest_chart(report), "", _legend([idea.name for idea in report.ideas], 1))]
     for path, task in studies_in(folder, report):
-        if panel := _of_curves(_outcomes(path, task, note), task).get("validation"):
+        if panel := _of_curves(_outcomes(path, task), task).get("validation"):
             found.append(replace(panel, title=task.study))
     return found
 
@@ -53,13 +54,13 @@ def _of_curves(arms: Sequence[ArmOutcome], bench: BenchReport) -> dict[str, Pane
     return {kind: Panel(chart, label, names) for kind, (chart, label, names) in drawn.items() if chart}
 
 
-def _outcomes(folder: Path, bench: BenchReport, note: Note) -> list[ArmOutcome]:
+def _outcomes(folder: Path, bench: BenchReport) -> list[ArmOutcome]:
     """The baseline and the ideas, with the curves of their compared runs."""
-    if not (is_saved := (folder / FILE_NAME).exists()):
-        note(f"{folder} has no {FILE_NAME}, so its curves are left out")
-    compared = {
-        (r.arm, r.seed): r for r in (saved_runs(folder, bench, note) if is_saved else ()) if r.compared
-    }
+    compared = {}
+    if (folder / FILE_NAME).exists():
+        compared = {(run.arm, run.seed): run for run in saved_runs(folder, bench) if run.compared}
+    else:
+        print_note(f"{folder} has no {FILE_NAME}, so its curves are left out")
     sweeps = [bench.baseline.sweep, bench.idea_sweep, *(idea.sweep for idea in bench.other_ideas)]
     outcomes = []
     for arm, sweep in zip(arms_of(bench), sweeps, strict=False):

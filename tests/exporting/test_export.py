@@ -207,7 +207,7 @@ def test_the_curves_average_to_the_reports(run, suite):
 
 def test_the_figures_are_the_pages_and_keep_names_as_text(run, suite, tmp_path):
     folder = suite / "a_1"
-    page, panels = (folder / "report.html").read_text(), panels_of(folder, read_report(folder), print)
+    page, panels = (folder / "report.html").read_text(), panels_of(folder, read_report(folder))
     assert len(panels) == 5
     for _, points in (line for panel in panels for line in panel.chart.lines):
         assert "".join(f"{x},{y} " for x, y in points) in page
