@@ -170,13 +170,10 @@ class Worker:
         for recipe, served in self.recipes(arm, {seed: each.run for seed, each in sources.items()}, pairs):
             if any(evaluator.watches(job.seed) for job in jobs):
                 recipe = replace(recipe, observe=replace(evaluator, observing=True).observe)
-            positions = list(served)
-            with contextlib.closing(self.run_jobs(arm, recipe, [*served.values()], progress=advance)) as runs:
+            its_jobs, its_pairs = [jobs[position] for position in served], list(served.values())
+            with contextlib.closing(self.run_jobs(arm, recipe, its_pairs, progress=advance)) as runs:
                 for index, run in runs:
-                    job, is_erased = (
-                        jobs[positions[index]],
-                        (arm, repr(served[positions[index]])) in self._erased,
-                    )
+                    job, is_erased = its_jobs[index], (arm, repr(its_pairs[index])) in self._erased
                     run, result = evaluator.score(replace(run, config=dict(job.candidate.config)))
                     if sources:  # whose figure includes their own sources'
                         result.costs["training_flops"] += sources[job.seed].result.costs["training_flops"]
