@@ -1,7 +1,6 @@
 """Works a scheduler's rates out before training, where nothing that training does can change or see them."""
 
 import hashlib
-import types
 import warnings
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -22,7 +21,7 @@ from stagebench.training.state import RunState
 from stagebench.training.succession import is_plain
 from stagebench.training.updates.numbers import is_number
 from stagebench_kernels.errors import InputError
-from stagebench_kernels.source import USER, origin
+from stagebench_kernels.source import PACKAGE, USER
 
 _TIMETABLES_KEPT = 64
 
@@ -32,8 +31,7 @@ class _Course(Foreseen):
 
     def __init__(self, schedulers: Schedulers) -> None:
         self._ends = set(map(id, schedulers.optimizers))
-        self.methods: list[types.FunctionType] = []  # of scheduler classes that are not PyTorch's
-        super().__init__(schedulers.members)
+        super().__init__(schedulers.members, (USER, PACKAGE))
         # What the user's code brings along, as against the schedulers' own attributes.
         self.outside = [each for each in self.holders if not _is_scheduler(type(each.owner))]
 
@@ -41,7 +39,9 @@ class _Course(Foreseen):
     def names_optimizer(self) -> bool:
         """Whether the user's code can read an optimiser, whose contents are left out."""
         held = (id(value) for each in self.outside for value in each.values)
-        return bool(self.methods) or not self._ends.isdisjoint(held)
+        items = (item for each in self.holders for item in zip(each.keys, each.values, strict=False))
+        attributes = {key for key, value in items if id(value) in self._ends}
+        return self.may_name(attributes) or not self._ends.isdisjoint(held)
 
     def _follow(self, values: Iterable[Any]) -> None:
         super()._follow([value for value in values if id(value) not in self._ends])
@@ -50,9 +50,7 @@ class _Course(Foreseen):
         super()._visit_class(cls)
         # The trainer and PyTorch call a scheduler's methods, so no code in sight need name them.
         for base in bases_of(cls) if _is_scheduler(cls) else ():
-            members = () if is_library_class(base) else class_dict(base).values()
-            self.methods += [each for each in members if type(each) is types.FunctionType]
-            self._follow(members)
+            self._follow(() if is_library_class(base) else class_dict(base).values())
 
 
 def _is_scheduler(cls: type) -> bool:
@@ -90,8 +88,7 @@ def _is_fixed(course: _Course, schedulers: Schedulers) -> bool:
         return False
     return not course.names_optimizer or (
         is_stock(schedulers.optimizers)
-        and all(origin(each.__code__.co_filename) == USER for each in course.methods)
-        and course.seen.names.isdisjoint(("state", "params"))
+        and not course.may_name({"state", "params"})
         # A tensor or a list could be changed in place.
         and all(is_plain(value) for group in schedulers.groups for value in _settings(group).values())
     )

@@ -108,9 +108,10 @@ def test_stepped_after_each_epoch(kind, engine):
     check(scheduled("milestones", kind, "epoch"), engine, every=PER_EPOCH)
 
 
-def test_beside_a_hook_and_a_schedule(capsys):
+@pytest.mark.parametrize("name", ["lambda", "own class"])
+def test_beside_a_hook_and_a_schedule(name, capsys):
     options = {"after_step": lambda model: model[0].weight.mul_(0.99)}
-    assert check(scheduled("lambda", Lion), **options) < 8
+    assert check(scheduled(name, Lion), **options) < 8
     assert not capsys.readouterr().err
     [halved], [scaled] = (
         short(optimizer=scheduled("sequential"), grid={"lr": lr}, schedule=schedule)
