@@ -68,16 +68,16 @@ class Draws:
         return self.call(filled, *arguments, **keywords)
 
     def dropout(
-        self, tensor: Tensor, p: float, training: bool = True, mask_dims: int | None = None
+        self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, *, spatial: int = 0
     ) -> Tensor:
-        """With `mask_dims`, the later dimensions share one draw."""
+        """As F.dropout. With that many `spatial` dimensions, a channel's positions share one draw."""
         if not training or p == 0:
-            return tensor
-        if p == 1:
-            return tensor * 0
-        shared = (slice(None),) * (mask_dims or 0) + (slice(1),) * (tensor.dim() - (mask_dims or 0))
-        mask = tensor if mask_dims is None else tensor[shared].contiguous()
-        return tensor * self.mask(mask, 1 - p)
+            return input
+        # dropout2d reads three dimensions as batch, channel and length, like dropout1d.
+        own = 2 if input.dim() == spatial + 2 or spatial == 2 else 1
+        like = input.new_empty(*input.shape[:own], *[1] * (input.dim() - own)) if spatial else input
+        result = input * (0 if p == 1 else self.mask(like, 1 - p))
+        return input.copy_(result) if inplace else result
 
     def mask(self, like: Tensor, keep: float) -> Tensor:
         return self.like("bernoulli_", like, keep) / keep

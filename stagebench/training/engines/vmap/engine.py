@@ -55,9 +55,7 @@ class Vmap:
         snapshot, where = step.snapshot, definition_line(state.loss.function)
         runs = 1 if self._scheduler.alone else self._runs or LARGEST_WAVE
         # Before the trial, which a step that cannot gain need not pay for.
-        if self._must_pay and not stack_pays(
-            step.profile, step.profile.operations, 0, len(snapshot.parameters), runs, state.steps
-        ):
+        if self._must_pay and not stack_pays(step.profile, snapshot, runs, state.steps):
             raise Unsupported(_SLOWER)
         if overlap([*snapshot.parameters.values(), *snapshot.buffers.values()]):
             raise Unsupported("two parameters or buffers share memory", where)
@@ -109,25 +107,20 @@ class Vmap:
         return answer
 
     def _serve(self, requests: list[serving.Request]) -> list[Any]:
-        first = requests[0]
         if self._scheduler.takes_turns:
             for request in requests:
                 if name := request.state.compiled.snapshot.change():
                     raise Entangled(name)
-            compiled, kind = first.state.compiled, first.state.compiled.kind
-            sizes = (
-                len(compiled.snapshot.parameters),
-                len(requests),
-                1 if first.lr_factors is None else len(first.lr_factors),
-            )
+            seat, factors = requests[0].state.compiled, requests[0].lr_factors
+            steps = 1 if factors is None else len(factors)
             if (
                 self._must_pay
                 and self._runs
-                and not stack_pays(compiled.profile, kind.operations, kind.draws, *sizes)
+                and not stack_pays(seat.profile, seat.snapshot, len(requests), steps, seat.kind)
             ):
                 return [Unsupported(_SLOWER) for _ in requests]
         with torch_threads(self._scheduler.threads), announcing(self._announce):
-            return serving.serve(requests, self._steadied or nullcontext, keeps=self._steadied is None)
+            return serving.serve(requests, self._steadied)
 
 
 @contextmanager

@@ -83,23 +83,23 @@ def _evaluate(call: Call, members: list[_Planned]) -> None:
         outputs[:] = [each if each is None else each.shape for each in leaves], tree
         return leaves[0] if tree.is_leaf() else end_to_end(leaves)
 
-    def by_run(stacked: dict[int, Tensor]) -> Tensor:
-        return torch.cat([as_bytes(each).view(len(members), -1) for each in stacked.values()], 1)
+    def by_run() -> Tensor:
+        return torch.cat([as_bytes(each).view(len(members), -1) for each in model.tensors.values()], 1)
 
     try:
         model = StackedModel([each.model for each in members], StackingMode(draws))
-        stacked = {key: torch.stack(tensors) for key, tensors in model.tensors.items()}
-        weights = by_run(stacked)
+        model.load()
+        weights = by_run()
         inputs = map(torch.stack, zip(*(each.inputs for each in members), strict=True))
         with without_loop_warnings():
-            results = model.call(forward, stacked, *inputs)
+            results = model.call(forward, model.tensors, *inputs)
     except Exception as error:  # PyTorch has made this call, so it is the stack that cannot
         raise Unsupported("the models cannot be called as a stack", failing_line(error)) from None
     finally:
         first.snapshot.restore()
     if draws.count:
         raise Unsupported("it draws random numbers")
-    if not torch.equal(weights, by_run(stacked)):
+    if not torch.equal(weights, by_run()):
         raise Unsupported("it writes to the model's buffers")
     for member, result, row in zip(members, results, weights, strict=True):
         member.outputs, member.latest = tuple(outputs), (result, row)

@@ -80,7 +80,7 @@ class Graphs:
         before = [tensor.clone() for tensor in self._written]
         step()
         expected = [tensor.clone() for tensor in self._written]
-        self._restore(before)
+        torch._foreach_copy_(self._written, before)
         try:
             self._graphs[kind].replay()
             if all(map(_agree, self._written, expected, before)):
@@ -89,11 +89,7 @@ class Graphs:
                 self.abandon("its replay differs from the step")
         except RuntimeError as error:
             self.abandon(error)
-        self._restore(expected)
-
-    def _restore(self, values: list[Tensor]) -> None:
-        for tensor, saved in zip(self._written, values, strict=True):
-            tensor.copy_(saved)
+        torch._foreach_copy_(self._written, expected)
 
 
 def _agree(found: Tensor, expected: Tensor, before: Tensor) -> bool:

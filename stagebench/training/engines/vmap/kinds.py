@@ -9,7 +9,6 @@ from torch import Tensor
 from stagebench.training.engines.vmap.counter_draws import draws_for
 from stagebench.training.engines.vmap.rules import CheckingMode
 from stagebench.training.engines.vmap.stack import Stack, trained_parameters, without_loop_warnings
-from stagebench.training.engines.vmap.window import batch_size
 from stagebench.training.guard.snapshot import Snapshot
 from stagebench.training.guard.trial import Trial
 from stagebench.training.inspection import backward_nodes
@@ -56,10 +55,7 @@ def _try(state: RunState, step: int, snapshot: Snapshot) -> Kind:
     mode = CheckingMode(draws, [*snapshot.parameters.values(), *snapshot.buffers.values()])
     with Trial(snapshot, state.device, values=True), without_loop_warnings():
         try:
-            stack, elapsed = Stack([state], mode), step - state.step
-            stack.load()
-            stack.window.move_to([state], range(elapsed, elapsed + 1))
-            losses, gradients = stack.losses_and_gradients(batch_size(state, elapsed))
+            losses, gradients = Stack([state], mode).evaluate_once([state], step - state.step)
         except Exception as error:  # the plain step has worked, so it is vmap that cannot
             call = "a custom autograd Function" if "autograd.Function" in str(error) else "the step"
             raise mode.refusal or Unsupported(f"{call} cannot be batched", failing_line(error)) from None
@@ -72,4 +68,4 @@ def _try(state: RunState, step: int, snapshot: Snapshot) -> Kind:
             as_eager = torch.equal(generator.get_state(), draws.generators[0].get_state())
             as_eager &= torch.allclose(plain, losses[0], rtol=1e-5, atol=1e-7)
     reached = tuple(gradient is not None for gradient in gradients)
-    return Kind(reached, len(backward_nodes(stack.losses)), draws.count, as_eager)
+    return Kind(reached, len(backward_nodes(losses)), draws.count, as_eager)

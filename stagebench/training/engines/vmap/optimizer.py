@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from stagebench.training.engines.vmap.fallback import require_close, works
-from stagebench.training.engines.vmap.stack import flatten, segments, unflatten
-from stagebench.training.engines.vmap.window import Window, upload
+from stagebench.training.engines.vmap.stack import Evaluation, Stack, gather, scatter, segments
+from stagebench.training.engines.vmap.window import upload
 from stagebench.training.state import BuiltinOptimizer
 from stagebench_kernels import _native
 from stagebench_kernels.errors import Unsupported
@@ -42,12 +42,10 @@ class StackTensors:
 class FusedUpdate:
     """A built-in optimiser on a stack's weights, [runs, width]. It takes the step at the window's cursor."""
 
-    def __init__(
-        self, settings: BuiltinOptimizer, weights: Tensor, active: Sequence[bool], window: Window
-    ) -> None:
-        sizes = [slot.first.numel() for slot in settings.slots.values()]
+    def __init__(self, stack: Stack, settings: BuiltinOptimizer, active: Sequence[bool]) -> None:
+        weights, window, sizes = stack.weights, stack.window, [each.numel() for each in stack.trained]
         self._active, by_segment = active, (len(weights), len(sizes))
-        self.tensors = StackTensors(
+        t = self._tensors = StackTensors(
             cursor=window.cursor,
             bounds=torch.tensor([0, *itertools.accumulate(sizes)], device=weights.device),
             active=torch.tensor(active, device=weights.device),
@@ -63,53 +61,41 @@ class FusedUpdate:
             first=torch.empty_like(weights),
             second=torch.empty_like(weights),
         )
-        self._targets = segments(self.tensors.gradients, [slot.first for slot in settings.slots.values()])
-        self._step = make_step(settings, self.tensors)
-
-    @property
-    def written(self) -> list[Tensor]:
-        return [self.tensors.diverged, self.tensors.gradients, self.tensors.first, self.tensors.second]
+        self.written = [t.diverged, t.gradients, t.first, t.second]
+        self._gradients = segments(t.gradients, stack.trained)
+        self._moments = segments(t.first, stack.trained) + segments(t.second, stack.trained)
+        has_kernel = weights.dtype is torch.float32 and (
+            weights.is_cpu or _works_on(weights.device, settings)
+        )
+        self._step = fused_step(settings, t) if has_kernel else functools.partial(reference_step, settings, t)
 
     def load(self, states: Sequence[Any], lr_factors: np.ndarray) -> None:
-        """`lr_factors` is [steps, runs]."""
-        t, self._lr_factors = self.tensors, lr_factors
-        rows = self._slots = [list(state.optimizer.slots.values()) for state in states]
+        t, self._lr_factors = self._tensors, lr_factors.T
+        rows = [state.optimizer.slots.values() for state in states]
         self._counts = np.array([[slot.count for slot in row] for row in rows])
         upload(t.lr, [[slot.lr for slot in row] for row in rows])
         upload(t.wd, [[slot.wd for slot in row] for row in rows])
         upload(t.clip, [math.inf if state.clip is None else state.clip for state in states])
         t.diverged.zero_()
-        flatten([[slot.first for slot in row] for row in rows], t.first)
-        flatten([[slot.second for slot in row] for row in rows], t.second)
+        self._own_moments = [[slot.first for slot in row] + [slot.second for slot in row] for row in rows]
+        gather(self._moments, self._own_moments)
 
     def move_to(self, steps: range) -> None:
-        upload(self.tensors.lr_factors, self._lr_factors[steps])
-        upload(self.tensors.counts, self._counts + steps.start)
+        upload(self._tensors.lr_factors, self._lr_factors[steps])
+        upload(self._tensors.counts, self._counts + steps.start)
 
-    def apply(self, gradients: list[Tensor | None]) -> None:
-        for target, gradient in zip(self._targets, gradients, strict=True):
+    def apply(self, choice: int, first: Evaluation, evaluate: Callable[[int], Evaluation]) -> None:
+        for target, gradient in zip(self._gradients, first[1], strict=True):
             if gradient is not None:
                 target.copy_(gradient)
         self._step()
 
-    def store(self, updates: list[int]) -> None:
-        unflatten(self.tensors.first, [[slot.first for slot in row] for row in self._slots])
-        unflatten(self.tensors.second, [[slot.second for slot in row] for row in self._slots])
-        for row, count in zip(self._slots, updates, strict=True):
-            for slot, moved in zip(row, self._active, strict=True):
-                slot.count += count * moved
-
-
-def make_step(settings: BuiltinOptimizer, tensors: StackTensors) -> Callable[[], None]:
-    """The fused kernel, where there is one for these tensors."""
-    weights, device = tensors.weights, tensors.weights.device
-    if weights.dtype is torch.float32 and weights.is_cpu:
-        return fused_step(settings, tensors)
-    if weights.dtype is torch.float32 and works(
-        "the optimiser's CUDA kernel", (settings.rule, device), lambda: _compare_steps(settings, device)
-    ):
-        return fused_step(settings, tensors)
-    return functools.partial(reference_step, settings, tensors)
+    def store(self, states: Sequence[Any], losses: list[np.ndarray]) -> None:
+        scatter(self._moments, self._own_moments)
+        for state, own in zip(states, losses, strict=True):
+            updates = int(np.isfinite(own).sum())
+            for slot in itertools.compress(state.optimizer.slots.values(), self._active):
+                slot.count += updates
 
 
 def fused_step(settings: BuiltinOptimizer, tensors: StackTensors, lanes: int = 1) -> Callable[[], None]:
@@ -152,16 +138,20 @@ def sample_tensors(device: torch.device | str) -> StackTensors:
     return StackTensors(**{name: torch.tensor(array, device=device) for name, array in arrays.items()})
 
 
-def _compare_steps(settings: BuiltinOptimizer, device: torch.device) -> None:
-    """Also fails where the driver is older than the nvcc that built the kernel."""
-    if not _native.HAS_CUDA:
-        raise Unsupported("this installation was built without it")
-    found, expected = sample_tensors(device), sample_tensors("cpu")
-    for tensors in (found, expected):
-        tensors.cursor.fill_(2)
-    fused_step(settings, found)()
-    reference_step(settings, expected)
-    require_close(vars(found).values(), vars(expected).values())
+def _works_on(device: torch.device, settings: BuiltinOptimizer) -> bool:
+    """It also fails where the driver is older than the nvcc that built the kernel."""
+
+    def compare() -> None:
+        if not _native.HAS_CUDA:
+            raise Unsupported("this installation was built without it")
+        found, expected = sample_tensors(device), sample_tensors("cpu")
+        for tensors in (found, expected):
+            tensors.cursor.fill_(2)
+        fused_step(settings, found)()
+        reference_step(settings, expected)
+        require_close(vars(found).values(), vars(expected).values())
+
+    return works("the optimiser's CUDA kernel", (settings.rule, device), compare)
 
 
 def reference_step(settings: BuiltinOptimizer, t: StackTensors) -> None:

@@ -63,21 +63,6 @@ class CheckingMode(StackingMode):
         return value.layout is torch.strided and value.untyped_storage().data_ptr() in self._addresses
 
 
-def _dropout(
-    draws: Draws,
-    input: Tensor,
-    p: float = 0.5,
-    training: bool = True,
-    inplace: bool = False,
-    *,
-    spatial: int = 0,
-) -> Tensor:
-    # dropout2d reads three dimensions as batch, channel and length, like dropout1d.
-    batched = input.dim() == spatial + 2 or spatial == 2
-    result = draws.dropout(input, p, training, mask_dims=(2 if batched else 1) if spatial else None)
-    return input.copy_(result) if inplace and result is not input else result
-
-
 def _attention(
     draws: Draws,
     query: Tensor,
@@ -183,10 +168,10 @@ _RULES: dict[Any, Callable[..., Any]] = {
     torch.dropout: lambda draws, input, p, train: draws.dropout(input, p, train),
     torch.select_scatter: _select_scatter,
     Tensor.select_scatter: _select_scatter,
-    F.dropout: _dropout,
-    F.dropout1d: functools.partial(_dropout, spatial=1),
-    F.dropout2d: functools.partial(_dropout, spatial=2),
-    F.dropout3d: functools.partial(_dropout, spatial=3),
+    **{
+        function: functools.partial(Draws.dropout, spatial=spatial)
+        for spatial, function in enumerate((F.dropout, F.dropout1d, F.dropout2d, F.dropout3d))
+    },
     F.scaled_dot_product_attention: _attention,
     F.binary_cross_entropy: _binary_cross_entropy,
     # vmap's wrapper always says no.

@@ -1,7 +1,8 @@
 """Serves the requests of runs that can share a stack."""
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,10 +14,9 @@ from stagebench.training.engines.protocol import Mode
 from stagebench.training.engines.vmap.counter_draws import draws_for
 from stagebench.training.engines.vmap.kinds import Kind
 from stagebench.training.engines.vmap.rules import StackingMode
-from stagebench.training.engines.vmap.stack import Stack, without_loop_warnings
+from stagebench.training.engines.vmap.stack import Stack, trained_parameters, without_loop_warnings
 from stagebench.training.engines.vmap.steps import Steps
-from stagebench.training.engines.vmap.update import tapes_and_numbers
-from stagebench.training.engines.vmap.window import batch_size
+from stagebench.training.engines.vmap.update import Tapes, tapes_for
 from stagebench.training.guard.snapshot import Snapshot
 from stagebench.training.inspection import StepProfile
 from stagebench.training.mistakes import reported
@@ -54,25 +54,31 @@ class Seat:
     kept: tuple[Any, Steps] | None = None
 
 
-def serve(requests: Sequence[Request], mode: Mode, keeps: bool) -> list[Any]:
+def serve(requests: Sequence[Request], steadied: Mode | None) -> list[Any]:
     """For requests with one stack key: each run's losses, or its loss with the gradients added to `.grad`.
 
-    With `keeps`, the stack and its graphs serve the next call too, if that is for the same runs.
+    `steadied` is the audit's mode for the step.
     """
     states, first = [request.state for request in requests], requests[0]
     random_states = [request.random_state for request in requests]
-    lr_factors = [request.lr_factors for request in requests if request.lr_factors is not None]
-
-    def new_stack() -> Stack:
-        return Stack(states, StackingMode(draws_for(random_states, first.state.device)), mode)
-
+    mode = StackingMode(draws_for(random_states, first.state.device))
     try:
-        with reported(), without_loop_warnings(), torch.enable_grad():
-            if lr_factors:
-                stack, answers = _train(states, np.stack(lr_factors, axis=1), random_states, new_stack, keeps)
+        with reported(), without_loop_warnings(), torch.no_grad():
+            if first.lr_factors is None:
+                stack = Stack(states, mode, steadied or nullcontext)
+                answers = _backward(stack, states, first.evaluation)
             else:
-                answers = _backward(stack := new_stack(), states, first.evaluation)
-            stack.store_buffers()
+                lr_factors = np.array([request.lr_factors for request in requests])
+                tapes = tapes_for(states, lr_factors)
+                steps = (
+                    Steps(Stack(states, mode, steadied), states, tapes)
+                    if steadied
+                    else _kept(states, mode, tapes)
+                )
+                stack = steps.stack
+                stack.draws.restart(random_states)
+                answers = steps.take(states, lr_factors)
+            stack.store()
             for random_state, generator in zip(random_states, stack.draws.generators, strict=False):
                 random_state.copy_(generator.get_state())
             return answers
@@ -81,37 +87,23 @@ def serve(requests: Sequence[Request], mode: Mode, keeps: bool) -> list[Any]:
 
 
 def _backward(stack: Stack, states: Sequence[RunState], evaluation: int) -> list[Any]:
-    stack.load()
-    stack.window.move_to(states, range(1))
-    losses, gradients = stack.losses_and_gradients(batch_size(states[0], 0), evaluation)
-    for run, parameters in enumerate(stack.parameters):
-        for parameter, gradient in zip(parameters, gradients, strict=True):
+    losses, gradients = stack.evaluate_once(states, evaluation=evaluation)
+    for run, state in enumerate(states):
+        for parameter, gradient in zip(trained_parameters(state).values(), gradients, strict=True):
             if gradient is not None:
                 parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
                 parameter.grad += gradient[run]
-    return list(losses.unbind())
+    return list(losses.detach().unbind())
 
 
-def _train(
-    states: Sequence[RunState],
-    lr_factors: np.ndarray,
-    random_states: list[Tensor],
-    new_stack: Callable[[], Stack],
-    keeps: bool,
-) -> tuple[Stack, list[Any]]:
-    seat, update = states[0].compiled, states[0].update
-    choices, numbers = tapes_and_numbers(states, lr_factors)
-    tapes = update and {choice: update.tapes[choice] for choice in choices}
-    key = [state.compiled.number for state in states], tapes, numbers.shape[2]
-    if keeps and seat.kept is not None and seat.kept[0] == key:
-        steps = seat.kept[1]
-        steps.stack.draws.restart(random_states)
-    else:
-        for state in states if keeps else ():
-            state.compiled.kept = None
-        steps = Steps(new_stack(), states, seat.kind.reached, set(choices), numbers.shape[2])
-        seat.kept = (key, steps) if keeps else seat.kept
-    served = object()
-    for state in states if keeps else ():
-        state.compiled.served = served
-    return steps.stack, steps.take(states, lr_factors, choices, numbers)
+def _kept(states: Sequence[RunState], mode: StackingMode, tapes: Tapes | None) -> Steps:
+    """The stack and its graphs serve the next call too, if that is for the same runs and tapes."""
+    seats, served = [state.compiled for state in states], object()
+    key = [seat.number for seat in seats], tapes
+    if seats[0].kept is None or seats[0].kept[0] != key:
+        for seat in seats:
+            seat.kept = None
+        seats[0].kept = key, Steps(Stack(states, mode), states, tapes)
+    for seat in seats:
+        seat.served = served
+    return seats[0].kept[1]

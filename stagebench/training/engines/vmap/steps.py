@@ -9,7 +9,7 @@ import numpy as np
 from stagebench.training.engines.vmap.graphs import Graphs
 from stagebench.training.engines.vmap.optimizer import FusedUpdate
 from stagebench.training.engines.vmap.stack import Stack
-from stagebench.training.engines.vmap.update import StackedUpdate
+from stagebench.training.engines.vmap.update import StackedUpdate, Tapes
 from stagebench.training.engines.vmap.window import batch_size
 from stagebench.training.state import BuiltinOptimizer, RunState
 
@@ -17,45 +17,28 @@ from stagebench.training.state import BuiltinOptimizer, RunState
 class Steps:
     """It holds no run's state, so a run can keep it without making a cycle."""
 
-    def __init__(
-        self,
-        stack: Stack,
-        states: Sequence[RunState],
-        reached: Sequence[bool],
-        choices: set[int],
-        columns: int,
-    ) -> None:
+    def __init__(self, stack: Stack, states: Sequence[RunState], tapes: Tapes | None) -> None:
         self.stack, first = stack, states[0]
-        self._fused = self._recorded = self._graphs = None
+        self._updates: list[FusedUpdate | StackedUpdate] = []
         if isinstance(first.optimizer, BuiltinOptimizer):
-            self._fused = FusedUpdate(first.optimizer, stack.weights, reached, stack.window)
-        if first.update is not None:
-            self._recorded = StackedUpdate(stack, states, choices, columns)
-        self._updates = [each for each in (self._fused, self._recorded) if each is not None]
-        if first.device.type == "cuda":
-            written = [tensor for part in (stack, *self._updates) for tensor in part.written]
-            self._graphs = Graphs(first.device, written)
+            self._updates.append(FusedUpdate(stack, first.optimizer, first.compiled.kind.reached))
+        if tapes is not None:
+            self._updates.append(StackedUpdate(stack, states, tapes))
+        written = [tensor for part in (stack, *self._updates) for tensor in part.written]
+        self._graphs = Graphs(first.device, written) if first.device.type == "cuda" else None
 
-    def take(
-        self, states: Sequence[RunState], lr_factors: np.ndarray, choices: list[int], numbers: np.ndarray
-    ) -> list[Any]:
-        """Each run's losses, up to the first that is not finite. `lr_factors` is [steps, runs]."""
+    def take(self, states: Sequence[RunState], lr_factors: np.ndarray) -> list[Any]:
+        """Each run's losses, up to the first that is not finite. `lr_factors` is [runs, steps]."""
         self.stack.load()
-        if self._fused:
-            self._fused.load(states, lr_factors)
-        if self._recorded:
-            self._recorded.load(states, numbers)
+        for update in self._updates:
+            update.load(states, lr_factors)
+        recorded, factors = states[0].update, lr_factors[0]
+        choices = recorded.table(factors).choices.tolist() if recorded else [0] * len(factors)
         by_run = self._take_windows(states, choices).T
-        finite = np.isfinite(by_run).cumprod(axis=1).sum(axis=1).tolist()
-        answers = [row[: updates + 1] for row, updates in zip(by_run, finite, strict=True)]
-        if self._recorded:
-            self._recorded.store(states)
-            for state, factors, answer in zip(states, lr_factors.T, answers, strict=True):
-                state.update.advance(factors, answer)
-        if self._fused:
-            self._fused.store(finite)
-        self.stack.store_weights()
-        return answers
+        losses = [row[: np.isfinite(row).cumprod().sum() + 1] for row in by_run]
+        for update in self._updates:
+            update.store(states, losses)
+        return losses
 
     def _take_windows(self, states: Sequence[RunState], choices: list[int]) -> np.ndarray:
         window, losses, diverged = self.stack.window, [], np.zeros(len(states), bool)
@@ -79,12 +62,10 @@ class Steps:
         return np.concatenate(losses)
 
     def _step(self, size: int, choice: int) -> None:
-        window, evaluate = self.stack.window, functools.partial(self.stack.losses_and_gradients, size)
+        window, evaluate = self.stack.window, functools.partial(self.stack.evaluate, size)
         losses, gradients = evaluate(0)
-        losses = losses.to(window.losses.dtype)
+        losses = losses.detach().to(window.losses.dtype)
         window.losses.index_copy_(0, window.cursor, losses[None])
-        if self._fused:
-            self._fused.apply(gradients)
-        if self._recorded:
-            self._recorded.apply(choice, (losses, gradients), evaluate)
+        for update in self._updates:
+            update.apply(choice, (losses, gradients), evaluate)
         window.cursor.add_(1)

@@ -1,25 +1,42 @@
 """Plays the runs' recorded update on their stack."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from stagebench.training.engines.vmap.stack import Stack
+from stagebench.training.engines.vmap.stack import Evaluation, Stack, gather, scatter
 from stagebench.training.engines.vmap.window import upload
 from stagebench.training.state import RunState
 from stagebench.training.updates.tape import Call, Ref, Tape, leaves, play
 
-Evaluation = tuple[Tensor, list[Tensor | None]]  # the stack's losses and gradients
+
+class Tapes(NamedTuple):
+    """What some steps of a stack play. Its runs have the same tapes, and numbers of their own."""
+
+    by_choice: dict[int, Tape]
+    columns: int  # of the table of numbers
 
 
+def tapes_for(states: Sequence[RunState], lr_factors: np.ndarray) -> Tapes | None:
+    if (update := states[0].update) is None:
+        return None
+    tables = [state.update.table(factors) for state, factors in zip(states, lr_factors, strict=True)]
+    by_choice = {choice: update.tapes[choice] for choice in tables[0].choices.tolist()}
+    return Tapes(by_choice, min(table.numbers.shape[1] for table in tables))
+
+
+@dataclass
 class _Player:
     """Sees one run's share of each tensor."""
 
-    def __init__(self, places: dict[int, Tensor], gradients: dict[int, Tensor], loss: Tensor, row: Tensor):
-        self._places, self._gradients, self._loss, self._row = places, gradients, loss, row
+    _places: dict[int, Tensor]
+    _gradients: dict[int, Tensor]
+    _loss: Tensor
+    _row: Tensor
 
     def place(self, number: int, shape: Any, dtype: torch.dtype) -> Tensor:
         return self._places[number]
@@ -49,47 +66,36 @@ class _Player:
         return result
 
 
-def tapes_and_numbers(states: Sequence[RunState], lr_factors: np.ndarray) -> tuple[list[int], np.ndarray]:
-    """The tape of each step, and its numbers [steps, runs, columns]. `lr_factors` is [steps, runs]."""
-    if states[0].update is None:
-        return [0] * len(lr_factors), np.empty((*lr_factors.shape, 0))
-    tables = [state.update.table(factors) for state, factors in zip(states, lr_factors.T, strict=True)]
-    columns = min(table.numbers.shape[1] for table in tables)
-    return tables[0].choices.tolist(), np.stack([table.numbers[:, :columns] for table in tables], axis=1)
-
-
 class StackedUpdate:
-    def __init__(self, stack: Stack, states: Sequence[RunState], choices: set[int], columns: int) -> None:
-        """For the tapes with these numbers, and tables of that many columns. The runs have the same tapes."""
-        self._window, places = stack.window, states[0].update.places
-        self._tapes: dict[int, Tape] = {choice: states[0].update.tapes[choice] for choice in choices}
-        self._later = {choice: _needed_later(tape) for choice, tape in self._tapes.items()}
+    def __init__(self, stack: Stack, states: Sequence[RunState], tapes: Tapes) -> None:
+        self._window, places, (self._tapes, columns) = stack.window, states[0].update.places, tapes
+        self._later = {choice: _read_later(tape) for choice, tape in self._tapes.items()}
         self._numbers = stack.weights.new_zeros((*stack.window.losses.shape, columns), dtype=torch.float64)
         numbered = {id(tensor): place for place, tensor in enumerate(places.tensors)}
-        self._trained = [numbered[id(parameter)] for parameter in stack.parameters[0]]
-        used = {place for tape in self._tapes.values() for place, *_ in tape.arguments_of("place")}
-        self._own = [place for place in used if place >= places.owned]  # those that the stack does not hold
-        self._places = {
-            place: stack.stacked(tensor)
-            if place < places.owned
-            else tensor.new_empty((len(states), *tensor.shape), device=states[0].device)
-            for place, tensor in enumerate(places.tensors)
-            if place in used
+        self._trained = [numbered[id(parameter)] for parameter in stack.trained]
+        used = {
+            place: places.tensors[place]
+            for tape in self._tapes.values()
+            for place, *_ in tape.arguments_of("place")
         }
+        self._own = {  # those that the stack does not hold
+            place: tensor.new_empty((len(states), *tensor.shape), device=states[0].device)
+            for place, tensor in used.items()
+            if place >= places.owned
+        }
+        self._places = {
+            place: stack.tensors[id(x)] for place, x in used.items() if place < places.owned
+        } | self._own
         self._finite = stack.weights.new_ones(len(states), dtype=torch.bool)  # each run's losses so far
         self._last_finite = [torch.zeros_like(tensor) for tensor in self._places.values()]
+        self.written = [self._finite, *self._last_finite, *self._own.values()]
 
-    @property
-    def written(self) -> list[Tensor]:
-        return [self._finite, *self._last_finite, *(self._places[place] for place in self._own)]
-
-    @torch.no_grad()
-    def load(self, states: Sequence[RunState], numbers: np.ndarray) -> None:
-        """`numbers` is [steps, runs, columns]."""
-        self._table = numbers
+    def load(self, states: Sequence[RunState], lr_factors: np.ndarray) -> None:
+        tables = [state.update.table(factors) for state, factors in zip(states, lr_factors, strict=True)]
+        self._table = np.stack([table.numbers[:, : self._numbers.shape[2]] for table in tables], axis=1)
+        self._lr_factors = lr_factors
         self._finite.fill_(True)
-        for place in self._own:
-            self._places[place].copy_(torch.stack([state.update.places.tensors[place] for state in states]))
+        gather(self._own.values(), _rows(states, self._own))
 
     def move_to(self, steps: range) -> None:
         upload(self._numbers, self._table[steps])
@@ -108,30 +114,27 @@ class StackedUpdate:
 
             def one_run(values: Any, *inputs: Any, calls: Any = calls, later: Any = later) -> Any:
                 play(calls, values, _Player(*inputs))
-                return {ref: values[ref] for ref in later}
+                return {ref: values[ref] for ref in later & values.keys()}
 
-            with torch.no_grad():
-                values = torch.func.vmap(one_run)(values, self._places, gradients, losses, numbers)
+            values = torch.func.vmap(one_run)(values, self._places, gradients, losses, numbers)
 
-    @torch.no_grad()
-    def store(self, states: Sequence[RunState]) -> None:
+    def store(self, states: Sequence[RunState], losses: list[np.ndarray]) -> None:
         for tensor, saved in zip(self._places.values(), self._last_finite, strict=True):
             self._choose(tensor, saved, out=tensor)
-        written = frozenset().union(*(tape.written for tape in self._tapes.values()))
-        for place in written.intersection(self._own):
-            targets = [state.update.places.tensors[place].data for state in states]
-            torch._foreach_copy_(targets, self._places[place].to(targets[0].device).unbind())
+        written = self._own.keys() & {place for tape in self._tapes.values() for place in tape.written}
+        scatter(map(self._own.__getitem__, written), _rows(states, written))
+        for state, factors, own in zip(states, self._lr_factors, losses, strict=True):
+            state.update.advance(factors, own)
 
     def _choose(self, if_finite: Tensor, otherwise: Tensor, out: Tensor) -> None:
         torch.where(self._finite.view(-1, *[1] * (out.dim() - 1)), if_finite, otherwise, out=out)
 
 
-def _needed_later(tape: Tape) -> list[list[Ref]]:
-    """For each part, the results so far that a later part reads."""
-    read: set[Ref] = set()
-    needed = []
-    for calls in reversed(tape.parts):
-        needed.append(sorted(read))
-        read.update(leaves([(call.args, call.kwargs) for call in calls], Ref))
-        read.difference_update(ref for call in calls for ref in call.results)
-    return needed[::-1]
+def _rows(states: Sequence[RunState], places: Iterable[int]) -> list[list[Tensor]]:
+    return [[state.update.places.tensors[place].data for place in places] for state in states]
+
+
+def _read_later(tape: Tape) -> list[set[Ref]]:
+    """For each part, the results that the later parts read."""
+    arguments = [[(call.args, call.kwargs) for call in calls] for calls in tape.parts]
+    return [set(leaves(arguments[part + 1 :], Ref)) for part in range(len(arguments))]
