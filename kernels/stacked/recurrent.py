@@ -23,8 +23,8 @@ _ROWS = 16
 def _gru(x: Tensor, h: Tensor, state: State) -> State:
     sizes = [2 * state[0].shape[-1], state[0].shape[-1]]
     (x_gates, x_new), (h_gates, h_new) = x.split(sizes, -1), h.split(sizes, -1)
-    reset, update = (x_gates + h_gates).sigmoid().chunk(2, -1)
-    new = (x_new + reset * h_new).tanh()
+    reset, update = (x_gates + h_gates).sigmoid_().chunk(2, -1)
+    new = (x_new + reset * h_new).tanh_()
     return (new + update * (state[0] - new),)
 
 

@@ -1,5 +1,6 @@
 """What the vmap engine can stack, and how it forms its stacks. With a GPU, it runs there too."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,7 @@ from stagebench import Pattern
 from stagebench.models import TransformerTiny
 from stagebench.training.engines.vmap.engine import Vmap
 from stagebench_kernels import resources
+from stagebench_kernels.errors import InputError
 from tests.training.plain import assert_losses, loop, mlp, mse, short, table
 
 
@@ -94,6 +96,40 @@ def test_one_stack_matches_a_loop_for_each_run(name, device, stacks):
         assert_losses(run.losses, losses, 1e-3)
         torch.testing.assert_close(run.model.cpu()(data[0]), model(data[0]), rtol=1e-3, atol=1e-3)
     assert stacks == [3] or name == "patterns of any size"
+
+
+def mapped_from_a_file(folder):
+    np.save(folder / "scales.npy", np.full(4, 2, np.float32))
+    return torch.from_numpy(np.load(folder / "scales.npy", mmap_mode="r"))
+
+
+READ_ONLY = {
+    "expanded": lambda folder: torch.tensor(2.0).expand(4),
+    "from inference mode": torch.inference_mode()(lambda folder: torch.full((4,), 2.0)),
+    "mapped": mapped_from_a_file,
+}
+
+
+def with_buffer(buffer):
+    model = mlp()
+    model.register_buffer("shift", buffer)
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+@pytest.mark.parametrize("name", READ_ONLY)
+def test_a_buffer_that_cannot_be_written_to_is_left_alone(name, tmp_path):
+    buffer = READ_ONLY[name](tmp_path)
+    options = {"make_model": lambda: with_buffer(buffer), "loss": lambda m, x, y: mse(m, x + m.shift, y)}
+    assert_losses(short(**options, engine="vmap")[0].losses, short(**options, engine="eager")[0].losses)
+
+
+def test_a_sparse_buffer_is_refused_with_a_message():
+    def loss(model, x, y):
+        return mse(model, (model.shift @ x.T).T, y)
+
+    with pytest.raises(InputError, match="cannot be batched"):
+        short(lambda: with_buffer(torch.eye(4).to_sparse()), loss=loss, engine="vmap")
 
 
 def test_double_precision_stays_double(device):

@@ -24,8 +24,7 @@ def single_step(
     b_ih: Any = None,
     b_hh: Any = None,
 ) -> Any:
-    state = (hx,) if isinstance(hx, Tensor) else tuple(hx)
-    state = cell(F.linear(x, w_ih, b_ih), F.linear(state[0], w_hh, b_hh), state)
+    state = _step(cell, x, _as_state(hx), w_ih, w_hh, b_ih, b_hh)
     return state if len(state) > 1 else state[0]
 
 
@@ -36,7 +35,7 @@ def layers(
     if not isinstance(has_biases, bool):
         raise Unsupported("a packed sequence", user_line())
     depth, dropout, training, bidirectional, batch_first = options
-    initial = (hx,) if isinstance(hx, Tensor) else tuple(hx)
+    initial = _as_state(hx)
     directions = 2 if bidirectional else 1
     count, time = len(weights) // (depth * directions), 1 if batch_first else 0
     finals = []
@@ -56,6 +55,19 @@ def layers(
             finals.append(state)
         x = torch.cat(outputs, -1) if bidirectional else outputs[0]
     return x, *(torch.stack(each) for each in zip(*finals, strict=True))
+
+
+def _as_state(hx: Any) -> State:
+    return (hx,) if isinstance(hx, Tensor) else tuple(hx)
+
+
+def _step(cell: Cell, x: Tensor, state: State, w_ih: Tensor, w_hh: Tensor, b_ih: Any, b_hh: Any) -> State:
+    return cell(_linear(x, w_ih, b_ih), _linear(state[0], w_hh, b_hh), state)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """vmap's own rule adds the bias into a further tensor, and a step is bound by memory."""
+    return F.linear(x, weight) if bias is None else F.linear(x, weight).add_(bias)
 
 
 def _scan(
@@ -80,7 +92,7 @@ def _scan(
         return states[0, 1:].movedim(0, time), states[:, -1].unbind()
     outputs = []
     for step in x.unbind(time):
-        state = cell(F.linear(step, w_ih, b_ih), F.linear(state[0], w_hh, b_hh), state)
+        state = _step(cell, step, state, w_ih, w_hh, b_ih, b_hh)
         for weight in projection:
             state = (F.linear(state[0], weight), *state[1:])
         outputs.append(state[0])

@@ -43,13 +43,13 @@ class CheckingMode(StackingMode):
     def __init__(self, draws: Draws, weights: list[Tensor]) -> None:
         super().__init__(draws)
         self.refusal: Unsupported | None = None  # kept here, since the user's code may catch the error
-        self._addresses = {weight.untyped_storage().data_ptr() for weight in weights if weight.numel()}
+        self._addresses = set(map(_address, weights)) - {0}
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         try:
-            if any(map(self._is_own_weight, torch.utils._pytree.tree_leaves((args, kwargs)))):
+            if self._addresses.intersection(map(_address, torch.utils._pytree.tree_leaves((args, kwargs)))):
                 raise Unsupported("a weight is used through a reference kept outside its module", user_line())
             return super().__torch_function__(func, types, args, kwargs)
         except Exception as error:
@@ -57,10 +57,12 @@ class CheckingMode(StackingMode):
             self.refusal = self.refusal or (error if isinstance(error, Unsupported) else unbatchable)
             raise
 
-    def _is_own_weight(self, value: Any) -> bool:
-        if not isinstance(value, Tensor) or torch._C._functorch.is_functorch_wrapped_tensor(value):
-            return False
-        return value.layout is torch.strided and value.untyped_storage().data_ptr() in self._addresses
+
+def _address(value: Any) -> int:
+    """Of a plain tensor's memory, or 0."""
+    if not isinstance(value, Tensor) or torch._C._functorch.is_functorch_wrapped_tensor(value):
+        return 0
+    return value.untyped_storage().data_ptr() if value.layout is torch.strided else 0
 
 
 def _attention(

@@ -42,8 +42,10 @@ def gather(stacks: Iterable[Tensor], rows: Sequence[Sequence[Tensor]]) -> None:
 
 
 def scatter(stacks: Iterable[Tensor], rows: Sequence[Sequence[Tensor]]) -> None:
+    """Writes only what has changed: a constant may be expanded, memory-mapped or from inference mode."""
     for stacked, tensors in zip(stacks, zip(*rows, strict=True), strict=True):
-        torch._foreach_copy_(tensors, stacked.to(tensors[0].device).unbind())
+        if not torch.equal(stacked := stacked.to(tensors[0].device), torch.stack(tensors)):
+            torch._foreach_copy_(tensors, stacked.unbind())
 
 
 def segments(flat: Tensor, row: Sequence[Tensor]) -> list[Tensor]:
