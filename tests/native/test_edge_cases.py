@@ -3,6 +3,7 @@
 import math
 import sys
 from copy import deepcopy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from stagebench_kernels.errors import Unsupported
 from tests.native.corpus import Net
-from tests.native.harness import bound
+from tests.native.harness import assert_function_matches, bound
 from tests.training.plain import assert_losses, assert_states, loop, mlp, mse, short, table
 
 
@@ -156,6 +158,33 @@ def test_a_part_that_is_written_but_never_read_has_a_gradient_of_zero():
         return both[:, 1] if len(x) == 1 else both.sum(1)
 
     assert_trains_like_the_loop(lambda: Net(forward, first=mlp(), second=mlp()), table(41))
+
+
+@pytest.mark.parametrize("number", [-1, 300, torch.tensor(-3)])
+def test_a_number_wraps_around_before_it_meets_bytes(number):
+    def compared(x):
+        pixels = (x * 90).long().byte()
+        return x * (pixels > number), x * (pixels // number)
+
+    assert_function_matches(compared, [(8, 40)])
+
+
+def test_no_class_of_byte_labels_is_taken_for_the_ignored_one():
+    labels = torch.tensor([156, 3], dtype=torch.uint8)
+    assert_function_matches(lambda x: F.nll_loss(x, labels), [(2, 200)])
+
+
+@pytest.mark.parametrize("written", [0, 1])
+def test_a_write_is_not_lost_where_a_view_had_to_be_a_copy(written):
+    def clipped(read, x):
+        sums = x.t().cumsum(0)  # contiguous in PyTorch, and laid out like its input here
+        aliases = sums, sums.view(-1)
+        aliases[written].clamp_(max=0.5)
+        return aliases[read]
+
+    assert_function_matches(partial(clipped, written), [(4, 6)])
+    with pytest.raises(Unsupported, match="changed in place through a `view`"):
+        assert_function_matches(partial(clipped, 1 - written), [(4, 6)])
 
 
 def test_integers_are_exact():

@@ -43,12 +43,12 @@ class Instruction(NamedTuple):
     @property
     def needs(self) -> set[int]:
         """The buffers that it reads."""
-        return {view.buffer for view in self.reads}
+        return {x.buffer for x in self.inputs if isinstance(x, View)}
 
     @property
     def makes(self) -> set[int]:
         """The buffers that it writes."""
-        return {view.buffer for view in self.writes}
+        return {view.buffer for view in self.outputs if view}
 
     @property
     def has_empty_operand(self) -> bool:

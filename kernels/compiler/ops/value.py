@@ -307,6 +307,14 @@ def total(terms: Sequence[Value]) -> Value:
     return sum(terms[1:], terms[0])
 
 
+def _wrapped(x: Operand, dtype: torch.dtype) -> Operand:
+    """A number or a tensor without axes first takes the other's integer type: -1 equals a byte's 255."""
+    if isinstance(x, Value):
+        return x if torch.promote_types(x.dtype, dtype) == dtype else x.to(dtype)
+    limits = torch.iinfo(dtype)
+    return (x - limits.min) % 2**limits.bits + limits.min
+
+
 def apply(function: str, *operands: Operand) -> Value:
     """An elementwise function, with PyTorch's broadcasting and promotion of types."""
     values = [x for x in operands if isinstance(x, Value)]
@@ -318,4 +326,6 @@ def apply(function: str, *operands: Operand) -> Value:
             operands = tuple(
                 [x.to(FLOAT) if isinstance(x, Value) and is_wide(x.dtype) else x for x in operands]
             )
+        elif dtype != torch.int64:
+            operands = tuple([_wrapped(x, dtype) for x in operands])
     return values[0].builder.emit(function, *operands)[0]

@@ -191,8 +191,12 @@ class Recorder(TorchFunctionMode):
         if isinstance(result, Tensor) and address(result) != address(base):
             if base.is_complex():
                 with self:
-                    return complex_numbers.on_each_part(Tensor.reshape, base, result.shape)
-            return self.stand_ins.stand_in(self.stand_ins.value_of(base).clone().reshape(*result.shape))
+                    copy = complex_numbers.on_each_part(Tensor.reshape, base, result.shape)
+            else:
+                copy = self.stand_ins.stand_in(self.stand_ins.value_of(base).clone().reshape(*result.shape))
+            if func in calls.FORGIVING:
+                self.stand_ins.note_copy(copy, base)
+            return copy
         for view in calls.tensors_in(result):
             self.stand_ins.note_view(view, base, func in calls.DETACHES or not self.builder.tracking)
         return result

@@ -94,6 +94,13 @@ class StandIns:
             if id(base) in self._leaves:
                 self._leaves[id(view)] = self._leaves[id(base)]
 
+    def note_copy(self, copy: Tensor, base: Tensor) -> None:
+        """In PyTorch it is a view."""
+        storage, twin = self._storage(base), self._storages[address(copy)]
+        assert storage
+        storage.twins = twin.twins = storage.twins or [storage]
+        storage.twins.append(twin)
+
     def value_of(self, tensor: Tensor) -> Value:
         require_ordinary(tensor)
         storage = self._storage(tensor)

@@ -22,12 +22,19 @@ class Storage:
     link: Value | None = None
     readers: list[Tensor] = field(default_factory=list)  # that passed on a gradient since the last write
     bypassed: bool = False  # one of them took a pending part, not the buffer
+    # One storage in PyTorch, but a `view` had to be a copy here. A write to one outdates the others.
+    twins: list["Storage"] = field(default_factory=list)
+    outdated: bool = False
 
     @property
     def tracked(self) -> bool:
         return (self.link or self.contents).tracked
 
     def view_of(self, tensor: Tensor) -> View:
+        if self.outdated:
+            raise NotImplementedError(
+                "a tensor that was changed in place through a `view`, which is a copy here"
+            )
         if tensor.is_complex():
             raise NotImplementedError(f"a tensor in {tensor.dtype}")
         offset = int(tensor.storage_offset())
@@ -60,6 +67,8 @@ class Storage:
     def write(self, tensor: Tensor, part: Value, fresh: bool) -> None:
         """`fresh` says that no tensor stands for the part's buffer."""
         view, self.readers, self.bypassed = self.view_of(tensor), [], False
+        for twin in self.twins:
+            twin.outdated |= twin is not self
         same_layout = part.shape == view.shape and part.permute(view.order).is_contiguous
         if fresh and same_layout and part.is_whole and self.contents.viewing(view).is_whole:
             self.contents, self.pending, self.link = part, None, None

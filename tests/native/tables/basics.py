@@ -170,6 +170,7 @@ BINARY = {
     "a distribution": lambda x, y: torch.distributions.Normal(x, y[0].exp(), validate_args=False).log_prob(y),
     "mse": F.mse_loss,
     "l1": F.l1_loss,
+    "celu with a negative alpha": lambda x, y: F.celu(x, -2.0) * y,
     "weighted l1": lambda x, y: F.l1_loss(x, y, weight=y * y),
     "NaN to infinity": lambda x, y: (x.sqrt().detach().nan_to_num(-torch.inf) > -torch.inf) * x * y,
     "huber": lambda x, y: (F.huber_loss(x, y, delta=0.7), F.smooth_l1_loss(x, y, beta=0.4)),

@@ -38,6 +38,12 @@ def elu(x: Value, alpha: float = 1.0) -> Value:
     return x.apply("elu", float(alpha))
 
 
+@lowers(F.celu, "celu")
+def celu(x: Value, alpha: float = 1.0) -> Value:
+    scaled = x / alpha
+    return elu(scaled) * alpha if alpha > 0 else (x > 0.0).where(x, scaled.apply("expm1") * alpha)
+
+
 @lowers(F.hardtanh, F.hardtanh_)
 def hardtanh(x: Value, min_val: float = -1.0, max_val: float = 1.0) -> Value:
     return (x <= min_val).where(min_val, (x >= max_val).where(max_val, x))
@@ -79,7 +85,6 @@ lowers("log_softmax", F.log_softmax, torch.special.log_softmax)(partial(_softmax
 lowers(F.mish)(lambda x: x * softplus(x).apply("tanh"))
 lowers(F.relu6)(lambda x: hardtanh(x, 0.0, 6.0))
 lowers(F.hardswish)(lambda x: x * hardsigmoid(x))
-lowers(F.celu, "celu")(lambda x, alpha=1.0: elu(x / alpha) * alpha)
 lowers(F.selu, "selu")(lambda x: elu(x, 1.6732632423543772) * 1.0507009873554805)
 lowers("hardshrink")(lambda x, lambd=0.5: (x.apply("abs") <= lambd).where(0.0, x))
 lowers(F.softshrink)(lambda x, lambd=0.5: (x.apply("abs") <= lambd).where(0.0, x - x.apply("sign") * lambd))

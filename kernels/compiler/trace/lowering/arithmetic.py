@@ -62,13 +62,19 @@ lowers("bitwise_or", Tensor.__or__, Tensor.__ior__)(partial(_bitwise, "maximum",
 lowers("bitwise_xor", Tensor.__xor__, Tensor.__ixor__)(partial(_bitwise, "ne", "bitwise_xor"))
 
 
-def scaled(x: Any, alpha: float) -> Any:
+def _scaled(x: Any, alpha: float) -> Any:
     return x if alpha == 1 else x * alpha
 
 
-lowers("add")(lambda a, other, *, alpha=1: apply("add", a, scaled(other, alpha)))
-lowers("sub", "subtract")(lambda a, other, *, alpha=1: apply("sub", a, scaled(other, alpha)))
-lowers("rsub", Tensor.__rsub__)(lambda a, other, *, alpha=1: apply("sub", other, scaled(a, alpha)))
+def added(multiply: Any, x: Value, *factors: Any, beta: float = 1, alpha: float = 1, **named: Any) -> Value:
+    """As `addmm`. With a beta of zero, x counts for nothing even where it is NaN."""
+    product = _scaled(multiply(*factors, *[named[name] for name in sorted(named)]), alpha)
+    return product + (_scaled(x, beta) if beta else x.zeros().with_flat_gradient(x))
+
+
+lowers("add")(lambda a, other, *, alpha=1: apply("add", a, _scaled(other, alpha)))
+lowers("sub", "subtract")(lambda a, other, *, alpha=1: apply("sub", a, _scaled(other, alpha)))
+lowers("rsub", Tensor.__rsub__)(lambda a, other, *, alpha=1: apply("sub", other, _scaled(a, alpha)))
 
 
 @lowers("isclose")

@@ -14,7 +14,7 @@ from ...ops.products import matmul
 from ...ops.reductions import sum_over
 from ...ops.value import Value
 from ..calls import listed
-from .arithmetic import scaled
+from .arithmetic import added
 from .rules import composes, lowers, require
 from .sparse_products import as_sparse, sparse_matmul
 
@@ -29,16 +29,8 @@ lowers(Tensor.__rmatmul__)(lambda a, other: matmul(other, a))
 _outer = lowers("outer", "ger")(lambda a, vec2: a.unsqueeze(1) * vec2)
 
 
-def _added(
-    multiply: Any, x: Value, *factors: Value, beta: float = 1, alpha: float = 1, **named: Value
-) -> Value:
-    """With a beta of zero, x counts for nothing even where it is NaN."""
-    product = scaled(multiply(*factors, *[named[name] for name in sorted(named)]), alpha)
-    return product + (scaled(x, beta) if beta else x.zeros().with_flat_gradient(x))
-
-
-lowers("addmm", "baddbmm", "addmv")(partial(_added, matmul))
-lowers("addr")(partial(_added, _outer))
+lowers("addmm", "baddbmm", "addmv")(partial(added, matmul))
+lowers("addr")(partial(added, _outer))
 
 
 def _arranged(x: Value, letters: str, *groups: str) -> Value:
@@ -81,7 +73,7 @@ def einsum(equation: str, *given: Any) -> Value:
     return _arranged(result, letters, *output)
 
 
-lowers("addbmm")(partial(_added, partial(einsum, "bij,bjk->ik")))
+lowers("addbmm")(partial(added, partial(einsum, "bij,bjk->ik")))
 
 
 @composes(torch.tensordot)

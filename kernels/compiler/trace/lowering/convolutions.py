@@ -60,24 +60,18 @@ def transposed_convolution(
     return _grouped(x, weights, bias, window(axes, weight.shape[2:], stride, padding, dilation, True), size)
 
 
-def _patches(size: Shape, sliding: Window) -> torch.Tensor:
+def _patches(size: Shape, *settings: Any) -> torch.Tensor:
     """[tap, window] -> the pixel's number in an image of that size. In the padding, one past the last."""
-    spans = zip(size, (sliding[:4], sliding[4:8]), strict=True)
-    counts = [
-        (n + 2 * padding - gap * (taps - 1) - 1) // stride + 1 for n, (taps, stride, padding, gap) in spans
-    ]
-    down, across = sliding.landings(tuple(counts))
-    y, x = down.T[:, None, :, None], across.T[None, :, None, :]
-    inside = (y >= 0) & (y < size[0]) & (x >= 0) & (x < size[1])
-    return (y * size[1] + x).where(inside, prod(size)).reshape(-1, prod(counts))
+    from_one = torch.arange(1, prod(size) + 1, dtype=torch.float64).reshape(1, *size)
+    return (F.unfold(from_one, *settings).long() - 1) % (prod(size) + 1)
 
 
 @lowers(F.unfold)
 def unfold(x: Value, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1) -> Value:
-    sliding, pixels = window(2, kernel_size, stride, padding, dilation), x.reshape(*x.shape[:-2], -1)
-    if sliding.padding_y or sliding.padding_x:
+    pixels = x.reshape(*x.shape[:-2], -1)
+    if any(per_axis(padding, 2, 0)):
         pixels = concatenate([pixels, pixels.narrow(-1, 0, 1).zeros()], -1)
-    patches = take(pixels, -1, _patches(x.shape[-2:], sliding))
+    patches = take(pixels, -1, _patches(x.shape[-2:], kernel_size, dilation, padding, stride))
     return patches.reshape(*x.shape[:-3], -1, patches.shape[-1])
 
 
@@ -87,7 +81,7 @@ def fold(
 ) -> Value:
     require(x.dtype == torch.float32, f"a tensor in {x.dtype}")
     size = per_axis(output_size, 2, 1)
-    index = x.builder.constant(_patches(size, window(2, kernel_size, stride, padding, dilation))).flatten()
+    index = x.builder.constant(_patches(size, kernel_size, dilation, padding, stride)).flatten()
     patches = x.reshape(-1, index.size, 1)
     sums = sum_by_index(patches, index.expand(patches.shape[:2]), prod(size) + 1)
     return sums.narrow(1, 0, prod(size)).reshape(*x.shape[:-2], -1, *size)

@@ -94,6 +94,7 @@ def _classes_last(x: Value) -> Value:
 def _labelled(
     log_p: Value, labels: Value, weight: Value | None, ignore_index: int, reduction: str, smoothing: float
 ) -> Value:
+    labels = labels.widened()  # `ignore_index` does not wrap around for bytes
     counted = labels.apply("ne", ignore_index)
     labels = counted.where(labels, 0)
     losses = -gather(log_p, -1, labels.unsqueeze(-1)).select(-1, 0)

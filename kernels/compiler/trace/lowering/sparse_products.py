@@ -1,6 +1,7 @@
 """Products with a constant sparse matrix: PyTorch's own kind, or a dense one that is mostly zeros."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 from ...ir.graph import FLOAT
 from ...ops.movement import take
 from ...ops.value import Value
+from .arithmetic import added
 from .bags import reduce_bags
 from .rules import Rule, require
 
@@ -58,13 +60,9 @@ def _linear(input: Any, weight: Any, bias: Value | None = None) -> Value:
     return product + bias if bias else product
 
 
-def _addmm(x: Value, a: Any, b: Any, *, beta: float = 1, alpha: float = 1) -> Value:
-    return sparse_matmul(a, b) * alpha + (x * beta if beta else 0.0)
-
-
 _CALLS: dict[Callable[..., Value], list[Any]] = {
     sparse_matmul: [torch.sparse.mm, torch.mm, Tensor.mm, torch.matmul, Tensor.matmul, torch.mv, Tensor.mv],
     _linear: [F.linear],
-    _addmm: [torch.sparse.addmm, torch.addmm, Tensor.addmm],
+    partial(added, sparse_matmul): [torch.sparse.addmm, torch.addmm, Tensor.addmm],
 }
 SPARSE_RULES = {call: Rule(rule) for rule, calls in _CALLS.items() for call in calls}
