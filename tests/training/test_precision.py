@@ -8,7 +8,7 @@ from torch import nn
 from stagebench.training import trainer
 from stagebench_kernels import _native
 from stagebench_kernels.precision import rounding
-from tests.training.plain import assert_losses, loop, mse, short, table
+from tests.training.plain import assert_losses, loop, mlp, mse, short, table
 from tests.training.test_updates import Lion
 
 
@@ -29,6 +29,16 @@ def test_each_engine_follows_the_rounding_loop_and_not_the_exact_one(engine):
         rounded, exact = (np.array(loop(wide, DATA, loss, seed=run.seed)[1]) for loss in (rounded_mse, mse))
         assert run.engine == engine
         assert np.abs(run.losses - rounded).sum() < np.abs(run.losses - exact).sum() / 4
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_l1_loss_keeps_the_weight_that_pytorch_hands_to_no_mode(engine, precision):
+    def loss(model, x, y):
+        return nn.functional.l1_loss(model(x), y, weight=y**4)
+
+    for run in short(mlp, table(), loss, engine=engine, precision=precision, seeds=[0, 1]):
+        assert run.engine == engine
+        assert_losses(run.losses, loop(mlp, table(), loss, seed=run.seed)[1])
 
 
 def test_attention_with_dropout_passes_the_audit():
