@@ -2,6 +2,7 @@
 
 import array
 import contextvars
+import dataclasses
 import functools
 
 import pytest
@@ -50,6 +51,24 @@ def test_each_run_matches_its_plain_loop(scale, recordings, monkeypatch):
         assert_losses(run.losses, losses)
         torch.testing.assert_close(run.model.body[1].running_var, model.body[1].running_var)
     assert len(made) == recordings
+
+
+@dataclasses.dataclass
+class Settings:
+    factors: tuple[float, ...]
+
+
+def test_configs_that_differ_in_a_field_which_no_code_names(engine):
+    def scale(factors):
+        return factors[0]
+
+    def make_model(factor):
+        settings = Settings((factor,))
+        return Scaled(lambda model: scale(**dataclasses.asdict(settings)))
+
+    for run in short(make_model, grid={"lr": 0.01, "factor": [1, 3]}, seeds=range(2), engine=engine):
+        make = functools.partial(make_model, run.config["factor"])
+        assert_losses(run.losses, loop(make, seed=run.seed)[1])
 
 
 def test_state_that_the_guard_cannot_see():

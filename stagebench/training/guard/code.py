@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 
 from stagebench_kernels.source import LIBRARY, is_ours, origin
 
-_COMPUTED_LOOKUPS = frozenset({"getattr", "vars", "__dict__", "__getattribute__", "attrgetter"})
+_COMPUTED_LOOKUPS = frozenset(
+    {"getattr", "vars", "__dict__", "__getattribute__", "attrgetter", "asdict", "astuple"}
+)
 
 
 class Names(NamedTuple):
