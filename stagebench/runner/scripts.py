@@ -25,7 +25,7 @@ from stagebench.runner.saving.inputs import Inputs, watchers
 from stagebench.runner.seeding import DataOf
 from stagebench.spec import Arm
 from stagebench.statistics.summary import finite_or_none
-from stagebench.training.interface import keywords_of, seed_all
+from stagebench.training.interface import keyword_names, seed_all
 
 ENGINE = "script"
 _SPLITS = ("validation", "test")
@@ -77,7 +77,7 @@ def run_scripts(
 
 
 def _wants_data(script: Script) -> bool:
-    return "data" in keywords_of(script, 1)
+    return "data" in keyword_names(script, 1)
 
 
 class _Call:

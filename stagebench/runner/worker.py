@@ -25,7 +25,7 @@ from stagebench.training.interface import (
     Recipe,
     Run,
     call_with,
-    keywords_of,
+    keyword_names,
     run_jobs,
     seed_all,
 )
@@ -139,7 +139,7 @@ class Worker:
             key: job.config[key] if job.config.get(key, ...) in values else values[0]
             for key, values in baseline.grid.items()
         }
-        named = keywords_of(baseline.model, 0)
+        named = keyword_names(baseline.model, 0)
         if arm.model is baseline.model and all(config.get(key) == job.config.get(key) for key in named):
             return None
         if "source" in named and arm.source is not baseline.source:

@@ -22,14 +22,14 @@ from stagebench.training.recipe import (
     Recipe,
     call_with,
     check_count,
-    keywords_of,
+    keyword_names,
     named_by,
     parameters_of,
 )
 from stagebench.training.start import Starter, bind_loss, check_model, clip_of
 from stagebench.training.state import Hook, RunState, derive_key
 from stagebench.training.streams import Stream
-from stagebench.training.trainer import Lane, Trainer, Usage
+from stagebench.training.trainer import Usage
 from stagebench.training.updates.numbers import Number
 from stagebench.training.updates.tape import Unrecordable
 from stagebench_kernels.errors import InputError
@@ -72,23 +72,24 @@ class Handle(Opaque):
         recipe: Recipe,
         config: dict[str, Any],
         offered: Mapping[str, Any],
-        lane: Lane,
+        state: RunState,
+        usage: Usage,
         stream: Stream,
     ) -> None:
         self.config = config
         self.notes: dict[str, Any] = {}  # for the idea's own use; it reaches the finished run
         self.observations: list[Any] = []
         self._starter, self._recipe, self._offered = starter, recipe, dict(offered)
-        self._lane, self._state, self._stream = lane, lane.state, stream
-        trainer = lane.trainer
+        self._state, self._stream, trainer = state, stream, starter.trainer
+        self._lane = trainer.lane_type(trainer, state, usage)
         self._streams = trainer.scheduler.streams
         self._evaluated: nn.Module | None = None
         self._report: Callable[[float], None] | None = None  # only the main run has one
-        forward = StackedForward if lane.state.device.type == "cuda" else NativeForward
-        self._forward = forward(lane.state, trainer.findings.forward, trainer.scheduler, trainer.announce)
+        forward = StackedForward if state.device.type == "cuda" else NativeForward
+        self._forward = forward(state, trainer.findings.forward, trainer.scheduler, trainer.announce)
         self._training = False
         self._spawned = 0
-        self._built_with = succession.settings_of(lane.state.optimizer)
+        self._built_with = succession.settings_of(state.optimizer)
 
     @property
     def seed(self) -> int:
@@ -216,7 +217,7 @@ class Handle(Opaque):
         self._offered.update(values)
         self._state.loss = bind_loss(recipe, len(self.data), self._offered)
         self._state.clip = clip_of(self._offered)
-        named = keywords_of(recipe.optimizer, 1) if callable(recipe.optimizer) else list(values)
+        named = keyword_names(recipe.optimizer, 1) if callable(recipe.optimizer) else list(values)
         if not values.keys().isdisjoint(["lr", "wd", *named]):
             self._rebuild_optimizer()
 
@@ -236,8 +237,7 @@ class Handle(Opaque):
     def _offspring(
         self, recipe: Recipe, offered: Mapping[str, Any], state: RunState, stream: Stream
     ) -> "Handle":
-        lane = type(self._lane)(self._lane.trainer, state, self._lane.usage)
-        return Handle(self._starter, recipe, self.config, offered, lane, stream)
+        return Handle(self._starter, recipe, self.config, offered, state, self._lane.usage, stream)
 
     def _rebuild_optimizer(self, origins: succession.Origins | None = None) -> None:
         if origins is None:
@@ -321,23 +321,17 @@ def natively(run: Handle, key: Hashable) -> AbstractContextManager[None]:
     )
 
 
-def carry_out(
-    trainer: Trainer,
-    starter: Starter,
-    lane_type: type[Lane],
-    job: Job,
-    report: Callable[[float], None],
-    distrust: str,
-) -> Run:
+def carry_out(starter: Starter, job: Job, report: Callable[[float], None], distrust: str) -> Run:
     """One whole run. It is called in a coroutine, and leaves the run's `wall_s` to the scheduler."""
-    recipe, stream = trainer.recipe, Stream()
+    trainer, stream = starter.trainer, Stream()
+    recipe = trainer.recipe
     trainer.scheduler.streams.use(stream)
     with reported():
         offered = {**(recipe.extras(job.seed) if recipe.extras else {}), **job.config, "seed": job.seed}
         state = starter.start(recipe, job, offered, starter.data(job, offered))
         trainer.memory.require(state)
-        lane = lane_type(trainer, state, Usage(trainer.admission.fastest, distrust))
-        run = Handle(starter, recipe, dict(job.config), offered, lane, stream)
+        usage = Usage(trainer.admission.fastest, distrust)
+        run = Handle(starter, recipe, dict(job.config), offered, state, usage, stream)
         run._report = report
         rates = state.schedulers is None and optimizers.scheduled_rates(state.optimizer)
         with suppress(_Diverged):
@@ -352,18 +346,18 @@ def carry_out(
             "the optimiser has a learning-rate scheduler, but its rate never changed: "
             "return `(optimizer, scheduler)` to have it stepped"
         )
-    profile, state.update = lane.profile, None  # which refers back to the handle
+    profile, state.update = run._lane.profile, None  # which refers back to the handle
     cost = Cost(
         parameters=sum(parameter.numel() for parameter in run.model.parameters()),
         flops_per_step=round(profile.flops * state.order.batch_size / profile.rows) if profile else 0,
-        training_flops=round(lane.usage.flops),
-        activation_bytes=lane.usage.largest_activations,
+        training_flops=round(usage.flops),
+        activation_bytes=usage.largest_activations,
         wall_s=math.nan,
     )
     run.model.eval()
     if run.evaluated is not run.model:
         run.evaluated.eval()
-    results = (run.losses, run.diverged, lane.usage.engine, run.notes, run.observations)
+    results = (run.losses, run.diverged, usage.engine, run.notes, run.observations)
     return Run(job.seed, run.config, run.model, run.evaluated, *results, cost, run.steps_per_epoch)
 
 

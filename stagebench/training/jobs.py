@@ -69,10 +69,10 @@ def run_jobs(
             scheduler = Scheduler(int(threads or resources.usable_cores()), Streams(device), memory.available)
             scheduler.alone = alone
             engines = fast_engines(engine, scheduler, None if rehearsed else len(jobs), once)
-            trainer = Trainer(recipe, Admission(recipe, engine, engines, scheduler, findings), memory, once)
-            unfinished = {index: jobs[index] for index in reported}
+            admission = Admission(recipe, engine, engines, scheduler, findings)
+            trainer = Trainer(recipe, admission, memory, once, rehearsed or Lane)
             try:
-                for index, run in _schedule(trainer, rehearsed or Lane, unfinished, report):
+                for index, run in _schedule(trainer, {index: jobs[index] for index in reported}, report):
                     report(index, 1.0)
                     del reported[index]
                     yield index, run
@@ -85,15 +85,11 @@ def run_jobs(
     return attempts()  # so that the arguments are checked at once
 
 
-def _schedule(
-    trainer: Trainer, lane_type: type[Lane], jobs: dict[int, Job], report: Callable[[int, float], None]
-) -> Finished:
+def _schedule(trainer: Trainer, jobs: dict[int, Job], report: Callable[[int, float], None]) -> Finished:
     starter, scheduler = Starter(trainer), trainer.scheduler
 
     def body(index: int) -> tuple[int, Run]:
-        attempt = functools.partial(
-            carry_out, trainer, starter, lane_type, jobs[index], functools.partial(report, index)
-        )
+        attempt = functools.partial(carry_out, starter, jobs[index], functools.partial(report, index))
         try:
             return index, attempt("")
         except Unconfirmed as unconfirmed:

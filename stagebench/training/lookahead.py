@@ -9,10 +9,10 @@ import numpy as np
 from torch import Tensor
 
 from stagebench.training import streams
-from stagebench.training.guard.access import CELLS, PLAIN, bases_of, class_dict
+from stagebench.training.guard.access import CELLS, bases_of, class_dict
 from stagebench.training.guard.outline import outline_of
 from stagebench.training.guard.reach import Foreseen, is_library_class
-from stagebench.training.guard.snapshot import holds
+from stagebench.training.guard.snapshot import holds, is_same
 from stagebench.training.needs import is_stock
 from stagebench.training.optimizers import as_builtin
 from stagebench.training.rates import Column, Schedulers, Setting, Timetable
@@ -149,9 +149,7 @@ def _timetable(course: _Course, schedulers: Schedulers, state: RunState) -> Time
         for key, first in _settings(group).items():
             for item in range(len(first)) if type(first) is tuple else [None]:
                 values = [(at := Setting(index, key, item)).get(row) for row in rows]
-                if not all(
-                    each is values[0] or (type(each) in PLAIN and each == values[0]) for each in values
-                ):
+                if not all(is_same(each, values[0]) for each in values):
                     if not all(map(is_number, values)):
                         return None
                     timetable[at] = Column(values)

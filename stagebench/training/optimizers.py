@@ -12,7 +12,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from stagebench.training.guard.reach import is_library_class
 from stagebench.training.mistakes import reported
 from stagebench.training.rates import Schedulers
-from stagebench.training.recipe import Recipe, call_with, check_rate, keywords_of, parameters_of
+from stagebench.training.recipe import Recipe, call_with, check_rate, keyword_names, parameters_of
 from stagebench.training.state import BuiltinOptimizer, RunState, Slot, stepped_by
 from stagebench_kernels.errors import InputError
 from stagebench_kernels.source import LIBRARY, origin
@@ -105,7 +105,7 @@ def _own(recipe: Recipe, state: RunState, offered: Mapping[str, Any]) -> Built:
     model = state.model
     defaults = {each.name: each.default for each in parameters_of(make)}
     unnamed = {
-        key: offered[key] for key in ("lr", "wd") if key in offered and key not in keywords_of(make, 1)
+        key: offered[key] for key in ("lr", "wd") if key in offered and key not in keyword_names(make, 1)
     }
     own_lr = None
     if isinstance(make, type) and issubclass(make, torch.optim.Optimizer):

@@ -109,7 +109,7 @@ class Recipe:
         ]
         keys = {"lr", "wd", "clip"}
         keys.update(OPTIMIZER_KEYS[self.optimizer] if isinstance(self.optimizer, str) else ())
-        keys.update(*(keywords_of(function, given) for function, given in functions if callable(function)))
+        keys.update(*(keyword_names(function, given) for function, given in functions if callable(function)))
         return keys.difference(_RESERVED_KEYS, _EXTRA_KEYS if self.extras else ())
 
     def check(self, configs: Iterable[Mapping[str, Any]], columns: int | None = None) -> None:
@@ -192,7 +192,7 @@ def parameters_of(function: Callable[..., Any]) -> tuple[inspect.Parameter, ...]
     return parameters
 
 
-def keywords_of(function: Callable[..., Any], given: int) -> list[str]:
+def keyword_names(function: Callable[..., Any], given: int) -> list[str]:
     """The names that the function can still take after `given` positional arguments."""
     return [
         parameter.name
@@ -203,7 +203,7 @@ def keywords_of(function: Callable[..., Any], given: int) -> list[str]:
 
 
 def named_by(function: Callable[..., Any], given: int, offered: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: offered[name] for name in keywords_of(function, given) if name in offered}
+    return {name: offered[name] for name in keyword_names(function, given) if name in offered}
 
 
 def call_with(function: Callable[..., Any], offered: Mapping[str, Any], *arguments: Any) -> Any:

@@ -16,7 +16,7 @@ from stagebench.training.guard.reach import Foreseen
 from stagebench.training.lookahead import Lookahead
 from stagebench.training.mistakes import reported
 from stagebench.training.optimizers import build_optimizer
-from stagebench.training.recipe import Job, Recipe, call_with, keywords_of, named_by
+from stagebench.training.recipe import Job, Recipe, call_with, keyword_names, named_by
 from stagebench.training.state import BatchOrder, Loss, RunState, derive_key
 from stagebench.training.streams import capture, seed_all
 from stagebench.training.trainer import Trainer
@@ -32,7 +32,7 @@ class Starter:
 
     def __init__(self, trainer: Trainer) -> None:
         recipe, self._device = trainer.recipe, trainer.scheduler.streams.device
-        self._trainer = trainer
+        self.trainer = trainer
         self._lookahead = Lookahead()
         self._data = recipe.data if callable(recipe.data) else as_columns(recipe.data, self._device)
         self._made: OrderedDict[Any, tuple[Tensor, ...]] = OrderedDict()
@@ -62,10 +62,10 @@ class Starter:
         watch = id(job.config) not in self._watched
         self._watched.add(id(job.config))
         with reported(recipe.make_model):
-            with self._trainer.memory.watching_construction() if watch else nullcontext():
+            with self.trainer.memory.watching_construction() if watch else nullcontext():
                 model = call_with(recipe.make_model, offered)
             model = self._own(check_model(model), data)
-        self._trainer.memory.require_weights(
+        self.trainer.memory.require_weights(
             sum(each.nbytes for each in model.parameters() if each.requires_grad)
         )
         if recipe.initialise is not None:
@@ -93,14 +93,14 @@ class Starter:
     def equip(self, recipe: Recipe, state: RunState, offered: Mapping[str, Any]) -> None:
         """Gives the run a new optimiser, with its schedulers."""
         state.optimizer, state.schedulers, own_lr = build_optimizer(recipe, state, offered)
-        rates = self._trainer.findings.rates
+        rates = self.trainer.findings.rates
         if own_lr and rates and not min(rates) / _FAR**2 < own_lr < max(rates) * _FAR:
             name = type(state.own_optimizers[0]).__name__
-            self._trainer.announce(
+            self.trainer.announce(
                 f"the grid's lr replaces the rate {own_lr:g} that {name} has of its own, and comes nowhere "
                 f"near it; if it wants that rate, use the grid {{'lr': [{own_lr!r}]}}"
             )
-        if state.schedulers and self._trainer.admission.engines:
+        if state.schedulers and self.trainer.admission.engines:
             self._lookahead.apply(recipe, state)
 
     def _own(self, model: nn.Module, data: tuple[Tensor, ...]) -> nn.Module:
@@ -134,7 +134,7 @@ def bind_loss(recipe: Recipe, columns: int, offered: Mapping[str, Any]) -> Loss:
         parameter.requires_grad for parameter in function.parameters()
     ):
         raise InputError("the loss has parameters, which all runs would share; make them part of the model")
-    takes_progress = "progress" in keywords_of(function, 1 + columns)
+    takes_progress = "progress" in keyword_names(function, 1 + columns)
     precision = cast(Precision, recipe.precision)
     return Loss(function, named_by(function, 1 + columns, offered), takes_progress, precision)
 

@@ -42,12 +42,18 @@ class Trainer:
     """What the runs of one call share."""
 
     def __init__(
-        self, recipe: Recipe, admission: Admission, memory: Memory, announce: Callable[[str], None]
+        self,
+        recipe: Recipe,
+        admission: Admission,
+        memory: Memory,
+        announce: Callable[[str], None],
+        lane_type: "type[Lane]",
     ) -> None:
         self.recipe = recipe
         self.admission = admission
         self.memory = memory
         self.announce = announce
+        self.lane_type = lane_type
         self.scheduler, self.findings = admission.scheduler, admission.findings
         self.rows_tried = WeakIdKeyDictionary()  # by data, the profiles of the steps
         if admission.engines:

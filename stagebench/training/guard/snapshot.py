@@ -166,12 +166,14 @@ def _changed_keys(holder: Holder) -> list[Any]:
         if all(map(operator.is_, holder.values, values)):
             return []
         triples = zip(keys or range(len(values)), holder.values, values, strict=True)
-        return [key for key, before, now in triples if not _same(before, now)]
+        return [key for key, before, now in triples if not is_same(before, now)]
     before, now = (dict(zip(*pair, strict=False)) for pair in ((holder.keys, holder.values), (keys, values)))
-    return [key for key in before | now if not _same(before.get(key, ABSENT), now.get(key, ABSENT))] or ["…"]
+    return [key for key in before | now if not is_same(before.get(key, ABSENT), now.get(key, ABSENT))] or [
+        "…"
+    ]
 
 
-def _same(before: Any, now: Any) -> bool:
+def is_same(before: Any, now: Any) -> bool:
     return before is now or (type(before) is type(now) and type(now) in PLAIN and before == now)
 
 
