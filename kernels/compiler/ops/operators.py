@@ -54,9 +54,8 @@ def _results(signature: str, *inputs: Any, size: Shape = (), **_: Any) -> list[R
 
 def _of_kernel(signature: str, separable: str) -> Op:
     """As kernel_table.h describes the two."""
-    axes = [
-        term.rstrip("#~?") for term in signature.replace("->", ",").split(",") if term and "*" not in term
-    ]
+    terms = [] if "*" in signature else signature.replace("->", ",").split(",")
+    axes = [term.rstrip("#~?") for term in terms if term]
     ways = [[term.lower().find(letter) for term in axes] for letter in separable]
     return Op(partial(_results, signature), axes=axes, separable=ways)
 

@@ -38,10 +38,8 @@ def logcumsumexp(x: Value, axis: int) -> Value:
     """Each sum is scaled by its largest term, which is kept finite so that infinities do not cancel."""
     if not x.size:
         return x.apply("copy")
-    limit = torch.finfo(FLOAT).max
-    peak = (
-        gather(x.detach(), axis, running_position(x, axis)).apply("maximum", -limit).apply("minimum", limit)
-    )
+    limit, largest = torch.finfo(FLOAT).max, gather(x.detach(), axis, running_position(x, axis))
+    peak = largest.apply("maximum", -limit).apply("minimum", limit)
     decay = (preceding(peak, axis) - peak).apply("exp")
     return recurrence(decay, (x - peak).apply("exp"), axis).apply("log") + peak
 

@@ -17,22 +17,9 @@ from .operators import OPS, Result
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 # With integers in, they give integers. All other elementwise functions give floats.
 ON_INTEGERS = COMPARISONS.union(
-    (
-        "copy",
-        "neg",
-        "abs",
-        "sign",
-        "floor",
-        "round",
-        "relu",
-        "add",
-        "sub",
-        "mul",
-        "pow",
-        "minimum",
-        "maximum",
-    ),
-    ("floor_divide", "trunc_divide", "bitwise_and", "bitwise_or", "bitwise_xor", "where"),
+    ("copy", "neg", "abs", "sign", "floor", "round", "relu"),
+    ("add", "sub", "mul", "pow", "minimum", "maximum", "floor_divide", "trunc_divide"),
+    ("bitwise_and", "bitwise_or", "bitwise_xor", "where"),
 )
 
 

@@ -73,9 +73,8 @@ def _lives(graph: Graph, stages: list[list[Scheduled]]) -> tuple[dict[int, tuple
     inputs |= {
         r.view.buffer for r in graph.residents if r.role in ("parameter", "state") or r.view.buffer in uses
     }
-    lives = dict.fromkeys(sorted(inputs), (-1, end)) | dict.fromkeys(
-        results - inputs - uses.keys(), (end, end)
-    )
+    lives = dict.fromkeys(sorted(inputs), (-1, end))
+    lives |= dict.fromkeys(results - inputs - uses.keys(), (end, end))
     one_slice = set()
     for buffer, places in uses.items():
         if buffer in inputs:

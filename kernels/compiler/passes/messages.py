@@ -9,9 +9,8 @@ from ..ir.strides import View
 
 def _in_order(*views: View) -> bool:
     """Whether they list the same places of their buffers in the same order."""
-    return len({(view.offset, view.size) for view in views}) == 1 and all(
-        view.is_contiguous for view in views
-    )
+    places = {(view.offset, view.size) for view in views}
+    return len(places) == 1 and all(view.is_contiguous for view in views)
 
 
 def _as_product(total: Instruction, makers: dict[int, Instruction]) -> Instruction | None:

@@ -118,9 +118,8 @@ def _hoist_cheap_totals(program: list[Scheduled]) -> list[Scheduled]:
 def stages_of(program: list[Scheduled]) -> list[list[Scheduled]]:
     """Each instruction goes to the earliest stage that it can. Stages run whole and sliced by turns."""
     stages: dict[int, list[Scheduled]] = defaultdict(list)
-    writes: dict[int, dict[bool, int]] = defaultdict(
-        dict
-    )  # by buffer, the last local and other write's stage
+    # By buffer, the stages of its last local write and of its last other one.
+    writes: dict[int, dict[bool, int]] = defaultdict(dict)
     for each in _hoist_cheap_totals(program):
         stage = 0
         for access in each.present():

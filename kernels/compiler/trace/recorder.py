@@ -214,9 +214,8 @@ class Recorder(TorchFunctionMode):
         kwargs = _without_unused(kwargs)
         require(not (rule.varies and self.drew()), "the step seeds the random generator")
         if rule.in_pytorch:
-            require(
-                not any(x.is_complex() for x in calls.tensors_in(*args, *kwargs.values())), "a complex tensor"
-            )
+            tensors = calls.tensors_in(*args, *kwargs.values())
+            require(not any(tensor.is_complex() for tensor in tensors), "a complex tensor")
             with self, self.builder.exactly():
                 result = rule.lower(*args, **kwargs)
                 return args[0].copy_(result) if in_place else result
@@ -239,9 +238,8 @@ class Recorder(TorchFunctionMode):
     def _lift(self, func: Callable[..., Any], item: Any) -> Any:
         if isinstance(item, Tensor) and item.layout == torch.strided:
             value = self.stand_ins.value_of(item)
-            if item.is_complex() or (
-                item.is_floating_point() and item.dtype != FLOAT and func not in calls.CASTS
-            ):
+            other_float = item.is_floating_point() and item.dtype != FLOAT
+            if item.is_complex() or (other_float and func not in calls.CASTS):
                 require(item.dtype == torch.float64 and item.ndim == 0, f"a tensor in {item.dtype}")
                 return value.to(FLOAT)
             return value

@@ -32,9 +32,7 @@ class Storage:
 
     def view_of(self, tensor: Tensor) -> View:
         if self.outdated:
-            raise NotImplementedError(
-                "a tensor that was changed in place through a `view`, which is a copy here"
-            )
+            raise NotImplementedError("a tensor changed in place through a `view` that is a copy here")
         if tensor.is_complex():
             raise NotImplementedError(f"a tensor in {tensor.dtype}")
         offset = int(tensor.storage_offset())

@@ -222,9 +222,8 @@ def masked_select(x: Value, mask: Value) -> Value:
 @lowers("masked_scatter")
 def masked_scatter(x: Value, mask: Value, source: Value) -> Value:
     known, shape = mask.known(), broadcast_shape(x.shape, mask.shape)
-    taken = (
-        cumsum(mask.expand(shape).flatten(), 0) if known is None else known.expand(shape).ravel().cumsum(0)
-    )
+    flags = mask.expand(shape)
+    taken = cumsum(flags.flatten(), 0) if known is None else known.expand(shape).ravel().cumsum(0)
     # A zero stands before the source, for the places before the first.
     padded = concatenate([x.builder.full((1,), False, x.dtype), source.flatten()], 0)
     return mask.where(take(padded, 0, taken).reshape(*shape), x)

@@ -24,7 +24,7 @@ def pad(x: Value, pad: Sequence[int], mode: str = "constant", value: float | Non
     if mode == "constant":
         for axis, margin in margins:
             x = _bordered(x, -axis, *margin, bool(value) if x.dtype == torch.bool else value or 0)
-        return x
+        return x.viewing(x.view)  # never the argument itself
     channels = -len(margins) - 1
     image = x.move(channels, -1)
     for axis, margin in margins:
