@@ -88,6 +88,11 @@ class Call:
         self.buffers = [(each, each.clone()) for each in model.buffers()]
         self.planned: Planned | None = None
 
+    @property
+    def signature(self) -> Hashable:
+        """All but the contents of its tensors."""
+        return self.names, *[(x.shape, x.dtype, x.device) if type(x) is Tensor else x for x in self.values]
+
     def matches(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         values = (*args, *kwargs.values())
         alike = tuple(kwargs) == self.names and len(values) == len(self.values)
@@ -193,12 +198,11 @@ class Forward:
     def _examine(self, model: nn.Module, call: Call) -> tuple[Snapshot, tuple[int, ...]]:
         """The Python state that the call reads, and what its conditions come to. Raises Unsupported."""
         known, state = self._known, replace(self._state, model=model, loss=Loss(Call.on))
-        shapes = [(each.shape, each.dtype) if type(each) is Tensor else each for each in call.values]
         snapshot = Snapshot(state, known.seen)
-        if (key := (outline_of(snapshot.reach), call.names, *shapes)) not in known.answers:
+        if (key := (outline_of(snapshot.reach), call.signature)) not in known.answers:
             found = _tried(state, call, known.seen)
             snapshot = Snapshot(state, known.seen)
-            known.answers[key := (outline_of(snapshot.reach), call.names, *shapes)] = found
+            known.answers[key := (outline_of(snapshot.reach), call.signature)] = found
         if isinstance(answers := known.answers[key], Unsupported):
             raise Unsupported(*answers.args)
         if name := snapshot.array_on_weights():

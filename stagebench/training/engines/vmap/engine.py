@@ -27,7 +27,6 @@ from stagebench.training.state import RunState
 from stagebench.training.streams import torch_generators
 from stagebench.training.updates.tape import Tape
 from stagebench_kernels.errors import Unsupported
-from stagebench_kernels.source import definition_line
 
 _MOST_REMEMBERED = 1024
 _SLOWER = "a stack of these runs would be no faster"
@@ -52,7 +51,7 @@ class Vmap:
         self._steadied: Mode | None = None
 
     def admit(self, state: RunState, step: Examined) -> Hashable:
-        snapshot, where = step.snapshot, definition_line(state.loss.function)
+        snapshot, where = step.snapshot, state.loss.where
         runs = 1 if self._scheduler.alone else self._runs or LARGEST_WAVE
         # Before the trial, which a step that cannot gain need not pay for.
         if self._must_pay and not stack_pays(step.profile, snapshot, runs, state.steps):

@@ -51,8 +51,7 @@ class StackedForward(Forward):
     def _plan(self, call: Call) -> _Planned:
         snapshot, _ = self._examine(self._model, call)
         inputs = [each for each in call.values if type(each) is Tensor]
-        shapes = [(x.shape, x.dtype, x.device) if type(x) is Tensor else x for x in call.values]
-        kind, number = (outline_of(snapshot.reach), constants(snapshot), call.names, *shapes), next(_numbers)
+        kind, number = (outline_of(snapshot.reach), constants(snapshot), call.signature), next(_numbers)
         # Each run is audited, as one run's weights could have stood in for the others'.
         planned = _Planned(number, snapshot, [], ([], None), kind, self._state, self._model, inputs)
         self._known.stackable[number] = planned
