@@ -1,5 +1,6 @@
 """Picks the fastest engine that is right for a run's step, and says why a faster one is not."""
 
+import itertools
 import operator
 import traceback
 from collections.abc import Callable, Hashable, Iterable
@@ -173,9 +174,8 @@ class Admission:
 
     def _at_users_line(self, refusal: Unsupported) -> Unsupported:
         """A stock model under a ready-made loss runs no line of the user's, so its definition stands in."""
-        if is_users_line(refusal.where) or not is_users_line(
-            where := definition_line(self._recipe.make_model)
-        ):
+        where = definition_line(self._recipe.make_model)
+        if is_users_line(refusal.where) or not is_users_line(where):
             return refusal
         return Unsupported(refusal.reason, where)
 
@@ -207,10 +207,8 @@ def _reads(snapshot: Snapshot, optimizers: list[Any]) -> bool:
 
 def _module_hook(state: RunState) -> Any:
     shared = torch_module._global_backward_hooks, torch_module._global_backward_pre_hooks
-    own = [
-        table for each in state.model.modules() for table in (each._backward_hooks, each._backward_pre_hooks)
-    ]
-    return _first([*shared, *own])
+    own = ((each._backward_hooks, each._backward_pre_hooks) for each in state.model.modules())
+    return _first(itertools.chain(shared, *own))
 
 
 def _parameter_hook(parameters: Iterable[Any]) -> Any:

@@ -48,7 +48,8 @@ def rehearse(
             while self.admitted.until is not None and not state.diverged and take(1):
                 pass
             if not self._step_seconds:
-                take(1)  # pays for imports and first touches
+                # The first step pays for imports and first touches, and the next for recording an update.
+                take(2 if state.has_own_update and self.engine != "eager" else 1)
                 seconds = take(_TIMED_STEPS)
                 if seconds < 1e-3:  # so short that the call's own cost would count
                     seconds = take(_TIMED_SHORT_STEPS) or seconds

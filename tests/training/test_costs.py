@@ -1,5 +1,7 @@
 """What a run reports of its parameters, FLOPs and activations."""
 
+import types
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,9 +9,10 @@ from torch import nn
 
 from stagebench import Pattern
 from stagebench.models import MlpTiny, RnnSmall, TransformerTiny
+from stagebench.training import rehearsal
 from stagebench.training.recipe import Job, Recipe
 from stagebench.training.rehearsal import rehearse
-from tests.training.plain import mlp, mse, short, table
+from tests.training.plain import counting_python_steps, mlp, mse, short, table
 
 
 def transformer_products(pairs):
@@ -62,6 +65,13 @@ def test_activation_bytes_are_what_autograd_keeps(engine):
 def test_a_rehearsal_names_the_engine_and_skips_most_steps():
     steps = []
     recipe = Recipe(mlp, table(), mse, epochs=1000, after_step=lambda model: steps.append(0))
-    rehearsal = rehearse(recipe, Job({}, 0))
-    assert rehearsal.engine == "native" and rehearsal.seconds > 0
+    found = rehearse(recipe, Job({}, 0))
+    assert found.engine == "native" and found.seconds > 0
     assert 0 < len(steps) < 100
+
+
+def test_a_rehearsal_does_not_project_the_recording_of_an_update(monkeypatch):
+    with counting_python_steps() as count:
+        monkeypatch.setattr(rehearsal, "time", types.SimpleNamespace(perf_counter=lambda: count.call_count))
+        found = rehearse(Recipe(mlp, table(), mse, epochs=100, optimizer=torch.optim.RMSprop), Job({}, 0))
+    assert count.call_count and found.seconds == 0
