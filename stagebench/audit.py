@@ -7,7 +7,7 @@ from dataclasses import asdict
 from stagebench.command import BAD_INPUT, Parser, command, print_error, printable
 from stagebench.findings import BENCH_VERSION, SUITE_VERSION, Finding, audit_report, is_report
 from stagebench.findings.fields import PrintedFloat
-from stagebench.tables.decoding import json_values, read_text
+from stagebench.tables.json_text import read_json
 from stagebench_kernels.errors import InputError
 
 FOUND_ERROR = 1
@@ -40,7 +40,7 @@ def main(argv: list[str]) -> int:
 
 
 def _audit_file(file: str) -> list[Finding]:
-    reports = [value for value in json_values(read_text(file), file, PrintedFloat) if is_report(value)]
+    reports = [value for value in read_json(file, PrintedFloat) if is_report(value)]
     if not reports:
         raise InputError(f"{file} is not a stage-2 report: it has no bench_report, and no baseline and idea")
     if len(reports) > 1:

@@ -11,9 +11,8 @@ from stagebench.statistics import Rule
 from stagebench.statistics.comparison import MOST_PAIRS
 from stagebench.tables import judging
 from stagebench.tables.arms import paired_arms
-from stagebench.tables.layout import Layout, find_layout
+from stagebench.tables.column_roles import Layout, find_layout
 from stagebench.tables.located import Table
-from stagebench.tables.names import rises
 from stagebench.tables.reader import read_table
 from stagebench.tables.results import Condition, filtered, joined
 from stagebench_kernels.errors import InputError
@@ -56,17 +55,17 @@ def main(argv: list[str]) -> int:
         raise InputError("--tune names the swept columns and --select-on the validation metric: give both")
     table, layout = _results(options)
     rule = Rule(options.higher_is_better, options.margin)
-    select_higher = _selects_higher(layout, rule)
-    arms = paired_arms(table, layout, options.baseline, options.idea, select_higher)
-    results = judging.judged(arms, rule, table.source)
-    for note in (*table.notes, *arms.notes, *judging.notes(arms, layout, rule, select_higher)):
+    arms = paired_arms(table, layout, rule.higher_is_better)
+    judgements, baseline = judging.judged(arms, rule, table.source), arms.baseline.name
+    for note in (*table.notes, *judging.direction_notes(layout.value or baseline, rule)):
         print(f"note: {printable(note)}", file=sys.stderr)
     if options.json:
-        objects = {idea.name: asdict(result) for idea, result in zip(arms.ideas, results, strict=True)}
-        print(json.dumps(objects if len(objects) > 1 else asdict(results[0]), indent=2, allow_nan=False))
+        objects = {each.idea: asdict(each.result) for each in judgements}
+        shown = objects if len(objects) > 1 else objects[judgements[0].idea]
+        print(json.dumps(shown, indent=2, allow_nan=False))
     else:
-        print(printable(judging.described(arms, results, rule)))
-    for warning in judging.warnings(arms, results, layout, rule):
+        print(printable("\n\n".join(judging.described(each, baseline, rule) for each in judgements)))
+    for warning in judging.warnings(arms, judgements, layout, rule):
         print(f"warning: {printable(warning)}", file=sys.stderr if options.json else sys.stdout)
     return 0
 
@@ -84,8 +83,10 @@ def _results(options: argparse.Namespace) -> tuple[Table, Layout]:
         options.tune,
         options.select_on,
         [condition.column for condition in conditions if condition.equal],
+        options.baseline,
+        options.idea,
     )
-    return find_layout(filtered(table, conditions), given, options.baseline, options.idea)
+    return find_layout(filtered(table, conditions), given)
 
 
 def _refuse_long_file(source: str, lines: int) -> None:
@@ -94,12 +95,6 @@ def _refuse_long_file(source: str, lines: int) -> None:
             f"{source} has {lines:,} lines: the limit is {MOST_PAIRS:,} pairs, and {_MOST_LINES:,} lines "
             f"unless --where, --idea or --tune picks among them"
         )
-
-
-def _selects_higher(layout: Layout, rule: Rule) -> bool:
-    """An accuracy is often selected on a loss."""
-    by_name = rises(layout.select_on or "")
-    return rule.higher_is_better if by_name in (None, rises(layout.value or "")) else bool(by_name)
 
 
 if __name__ == "__main__":

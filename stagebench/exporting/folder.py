@@ -14,7 +14,7 @@ from stagebench.command import print_note
 from stagebench.options import FIRST_TUNING_SEED
 from stagebench.report.schema import BenchReport, Idea, Report, SuiteReport
 from stagebench.runner.saving.store import FILE_NAME, RUNS, Store
-from stagebench.tables.decoding import json_values, read_text
+from stagebench.tables.json_text import read_json
 from stagebench_kernels.errors import InputError
 
 REPORT = "report.json"
@@ -48,7 +48,7 @@ def read_report(folder: Path) -> BenchReport | SuiteReport:
     path = folder / REPORT
     if not path.is_file():
         raise InputError(_why_no_report(folder))
-    document = json_values(read_text(path), str(path))[0]
+    document = read_json(path)[0]
     try:
         if "suite_version" in document:
             return SuiteReport.model_validate(document)

@@ -1,1 +1,1 @@
-"""Reads files as people save them. `decoding` serves `audit` and text tracks too, so it leaves Polars out."""
+"""Reads files as people save them. Only tables wait for Polars: `decoding` and `json_text` leave it out."""

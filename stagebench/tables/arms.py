@@ -1,7 +1,7 @@
 """Finds the arms in a table of results, wide or long, and pairs their values by task and seed."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
@@ -10,8 +10,8 @@ from stagebench.statistics.comparison import MOST_PAIRS
 from stagebench_kernels.errors import InputError
 
 from .cells import folded, numbers_the_rows
+from .column_roles import Layout, baseline_among
 from .keys import pair_name, row_keys
-from .layout import Layout, baseline_among
 from .located import Table, choose, listed
 from .names import is_result
 from .sweeps import Sweep, fixed_rate, select
@@ -23,7 +23,7 @@ class ArmValues:
 
     name: str
     values: dict[str, list[float]]
-    sweeps: dict[str, Sweep] = field(default_factory=dict)
+    sweeps: dict[str, Sweep]
 
 
 @dataclass(frozen=True)
@@ -31,25 +31,21 @@ class PairedArms:
     baseline: ArmValues
     ideas: list[ArmValues]
     same_seeds: bool  # in every task
-    notes: list[str]
 
 
-def paired_arms(
-    table: Table, layout: Layout, baseline: str | None, ideas: Sequence[str], select_higher: bool
-) -> PairedArms:
-    """`select_higher` is the direction of the column on which a sweep is selected."""
-    notes: list[str] = []
-    arms = (_long_arms if layout.arm else _wide_arms)(table, layout, baseline, ideas, notes)
+def paired_arms(table: Table, layout: Layout, higher_is_better: bool) -> PairedArms:
     found: list[ArmValues] = []
-    for name, rows in arms:
+    for name, rows in (_long_arms if layout.arm else _wide_arms)(table, layout):
         whose = f" for {name!r}" if layout.arm else ""
-        if len(rows.rows) > MOST_PAIRS and not layout.tune:
+        if len(rows) > MOST_PAIRS and not layout.tune:
             raise InputError(
-                f"{table.source} has {len(rows.rows):,} rows{whose}: the limit is {MOST_PAIRS:,} pairs"
+                f"{table.source} has {len(rows):,} rows{whose}: the limit is {MOST_PAIRS:,} pairs"
             )
-        keys, sweeps = row_keys(rows, layout, whose), fixed_rate(rows)
+        keys = row_keys(rows, layout, whose)
         if layout.tune:
-            keys, sweeps = select(rows, keys, layout, select_higher)
+            keys, sweeps = select(name, rows, keys, layout, higher_is_better)
+        else:
+            sweeps = fixed_rate(rows)
         if not found:
             first = name, rows, keys
         _check_pairs(*first, name, keys)
@@ -59,22 +55,20 @@ def paired_arms(
         pairs = keys.with_columns(value=values).sort("task", pl.col("seed").str.len_chars(), "seed")
         tasks = pairs.group_by("task", maintain_order=True).agg("value", "seed")
         found.append(ArmValues(name, dict(tasks.drop("seed").iter_rows()), sweeps))
-    return PairedArms(found[0], found[1:], bool(layout.seeds) and tasks["seed"].n_unique() == 1, notes)
+    return PairedArms(found[0], found[1:], bool(layout.seeds) and tasks["seed"].n_unique() == 1)
 
 
-def _wide_arms(
-    table: Table, layout: Layout, baseline: str | None, ideas: Sequence[str], notes: list[str]
-) -> Iterator[tuple[str, Table]]:
+def _wide_arms(table: Table, layout: Layout) -> Iterator[tuple[str, Table]]:
     """The baseline and then the ideas, each with its rows."""
-    others = [name for name in table.cells.columns if name not in (*layout.used, *layout.filters)]
+    others = [name for name in layout.free(table) if name not in layout.filters]
     # An empty column counts as an arm, so that its missing values are named.
-    arms = [name for name in others if table.number_share[name] or (table.cells[name] == "").all()]
-    arms = [name for name in arms if is_result(name) and not _counts_rows(table.cells[name])]
-    chosen = _roles(table.source, others, arms, baseline, ideas, notes)
+    arms = [name for name in others if table.number_share[name] or (table[name] == "").all()]
+    arms = [name for name in arms if is_result(name) and not _counts_rows(table[name])]
+    chosen = _chosen(table, layout, others, arms)
     if not layout.seeds and not layout.task:
-        notes.append(f"{table.source} has no seed column, so each row is taken as a pair")
+        table.notes.append(f"{table.source} has no seed column, so each row is taken as a pair")
     for name in chosen:
-        filled = (table.cells[name] != "").to_numpy()
+        filled = (table[name] != "").to_numpy()
         if table.files is None or not filled.any():
             yield name, table
         else:  # each file may hold only some of the arms
@@ -82,13 +76,11 @@ def _wide_arms(
             yield name, table.only(np.array([file in having for file in table.files]))
 
 
-def _long_arms(
-    table: Table, layout: Layout, baseline: str | None, ideas: Sequence[str], notes: list[str]
-) -> Iterator[tuple[str, Table]]:
+def _long_arms(table: Table, layout: Layout) -> Iterator[tuple[str, Table]]:
     labels = table.labels(layout.arm or "")
     groups = labels.to_frame("arm").with_row_index().group_by("arm", maintain_order=True).all()
     arms = groups["arm"].to_list()
-    for name in _roles(table.source, arms, arms, baseline, ideas, notes):
+    for name in _chosen(table, layout, arms, arms):
         yield name, table.only(groups["index"][arms.index(name)].to_numpy())
 
 
@@ -106,16 +98,10 @@ def _check_pairs(has: str, rows: Table, keys: pl.DataFrame, lacks: str, others: 
         )
 
 
-def _roles(
-    source: str,
-    names: list[str],
-    arms: list[str],
-    baseline: str | None,
-    ideas: Sequence[str],
-    notes: list[str],
-) -> list[str]:
-    """The baseline and the ideas, and notes on what was assumed. `arms` are the names that can be either."""
-    chosen = list(dict.fromkeys(choose(idea, names, f"{source} has no arm") for idea in ideas))
+def _chosen(table: Table, layout: Layout, names: list[str], arms: list[str]) -> list[str]:
+    """The baseline and the ideas. `arms` are the names that can be either."""
+    source, baseline = table.source, layout.baseline
+    chosen = list(dict.fromkeys(choose(idea, names, f"{source} has no arm") for idea in layout.ideas))
     rest = [name for name in arms if name not in chosen]
     if baseline is not None:
         baseline = choose(baseline, names, f"{source} has no arm")
@@ -124,7 +110,7 @@ def _roles(
         if len(rest) != 1 and not (len(rest) == 2 and len(arms) == 2):
             raise InputError(f"name the baseline in {source} with --baseline; it has {listed(names)}")
         baseline = rest[0]
-        notes.append(f"{baseline!r} is taken as the baseline; --baseline names another")
+        table.notes.append(f"{baseline!r} is taken as the baseline; --baseline names another")
     if baseline in chosen:
         raise InputError(f"{baseline!r} cannot be both the baseline and an idea")
     if not chosen:
@@ -133,7 +119,7 @@ def _roles(
             possible = {name for name in possible if "idea" in folded(name)}
         chosen = [name for name in names if name in possible]
         if left_out := [name for name in names if name != baseline and name not in possible]:
-            notes.append(f"left out: {listed(left_out)}; --idea names the arms to compare")
+            table.notes.append(f"left out: {listed(left_out)}; --idea names the arms to compare")
     if not chosen:
         raise InputError(f"{source} has no idea to compare with {baseline!r}; it has {listed(names)}")
     return [baseline, *chosen]

@@ -15,28 +15,29 @@ from stagebench_kernels.errors import InputError
 
 from .cells import cleaned, decimal_mark, folded, is_parsed
 from .decoding import check_size
-from .located import Table, listed
+from .located import Table, by_name, frame_of, listed
 
 
 def read_parquet(raw: bytes, source: str, decimal: str | None, may_parse: Callable[[str], bool]) -> Table:
     try:
         stored = pl.scan_parquet(raw).drop(cs.starts_with("__index_level_"))  # an unnamed index of pandas
         check_size(stored.select(pl.len()).collect().item() * len(stored.collect_schema()), source)
-        frame = stored.collect()
+        frame = frame_of(stored.collect().to_dict())
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
         raise InputError(f"cannot read {source} as Parquet: {error}".splitlines()[0]) from None
-    unread = frame.select(cs.nested() | cs.binary() | cs.duration()).columns
-    notes = (f"{source}: left out, as neither numbers nor text: {listed(unread)}",) if unread else ()
-    decimal = decimal or decimal_mark(frame.select(cs.string(include_categorical=True).cast(pl.String)))
-    # The digits of a 32-bit 0.1 make another 64-bit number than its bits do.
-    exact = frame.select(cs.by_dtype(pl.Float64) | cs.integer() - cs.by_dtype(pl.Int128, pl.UInt128))
-    spelled = ~cs.by_name([column.name for column in exact if may_parse(column.name) and is_parsed(column)])
-    if decimal == ",":
-        numbers = (spelled & cs.numeric()).cast(pl.String)
-        frame = frame.with_columns(numbers.str.replace(".", ",", literal=True))
-    cells = frame.drop(cs.by_name(unread)).with_columns(spelled.cast(pl.String).fill_null(""))
+    cells = frame.drop(unread := cs.nested() | cs.binary() | cs.duration())
     if cells.is_empty():
         raise InputError(f"{source} has no rows with a value in them")
+    left_out = by_name(frame.select(unread))
+    notes = [f"{source}: left out, as neither numbers nor text: {listed(left_out)}"] if left_out else []
+    decimal = decimal or decimal_mark(cells.select(cs.string(include_categorical=True).cast(pl.String)))
+    # The digits of a 32-bit 0.1 make another 64-bit number than its bits do.
+    exact = by_name(cells.select(cs.by_dtype(pl.Float64) | cs.integer() - cs.by_dtype(pl.Int128, pl.UInt128)))
+    spelled = ~cs.by_name([own.name for name, own in exact.items() if may_parse(name) and is_parsed(own)])
+    if decimal == ",":
+        numbers = (spelled & cs.numeric()).cast(pl.String)
+        cells = cells.with_columns(numbers.str.replace(".", ",", literal=True))
+    cells = cells.with_columns(spelled.cast(pl.String).fill_null(""))
     return Table(source, cleaned(cells), np.arange(len(cells)) + 1, decimal, notes)
 
 
@@ -56,7 +57,7 @@ def read_workbook(raw: bytes, source: str, expected: Sequence[str], decimal: str
         sheets, key=lambda s: any(wanted <= {folded(str(c)) for c in r} for r in s.to_python(nrows=200))
     )
     others = [other.name for other in sheets if other is not sheet]
-    notes = (f"{source}: read the sheet {sheet.name!r}, and left out {listed(others)}",) if others else ()
+    notes = [f"{source}: read the sheet {sheet.name!r}, and left out {listed(others)}"] if others else []
     rows, (first, _) = sheet.to_python(), sheet.start or (0, 0)
     texts = [cell for row in rows for cell in row if isinstance(cell, str)]
     decimal = decimal or decimal_mark(cleaned(pl.DataFrame({"texts": texts}, {"texts": pl.String})))

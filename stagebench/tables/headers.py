@@ -40,7 +40,7 @@ def find_header(grid: Table, expected: Sequence[str], given: Sequence[str] | Non
 
     `given` names the columns of a file that has no header.
     """
-    if not len(grid.rows):
+    if not len(grid):
         raise InputError(f"{grid.source} has no rows with a value in them")
     if given is not None:
         used = np.flatnonzero(each_cell(lambda cells: cells != "", grid.cells).any(1))
@@ -53,20 +53,18 @@ def find_header(grid: Table, expected: Sequence[str], given: Sequence[str] | Non
 
 def table_below(header: Header, grid: Table) -> Table:
     body = _without_summaries(without_units(without_remarks(grid, header)))
-    if not len(body.rows):
+    if not len(body):
         raise InputError(f"{grid.source} has no rows below its header (row {header.line})")
-    return replace(body, cells=_named_columns(body, header))
+    return body.having(_named_columns(body, header))
 
 
 def _rows_of(cells: pl.DataFrame, first: str, fits: Callable[[pl.Series], pl.Series]) -> np.ndarray:
     """Marks those with this pattern in the first cell, and only text that fits."""
-    if cells.to_series().dtype != pl.String:
+    if text_columns(cells).width < cells.width:
         return np.zeros(len(cells), bool)
     found = cells.to_series().str.contains(first).to_numpy(writable=True)
     if found.any():
-        found[found] = text_columns(cells).width == cells.width and each_cell(fits, cells.filter(found)).all(
-            0
-        )
+        found[found] = each_cell(fits, cells.filter(found)).all(0)
     return found
 
 
@@ -105,50 +103,46 @@ def column_names(header: Sequence[str]) -> list[str]:
 
 def without_remarks(grid: Table, header: Header) -> Table:
     """The rows below the header that are neither comments nor repeats of it."""
-    cells = grid.cells
-    comments = _rows_of(cells, "^# ", lambda cells: ~is_number(cells))
+    comments = _rows_of(grid.cells, "^# ", lambda cells: ~is_number(cells))
     repeats = grid.rows > header.line
-    for position, name in enumerate(header.cells):
+    for name, column in zip(header.cells, grid.cells, strict=True):
         if not repeats.any():
             break
-        column = cells.to_series(position)
         repeats &= column.eq_missing(pl.Series([name]).cast(column.dtype, strict=False)).to_numpy()
     return grid.only(~comments & ~repeats & (grid.rows > header.line))
 
 
 def without_units(body: Table) -> Table:
-    if not len(body.rows) or not all(map(_UNIT.fullmatch, map(str, body.cells.row(0)))):
+    if not len(body) or not all(map(_UNIT.fullmatch, map(str, body.cells.row(0)))):
         return body
-    note = f"{body.source}, row {body.rows[0]}: left out as a row of units"
-    return replace(body.only(body.rows > body.rows[0]), notes=(*body.notes, note))
+    body.notes.append(f"{body.source}, row {body.rows[0]}: left out as a row of units")
+    return body.only(body.rows > body.rows[0])
 
 
 def _without_summaries(body: Table) -> Table:
-    cells, notes, end = body.cells, list(body.notes), len(body.rows)
+    cells, end = body.cells, len(body)
     while end > 1:
         column, label = next(pair for pair in zip(cells, cells.row(end - 1), strict=True) if pair[1] != "")
         if not _SUMMARY.fullmatch(str(label)) or (column[:end] == label).sum() > 1:
             break
         end -= 1
-        notes.append(f"{body.source}, row {body.rows[end]}: left out as a summary ({label})")
-    return replace(body.only(np.arange(len(cells)) < end), notes=tuple(notes))
+        body.notes.append(f"{body.source}, row {body.rows[end]}: left out as a summary ({label})")
+    return body.only(np.arange(len(body)) < end)
 
 
-def _named_columns(body: Table, header: Header) -> pl.DataFrame:
-    kept: dict[str, int] = {}
+def _named_columns(body: Table, header: Header) -> dict[str, pl.Series]:
+    kept: dict[str, pl.Series] = {}
     names, place = column_names(header.cells), f"row {header.line}" if header.line else "columns="
-    for position, name in enumerate(names):
+    for position, (name, cells) in enumerate(zip(names, body.cells, strict=True)):
         if name in kept:
             raise InputError(f"{body.source}, {place}: two columns are named {name!r}")
         if name and not (position == 0 and name in _ROW_INDEX):
-            kept[name] = position
-        elif position and len(filled := (body.cells.to_series(position) != "").arg_true()):
+            kept[name] = cells
+        elif position and len(filled := (cells != "").arg_true()):
             raise InputError(
                 f"{body.source}, row {body.rows[filled[0]]}: column {position + 1} has a value, but no "
                 f"name in {place}; name it, or put quotation marks around a value with the separator in it"
             )
     if not kept:
         raise InputError(f"{body.source} needs a header row that names its columns")
-    cells = body.cells.clone() if len(kept) == len(names) else body.cells[:, list(kept.values())]
-    cells.columns = list(kept)
-    return cells
+    return kept

@@ -1,81 +1,82 @@
 """The verdicts on the arms of a table, in words, with the reasons to doubt them."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from dataclasses import dataclass
+from itertools import pairwise, starmap
 
 from stagebench.statistics import Comparison, Rule, compare_family, doubts, mean_of, wording
 from stagebench.statistics.across_tasks import AcrossTasks, Task, compare_across
 from stagebench.statistics.verdicts import DIRECTIONS, NO_EFFECT, UNCLEAR
-from stagebench.statistics.wording import config_text, counted, figure
+from stagebench.statistics.wording import counted, figure
 from stagebench_kernels.errors import InputError
 
 from . import names
-from .arms import ArmValues, PairedArms
-from .layout import Layout
+from .arms import PairedArms
+from .column_roles import Layout
+from .keys import on_task
 
-Result = Comparison | AcrossTasks
+
+@dataclass(frozen=True)
+class Judgement:
+    idea: str
+    tasks: list[Task]
+    result: Comparison | AcrossTasks
+
+    def per_task(self) -> Iterator[tuple[Task, Comparison]]:
+        result = self.result
+        for task in self.tasks:
+            yield task, result if isinstance(result, Comparison) else result.per_task[task.name]
 
 
-def judged(arms: PairedArms, rule: Rule, source: str) -> Sequence[Result]:
+def judged(arms: PairedArms, rule: Rule, source: str) -> list[Judgement]:
     """One for each idea."""
-    ideas = [_tasks(arms, idea, rule) for idea in arms.ideas]
-    results: Sequence[Result] = (
+    baseline = arms.baseline.values
+    ideas = [
+        [Task(task, baseline[task], idea.values[task], rule) for task in baseline] for idea in arms.ideas
+    ]
+    results: Sequence[Comparison | AcrossTasks] = (
         compare_across(ideas)
-        if len(arms.baseline.values) > 1
+        if len(baseline) > 1
         else compare_family([(task.baseline, task.idea) for (task,) in ideas], rule)
     )
-    if any(comparison.delta_mean is None for result in results for comparison in _per_task(result)):
+    judgements = list(map(Judgement, (idea.name for idea in arms.ideas), ideas, results))
+    if any(comparison.delta_mean is None for each in judgements for _, comparison in each.per_task()):
         raise InputError(f"the values in {source} are too large to subtract")
-    return results
+    return judgements
 
 
-def described(arms: PairedArms, results: Sequence[Result], rule: Rule) -> str:
-    baseline, direction, parts = arms.baseline.name, DIRECTIONS[rule.higher_is_better], []
-    for idea, result in zip(arms.ideas, results, strict=True):
-        tasks = _tasks(arms, idea, rule)
-        if isinstance(result, Comparison):
-            lines = [
-                f"Mean {_means(tasks[0])}; {direction}.",
-                wording.evidence(result),
-                wording.next_step(result),
-            ]
-        else:
-            lines = [
-                f"It {wording.overall_phrase(result, baseline)}; {direction}.",
-                wording.overall_evidence(result),
-                *(_task_line(task, result.per_task[task.name]) for task in tasks),
-            ]
-        parts.append("\n  ".join(filter(None, [f"{idea.name} against {baseline}: {result.verdict}", *lines])))
-    return "\n\n".join(parts)
+def described(judgement: Judgement, baseline: str, rule: Rule) -> str:
+    result, direction = judgement.result, DIRECTIONS[rule.higher_is_better]
+    if isinstance(result, Comparison):
+        lines = [
+            f"Mean {_means(judgement.tasks[0])}; {direction}.",
+            wording.evidence(result),
+            wording.next_step(result),
+        ]
+    else:
+        lines = [
+            f"It {wording.overall_phrase(result, baseline)}; {direction}.",
+            wording.overall_evidence(result),
+            *starmap(_task_line, judgement.per_task()),
+        ]
+    return "\n  ".join(filter(None, [f"{judgement.idea} against {baseline}: {result.verdict}", *lines]))
 
 
-def notes(arms: PairedArms, layout: Layout, rule: Rule, select_higher: bool) -> Iterator[str]:
-    for arm in (arms.baseline, *arms.ideas) if layout.tune else ():
-        for task, sweep in arm.sweeps.items():
-            yield (
-                f"{_on(task)}{arm.name} is compared at {config_text(sweep.best)}, which of "
-                f"{counted(len(sweep.configs), 'config')} has the {'highest' if select_higher else 'lowest'} "
-                f"mean {layout.select_on} on {counted(sweep.seeds, 'seed')} ({figure(sweep.mean)})"
-            )
-    metric = layout.value or arms.baseline.name
+def direction_notes(metric: str, rule: Rule) -> Iterator[str]:
     rises = names.rises(metric)
-    if rises is (not rule.higher_is_better) or (
-        rises is None and "score" in metric.lower() and not rule.higher_is_better
-    ):
-        yield (
-            f"higher is taken as better; for {metric!r} you may want to leave out --higher-is-better"
-            if rule.higher_is_better
-            else f"lower is taken as better; for {metric!r} you may want --higher-is-better"
-        )
+    if rule.higher_is_better and rises is False:
+        yield f"higher is taken as better; for {metric!r} you may want to leave out --higher-is-better"
+    elif not rule.higher_is_better and (rises or (rises is None and "score" in metric.lower())):
+        yield f"lower is taken as better; for {metric!r} you may want --higher-is-better"
 
 
-def warnings(arms: PairedArms, results: Sequence[Result], layout: Layout, rule: Rule) -> list[str]:
+def warnings(arms: PairedArms, judgements: list[Judgement], layout: Layout, rule: Rule) -> list[str]:
     """Each ends with its code."""
-    found = (*_of_values(arms, results, rule), *_of_design(arms, layout))
+    found = (*_of_values(arms, judgements, rule), *_of_design(arms, layout))
     return list(dict.fromkeys(f"{text} [{code}]" for code, text in found if text))
 
 
-def _of_values(arms: PairedArms, results: Sequence[Result], rule: Rule) -> Iterator[tuple[str, str]]:
+def _of_values(arms: PairedArms, judgements: list[Judgement], rule: Rule) -> Iterator[tuple[str, str]]:
     pairs = sum(map(len, arms.baseline.values.values()))
     yield "underpowered", wording.too_few_pairs(pairs, len(arms.ideas))
     every = [
@@ -85,14 +86,13 @@ def _of_values(arms: PairedArms, results: Sequence[Result], rule: Rule) -> Itera
     for (first, a), (second, b) in pairwise(sorted(every, key=lambda arm: arm[1])):
         if doubts.agree(a, b):
             yield "identical_arms", f"{second} and {first} have the same values"
-    for idea, result in zip(arms.ideas, results, strict=True):
-        tasks = _tasks(arms, idea, rule)
-        if arms.same_seeds and len(tasks) > 1:
-            yield "correlated_tasks", doubts.correlated_tasks(tasks)
-        for task, comparison in zip(tasks, _per_task(result), strict=True):
+    for judgement in judgements:
+        if arms.same_seeds and len(judgement.tasks) > 1:
+            yield "correlated_tasks", doubts.correlated_tasks(judgement.tasks)
+        for task, comparison in judgement.per_task():
             if comparison.verdict in (NO_EFFECT, UNCLEAR) and comparison.n_pairs > 1:
                 doubt = doubts.wide_margin(task.baseline, task.idea, rule.higher_is_better, rule.margin)
-                yield "wide_margin", doubt and _on(task.name) + doubt
+                yield "wide_margin", doubt and on_task(task.name) + doubt
 
 
 def _of_design(arms: PairedArms, layout: Layout) -> Iterator[tuple[str, str]]:
@@ -114,20 +114,12 @@ def _of_design(arms: PairedArms, layout: Layout) -> Iterator[tuple[str, str]]:
             yield "untuned", doubts.untuned(arm.name, sweep.configs)
             for key, best in sweep.best.items():
                 doubt = doubts.grid_edge(arm.name, sweep.configs, key, best)
-                yield "grid_edge", doubt and _on(task) + doubt
+                yield "grid_edge", doubt and on_task(task) + doubt
     for task, sweep in arms.baseline.sweeps.items() if layout.tune else ():
         for idea in arms.ideas:
             if (own := len(idea.sweeps[task].configs)) != len(sweep.configs):
                 trials = f"{arms.baseline.name} had {counted(len(sweep.configs), 'config')}"
-                yield "unequal_grids", f"{_on(task)}{trials} and {idea.name} had {own}"
-
-
-def _tasks(arms: PairedArms, idea: ArmValues, rule: Rule) -> list[Task]:
-    return [Task(task, values, idea.values[task], rule) for task, values in arms.baseline.values.items()]
-
-
-def _per_task(result: Result) -> list[Comparison]:
-    return [result] if isinstance(result, Comparison) else list(result.per_task.values())
+                yield "unequal_grids", f"{on_task(task)}{trials} and {idea.name} had {own}"
 
 
 def _means(task: Task) -> str:
@@ -138,7 +130,3 @@ def _task_line(task: Task, comparison: Comparison) -> str:
     if comparison.n_pairs == 1:
         return f"{task.name}: {_means(task)}"
     return f"{task.name}: {comparison.verdict}. Mean {_means(task)}. {wording.evidence(comparison)}"
-
-
-def _on(task: str) -> str:
-    return task and f"on {task}, "

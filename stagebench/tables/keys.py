@@ -6,13 +6,13 @@ from stagebench_kernels.errors import InputError
 
 from . import names
 from .cells import is_number, parse_numbers
-from .layout import Layout
+from .column_roles import Layout
 from .located import Table, listed
 
 
 def row_keys(table: Table, layout: Layout, whose: str) -> pl.DataFrame:
     """`task`, `seed` and `config` as text, and `index`. No two rows have the same three."""
-    blank = pl.repeat("", len(table.rows), eager=True)
+    blank = pl.repeat("", len(table), eager=True)
     seeds = [_seed_keys(table, name) for name in layout.seeds]
     if layout.arm is None and (not seeds or _has_repeated_folds(layout, seeds[0])):
         seeds = [pl.int_range(1, len(blank) + 1, eager=True).cast(pl.String)]
@@ -38,9 +38,13 @@ def pair_name(task: str, seed: str) -> str:
     return " of ".join(filter(None, [seed and f"seed {seed}", task and f"task {task!r}"]))
 
 
+def on_task(task: str) -> str:
+    return task and f"on {task}, "
+
+
 def settings(table: Table, name: str) -> pl.Series:
     """1e-3 and 0.001 are one setting. An arm may lack another's, so a cell may be empty."""
-    cells = table.cells[name]
+    cells = table[name]
     numbers = parse_numbers(cells, table.decimal or ".").cast(pl.String)
     return numbers.str.strip_suffix(".0").fill_null(cells)
 
@@ -71,12 +75,11 @@ def _joined(parts: list[pl.Series], separator: str) -> pl.Series:
 
 
 def _way_out(table: Table, layout: Layout, first: int, again: int) -> str:
-    pairs = zip(table.cells.columns, table.cells.row(first), table.cells.row(again), strict=True)
-    differing = [name for name, a, b in pairs if a != b and name not in layout.used]
+    differing = [name for name in layout.free(table) if table[name][first] != table[name][again]]
     if steps := names.named(differing, names.STEP):
         return (
             f". They are points of one curve: keep one with --where, such as "
-            f"'{steps[0]}={table.cells[steps[0]][-1]}', or choose one with --tune and --select-on"
+            f"'{steps[0]}={table[steps[0]][-1]}', or choose one with --tune and --select-on"
         )
     if not differing:
         return "" if layout.seeds else ". Name the column that pairs the runs with --seed-column"

@@ -1,8 +1,9 @@
 """A table that can say where each cell came from. Its columns hold text, unless the reader may parse them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 import polars as pl
@@ -11,21 +12,37 @@ from stagebench_kernels.errors import InputError
 
 from .cells import each_cell, folded, is_missing, is_number, parse_numbers, text_columns
 
+_MARK = ":"  # before each name in a frame, since Polars reads names such as `*` and `^a$` as patterns
+
 
 @dataclass(frozen=True)
 class Table:
     """`rows` has each row's number in the file: its line, or for JSON and Parquet its place, from 1.
 
-    `decimal` is None if no cell shows which mark the file uses. `notes` say what the reader left out.
-    `files` has each row's file, where there are several.
+    `decimal` is None if no cell shows which mark the file uses. `files` has each row's file, where there
+    are several. `notes` say what was left out or assumed, and a table shares them with those made from it.
     """
 
     source: str
     cells: pl.DataFrame
     rows: np.ndarray
     decimal: str | None = "."
-    notes: tuple[str, ...] = ()
+    notes: list[str] = field(default_factory=list)
     files: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, name: str) -> pl.Series:
+        return self.cells[_MARK + name]
+
+    @cached_property
+    def columns(self) -> dict[str, pl.Series]:
+        return by_name(self.cells)
+
+    def having(self, columns: Mapping[str, pl.Series]) -> "Table":
+        """With these columns in place of its own."""
+        return replace(self, cells=frame_of(columns))
 
     def place(self, index: int) -> str:
         return f"{self.source if self.files is None else self.files[index]}, row {self.rows[index]}"
@@ -44,24 +61,24 @@ class Table:
     @cached_property
     def number_share(self) -> dict[str, float]:
         """By text column, of the cells that are not missing."""
-        sample = text_columns(self.cells).gather_every(1 + len(self.rows) // 1000)
+        sample = text_columns(self.cells).gather_every(1 + len(self) // 1000)
         numbers, filled = (each_cell(test, sample).sum(1) for test in (is_number, lambda c: ~is_missing(c)))
-        return dict(zip(sample.columns, numbers / filled.clip(1), strict=True))
+        return dict(zip(by_name(sample), numbers / filled.clip(1), strict=True))
 
     def labels(self, column: str) -> pl.Series:
         """The cells as text, none of which may be empty."""
-        if (empty := self.cells[column] == "").any():
+        if (empty := self[column] == "").any():
             raise InputError(f"{self.where(empty.arg_true()[0], column)}: the value is missing")
-        return self.cells[column]
+        return self[column]
 
     def numbers(self, *columns: str, gaps: bool = False) -> np.ndarray:
         """[columns, rows], from text columns. With `gaps`, a missing value is NaN."""
-        numbers = each_cell(self._parse, map(self.cells.get_column, columns), float)
+        numbers = each_cell(self._parse, (self[name] for name in columns), float)
         for name, bad in zip(columns, np.isnan(numbers), strict=True):
             if gaps and bad.any():
-                bad[bad] = ~is_missing(self.cells[name].filter(bad)).to_numpy()
+                bad[bad] = ~is_missing(self[name].filter(bad)).to_numpy()
             if bad.any():
-                cell = self.cells[name][index := int(bad.argmax())]
+                cell = self[name][index := int(bad.argmax())]
                 fault = f"{cell[:60]!r} {self._fault(cell, index)}" if cell else "the value is missing"
                 raise InputError(f"{self.where(index, name)}: {fault}")
         return numbers
@@ -80,7 +97,16 @@ class Table:
         return f"does not have the decimal mark {self.decimal!r} of the other numbers"
 
 
-def choose(name: str, names: Sequence[str], complaint: str) -> str:
+def frame_of(columns: Mapping[str, Sequence[str] | pl.Series]) -> pl.DataFrame:
+    """The cells of a table with these columns."""
+    return pl.DataFrame({_MARK + name: cells for name, cells in columns.items()})
+
+
+def by_name(frame: pl.DataFrame) -> dict[str, pl.Series]:
+    return {cells.name.removeprefix(_MARK): cells for cells in frame}
+
+
+def choose(name: str, names: Collection[str], complaint: str) -> str:
     """`name` among `names`: as spelled, or else in any letter case."""
     matches = [n for n in names if n == name] or [n for n in names if folded(n) == folded(str(name))]
     if len(matches) != 1:
@@ -88,6 +114,6 @@ def choose(name: str, names: Sequence[str], complaint: str) -> str:
     return matches[0]
 
 
-def listed(names: Sequence[str] | pl.Series) -> str:
-    shown = ", ".join(repr(name[:60]) for name in names[:20])
+def listed(names: Collection[str] | pl.Series) -> str:
+    shown = ", ".join(repr(name[:60]) for name in islice(names, 20))
     return shown if len(names) <= 20 else f"{shown} and {len(names) - 20} more"

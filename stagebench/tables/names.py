@@ -63,12 +63,11 @@ def is_result(name: str) -> bool:
 
 def column(table: Table, name: str) -> str:
     """The column that the user means: by its whole name, or by an end of it that no other has."""
-    columns = table.cells.columns
-    if folded(name) not in map(folded, columns):
-        ends = [own for own in columns if re.search(rf"[./:]{re.escape(folded(name))}$", folded(own))]
+    if folded(name) not in map(folded, table.columns):
+        ends = [own for own in table.columns if re.search(rf"[./:]{re.escape(folded(name))}$", folded(own))]
         if len(ends) == 1:
             return ends[0]
-    return choose(name, columns, f"{table.source} has no column")
+    return choose(name, table.columns, f"{table.source} has no column")
 
 
 def rises(name: str) -> bool | None:

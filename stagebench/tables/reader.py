@@ -87,7 +87,7 @@ def _read_lines(
         remarks = np.setdiff1d(wordy.rows, without_remarks(with_values(wordy), header).rows)
         lines = lines.without(np.union1d(remarks, np.setdiff1d(top.rows, body.rows)))
     grid = with_values(lines.read(header.line, types=types))
-    table = table_below(header, replace(grid, notes=body.notes if types else ()))
+    table = table_below(header, replace(grid, notes=body.notes if types else []))
     return replace(table, decimal=decimal or ("." if has_points else decimal_mark(table.cells)))
 
 
@@ -95,6 +95,6 @@ def _top(lines: Lines) -> Table:
     """Enough rows with values to find the header, and in a narrow table to settle the decimal mark."""
     wanted = header_rows(lines.width)
     rows = max(wanted + wanted // 4, 50_000 // lines.width)
-    while len((top := with_values(lines.read(rows=rows))).rows) < wanted and rows < len(lines.numbers):
+    while len(top := with_values(lines.read(rows=rows))) < wanted and rows < len(lines.numbers):
         rows *= 4
     return top

@@ -10,8 +10,9 @@ import polars as pl
 from stagebench_kernels.errors import InputError
 
 from .cells import cleaned
-from .decoding import check_size, json_values
-from .located import Table
+from .decoding import check_size
+from .json_text import json_values
+from .located import Table, by_name, frame_of
 
 _OPENS_A_LINE = re.compile(r'^[ \t]*(?:\{\s*"|\[\s*[\[{])', re.MULTILINE)
 
@@ -30,8 +31,8 @@ def read_records(text: str, source: str) -> Table:
     return Table(source, cells, np.arange(len(cells)) + 1)
 
 
-def record_cells(records: list[Any], source: str) -> pl.DataFrame:
-    return _cells(_from_rows(records, source), source)
+def record_columns(records: list[Any], source: str) -> dict[str, pl.Series]:
+    return by_name(_cells(_from_rows(records, source), source))
 
 
 def _cells(columns: dict[str, list[Any]], source: str) -> pl.DataFrame:
@@ -42,7 +43,7 @@ def _cells(columns: dict[str, list[Any]], source: str) -> pl.DataFrame:
     if names.is_duplicated().any():
         raise InputError(f"{source} has columns whose names differ only in their spaces")
     cells = ([*map(_cell, column), *[""] * (length - len(column))] for column in columns.values())
-    return cleaned(pl.DataFrame(dict(zip(names, cells, strict=True))))
+    return cleaned(frame_of(dict(zip(names, cells, strict=True))))
 
 
 def _columns(value: Any, source: str) -> dict[str, list[Any]]:

@@ -6,7 +6,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import PurePath
 
@@ -16,9 +16,9 @@ import polars as pl
 from stagebench_kernels.errors import InputError
 
 from .cells import folded, parse_numbers
-from .located import Table, listed
+from .located import Table, frame_of, listed
 from .names import column
-from .records import record_cells
+from .records import record_columns
 
 FILE = "file"
 _NOT_FINITE = re.compile(r"(?<=[ \[])(-?inf|nan)(?=[,}\]])")
@@ -47,15 +47,15 @@ def joined(tables: Sequence[Table]) -> Table:
     if len(set(map(os.path.realpath, files))) < len(files):
         raise InputError("a file is given twice, and its runs would count twice")
     cells = pl.concat(map(_with_points, tables), how="diagonal", rechunk=True).fill_null("")
-    origins = np.repeat(np.arange(len(tables)), [len(table.rows) for table in tables])
-    if FILE not in cells.columns:
-        cells = cells.with_columns(pl.Series(FILE, _short_names(files)).gather(origins))
+    origins = np.repeat(np.arange(len(tables)), list(map(len, tables)))
+    if not any(FILE in table.columns for table in tables):
+        cells = cells.hstack(frame_of({FILE: _short_names(files)})[origins])
     return Table(
         f"{files[0]} with {len(files) - 1} more",
         cells,
         np.concatenate([table.rows for table in tables]),
         "." if all(table.decimal for table in tables) else None,
-        tuple(note for table in tables for note in table.notes),
+        [note for table in tables for note in table.notes],
         np.array(files, dtype=object)[origins],
     )
 
@@ -72,7 +72,7 @@ def filtered(table: Table, conditions: Sequence[Condition]) -> Table:
         if absent or not kept.any():
             raise InputError(
                 f"--where leaves no row of {table.source} in which {name!r} is {'' if equal else 'not '}"
-                f"{listed(absent or given)}; it has {listed(table.cells[name].unique(maintain_order=True))}"
+                f"{listed(absent or given)}; it has {listed(table[name].unique(maintain_order=True))}"
             )
         table = table.only(kept)
     return table
@@ -80,7 +80,7 @@ def filtered(table: Table, conditions: Sequence[Condition]) -> Table:
 
 def _equal(table: Table, name: str, value: str) -> np.ndarray:
     """1e-3 is 0.001, and True is true where no cell is spelled so."""
-    cells = table.cells[name]
+    cells = table[name]
     same = cells == value
     if (number := parse_numbers(pl.Series([value]), ".").item()) is not None and abs(number) < 2**53:
         same |= parse_numbers(cells, table.decimal or ".").eq_missing(number)
@@ -112,17 +112,15 @@ def _with_points(table: Table) -> pl.DataFrame:
 
 def _unpacked(table: Table) -> Table:
     """pandas writes a run's whole config or summary into one cell, as a Python dict."""
-    cells = table.cells
-    for packed in table.cells:
-        if packed[0].startswith("{") and (packed.str.contains(r"^\{.*\}$") | (packed == "")).all():
+    columns = dict(table.columns)
+    for name, packed in table.columns.items():
+        if packed[0].startswith("{") and packed.str.contains(r"^(\{.*\})?$").all():
             try:
-                members = record_cells(
-                    [{packed.name: _literal(cell or "{}")} for cell in packed], table.source
-                )
+                members = record_columns([{name: _literal(cell or "{}")} for cell in packed], table.source)
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 continue  # it is only text
-            cells = cells.with_columns(*(member for member in members if member.name not in cells.columns))
-    return replace(table, cells=cells)
+            columns |= {name: cells for name, cells in members.items() if name not in columns}
+    return table.having(columns)
 
 
 def _literal(text: str) -> object:

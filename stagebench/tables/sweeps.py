@@ -1,17 +1,18 @@
 """Chooses each arm's config from a sweep, by a column of validation values."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
 from stagebench.statistics import best_index, mean_of
+from stagebench.statistics.wording import config_text, counted, figure
 from stagebench_kernels.errors import InputError
 
 from . import names
 from .cells import parse_numbers
-from .keys import settings
-from .layout import Layout
+from .column_roles import Layout
+from .keys import on_task, settings
 from .located import Table
 
 Config = dict[str, float | str]
@@ -19,21 +20,22 @@ Config = dict[str, float | str]
 
 @dataclass(frozen=True)
 class Sweep:
-    """The configs of one arm on one task. Without a choice, `mean` is None."""
+    """The configs of one arm on one task."""
 
     configs: list[Config]
     best: Config
-    mean: float | None = None
-    seeds: int = 0
 
 
 def select(
-    table: Table, keys: pl.DataFrame, layout: Layout, higher_is_better: bool
+    arm: str, table: Table, keys: pl.DataFrame, layout: Layout, higher_is_better: bool
 ) -> tuple[pl.DataFrame, dict[str, Sweep]]:
     """The keys of the best config's rows, and the sweep of each task. A diverged config ranks last."""
     assert layout.select_on is not None
-    cells = table.cells[layout.select_on].str.replace(r"(?i)^[+-]?inf(inity)?$", "")
-    scores = replace(table, cells=cells.to_frame()).numbers(layout.select_on, gaps=True)[0]
+    by_name = names.rises(layout.select_on)
+    if by_name not in (None, names.rises(layout.value or "")):  # an accuracy is often selected on a loss
+        higher_is_better = bool(by_name)
+    cells = table[layout.select_on].str.replace(r"(?i)^[+-]?inf(inity)?$", "")
+    scores = table.having({layout.select_on: cells}).numbers(layout.select_on, gaps=True)[0]
     # Where the best config got further seeds, those that most configs have make the fair choice.
     shared = 2 * pl.len().over("task", "seed") > pl.col("config").n_unique().over("task")
     fair = keys.with_columns(score=scores, shared=shared).filter(
@@ -51,14 +53,19 @@ def select(
                 f"{table.where(first, layout.select_on)}: every config of this arm lacks a value"
             )
         configs = _configs(table.only(own["index"].to_numpy()), list(layout.tune))
-        sweeps[task] = Sweep(configs, configs[best], means[best], len(own["score"][best]))
+        sweeps[task] = Sweep(configs, configs[best])
+        table.notes.append(
+            f"{on_task(task)}{arm} is compared at {config_text(configs[best])}, which of "
+            f"{counted(len(configs), 'config')} has the {'highest' if higher_is_better else 'lowest'} "
+            f"mean {layout.select_on} on {counted(len(own['score'][best]), 'seed')} ({figure(means[best])})"
+        )
         chosen.append(own[best, ["task", "config"]])
     return keys.join(pl.concat(chosen), ["task", "config"], "semi", maintain_order="left"), sweeps
 
 
 def fixed_rate(table: Table) -> dict[str, Sweep]:
     """What an arm's rows say of its tuning, where there is no sweep: its one learning rate, if any."""
-    rates = names.named(table.cells.columns, names.RATE)[:1]
+    rates = names.named(table.columns, names.RATE)[:1]
     configs = _configs(table.only(np.arange(1)), rates)
     if not configs or not configs[0] or settings(table, rates[0]).n_unique() > 1:
         return {}

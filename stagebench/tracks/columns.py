@@ -1,11 +1,9 @@
 """Turns the columns of a user's table, or the arrays of an NPZ file, into inputs and targets."""
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from functools import partial
 from os import PathLike
-from typing import Any
 
 import numpy as np
 import polars as pl
@@ -15,13 +13,15 @@ from stagebench.tables.located import Table, choose
 from stagebench.tables.reader import read_table
 from stagebench_kernels.errors import InputError
 
-from .missing import Column, usable_rows
-from .npz import read_npz
+from .missing import usable_rows
+from .npz import npz_names, read_npz
 from .splitting import as_array
 
 _MOST_CATEGORIES = 1000
 _FEW_CATEGORIES = 20
 _DATE_OR_AMOUNT = r"^([^\w\s]?\s?\d[\d.,]*\s?\D{0,8}|\d{1,4}(-\w{1,9}-|/\w{1,9}/|\.\w{1,9}\.| \w{1,9} )\d.*)$"
+
+Arrays = dict[str, np.ndarray]  # by the name of a column
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,14 @@ class Selection:
     """Column names as the user gave them. Without `features`, every column that has no other role is one."""
 
     targets: Sequence[str]
-    features: Sequence[str] | None
+    features: Sequence[str]
     ignore: Sequence[str]
     categories: Sequence[str]
 
-    def among(self, names: Sequence[str], complaint: str) -> "Selection":
+    def among(self, names: Collection[str], complaint: str) -> "Selection":
         """With each name as the file spells it, and the features filled in."""
         targets, ignore, categories, features = (
-            list(dict.fromkeys(choose(name, names, complaint) for name in given or ()))
+            list(dict.fromkeys(choose(name, names, complaint) for name in given))
             for given in (self.targets, self.ignore, self.categories, self.features)
         )
         if leaked := [name for name in features if name in targets]:
@@ -55,7 +55,7 @@ class Encoded:
     y: np.ndarray
     names: list[str]
     categories: dict[str, slice]
-    notes: Sequence[str] = ()
+    notes: list[str]
 
     @property
     def one_hot(self) -> np.ndarray | None:
@@ -72,79 +72,61 @@ def encode_table(
 ) -> Encoded:
     labels = set(map(folded, given.categories))
     table = read_table(path, given.targets, decimal, lambda name: folded(name) not in labels, header)
-    chosen = given.among(table.cells.columns, f"{path} has no column")
-    values = _values(table, chosen, task)
-    notes = [*table.notes, *(() if given.features else _row_counter_notes(values, chosen.features or ()))]
+    chosen = given.among(table.columns, f"{path} has no column")
+    values, levels = _values(table, chosen, task)
+    # In a file sorted by its target, a column that numbers the rows gives the target away.
+    notes = table.notes + [
+        f"the feature {name!r} only numbers the rows; leave it out with ignore=[{name!r}]"
+        for name in chosen.features
+        if not given.features and name not in levels and numbers_the_rows(values[name])
+    ]
     values, remarks = usable_rows(table.source, values, chosen.targets, missing, partial(_gap, table))
     del table  # its text is larger than all that follows
-    targets = {name: values.pop(name) for name in chosen.targets}
-    ys = {n: np.take(*_coded(y)) if isinstance(y, pl.Series) else y.astype(float) for n, y in targets.items()}
-    return replace(_join(values, ys), notes=notes + remarks)
+    values |= {name: values[name].astype(float) for name in chosen.targets}
+    return _encoded(values, levels, chosen, notes + remarks)
 
 
 def encode_npz(path: str | PathLike[str], given: Selection, missing: str) -> Encoded:
-    """Nothing is unpickled. One array of features keeps its shape; several are joined as columns."""
-    chosen = given
-
-    def wanted(names: list[str]) -> list[str]:
-        nonlocal chosen
-        chosen = given.among(names, f"{path} has no array")
-        return [*(chosen.features or ()), *chosen.targets]
-
-    stored = read_npz(path, wanted)
-    arrays: dict[str, Any] = {
-        name: as_array(f"{path}: {name}", values, gaps=name not in chosen.categories)
-        for name, values in stored.items()
-    }
-    if len({len(values) for values in arrays.values()}) > 1:
-        rows = ", ".join(f"{name} {len(values)}" for name, values in arrays.items())
+    chosen, values, levels = given.among(npz_names(path), f"{path} has no array"), {}, {}
+    for name, stored in read_npz(path, [*chosen.features, *chosen.targets]).items():
+        values[name] = array = as_array(f"{path}: {name}", stored, gaps=name not in chosen.categories)
+        if name in chosen.categories or array.dtype.kind == "U":
+            levels[name], values[name] = np.unique(np.asarray(array, str), return_inverse=True)
+    if len(set(map(len, values.values()))) > 1:
+        rows = ", ".join(f"{name} {len(array)}" for name, array in values.items())
         raise InputError(f"the arrays of {path} differ in their number of rows: {rows}")
-    arrays, notes = usable_rows(
-        str(path), arrays, chosen.targets, missing, lambda row, name: f"{path}: {name}[{row}] has a NaN"
+    values, notes = usable_rows(
+        str(path), values, chosen.targets, missing, lambda row, name: f"{path}: {name}[{row}] has a NaN"
     )
-    arrays = {name: np.asarray(a, str) if name in chosen.categories else a for name, a in arrays.items()}
-    targets = {name: arrays.pop(name) for name in chosen.targets}
-    first = next(iter(arrays.values()))
-    if len(arrays) == 1 and first.ndim > 1 and first.dtype.kind != "U":
-        return Encoded(np.ascontiguousarray(first), _targets(targets), list(arrays), {}, notes)
-    return replace(_join(arrays, targets), notes=notes)
+    return _encoded(values, levels, chosen, notes)
 
 
-def _values(table: Table, chosen: Selection, task: str | None) -> dict[str, Column]:
-    """The targets and then the features, each as numbers or as categories."""
-    values: dict[str, Column] = {}
-    names = [*chosen.targets, *(chosen.features or ())]
+def _values(table: Table, chosen: Selection, task: str | None) -> tuple[Arrays, Arrays]:
+    """The targets and then the features as numbers, with NaN for a gap, and the levels of each category."""
+    values, levels = {}, {}
+    names = [*chosen.targets, *chosen.features]
     for name in names:
         role = task if name in chosen.targets else None
-        if (cells := table.cells[name]).dtype != pl.String:
+        if (cells := table[name]).dtype != pl.String:
             values[name] = (cells.shrink_dtype() if cells.dtype.is_integer() else cells).to_numpy()
         elif role != "regression" and name in chosen.categories:
-            values[name] = cells.set(cells == "", None)
+            levels[name], values[name] = _coded(cells.set(cells == "", None))
         elif role != "regression" and table.number_share[name] < (1 if role == "classification" else 0.5):
-            values[name] = _likely_categories(table, name, certain=role == "classification")
+            levels[name], values[name] = _coded(_likely_categories(table, name, role == "classification"))
     if numeric := [name for name in names if name not in values]:
         values.update(zip(numeric, table.numbers(*numeric, gaps=True), strict=True))
-    return {name: values[name] for name in names}
+    return {name: values[name] for name in names}, levels
 
 
 def _gap(table: Table, row: int, name: str) -> str:
-    cell = table.cells[name][row]
+    cell = table[name][row]
     marker = f"{cell!r} marks a missing value (if it is a category, pass categories=[{name!r}])"
     return f"{table.where(row, name)}: {marker if cell else 'the value is missing'}"
 
 
-def _row_counter_notes(values: Mapping[str, Column], features: Sequence[str]) -> list[str]:
-    """In a file sorted by its target, a column that numbers the rows gives the target away."""
-    return [
-        f"the feature {name!r} only numbers the rows; leave it out with ignore=[{name!r}]"
-        for name in features
-        if isinstance(column := values[name], np.ndarray) and numbers_the_rows(column)
-    ]
-
-
 def _likely_categories(table: Table, name: str, certain: bool) -> pl.Series:
     """Refuses text that is unlikely to be a category, since one-hot columns of it would train silently."""
-    cells = table.cells[name]
+    cells = table[name]
     levels = cells.unique(maintain_order=True)
     if (marks := levels.str.contains(MISSING_TEXT)).any():
         cells, levels = cells.set(cells.is_in(levels.filter(marks).implode()), None), levels.filter(~marks)
@@ -175,30 +157,30 @@ def _coded(cells: pl.Series) -> tuple[np.ndarray, np.ndarray]:
     return np.array(levels.to_list()), cells.cast(pl.Enum(levels)).to_physical().to_numpy()
 
 
-def _join(features: Mapping[str, Column], targets: dict[str, np.ndarray]) -> Encoded:
-    """A series holds categories, since in an array of text each row takes the room of the longest."""
+def _encoded(values: Arrays, levels: Arrays, chosen: Selection, notes: list[str]) -> Encoded:
+    """A category's values are places in its `levels`. One array of features alone keeps its shape."""
+    y = _targets({n: levels[n][values[n].astype(int)] if n in levels else values[n] for n in chosen.targets})
     blocks, names, categories = [], list[str](), {}
-    for name, values in features.items():
-        if isinstance(values, pl.Series) or values.dtype.kind == "U":
-            if math.prod(values.shape) > len(values):
+    for name in chosen.features:
+        block = values[name].reshape(len(y), -1)
+        if name in levels:
+            if block.shape[1] > 1:
                 raise InputError(f"{name!r} holds categories, so it must have one value per row")
-            levels, codes = (
-                _coded(values) if isinstance(values, pl.Series) else np.unique(values, return_inverse=True)
-            )
-            block = codes.reshape(-1, 1) == np.arange(len(levels))
-            if np.isnan(codes).any():
-                block = np.where(np.isnan(codes)[:, None], np.float32("nan"), block)
-            categories[name] = slice(len(names), len(names) + len(levels))
-            names += [f"{name}={level}" for level in levels]
+            gaps = np.isnan(block)
+            used = np.unique(block[~gaps]).astype(int)  # a dropped row may have been a level's last
+            block = np.where(gaps, np.float32("nan"), block == used) if gaps.any() else block == used
+            categories[name] = slice(len(names), len(names) + len(used))
+            names += [f"{name}={level}" for level in levels[name][used]]
+        elif len(chosen.features) == 1 and values[name].ndim > 1:
+            return Encoded(np.ascontiguousarray(values[name]), y, [name], {}, notes)
         else:
-            block = values.reshape(len(values), -1)
             names += [name] if block.shape[1] == 1 else [f"{name}[{i}]" for i in range(block.shape[1])]
         blocks.append(block)
     exact = np.result_type(np.float32, *{block.dtype for block in blocks})  # pixels need half the room
-    return Encoded(np.hstack(blocks, dtype=exact), _targets(targets), names, categories)
+    return Encoded(np.hstack(blocks, dtype=exact), y, names, categories, notes)
 
 
-def _targets(targets: dict[str, np.ndarray]) -> np.ndarray:
+def _targets(targets: Arrays) -> np.ndarray:
     if len(targets) == 1:
         return next(iter(targets.values()))
     for name, values in targets.items():

@@ -16,7 +16,18 @@ from stagebench_kernels.errors import InputError
 
 from .notices import note, require_memory
 from .pixels import pixels_of
-from .splitting import SPLITS, TRAIN, as_array, completed_rows, guess_task, note_repeats, numbered_labels
+from .splitting import (
+    SPLITS,
+    TRAIN,
+    Cut,
+    as_array,
+    as_floats,
+    as_numpy,
+    check_regression_targets,
+    guess_task,
+    note_repeats,
+    numbered_labels,
+)
 from .supervised import check_metric, supervised_track
 from .track import Splits, Track
 
@@ -58,13 +69,13 @@ def track_from_dataset(
     task = task or _guessed_task(x, y)
     check_metric(task, metric)
     y, classes, info = _targets(y, task, splits, describe)
-    rows = completed_rows(splits, y if classes and y.ndim == 1 else None)
+    rows = Cut().rows(splits, y if classes and y.ndim == 1 else None)
     inputs = [x.reshape(len(x), -1)[own] if x.ndim == 1 else x[own] for own in rows]
     del x
     if inputs[0].dtype.kind == "f":  # short runs of tokens repeat by chance
         note_repeats(inputs, lambda split, row: describe(rows[split][row]))
     train, validation, test = (
-        (part if part.dtype.kind == "i" else torch.from_numpy(part).to(torch.get_default_dtype()), y[own])
+        (part if part.dtype.kind == "i" else as_floats(part), y[own])
         for part, own in zip(inputs, rows, strict=True)
     )
     data = Splits(train, validation, test, classes=classes, info=info)
@@ -134,10 +145,7 @@ def _pair(sample: Any, where: str) -> tuple[np.ndarray, np.ndarray]:
 def _array(value: Any, what: str) -> np.ndarray:
     """A copy, since a dataset may reuse its buffer."""
     try:
-        if isinstance(value, torch.Tensor):
-            value = value.detach().cpu()
-            value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
-        array = pixels_of(value) if isinstance(value, Image.Image) else np.array(value)
+        array = pixels_of(value) if isinstance(value, Image.Image) else as_numpy(value).copy()
     except (OSError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"cannot read {what}: {error}") from None
     if array.dtype.kind not in "biufUS":
@@ -171,8 +179,7 @@ def _targets(
 ) -> tuple[Any, int | None, dict]:
     """With the number of classes, and the track's `info`."""
     if task == "regression":
-        if y.dtype.kind == "U":
-            raise InputError(f"regression needs numbers as targets, not text such as {str(y.flat[0])!r}")
+        check_regression_targets(y)
         return (y[:, None] if y.ndim == 1 else y).astype(np.float64), None, {}
     if y.size == len(y):
         labels, y = numbered_labels(y.reshape(-1), splits, describe)

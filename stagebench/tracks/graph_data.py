@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from stagebench_kernels.errors import InputError
 
 from .notices import note, require_memory
-from .npz import read_npz
-from .splitting import SPLITS, TEST, TRAIN, VALIDATION, as_array, completed_rows, numbered_labels
+from .npz import npz_names, read_npz
+from .splitting import SPLITS, TEST, TRAIN, VALIDATION, Cut, as_array, as_floats, as_numpy, numbered_labels
 from .supervised import check_metric, logits_of, supervised_track
 from .track import Splits, Track
 
@@ -48,16 +48,22 @@ def graph_track(source: Any, *, metric: str = "loss", name: str | None = None) -
     metric: "loss" (cross-entropy) or "accuracy".
     """
     check_metric("classification", metric)
-    is_file = isinstance(source, str | PathLike)
+    if is_file := isinstance(source, str | PathLike):
+        names = npz_names(source)
+        fields = read_npz(source, (name for name in names if name in _FIELDS))
+    else:
+        found = (
+            source if isinstance(source, Mapping) else {name: getattr(source, name, None) for name in _FIELDS}
+        )
+        fields = {str(name): values for name, values in found.items() if values is not None}
+        names = list(fields)
     try:
-        data = _splits(_fields(source))
+        _check_names(names)
+        data = _splits(fields)
     except InputError as error:
-        if not is_file or str(source) in str(error):
-            raise
-        raise InputError(f"{source}: {error}") from None
-    track = supervised_track(
-        name or (Path(source).stem if is_file else "graph"), data, "classification", metric
-    )
+        raise InputError(f"{source}: {error}" if is_file else str(error)) from None
+    name = name or (Path(source).stem if is_file else "graph")
+    track = supervised_track(name, data, "classification", metric)
 
     def on_nodes(score: Callable[..., Any]) -> Callable[..., Any]:
         return functools.partial(_score_nodes, score, data.info["x"], data.info["edge_index"])
@@ -80,15 +86,7 @@ def _score_nodes(
     return score(lambda chosen: scores[chosen], nodes[0], y[0])
 
 
-def _fields(source: Any) -> dict[str, Any]:
-    if isinstance(source, str | PathLike):
-        return read_npz(source, _chosen)
-    found = source if isinstance(source, Mapping) else {name: getattr(source, name, None) for name in _FIELDS}
-    found = {str(name): values for name, values in found.items() if values is not None}
-    return {name: found[name] for name in _chosen(list(found))}
-
-
-def _chosen(names: list[str]) -> list[str]:
+def _check_names(names: list[str]) -> None:
     if missing := [name for name in _NEEDED if name not in names]:
         raise InputError(
             f"a graph needs the arrays x, y and edge_index, and this one has no {' or '.join(missing)}; "
@@ -98,7 +96,6 @@ def _chosen(names: list[str]) -> list[str]:
         note(
             f"the splits are train_mask, val_mask and test_mask, so these are not used: {', '.join(unknown)}"
         )
-    return [name for name in names if name in _FIELDS]
 
 
 def _is_split(name: str) -> bool:
@@ -112,14 +109,10 @@ def _splits(fields: dict[str, Any]) -> GraphSplits:
     splits = _node_splits(fields, labelled)
     nodes = np.flatnonzero(splits != _UNUSED)
     labels, y = numbered_labels(y[nodes], splits[nodes], lambda row: f"node {nodes[row]}")
-    train, validation, test = ((nodes[own][None], y[own][None]) for own in completed_rows(splits[nodes], y))
+    train, validation, test = ((nodes[own][None], y[own][None]) for own in Cut().rows(splits[nodes], y))
     info = {"labels": labels, "x": x, "edge_index": edge_index}
     info |= {name: _of_edges(name, fields[name], edge_index) for name in _OF_EDGES if name in fields}
     return GraphSplits(train, validation, test, classes=len(labels), info=info)
-
-
-def _floats(values: np.ndarray) -> Tensor:
-    return torch.from_numpy(np.array(values, order="C")).to(torch.get_default_dtype())
 
 
 def _features(x: Any) -> Tensor:
@@ -130,7 +123,7 @@ def _features(x: Any) -> Tensor:
         raise InputError(
             f"x must be numbers of the shape [nodes, features], not {x.dtype} of {list(x.shape)}"
         )
-    return _floats(x.reshape(len(x), -1))
+    return as_floats(x.reshape(len(x), -1).copy())
 
 
 def _edges(given: Any, nodes: int) -> Tensor:
@@ -158,12 +151,12 @@ def _of_edges(name: str, given: Any, edge_index: Tensor) -> Tensor:
             f"{list(values.shape)}"
         )
     note(f"a model is called with x and edge_index alone; it finds {name} in data.info")
-    return _floats(values)
+    return as_floats(values.copy())
 
 
 def _node_labels(given: Any, nodes: int) -> tuple[np.ndarray, np.ndarray]:
     """And which nodes have one. NaN marks a node without, as does a negative number unless all are ±1."""
-    y = np.asarray(given.detach().cpu() if isinstance(given, Tensor) else given)
+    y = as_numpy(given)
     if y.shape not in ((nodes,), (nodes, 1)):
         raise InputError(
             f"y must have one label for each of the {nodes:,} nodes, not the shape {list(y.shape)}"

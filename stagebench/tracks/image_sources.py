@@ -10,7 +10,7 @@ import numpy as np
 from stagebench_kernels.errors import InputError
 
 from .notices import require_memory
-from .npz import read_npz
+from .npz import npz_names, read_npz
 from .pixels import in_unit_range
 from .splitting import SPLITS, TEST, TRAIN, as_array, split_named
 
@@ -64,22 +64,18 @@ def from_cifar(files: Sequence[Path]) -> Images:
 
 def from_npz(path: Path) -> Images:
     """Its arrays have names such as x and y, x_train and y_train, or val_images and val_labels."""
-    pairs: dict[int, list[str]] = {}
-
-    def choose(names: list[str]) -> list[str]:
-        for split, title in enumerate(SPLITS):
-            own = [name for name in names if (split_named(name) or TRAIN) == split]
-            found = [[name for name in own if _is_a(name, words)] for words in (_IMAGE_WORDS, _LABEL_WORDS)]
-            if list(map(len, found)) == [1, 1]:
-                pairs[split] = [found[0][0], found[1][0]]
-            elif own or split == TRAIN:
-                raise InputError(
-                    f"{path} needs one array of images and one of labels for its {title} split, with names "
-                    f"such as x and y, or x_train and y_train; it has {', '.join(names) or 'none'}"
-                )
-        return [name for pair in pairs.values() for name in pair]
-
-    arrays, blocks = read_npz(path, choose), []
+    names, pairs = npz_names(path), {}
+    for split, title in enumerate(SPLITS):
+        own = [name for name in names if (split_named(name) or TRAIN) == split]
+        found = [[name for name in own if _is_a(name, words)] for words in (_IMAGE_WORDS, _LABEL_WORDS)]
+        if list(map(len, found)) == [1, 1]:
+            pairs[split] = found[0] + found[1]
+        elif own or split == TRAIN:
+            raise InputError(
+                f"{path} needs one array of images and one of labels for its {title} split, with names "
+                f"such as x and y, or x_train and y_train; it has {', '.join(names)}"
+            )
+    arrays, blocks = read_npz(path, (name for pair in pairs.values() for name in pair)), []
     for split, pair in pairs.items():
         images, labels = (as_array(f"{path}: {name}", arrays[name]) for name in pair)
         if labels.shape not in ((len(images),), (len(images), 1)):

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-import torch
 
 from stagebench_kernels.errors import InputError
 
@@ -17,7 +16,7 @@ from .image_folders import files_in_zip, files_on_disk, from_folders
 from .image_sources import Images, from_cifar, from_npz, is_cifar_file
 from .notices import require_memory
 from .pixels import Size, resized
-from .splitting import completed_rows, note_repeats, numbered_labels
+from .splitting import Cut, as_floats, note_repeats, numbered_labels
 from .supervised import check_metric, supervised_track
 from .track import Splits, Track
 
@@ -42,14 +41,11 @@ def image_track(
     path, size = Path(path).expanduser(), _checked(size)
     with _opened(path, size) as images:
         labels, y = numbered_labels(images.labels, images.splits, images.describe)
-        rows = completed_rows(images.splits, y)
+        rows = Cut().rows(images.splits, y)
         x = np.split(_read(images, np.concatenate(rows), size), np.cumsum([len(own) for own in rows[:2]]))
         note_repeats(x, lambda split, row: images.describe(rows[split][row]))
     mean, std = _standardize(x)
-    train, validation, test = (
-        (torch.from_numpy(part).to(torch.get_default_dtype()), y[own])
-        for part, own in zip(x, rows, strict=True)
-    )
+    train, validation, test = ((as_floats(part), y[own]) for part, own in zip(x, rows, strict=True))
     info = {"labels": labels, "x_mean": mean, "x_std": std}
     data = Splits(train, validation, test, classes=len(labels), info=info)
     return supervised_track(name or path.resolve().stem, data, "classification", metric)

@@ -3,12 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
-import polars as pl
 
 from stagebench.statistics.wording import counted
 from stagebench_kernels.errors import InputError
-
-Column = np.ndarray | pl.Series  # numbers with NaN for a missing one, or categories with null
 
 _REMEDIES = ("error", "drop", "impute")
 _MOST_NAMED = 10
@@ -21,12 +18,12 @@ def check_remedy(missing: str) -> None:
 
 def usable_rows(
     source: str,
-    columns: dict[str, Column],
+    columns: dict[str, np.ndarray],
     targets: Sequence[str],
     missing: str,
     describe: Callable[[int, str], str],
-) -> tuple[dict[str, Column], list[str]]:
-    """The columns without the rows that are dropped, and notes. `describe` names one missing value."""
+) -> tuple[dict[str, np.ndarray], list[str]]:
+    """The columns without the rows that are dropped, and notes. `describe` names one NaN."""
     gaps = {name: gap for name, column in columns.items() if (gap := _gaps(column)).any()}
     if not gaps:
         return columns, []
@@ -44,7 +41,7 @@ def usable_rows(
         if not (kept := ~np.any(list(fatal.values()), axis=0)).any():
             raise InputError(f"{source} has no row left: values are missing in {_counts(fatal)}")
         notes.append(f"{source}: left out for missing values: {_counts(fatal)}")
-        columns = {n: c.filter(kept) if isinstance(c, pl.Series) else c[kept] for n, c in columns.items()}
+        columns = {name: column[kept] for name, column in columns.items()}
         gaps = {name: gap[kept] for name, gap in gaps.items() if gap[kept].any()}
     if gaps:
         notes.append(f"{source}: missing values are filled in from the training split in {_counts(gaps)}")
@@ -79,10 +76,8 @@ def impute(
     return fills
 
 
-def _gaps(column: Column) -> np.ndarray:
+def _gaps(column: np.ndarray) -> np.ndarray:
     """Marks the rows that lack a value."""
-    if isinstance(column, pl.Series):
-        return column.is_null().to_numpy()
     if column.dtype.kind != "f":
         return np.zeros(len(column), bool)
     gaps = np.isnan(column)

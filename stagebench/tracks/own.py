@@ -12,6 +12,7 @@ import numpy as np
 from stagebench_kernels.errors import InputError
 
 from .forks import fork_safe
+from .missing import check_remedy, impute
 from .notices import note
 from .splitting import Cut, as_array, guess_task, split
 from .supervised import supervised_track
@@ -109,7 +110,6 @@ def track_from_file(
     if not isinstance(path, str | PathLike):
         raise InputError(f"track_from_file needs a path, not a {type(path).__name__}: see track_from_arrays")
     from .columns import Selection, encode_npz, encode_table  # other tracks need not wait for Polars
-    from .missing import check_remedy, impute
 
     cut = Cut(test, validation, ordered, standardize)
     chosen = Selection(_names(target), _names(features or ()), _names(ignore), _names(categories))

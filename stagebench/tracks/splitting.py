@@ -18,7 +18,6 @@ SPLITS = ("training", "validation", "test")
 TRAIN, VALIDATION, TEST = range(3)
 
 _FEW_LABELS = 20
-_HELD_OUT = 0.2
 _SPLIT_NAMES = (r"train(ing)?", r"val|valid|validation|dev", r"test(ing)?")
 
 
@@ -39,20 +38,24 @@ class Cut:
                 f"{self.test!r} and {self.validation!r}"
             )
 
-    def rows(self, n: int, labels: np.ndarray | None = None) -> list[np.ndarray]:
-        """Those of the training, validation and test split. They depend on no seed of a study."""
-        return _cut(np.arange(n) if self.ordered else _shuffled(n, labels), (self.validation, self.test))
+    def rows(self, splits: np.ndarray, labels: np.ndarray | None) -> list[np.ndarray]:
+        """The rows of each split, given each row's. One that has none takes its share of the training rows.
 
-
-def completed_rows(splits: np.ndarray, labels: np.ndarray | None) -> list[np.ndarray]:
-    """The rows of each split, given each row's. One that has none takes a fifth of the training rows."""
-    rows = [np.flatnonzero(splits == split) for split in range(len(SPLITS))]
-    if missing := [split for split in (VALIDATION, TEST) if not len(rows[split])]:
-        pool = rows[TRAIN]
-        order = pool[_shuffled(len(pool), None if labels is None else labels[pool])]
-        for split, own in zip((TRAIN, *missing), _cut(order, [_HELD_OUT] * len(missing)), strict=True):
-            rows[split] = own
-    return rows
+        They depend on no seed of a study.
+        """
+        rows = [np.flatnonzero(splits == split) for split in range(len(SPLITS))]
+        shares, pool = {VALIDATION: self.validation, TEST: self.test}, rows[TRAIN]
+        if sizes := {split: round(shares[split] * len(pool)) for split in shares if not len(rows[split])}:
+            sizes = {TRAIN: len(pool) - sum(sizes.values()), **sizes}
+            if min(sizes.values()) < 1:
+                raise InputError(
+                    f"{len(pool)} rows are too few for a training, a validation and a test split"
+                )
+            if not self.ordered:
+                pool = pool[_shuffled(len(pool), None if labels is None else labels[pool])]
+            for split, size in sizes.items():
+                rows[split], pool = pool[:size], pool[size:]
+        return rows
 
 
 def split_named(name: str) -> int | None:
@@ -90,15 +93,30 @@ def note_repeats(inputs: Sequence[np.ndarray], describe: Callable[[int, int], st
             )
 
 
+def as_numpy(values: Any) -> np.ndarray:
+    if isinstance(values, torch.Tensor):  # NumPy has no bfloat16
+        values = (values.float() if values.is_floating_point() and values.itemsize < 4 else values).numpy(
+            force=True
+        )
+    return np.asarray(values)
+
+
+def as_floats(array: np.ndarray) -> torch.Tensor:
+    """Without the copy that `Splits` would take."""
+    return torch.from_numpy(array).to(torch.get_default_dtype())
+
+
+def check_regression_targets(y: np.ndarray) -> None:
+    if y.dtype.kind == "U":
+        raise InputError(f"regression needs numbers as targets, not text such as {str(y.flat[0])!r}")
+
+
 def as_array(name: str, values: Any, gaps: bool = False) -> np.ndarray:
     """From a tensor, an array, a data frame or nested lists. `gaps` lets NaN through."""
-    if hasattr(values, "detach"):
-        values = values.detach().cpu()
-        values = values.float() if values.is_floating_point() and values.itemsize < 4 else values
     if np.ma.is_masked(values):
         raise InputError(f"{name} has masked entries: fill them in, or drop their rows")
     try:
-        array = np.asarray(values)
+        array = as_numpy(values)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{name} is not an array with rows of one shape: {error}") from None
     if array.dtype.kind == "O" and array.ndim:
@@ -146,9 +164,9 @@ def split(
     if task == "classification":
         labels, y = _labels(y)
         classes, info["labels"] = len(labels), labels
-    elif y.dtype.kind == "U":
-        raise InputError(f"regression needs numbers as targets, not text such as {str(y.flat[0])!r}")
-    rows = cut.rows(len(x), y if classes and y.ndim == 1 else None)
+    else:
+        check_regression_targets(y)
+    rows = cut.rows(np.full(len(x), TRAIN, np.int8), y if classes and y.ndim == 1 else None)
     if impute:
         info["imputed"] = impute(rows[TRAIN])
 
@@ -162,7 +180,7 @@ def split(
                     info[mean], info[std] = _mean_and_std(part, unscaled)
                 part -= info[mean]
                 part /= info[std]
-            yield torch.from_numpy(part).to(torch.get_default_dtype())
+            yield as_floats(part)
 
     xs = [x[own] for own in rows] if x.dtype.kind == "i" else parts("x", x, unscaled)
     ys = [y[own] for own in rows] if classes else parts("y", y)
@@ -173,15 +191,6 @@ def split(
 def _shuffled(n: int, labels: np.ndarray | None) -> np.ndarray:
     order = np.random.RandomState(0).permutation(n)  # its stream is frozen, so no new NumPy moves a split
     return order if labels is None else order[np.argsort(_place_in_class(labels[order]), kind="stable")]
-
-
-def _cut(order: np.ndarray, shares: Sequence[float]) -> list[np.ndarray]:
-    """The rest, and then each share."""
-    sizes = [round(share * len(order)) for share in shares]
-    sizes.insert(0, len(order) - sum(sizes))
-    if min(sizes) < 1:
-        raise InputError(f"{len(order)} rows are too few for a training, a validation and a test split")
-    return np.split(order, np.cumsum(sizes[:-1]))
 
 
 def _from_objects(name: str, array: np.ndarray) -> np.ndarray:

@@ -75,6 +75,10 @@ class Track:
             )
         if not callable(self.loss):
             raise InputError(f"a track's loss is a function loss(model, x, y), not {self.loss!r}")
+        if self.higher_is_better not in (True, False):  # any text would count as true
+            raise InputError(f"higher_is_better must be True or False, not {self.higher_is_better!r}")
+        if not isinstance(self.metric_name, str):
+            raise InputError(f"a track's metric_name is text, not {self.metric_name!r}")
         check_takes_model("loss", self.loss)
         check_takes_model("metric", self.metric)
 

@@ -10,7 +10,7 @@ from torch import nn
 from stagebench.study import Arm, Study, Suite
 from stagebench.tracks.mnist1d import mnist1d_track
 from stagebench.tracks.track import Splits, Track
-from stagebench.workloads import datasets, networks
+from stagebench.workloads import networks, problems
 from stagebench_kernels.errors import InputError
 
 VALIDATIONS = 20  # of a run
@@ -55,12 +55,12 @@ class Workload:
 
 
 WORKLOADS = {
-    "table": Workload(datasets.friedman_table, networks.Mlp, (0.001, 0.003, 0.01), 48, 32),
-    "images": Workload(datasets.noisy_digits, networks.ImageCnn, (0.001, 0.003, 0.01), 36, 32),
+    "table": Workload(problems.friedman_table, networks.Mlp, (0.001, 0.003, 0.01), 48, 32),
+    "images": Workload(problems.noisy_digits, networks.ImageCnn, (0.001, 0.003, 0.01), 36, 32),
     "mnist1d": Workload(mnist1d_track, networks.SignalCnn, (0.007, 0.02, 0.06), 72, 64),
-    "sequences": Workload(datasets.narma, networks.Gru, (0.007, 0.02, 0.06), 160, 16),
-    "characters": Workload(datasets.invented_text, networks.CharacterTransformer, (0.01, 0.03, 0.1), 20, 32),
-    "graph": Workload(datasets.communities, networks.Gcn, (0.001, 0.003, 0.01), 160, 1),
+    "sequences": Workload(problems.narma, networks.Gru, (0.007, 0.02, 0.06), 160, 16),
+    "characters": Workload(problems.invented_text, networks.CharacterTransformer, (0.01, 0.03, 0.1), 20, 32),
+    "graph": Workload(problems.communities, networks.Gcn, (0.001, 0.003, 0.01), 160, 1),
 }
 _ADAMW = Arm("AdamW", optimizer="adamw")
 

@@ -107,7 +107,7 @@ def test_only_text_shows_the_decimal_mark_and_stored_numbers_keep_their_values(t
 def test_parquet_leaves_out_the_index_of_pandas_and_announces_lists(tmp_path):
     frame = RUNS.with_columns(__index_level_0__=pl.col("seed"), curve=pl.lit([1.0, 2.0]))
     table = read_table(saved(frame, tmp_path, "parquet"))
-    assert table.cells.columns == RUNS.columns
+    assert list(table.columns) == RUNS.columns
     assert "'curve'" in table.notes[0]
 
 
@@ -121,3 +121,25 @@ def test_a_small_parquet_file_of_too_many_cells_is_refused(tmp_path):
 def test_names_that_are_patterns_to_polars_are_only_names(tmp_path, kind):
     frame = pl.DataFrame({"*": [" a", "b"], "^x$": ["c\xa0d", "e"], "x": [1, 2]})
     assert read_table(saved(frame, tmp_path, kind)).cells.rows() == [("a", "c d", "1"), ("b", "e", "2")]
+
+
+@pytest.mark.parametrize("kind", ["csv", "parquet", "json", "excel"])
+@pytest.mark.parametrize("names", [("^a$", "*", "^.*$", "^($"), ("^($", "^a$", "*", "^.*$")])
+def test_such_names_serve_every_role(tmp_path, capsys, kind, names):
+    def renamed(frame):
+        frame = frame.clone()
+        frame.columns = names[: frame.width]
+        return str(saved(frame, tmp_path, kind))
+
+    def comparison(*arguments):
+        assert compare.main([*arguments, "--json"]) == 0
+        return capsys.readouterr().out
+
+    a, b, c, d = names
+    expected = comparison(str(saved(RUNS, tmp_path, kind)))
+    assert comparison(renamed(RUNS), "--seed-column", a, "--baseline", b) == expected
+    long = RUNS.unpivot(index="seed").with_columns(lr=1)
+    flags = ["--seed-column", a, "--arm-column", b, "--value", c, "--tune", d, "--select-on", c]
+    assert comparison(renamed(long), *flags, "--where", f"{d}=1") == expected
+    plain = track_from_file(saved(HOMES, tmp_path, kind), "y", categories="floor").data
+    assert all(map(torch.equal, track_from_file(renamed(HOMES), d, categories=c).data.train, plain.train))

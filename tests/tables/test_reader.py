@@ -68,7 +68,7 @@ def table_of(tmp_path, content, **options):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_files_as_people_save_them_give_the_clean_table(tmp_path, variant, expected):
     table = table_of(tmp_path, VARIANTS[variant], expected=expected)
-    assert table.cells.columns == ["city", "area", "rooms"]
+    assert list(table.columns) == ["city", "area", "rooms"]
     assert table.labels("city").to_list() == ["São Paulo", "New York", "Oslo"]
     assert table.numbers("area", "rooms").tolist() == [[1250.5, -84.25, 0.125], [3, 2, 4]]
     assert bool(table.notes) == (variant in ("units", "total"))
@@ -156,9 +156,10 @@ def test_thousands_of_quoted_cells_keep_their_places(tmp_path):
 def outcome(path, **options):
     try:
         table = read_table(path, **options)
-        parsed = [column.name for column in table.cells if column.dtype != pl.String]
+        parsed = [name for name, column in table.columns.items() if column.dtype != pl.String]
         values = [
-            (c.to_numpy() if c.name in parsed else table.numbers(c.name)[0]).tolist() for c in table.cells
+            (table[name].to_numpy() if name in parsed else table.numbers(name)[0]).tolist()
+            for name in table.columns
         ]
         return (values, table.rows.tolist(), table.notes), parsed
     except InputError as error:

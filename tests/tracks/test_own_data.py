@@ -1,5 +1,6 @@
 import inspect
 import multiprocessing
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -148,6 +149,12 @@ def test_a_function_gives_each_seed_its_data_and_keeps_its_settings():
 def test_bad_arrays_are_named(x, y, options, message):
     with pytest.raises(InputError, match=message):
         track_from_arrays(x, y, **options)
+
+
+@pytest.mark.parametrize(("field", "value"), [("higher_is_better", "False"), ("metric_name", 3)])
+def test_a_tracks_direction_and_metric_name_are_checked(field, value):
+    with pytest.raises(InputError, match=field):
+        replace(track_from_arrays(X, Y), **{field: value})
 
 
 def test_a_table_with_categories_and_labels(tmp_path):

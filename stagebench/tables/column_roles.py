@@ -9,7 +9,7 @@ from stagebench_kernels.errors import InputError
 
 from . import names
 from .cells import folded
-from .located import Table, listed
+from .located import Table, frame_of, listed
 from .names import column, is_result, named
 from .results import FILE
 
@@ -19,7 +19,10 @@ _SEED_IN_NAME = r"(?i)(?:^|[\W_]+)seed[\W_]?([0-9]+)"
 
 @dataclass(frozen=True)
 class Layout:
-    """A table is long if `arm` names the arm of each row. Otherwise each arm has a column."""
+    """A table is long if `arm` names the arm of each row. Otherwise each arm has a column.
+
+    `baseline` and `ideas` are arms as the user named them, and all else are columns.
+    """
 
     seeds: Sequence[str] = ()  # together, they tell the pairs apart
     arm: str | None = None
@@ -28,25 +31,29 @@ class Layout:
     tune: Sequence[str] = ()
     select_on: str | None = None
     filters: Sequence[str] = ()  # those that `--where` holds at given values
+    baseline: str | None = None
+    ideas: Sequence[str] = ()
 
     @property
     def used(self) -> list[str]:
         roles = (*self.seeds, self.arm, self.task, self.value, *self.tune, self.select_on)
         return [name for name in roles if name is not None]
 
+    def free(self, table: Table) -> list[str]:
+        used = self.used
+        return [name for name in table.columns if name not in used]
 
-def find_layout(
-    table: Table, given: Layout, baseline: str | None, ideas: Sequence[str]
-) -> tuple[Table, Layout]:
+
+def find_layout(table: Table, given: Layout) -> tuple[Table, Layout]:
     """Completes what the user named. The table may gain a column of seeds from the runs' names."""
     table = _with_seeds_from_names(table, given)
     layout = _as_spelled(table, given)
-    arms = set(map(folded, [baseline or "", *ideas]))
+    arms = set(map(folded, [given.baseline or "", *given.ideas]))
 
     def labels(*patterns: str) -> list[str]:
         """An arm may be called `benchmark` or `fixed_seed`."""
-        free = (name for name in _free(table, layout) if folded(name) not in arms and named([name], patterns))
-        return [name for name in free if not table.cells[name].str.contains(_FRACTION).any()]
+        free = (name for name in layout.free(table) if folded(name) not in arms and named([name], patterns))
+        return [name for name in free if not table[name].str.contains(_FRACTION).any()]
 
     if layout.task is None:
         tasks = [name for name in labels(*names.TASK) if _varies(table, name)]
@@ -54,30 +61,30 @@ def find_layout(
     if not layout.seeds:
         seeds = _seed_columns(table, labels(*names.SEED, *names.RUN, *names.FOLD, *names.ROW))
         layout = replace(layout, seeds=seeds)
-    layout = replace(layout, arm=layout.arm or _arm_column(table, layout, baseline))
+    layout = replace(layout, arm=layout.arm or _arm_column(table, layout))
     if not given.seeds:
         if layout.arm and not named(layout.seeds, names.SEED) and not _repeats(table, layout.seeds):
             layout = replace(layout, seeds=())  # a tracker's id of each run pairs nothing
         _refuse_curves(table, layout, arms)
     if layout.task and not given.task and _pairs_without_task(table, layout):
-        note = f"all rows count as one task; --task-column {layout.task!r} gives a verdict across tasks"
-        cells = pl.DataFrame([cells for cells in table.cells if cells.name != layout.task])
-        table, layout = replace(table, cells=cells, notes=(*table.notes, note)), replace(layout, task=None)
+        table.notes.append(
+            f"all rows count as one task; --task-column {layout.task!r} gives a verdict across tasks"
+        )
+        table = table.having({name: cells for name, cells in table.columns.items() if name != layout.task})
+        layout = replace(layout, task=None)
     if layout.arm is None:
         if layout.value or layout.tune:
             raise InputError(
                 f"{'--value' if layout.value else '--tune'} is for a table with an arm column, and none is "
-                f"found in {table.source}: name it with --arm-column; it has {listed(table.cells.columns)}"
+                f"found in {table.source}: name it with --arm-column; it has {listed(table.columns)}"
             )
         return table, layout
     if not layout.seeds and not layout.task:
         raise InputError(
             f"{table.source} has a row per run, so it needs a column named 'seed' to pair them, or "
-            f"--seed-column; it has {listed(table.cells.columns)}"
+            f"--seed-column; it has {listed(table.columns)}"
         )
-    return table, replace(
-        layout, value=layout.value or _value_column(table, _free(table, layout), layout.filters)
-    )
+    return table, replace(layout, value=layout.value or _value_column(table, layout))
 
 
 def baseline_among(labels: Sequence[str] | pl.Series, patterns: Sequence[str] = names.BASELINE) -> str | None:
@@ -108,20 +115,21 @@ def _as_spelled(table: Table, given: Layout) -> Layout:
     )
     if twice := [name for name in layout.used if layout.used.count(name) > 1]:
         raise InputError(f"the column {twice[0]!r} is given two roles")
-    return replace(layout, select_on=one(given.select_on), filters=several(given.filters))
+    select_on, filters = one(given.select_on), several(given.filters)
+    return replace(layout, select_on=select_on, filters=filters, baseline=given.baseline, ideas=given.ideas)
 
 
 def _with_seeds_from_names(table: Table, given: Layout) -> Table:
     """A run or a file named `adam_seed3` is `adam`, on seed 3."""
-    cells = table.cells
-    for name in table.cells.columns:
+    columns = dict(table.columns)
+    for name, cells in table.columns.items():
         if not named([name], names.RUN_NAME) or folded(name) in map(folded, given.seeds):
             continue
-        if not (seeds := cells[name].str.extract(_SEED_IN_NAME)).has_nulls():
-            cells = cells.with_columns(cells[name].str.replace(_SEED_IN_NAME, "").str.strip_chars("_-/ ,."))
-            if not named(cells.columns, names.SEED):
-                cells = cells.with_columns(seed=seeds)
-    return replace(table, cells=cells)
+        if not (seeds := cells.str.extract(_SEED_IN_NAME)).has_nulls():
+            columns[name] = cells.str.replace(_SEED_IN_NAME, "").str.strip_chars("_-/ ,.")
+            if not named(columns, names.SEED):
+                columns["seed"] = seeds
+    return table.having(columns)
 
 
 def _seed_columns(table: Table, free: list[str]) -> list[str]:
@@ -134,14 +142,14 @@ def _seed_columns(table: Table, free: list[str]) -> list[str]:
     return [seed] if seed else named(free, (*names.RUN, *names.ROW))[:1]
 
 
-def _arm_column(table: Table, layout: Layout, baseline: str | None) -> str | None:
-    given = (baseline or "").encode(errors="replace").decode()
+def _arm_column(table: Table, layout: Layout) -> str | None:
+    given = (layout.baseline or "").encode(errors="replace").decode()
     wanted = [f"{pl.escape_regex(given)}|{pl.escape_regex(folded(given))}"] if given else names.BASELINE
-    free, share = _free(table, layout), table.number_share
+    free, share = layout.free(table), table.number_share
     if baseline_among([name for name in free if given or is_result(name)], wanted):
         return None
     for name in free:
-        if (share[name] < 1 or "arm" in folded(name)) and baseline_among(table.cells[name], wanted):
+        if (share[name] < 1 or "arm" in folded(name)) and baseline_among(table[name], wanted):
             return name
     texts = [name for name in free if (share[name] == 0 or name == FILE) and _varies(table, name)]
     shared = [name for name in texts if _repeats(table, [name])]  # a run's own name is no arm
@@ -153,9 +161,10 @@ def _arm_column(table: Table, layout: Layout, baseline: str | None) -> str | Non
     return texts[0] if len(texts) == 1 and len(free) == 2 else None
 
 
-def _value_column(table: Table, free: list[str], filters: Sequence[str]) -> str:
+def _value_column(table: Table, layout: Layout) -> str:
+    free = layout.free(table)
     numeric = [name for name in free if table.number_share[name] > 0] or free
-    results = [name for name in numeric if is_result(name) and name not in filters] or numeric
+    results = [name for name in numeric if is_result(name) and name not in layout.filters] or numeric
     if len(found := results if len(results) == 1 else named(results, names.VALUE)) != 1:
         raise InputError(f"name the column of values with --value; {table.source} has {listed(results)}")
     return found[0]
@@ -165,7 +174,7 @@ def _refuse_curves(table: Table, layout: Layout, arms: set[str]) -> None:
     if layout.seeds and not named(layout.seeds, names.ROW):
         return
     groups = [name for name in (layout.arm, layout.task, *layout.tune) if name]
-    for step in named(_free(table, layout), names.STEP):
+    for step in named(layout.free(table), names.STEP):
         if folded(step) not in arms and _distinct(table, [*groups, step]) > _distinct(table, groups):
             raise InputError(
                 f"{table.source} has a row for each {step!r}, and the points of one curve are no independent "
@@ -176,25 +185,18 @@ def _refuse_curves(table: Table, layout: Layout, arms: set[str]) -> None:
 
 def _only(table: Table, candidates: list[str], flag: str) -> str | None:
     """Trackers may log one thing under several names."""
-    if any((table.cells[name] != table.cells[candidates[0]]).any() for name in candidates[1:]):
+    if any((table[name] != table[candidates[0]]).any() for name in candidates[1:]):
         raise InputError(f"{table.source} has {listed(candidates)}: choose with {flag}")
     return candidates[0] if candidates else None
 
 
-def _free(table: Table, layout: Layout) -> list[str]:
-    used = layout.used
-    return [name for name in table.cells.columns if name not in used]
-
-
 def _varies(table: Table, name: str) -> bool:
-    return bool((table.cells[name] != table.cells[name][0]).any())
+    return bool((table[name] != table[name][0]).any())
 
 
 def _distinct(table: Table, columns: Sequence[str]) -> int:
-    if not columns:
-        return 1
-    return pl.DataFrame({str(i): table.cells[name] for i, name in enumerate(columns)}).n_unique()
+    return frame_of({name: table[name] for name in columns}).n_unique() if columns else 1
 
 
 def _repeats(table: Table, columns: Sequence[str]) -> bool:
-    return bool(columns) and _distinct(table, columns) < len(table.rows)
+    return bool(columns) and _distinct(table, columns) < len(table)
