@@ -10,7 +10,7 @@ from stagebench_kernels.errors import InputError
 from . import names
 from .cells import folded
 from .located import Table, frame_of, listed
-from .names import column, is_result, named
+from .names import column, is_metric, is_result, named
 from .results import FILE
 
 _FRACTION = r"^-?\d*[.,]\d*[1-9]\d*([eE].*)?$"
@@ -162,11 +162,20 @@ def _arm_column(table: Table, layout: Layout) -> str | None:
 
 
 def _value_column(table: Table, layout: Layout) -> str:
+    def has_numbers(name: str) -> bool:
+        """A metric that was saved as `tensor(0.9)` must not yield to the run's seconds."""
+        return table.number_share[name] > 0 or (
+            is_metric(name) and table[name].str.contains(r"\d[.,]\d").any()
+        )
+
     free = layout.free(table)
-    numeric = [name for name in free if table.number_share[name] > 0] or free
+    numeric = list(filter(has_numbers, free)) or free
     results = [name for name in numeric if is_result(name) and name not in layout.filters] or numeric
     if len(found := results if len(results) == 1 else named(results, names.VALUE)) != 1:
-        raise InputError(f"name the column of values with --value; {table.source} has {listed(results)}")
+        choices = listed(results or table.columns)
+        raise InputError(f"name the column of values with --value; {table.source} has {choices}")
+    if len(free) > 1 and not is_metric(found[0]):
+        table.notes.append(f"{found[0]!r} is taken as the value; --value names another")
     return found[0]
 
 

@@ -15,7 +15,10 @@ from .located import Table
 
 _NO_VALUE = r"^(:?[-=]{3,}:?|:-+:?|-+:)?$"  # an empty cell, or the line under a Markdown header
 _UNIT = re.compile(r"\(.*\)|\[.*\]|")
-_SUMMARY = re.compile(r"(grand )?(totals?|sum|mean|average|avg|median|std|stdev|sd):?", re.IGNORECASE)
+_SPREAD = r"std|sd|(std?|standard)[. _]*(dev|deviation|err|error)"
+_SUMMARY = re.compile(rf"(grand )?(totals?|sum|mean|average|avg|median|{_SPREAD})\.?:?", re.IGNORECASE)
+# Without one of those among them, these may be tasks or categories.
+_BESIDE_A_SUMMARY = re.compile(r"((min|max)(imum)?|count|var|variance|sem)\.?:?", re.IGNORECASE)
 _ROW_INDEX = ("", "Unnamed: 0")  # what pandas and R call their first column
 
 
@@ -120,14 +123,19 @@ def without_units(body: Table) -> Table:
 
 
 def _without_summaries(body: Table) -> Table:
-    cells, end = body.cells, len(body)
-    while end > 1:
-        column, label = next(pair for pair in zip(cells, cells.row(end - 1), strict=True) if pair[1] != "")
-        if not _SUMMARY.fullmatch(str(label)) or (column[:end] == label).sum() > 1:
+    closing: dict[int, str] = {}
+    for row in range(len(body) - 1, 0, -1):
+        column = next(column for column in body.cells if column[row] != "")
+        label = str(column[row])
+        if not (_SUMMARY.fullmatch(label) or _BESIDE_A_SUMMARY.fullmatch(label)) or label in column[:row]:
             break
-        end -= 1
-        body.notes.append(f"{body.source}, row {body.rows[end]}: left out as a summary ({label})")
-    return body.only(np.arange(len(body)) < end)
+        closing[body.rows[row]] = label
+    if not any(map(_SUMMARY.fullmatch, closing.values())):
+        return body
+    body.notes.extend(
+        f"{body.source}, row {row}: left out as a summary ({label})" for row, label in closing.items()
+    )
+    return body.only(body.rows < min(closing))
 
 
 def _named_columns(body: Table, header: Header) -> dict[str, pl.Series]:

@@ -61,6 +61,10 @@ def is_result(name: str) -> bool:
     return not named([name], bookkeeping) and not re.match(_SETTINGS_PREFIX, name, re.IGNORECASE)
 
 
+def is_metric(name: str) -> bool:
+    return rises(name) is not None or bool(named([name], VALUE))
+
+
 def column(table: Table, name: str) -> str:
     """The column that the user means: by its whole name, or by an end of it that no other has."""
     if folded(name) not in map(folded, table.columns):

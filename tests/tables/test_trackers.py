@@ -140,6 +140,12 @@ EXPORTS = {
         csv("k,how,x,y", [(s, int(a == "lion"), v, 1) for s, a, v in RUNS]),
         "--seed-column k --arm-column how --value x",
     ],
+    "a block of summaries": [
+        csv(",adam,lion", [*PAIRS, *((label, 1, 2) for label in ("count", "Mean", "Std. dev.", "max"))])
+    ],
+    "a last row that is only named like a summary": [
+        csv("case,adam,lion", [("max" if s == 7 else f"c{s}", a, b) for s, a, b in PAIRS])
+    ],
     "random_state": [csv("random_state,adam,lion", [(s * 7, a, b) for s, a, b in PAIRS])],
     "indices of pandas": [
         csv("seed,Unnamed: 0,Unnamed: 0.1,adam,lion", [(s, s % 3, 9 - s, a, b) for s, a, b in PAIRS])
@@ -195,6 +201,10 @@ CURVES = [(s, a, epoch, v + 2 - epoch) for s, a, v in RUNS for epoch in (1, 2)]
             "",
             "b.csv, row 3, column 'b'",
         ),
+        *(
+            (csv(f"seed,arm,{other},acc", [(s, a, len(a), f"tensor({v})") for s, a, v in RUNS]), "", message)
+            for other, message in [("epoch", "column 'acc': 'tensor("), ("seconds", "--value")]
+        ),
         (csv("a,b", [(1, 2)]), "./runs.csv", "given twice"),
         (
             csv("seed,arm,err", RUNS),
@@ -224,6 +234,12 @@ def test_what_cannot_be_paired_is_refused_with_its_cause(run, files, flags, mess
     status, out, err = run(files, flags)
     assert (status, out) == (2, "")
     assert message in err
+
+
+def test_a_value_that_is_not_named_like_a_metric_is_announced(run):
+    rows = [(*r, "") for r in RUNS]
+    assert "'seconds' is taken as the value" in run(csv("seed,arm,seconds,err", rows))[2]
+    assert "as the value" not in run(csv("seed,arm,err,seconds", rows))[2]
 
 
 FOLDS = np.random.default_rng(1).normal(size=(30, 2)).tolist()
