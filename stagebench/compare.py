@@ -6,7 +6,7 @@ import math
 import sys
 from dataclasses import asdict
 
-from stagebench.command import Parser, command, printable
+from stagebench.command import Parser, command, print_note, printable
 from stagebench.statistics import Rule
 from stagebench.statistics.comparison import MOST_PAIRS
 from stagebench.tables import judging
@@ -58,7 +58,7 @@ def main(argv: list[str]) -> int:
     arms = paired_arms(table, layout, rule.higher_is_better)
     judgements, baseline = judging.judged(arms, rule, table.source), arms.baseline.name
     for note in (*table.notes, *judging.direction_notes(layout.value or baseline, rule)):
-        print(f"note: {printable(note)}", file=sys.stderr)
+        print_note(note)
     if options.json:
         objects = {each.idea: asdict(each.result) for each in judgements}
         shown = objects if len(objects) > 1 else objects[judgements[0].idea]

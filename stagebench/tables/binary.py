@@ -15,14 +15,14 @@ from stagebench_kernels.errors import InputError
 
 from .cells import cleaned, decimal_mark, folded, is_parsed
 from .decoding import check_size
-from .located import Table, by_name, frame_of, listed
+from .located import Table, by_name, listed, with_names
 
 
 def read_parquet(raw: bytes, source: str, decimal: str | None, may_parse: Callable[[str], bool]) -> Table:
     try:
         stored = pl.scan_parquet(raw).drop(cs.starts_with("__index_level_"))  # an unnamed index of pandas
         check_size(stored.select(pl.len()).collect().item() * len(stored.collect_schema()), source)
-        frame = frame_of(stored.collect().to_dict())
+        frame = with_names(stored.collect(), stored.collect_schema())
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
         raise InputError(f"cannot read {source} as Parquet: {error}".splitlines()[0]) from None
     cells = frame.drop(unread := cs.nested() | cs.binary() | cs.duration())

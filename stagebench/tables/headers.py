@@ -10,8 +10,8 @@ import polars as pl
 
 from stagebench_kernels.errors import InputError
 
-from .cells import cleaned, each_cell, folded, is_number, text_columns
-from .located import Table
+from .cells import cleaned, each_cell, folded, is_number
+from .located import Table, with_names
 
 _NO_VALUE = r"^(:?[-=]{3,}:?|:-+:?|-+:)?$"  # an empty cell, or the line under a Markdown header
 _UNIT = re.compile(r"\(.*\)|\[.*\]|")
@@ -58,12 +58,12 @@ def table_below(header: Header, grid: Table) -> Table:
     body = _without_summaries(without_units(without_remarks(grid, header)))
     if not len(body):
         raise InputError(f"{grid.source} has no rows below its header (row {header.line})")
-    return body.having(_named_columns(body, header))
+    return replace(body, cells=_named_columns(body, header))
 
 
 def _rows_of(cells: pl.DataFrame, first: str, fits: Callable[[pl.Series], pl.Series]) -> np.ndarray:
     """Marks those with this pattern in the first cell, and only text that fits."""
-    if text_columns(cells).width < cells.width:
+    if set(map(type, cells.dtypes)) != {pl.String}:
         return np.zeros(len(cells), bool)
     found = cells.to_series().str.contains(first).to_numpy(writable=True)
     if found.any():
@@ -138,19 +138,19 @@ def _without_summaries(body: Table) -> Table:
     return body.only(body.rows < min(closing))
 
 
-def _named_columns(body: Table, header: Header) -> dict[str, pl.Series]:
-    kept: dict[str, pl.Series] = {}
+def _named_columns(body: Table, header: Header) -> pl.DataFrame:
+    kept: dict[str, int] = {}
     names, place = column_names(header.cells), f"row {header.line}" if header.line else "columns="
-    for position, (name, cells) in enumerate(zip(names, body.cells, strict=True)):
+    for position, name in enumerate(names):
         if name in kept:
             raise InputError(f"{body.source}, {place}: two columns are named {name!r}")
         if name and not (position == 0 and name in _ROW_INDEX):
-            kept[name] = cells
-        elif position and len(filled := (cells != "").arg_true()):
+            kept[name] = position
+        elif position and len(filled := (body.cells.to_series(position) != "").arg_true()):
             raise InputError(
                 f"{body.source}, row {body.rows[filled[0]]}: column {position + 1} has a value, but no "
                 f"name in {place}; name it, or put quotation marks around a value with the separator in it"
             )
     if not kept:
         raise InputError(f"{body.source} needs a header row that names its columns")
-    return kept
+    return with_names(body.cells if len(kept) == len(names) else body.cells[:, list(kept.values())], kept)

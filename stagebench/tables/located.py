@@ -1,6 +1,6 @@
 """A table that can say where each cell came from. Its columns hold text, unless the reader may parse them."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
@@ -102,8 +102,15 @@ def frame_of(columns: Mapping[str, Sequence[str] | pl.Series]) -> pl.DataFrame:
     return pl.DataFrame({_MARK + name: cells for name, cells in columns.items()})
 
 
+def with_names(frame: pl.DataFrame, names: Iterable[str]) -> pl.DataFrame:
+    """The same from a frame, and quicker where it has thousands of columns."""
+    frame = frame.clone()
+    frame.columns = [_MARK + name for name in names]
+    return frame
+
+
 def by_name(frame: pl.DataFrame) -> dict[str, pl.Series]:
-    return {cells.name.removeprefix(_MARK): cells for cells in frame}
+    return {name.removeprefix(_MARK): cells for name, cells in frame.to_dict().items()}
 
 
 def choose(name: str, names: Collection[str], complaint: str) -> str:

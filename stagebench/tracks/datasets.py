@@ -10,11 +10,12 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset
 
+from stagebench.command import print_note
 from stagebench.training.process import borrowed
 from stagebench.training.streams import Streams, seed_all
 from stagebench_kernels.errors import InputError
 
-from .notices import note, require_memory
+from .memory_check import require_memory
 from .pixels import pixels_of
 from .splitting import (
     SPLITS,
@@ -106,7 +107,9 @@ def _read(dataset: Any, split: int) -> list[tuple[np.ndarray, np.ndarray]]:
             if count is None and index == _MOST_WITHOUT_LENGTH:
                 raise InputError(f"{what} has no length, and has not ended after {index:,} samples")
         if _random_states() != before:
-            note(f"{what} draws random numbers, but is read only once: put an augmentation into the loss")
+            print_note(
+                f"{what} draws random numbers, but is read only once: put an augmentation into the loss"
+            )
     if not samples:
         raise InputError(f"{what} is empty")
     return samples
@@ -170,7 +173,9 @@ def _guessed_task(x: np.ndarray, y: np.ndarray) -> str:
     if y.dtype.kind not in "biuU":
         return guess_task(x, y)
     if y.size == len(y) and guess_task(x, y) == "regression":
-        note(f'the {len(np.unique(y)):,} integers in y are taken for classes; if not, pass task="regression"')
+        print_note(
+            f'the {len(np.unique(y)):,} integers in y are taken for classes; if not, pass task="regression"'
+        )
     return "classification"
 
 

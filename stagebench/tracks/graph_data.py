@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from stagebench.command import print_note
 from stagebench_kernels.errors import InputError
 
-from .notices import note, require_memory
+from .memory_check import require_memory
 from .npz import npz_names, read_npz
 from .splitting import SPLITS, TEST, TRAIN, VALIDATION, Cut, as_array, as_floats, as_numpy, numbered_labels
 from .supervised import check_metric, logits_of, supervised_track
@@ -93,7 +94,7 @@ def _check_names(names: list[str]) -> None:
             f"it has {', '.join(names) or 'none'}"
         )
     if unknown := [name for name in names if _is_split(name) and name not in _FIELDS]:
-        note(
+        print_note(
             f"the splits are train_mask, val_mask and test_mask, so these are not used: {', '.join(unknown)}"
         )
 
@@ -150,7 +151,7 @@ def _of_edges(name: str, given: Any, edge_index: Tensor) -> Tensor:
             f"{name} must have numbers for each of the {edge_index.shape[1]:,} edges, not {values.dtype} of "
             f"{list(values.shape)}"
         )
-    note(f"a model is called with x and edge_index alone; it finds {name} in data.info")
+    print_note(f"a model is called with x and edge_index alone; it finds {name} in data.info")
     return as_floats(values.copy())
 
 
@@ -174,7 +175,7 @@ def _node_splits(fields: dict[str, Any], labelled: np.ndarray) -> np.ndarray:
         mask = as_array(name, fields[name])
         if mask.ndim == 2 and len(mask) == len(splits):
             if mask.shape[1] > 1:
-                note(f"{name} has {mask.shape[1]} splits, of which the first is used")
+                print_note(f"{name} has {mask.shape[1]} splits, of which the first is used")
             mask = mask[:, 0]
         if mask.shape != splits.shape or not np.isin(mask, (0, 1)).all():
             raise InputError(f"{name} must be True or False for each of the {len(splits):,} nodes")

@@ -11,10 +11,10 @@ from typing import IO
 import numpy as np
 from PIL import UnidentifiedImageError
 
+from stagebench.command import print_note
 from stagebench_kernels.errors import InputError
 
 from .image_sources import Images
-from .notices import note
 from .pixels import SUFFIXES, Size, decode
 from .splitting import TRAIN, split_named
 
@@ -95,7 +95,7 @@ def _classes_and_splits(root: Path, folders: Sequence[Place]) -> list[tuple[str,
     nested = {splits[path[0]] for path in paths.values() if path[0] in splits and len(path) > 1}
     if not nested and len(splits) < len(names) and len(set(splits.values())) < 2:
         for name in splits:
-            note(f"the folder {name!r} in {root} is taken for a class, not for a split")
+            print_note(f"the folder {name!r} in {root} is taken for a class, not for a split")
         return [(paths[path][0], TRAIN) if path in paths else None for path in folders]
     if TRAIN not in nested or len(splits) == 1 or len(set(splits.values())) < len(splits):
         listed = ", ".join(sorted(names)[:8]) + ", ..." * (len(names) > 8)
@@ -122,4 +122,4 @@ def _note_left_out(root: Path, places: Sequence[Place], why: str) -> None:
     if places:
         commonest = Counter(place[:-1] for place in places).most_common(1)[0][0]
         example = next(place for place in places if place[:-1] == commonest)
-        note(f"{len(places):,} of the files are left out, {why}; one is {root.joinpath(*example)}")
+        print_note(f"{len(places):,} of the files are left out, {why}; one is {root.joinpath(*example)}")

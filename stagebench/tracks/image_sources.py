@@ -9,7 +9,7 @@ import numpy as np
 
 from stagebench_kernels.errors import InputError
 
-from .notices import require_memory
+from .memory_check import require_memory
 from .npz import npz_names, read_npz
 from .pixels import in_unit_range
 from .splitting import SPLITS, TEST, TRAIN, as_array, split_named

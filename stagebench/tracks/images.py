@@ -14,7 +14,7 @@ from stagebench_kernels.errors import InputError
 
 from .image_folders import files_in_zip, files_on_disk, from_folders
 from .image_sources import Images, from_cifar, from_npz, is_cifar_file
-from .notices import require_memory
+from .memory_check import require_memory
 from .pixels import Size, resized
 from .splitting import Cut, as_floats, note_repeats, numbered_labels
 from .supervised import check_metric, supervised_track

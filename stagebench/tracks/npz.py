@@ -12,7 +12,7 @@ from numpy.lib import format as npy
 
 from stagebench_kernels.errors import InputError
 
-from .notices import require_memory
+from .memory_check import require_memory
 
 
 def npz_names(path: str | PathLike[str]) -> list[str]:

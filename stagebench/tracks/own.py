@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from stagebench.command import print_note
 from stagebench_kernels.errors import InputError
 
 from .forks import fork_safe
 from .missing import check_remedy, impute
-from .notices import note
 from .splitting import Cut, as_array, guess_task, split
 from .supervised import supervised_track
 from .track import Splits, Track
@@ -123,7 +123,7 @@ def track_from_file(
     else:
         raise InputError(f"{path} names its own arrays: leave out columns=")
     for text in encoded.notes:
-        note(text)
+        print_note(text)
     task = task or _announced_guess(encoded.x, encoded.y)
     if task == "classification" and len(chosen.targets) > 1:
         raise InputError(f"classification takes one target, not {len(chosen.targets)}")
@@ -138,7 +138,9 @@ def _announced_guess(x: np.ndarray, y: np.ndarray) -> str:
     task = guess_task(x, y)
     if y.dtype.kind in "iuf" and y.size == len(y) and not (y % 1).any() and (n := len(np.unique(y))) > 2:
         other = "regression" if task == "classification" else "classification"
-        note(f'the target has {n:,} different whole numbers, and {task} is guessed; else pass task="{other}"')
+        print_note(
+            f'the target has {n:,} different whole numbers, and {task} is guessed; else pass task="{other}"'
+        )
     return task
 
 

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from stagebench.command import print_note
 from stagebench_kernels.errors import InputError
 
-from .notices import note, require_memory
+from .memory_check import require_memory
 from .supervised import check_task
 from .track import Splits
 
@@ -51,8 +52,7 @@ class Cut:
                 raise InputError(
                     f"{len(pool)} rows are too few for a training, a validation and a test split"
                 )
-            if not self.ordered:
-                pool = pool[_shuffled(len(pool), None if labels is None else labels[pool])]
+            pool = pool if self.ordered else _shuffled(pool, labels)
             for split, size in sizes.items():
                 rows[split], pool = pool[:size], pool[size:]
         return rows
@@ -87,7 +87,7 @@ def note_repeats(inputs: Sequence[np.ndarray], describe: Callable[[int, int], st
     for split in (VALIDATION, TEST):
         twins = (seen.get(hash(sample.tobytes())) for sample in inputs[split])
         if pairs := [(row, twin) for row, twin in enumerate(twins) if twin is not None]:
-            note(
+            print_note(
                 f"{len(pairs):,} of the {len(inputs[split]):,} {SPLITS[split]} samples are also in the "
                 f"training split: {describe(split, pairs[0][0])} equals {describe(TRAIN, pairs[0][1])}"
             )
@@ -188,8 +188,8 @@ def split(
     return Splits(train, validation, test, classes=classes, info=info)
 
 
-def _shuffled(n: int, labels: np.ndarray | None) -> np.ndarray:
-    order = np.random.RandomState(0).permutation(n)  # its stream is frozen, so no new NumPy moves a split
+def _shuffled(rows: np.ndarray, labels: np.ndarray | None) -> np.ndarray:
+    order = np.random.RandomState(0).permutation(rows)  # its stream is frozen, so no new NumPy moves a split
     return order if labels is None else order[np.argsort(_place_in_class(labels[order]), kind="stable")]
 
 

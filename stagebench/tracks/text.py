@@ -14,7 +14,7 @@ from stagebench.tables.decoding import read_text
 from stagebench.training.recipe import check_count
 from stagebench_kernels.errors import InputError
 
-from .notices import require_memory
+from .memory_check import require_memory
 from .supervised import cross_entropy, logits_of, supervised_track
 from .track import Splits, Track
 

@@ -1,18 +1,11 @@
-"""What the readers of data tell the user before anything trains."""
-
-import sys
+"""Refuses data that would not fit in memory, before it is read."""
 
 from rich.filesize import decimal
 
-from stagebench.command import printable
 from stagebench_kernels import resources
 from stagebench_kernels.errors import InputError
 
 _COPIES = 2  # the track's own, and one while it is cut, digested or scored
-
-
-def note(text: str) -> None:
-    print(f"note: {printable(text)}", file=sys.stderr)
 
 
 def require_memory(what: str, size: int, advice: str) -> None:
