@@ -225,6 +225,14 @@ def spectral(model, x, y):
     return torch.fft.rfft(F.dropout(model(x), 0.2) - y).abs().mean()
 
 
+def test_a_product_of_integers_truncates_its_factors():
+    def loss(model, x, y):
+        signs = (x > 0).long()
+        return mse(model, x, y) + torch.addmm(signs, signs, signs.T @ signs, beta=1.5, alpha=2.5).sum()
+
+    assert_losses(short(loss=loss, engine="vmap")[0].losses, loop(mlp, table(), loss)[1])
+
+
 def test_compiled_takes_vmap_only_where_a_stack_pays(capsys):
     many, [alone] = short(loss=spectral, seeds=range(16)), short(loss=spectral, seeds=[3])
     assert {run.engine for run in many} == {"vmap"} and alone.engine == "eager"

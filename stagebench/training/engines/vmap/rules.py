@@ -124,9 +124,13 @@ def _sampler(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _added_product(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """PyTorch's own batching rules drop the input if beta is 0."""
+    """PyTorch's own batching rules drop the input if beta is 0, and let a float factor promote integers."""
 
     def product(draws: Draws, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if isinstance(input, Tensor) and not (input.is_floating_point() or input.is_complex()):
+            kwargs |= {
+                name: int(kwargs[name]) for name in ("alpha", "beta") if type(kwargs.get(name)) is float
+            }
         result = function(input, *args, **kwargs)
         return _reaching(result, input) if kwargs.get("beta") == 0 else result
 
@@ -160,7 +164,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     **{
         getattr(owner, name): _added_product(getattr(owner, name))
         for owner in (torch, Tensor)
-        for name in ("addbmm", "baddbmm", "addmv", "addr")
+        for name in ("addmm", "addbmm", "baddbmm", "addmv", "addr")
     },
     **{getattr(torch, name): functools.partial(recurrent.layers, cell) for name, cell in CELLS.items()},
     **{
