@@ -12,6 +12,7 @@ void bind_stacked_step(nb::module_& module);
 }  // namespace stagebench
 
 NB_MODULE(_native, module) {
+  nb::set_leak_warnings(false);  // cached plans may live until the process ends
   module.def("active_isa", [] { return isa_name(active_isa()); });
   module.def("supported_isas", [] {
     nb::list names;

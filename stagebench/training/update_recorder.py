@@ -13,7 +13,6 @@ from stagebench.training.state import RunState
 from stagebench.training.updates.recorded import RecordedUpdate, Recordings
 from stagebench.training.updates.sharing import Common, require_unread
 from stagebench_kernels.errors import InputError, Unsupported
-from stagebench_kernels.source import definition_line
 
 _FAILURES_IN_A_ROW = 3
 _FREE_ATTEMPTS = 12
@@ -37,7 +36,7 @@ class UpdateRecorder:
         self._known = known
         self._scheduler = scheduler
         self._common = Common(recipe.optimizer, recipe.after_step, recipe.procedure)
-        self._line = definition_line(recipe.after_step) or definition_line(recipe.optimizer)
+        self._line = recipe.update_line
 
     def steps_recorded(
         self, state: RunState, admitted: Admitted, attempts: Attempts, factors: np.ndarray

@@ -84,7 +84,7 @@ def loop(
 @contextmanager
 def counting_python_steps():
     """A context whose `call_count` is the number of steps that Python took, those of audits included."""
-    # The mock gets no arguments: it would keep the runs' plans past the exit, which nanobind calls a leak.
+    # The mock gets no arguments, or it would keep the runs alive.
     count, step = mock.Mock(return_value=None), PlainStep.__call__
     with mock.patch.object(PlainStep, "__call__", lambda *given: count() or step(*given)):
         yield count

@@ -1,6 +1,7 @@
 """Runs take an earlier run's plans only where a recording of their own would be the same."""
 
 import array
+import collections
 import contextvars
 import dataclasses
 import functools
@@ -58,13 +59,31 @@ class Settings:
     factors: tuple[float, ...]
 
 
-def test_configs_that_differ_in_a_field_which_no_code_names(engine):
-    def scale(factors):
-        return factors[0]
+class Labelled(functools.partial):
+    pass
 
+
+def labelled(factor):
+    (function := Labelled(abs)).factor = factor
+    return function
+
+
+@pytest.mark.parametrize(
+    ("keep", "read"),
+    [
+        (lambda factor: Settings((factor,)), lambda kept: dataclasses.astuple(kept)[0][0]),
+        (lambda factor: collections.deque([0], factor), lambda kept: kept.maxlen),
+        (lambda factor: collections.defaultdict(lambda: factor), lambda kept: kept.default_factory()),
+        (ValueError, lambda kept: kept.args[0]),
+        (labelled, lambda kept: kept.factor),
+        (lambda factor: torch.zeros(2, factor)[:, 0], lambda kept: kept.stride(0)),
+    ],
+    ids=["dataclass", "deque", "defaultdict", "exception", "partial", "stride"],
+)
+def test_configs_that_differ_in_one_hidden_field(keep, read, engine):
     def make_model(factor):
-        settings = Settings((factor,))
-        return Scaled(lambda model: scale(**dataclasses.asdict(settings)))
+        kept = keep(factor)
+        return Scaled(lambda model: read(kept))
 
     for run in short(make_model, grid={"lr": 0.01, "factor": [1, 3]}, seeds=range(2), engine=engine):
         make = functools.partial(make_model, run.config["factor"])

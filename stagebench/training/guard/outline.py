@@ -75,9 +75,11 @@ def _token(value: Any, position: dict[int, int]) -> Hashable:
 def _kind(value: Any, described: bool) -> Hashable:
     cls: Any = type(value)
     if issubclass(cls, torch.Tensor):
-        return (value.shape, value.dtype, value.requires_grad) if described else None  # else it is lazy
+        if not described:  # it is lazy
+            return None
+        return value.shape, value.dtype, value.requires_grad, value.layout is torch.strided and value.stride()
     if issubclass(cls, np.ndarray):
-        return value.shape, value.dtype
+        return value.shape, value.dtype, value.strides
     if issubclass(cls, Pattern):
         return value.shape, value.pair_count
     if cls is types.FunctionType:

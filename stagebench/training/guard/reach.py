@@ -7,7 +7,7 @@ import random
 import sys
 import types
 import weakref
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Set
 from typing import Any
 
@@ -53,8 +53,8 @@ _FILELESS = frozenset({*sys.builtin_module_names, "torch", "numpy"})
 _CACHED_FUNCTION = type(functools.cache(len))
 _MOST_HOLDERS = 50_000
 _MOST_FORESEEN = 500  # functions, the nearest first: a library in a checkout counts as the user's own
-# Built-in objects that only point at others, and the attributes through which they do.
-_WRAPPERS: dict[type, tuple[str, ...]] = {
+# What built-in objects hold beside any items.
+_FIELDS: dict[type, tuple[str, ...]] = {
     functools.partial: ("func", "args", "keywords"),
     types.MethodType: ("__func__", "__self__"),
     types.BuiltinMethodType: ("__self__",),
@@ -63,6 +63,9 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
     property: ("fget", "fset"),
     slice: ("start", "stop", "step"),
+    deque: ("maxlen",),
+    defaultdict: ("default_factory",),
+    BaseException: ("args",),
 }
 
 
@@ -257,13 +260,13 @@ class Reach:
         if not is_library_class(cls):
             self._follow((cls,))
 
-    def _visit_container(self, value: Any, access: Access) -> None:
-        self._hold(value, value, access)
-        if type(value) not in CONTAINERS:
+    def _visit_builtin(self, value: Any, items: Access | None, fields: list[Any]) -> None:
+        if items:
+            self._hold(value, value, items)
+        if fields:
+            self._hold(value, tuple([field.__get__(value) for field in fields]), FIXED)
+        if type(value) not in CONTAINERS and type(value) not in _FIELDS:
             self._visit_object(value)
-
-    def _visit_wrapper(self, value: Any, parts: list[Any]) -> None:
-        self._hold(value, tuple([part.__get__(value) for part in parts]), FIXED)
 
     def _visit_reference(self, reference: Any) -> None:  # recurrent layers keep some
         self._hold(reference, (weakref.ref.__call__(reference),), FIXED)
@@ -316,12 +319,10 @@ class Foreseen(Reach):
 @functools.lru_cache(maxsize=4096)
 def _visitor(reach: Any, cls: type) -> Callable[[Reach, Any], None]:
     """The method of that kind of reach. Chosen by the class alone: even `isinstance` would ask the object."""
-    if base := next((base for base in CONTAINERS if issubclass(cls, base)), None):
-        return functools.partial(reach._visit_container, access=CONTAINERS[base])
-    if wrapper := next((base for base in _WRAPPERS if issubclass(cls, base)), None):
-        return functools.partial(
-            reach._visit_wrapper, parts=[vars(wrapper)[name] for name in _WRAPPERS[wrapper]]
-        )
+    items = next((access for base, access in CONTAINERS.items() if issubclass(cls, base)), None)
+    fields = [vars(base)[name] for base, names in _FIELDS.items() if issubclass(cls, base) for name in names]
+    if items or fields:
+        return functools.partial(reach._visit_builtin, items=items, fields=fields)
     methods = {name for base in bases_of(cls) if base is not torch.Tensor for name in class_dict(base)}
     visitors: dict[Any, Callable[[Reach, Any], None]] = {
         _ENDS: lambda reach, value: None,
