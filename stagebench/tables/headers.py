@@ -19,6 +19,7 @@ _SPREAD = r"std|sd|(std?|standard)[. _]*(dev|deviation|err|error)"
 _SUMMARY = re.compile(rf"(grand )?(totals?|sum|mean|average|avg|median|{_SPREAD})\.?:?", re.IGNORECASE)
 # Without one of those among them, these may be tasks or categories.
 _BESIDE_A_SUMMARY = re.compile(r"((min|max)(imum)?|count|var|variance|sem)\.?:?", re.IGNORECASE)
+_PERCENTILE = re.compile(r"[\d.]+%")  # below a summary, as in pandas' `describe`
 _ROW_INDEX = ("", "Unnamed: 0")  # what pandas and R call their first column
 
 
@@ -55,7 +56,7 @@ def find_header(grid: Table, expected: Sequence[str], given: Sequence[str] | Non
 
 
 def table_below(header: Header, grid: Table) -> Table:
-    body = _without_summaries(without_units(without_remarks(grid, header)))
+    body = _without_summaries(without_units(without_remarks(grid, header)), header)
     if not len(body):
         raise InputError(f"{grid.source} has no rows below its header (row {header.line})")
     return replace(body, cells=_named_columns(body, header))
@@ -122,15 +123,21 @@ def without_units(body: Table) -> Table:
     return body.only(body.rows > body.rows[0])
 
 
-def _without_summaries(body: Table) -> Table:
+def _without_summaries(body: Table, header: Header) -> Table:
     closing: dict[int, str] = {}
+    summed = False
     for row in range(len(body) - 1, 0, -1):
-        column = next(column for column in body.cells if column[row] != "")
+        filled = (column for column in body.cells if column[row] != "")
+        column = next(filled)
+        if header.cells[0] in _ROW_INDEX and str(column[row]).isdigit():
+            column = next(filled, column)
         label = str(column[row])
-        if not (_SUMMARY.fullmatch(label) or _BESIDE_A_SUMMARY.fullmatch(label)) or label in column[:row]:
+        kinds = _SUMMARY, _BESIDE_A_SUMMARY, *[_PERCENTILE] * (not summed)
+        if not any(kind.fullmatch(label) for kind in kinds) or label in column[:row]:
             break
         closing[body.rows[row]] = label
-    if not any(map(_SUMMARY.fullmatch, closing.values())):
+        summed |= bool(_SUMMARY.fullmatch(label))
+    if not summed:
         return body
     body.notes.extend(
         f"{body.source}, row {row}: left out as a summary ({label})" for row, label in closing.items()

@@ -143,6 +143,18 @@ EXPORTS = {
     "a block of summaries": [
         csv(",adam,lion", [*PAIRS, *((label, 1, 2) for label in ("count", "Mean", "Std. dev.", "max"))])
     ],
+    "pandas' description": [
+        csv(
+            ",adam,lion", [*PAIRS, *((x, 1, 2) for x in ("count", "mean", "std", "min", "25%", "75%", "max"))]
+        )
+    ],
+    "a summary behind the rows' numbers": [
+        csv(",case,adam,lion", [*((s, f"c{s}", a, b) for s, a, b in PAIRS), (8, "Mean", 1, 2)])
+    ],
+    "percentages above a summary": [
+        csv("case,adam,lion", [*((f"{s}0%", a, b) for s, a, b in PAIRS), ("Mean", 1, 2)]),
+        "--baseline adam --idea lion",
+    ],
     "a last row that is only named like a summary": [
         csv("case,adam,lion", [("max" if s == 7 else f"c{s}", a, b) for s, a, b in PAIRS])
     ],
