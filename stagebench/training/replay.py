@@ -20,7 +20,7 @@ from stagebench.training.guard.snapshot import Snapshot
 from stagebench.training.outcome import LR_FACTOR, Outcome, difference, outcome_of
 from stagebench.training.scheduler import Scheduler
 from stagebench.training.state import BuiltinOptimizer, RunState
-from stagebench.training.updates import audit
+from stagebench.training.updates import kept
 from stagebench_kernels.errors import InputError, Unsupported
 
 # Of a tensor's norm. cuDNN's algorithms for a convolution round differently.
@@ -151,23 +151,23 @@ class Replay:
         """None if the run is exploding, so that nothing was learned."""
         state = self.state
 
-        def outcome(plain: bool, shaken: bool = False) -> audit.Kept:
+        def outcome(plain: bool, shaken: bool = False) -> kept.Kept:
             with self.checkpoint():
                 if shaken:
                     _shake(self.parameters)
                 if not plain:
                     self.engine.train(state, factors)
-                    return audit.kept_by(state)
-                with audit.undone(state):
-                    audit.plain_steps(state, self.engine.backward, factors)
-                    return audit.kept_by(state)
+                    return kept.kept_by(state)
+                with kept.undone(state):
+                    kept.plain_steps(state, self.engine.backward, factors)
+                    return kept.kept_by(state)
 
         with self.checkpoint(), self.scheduler.without_waiting():
             for _ in range(_ATTEMPTS):
-                before, expected = audit.kept_by(state), outcome(plain=True)
+                before, expected = kept.kept_by(state), outcome(plain=True)
                 compared = state.update.places, before, outcome(plain=False), expected, tolerance
-                what = audit.difference(*compared)
-                if not (what := what and audit.difference(*compared, outcome(plain=True, shaken=True))):
+                what = kept.difference(*compared)
+                if not (what := what and kept.difference(*compared, outcome(plain=True, shaken=True))):
                     return ""
                 if expected.exploding:
                     return None
@@ -186,9 +186,9 @@ class Replay:
         if state.update is None:
             loss = Eager().train(state, factors)[-1]
         else:
-            with audit.undone(state):  # only as far as the Python is known to leave no other trace
+            with kept.undone(state):  # only as far as the Python is known to leave no other trace
                 recorded = factors[: len(state.update.table(factors).choices)]
-                loss = audit.plain_steps(state, Eager().backward, recorded)
+                loss = kept.plain_steps(state, Eager().backward, recorded)
         end.restore()
         if math.isfinite(loss):
             raise self._unconfirmed()

@@ -10,8 +10,8 @@ from ...ir.strides import Shape
 from ...ops.movement import concatenate, sum_by_index, take
 from ...ops.value import Value
 from ...ops.windows import Window, convolve, turned
-from .images import as_image, lowers_image, per_axis, window
 from .rules import lowers, require
+from .spatial import as_image, lowers_image, per_axis, window
 
 
 def _grouped(x: Value, weights: Value, bias: Value | None, sliding: Window, size: Shape) -> Value:

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 
 from ...ops.movement import concatenate, take
 from ...ops.value import Value
-from .images import laid_out, layouts_of
 from .rules import lowers
+from .spatial import laid_out, layouts_of
 
 
 def _bordered(x: Value, axis: int, before: int, after: int, number: float) -> Value:

@@ -14,8 +14,8 @@ from ...ops import windows
 from ...ops.movement import take
 from ...ops.reductions import mean_over, sum_over
 from ...ops.value import Value
-from .images import lowers_image, window
 from .rules import require
+from .spatial import lowers_image, window
 
 _LONGEST_RESIZED = 4096  # PyTorch is shown a square of this size
 

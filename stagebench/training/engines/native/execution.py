@@ -16,7 +16,7 @@ from stagebench.training.updates.recorded import Table
 from stagebench_kernels import _native
 from stagebench_kernels.compiler.cpu.binding import Compiled, as_floats, differentiate, lent
 from stagebench_kernels.compiler.cpu.plan import flops_of
-from stagebench_kernels.compiler.ir.text import as_text
+from stagebench_kernels.compiler.ir.printing import as_text
 from stagebench_kernels.errors import InputError
 from stagebench_kernels.source import definition_line
 
