@@ -19,7 +19,7 @@ from stagebench.studies import NAMES
 from stagebench.training.scheduler import helpers_for
 from stagebench_kernels import _native
 
-KERNEL_CALLS = ("train", "train_recorded", "differentiate", "evaluate")
+KERNEL_CALLS = ("train", "differentiate", "evaluate")
 
 
 @dataclass

@@ -33,7 +33,7 @@ def watch(owner, name, kind):
 
     setattr(owner, name, watched)
 
-for name in ("train", "train_recorded", "differentiate", "evaluate"):
+for name in ("train", "differentiate", "evaluate"):
     watch(_native, name, b"kernels")
 for name in ("at_start", "at_end", "audit_update", "checkpoint", "confirm_divergence"):
     watch(replay.Replay, name, b"audit")

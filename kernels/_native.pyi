@@ -59,10 +59,13 @@ class StackedStep:
     def step(self, stream: int = 0, lanes: int = 1) -> None: ...
 
 def train(
-    plans: Any, steps: Any, optimizer: Any, losses: np.ndarray, seconds: np.ndarray, threads: int = 1
-) -> int: ...
-def train_recorded(
-    plans: Any, steps: Any, optimizer: Any, recorded: Any, losses: np.ndarray, threads: int = 1
+    plans: Any,
+    steps: Any,
+    optimizer: Any,
+    losses: np.ndarray,
+    seconds: np.ndarray,
+    threads: int = 1,
+    recorded: Any = None,
 ) -> int: ...
 def differentiate(plan: Any, step: Any, gradients: list[np.ndarray], threads: int = 1) -> float: ...
 def evaluate(plan: Any, steps: Any, results: np.ndarray, threads: int = 1) -> None: ...

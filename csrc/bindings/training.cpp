@@ -50,25 +50,14 @@ void bind_training(nb::module_& module) {
       "train",
       [](const std::vector<Fields::Binding>& plans, const Fields::Steps& steps,
          const Fields::Optimizer& optimizer, const Array<float>& losses, const Array<double>& seconds,
-         int threads) {
+         int threads, const std::optional<Fields::RecordedUpdate>& recorded) {
         const nb::gil_scoped_release released;
         return train(each_of(plans, to_bound_plan), to_steps(steps), to_optimizer(optimizer), span_of(losses),
-                     span_of(seconds), threads);
+                     span_of(seconds), threads,
+                     recorded ? std::optional(to_recorded_update(*recorded)) : std::nullopt);
       },
       "plans"_a.noconvert(), "steps"_a.noconvert(), "optimizer"_a.noconvert(), "losses"_a.noconvert(),
-      "seconds"_a.noconvert(), "threads"_a = 1);
-
-  module.def(
-      "train_recorded",
-      [](const std::vector<Fields::Binding>& plans, const Fields::Steps& steps,
-         const Fields::Optimizer& optimizer, const Fields::RecordedUpdate& recorded,
-         const Array<float>& losses, int threads) {
-        const nb::gil_scoped_release released;
-        return train(each_of(plans, to_bound_plan), to_steps(steps), to_optimizer(optimizer),
-                     to_recorded_update(recorded), span_of(losses), threads);
-      },
-      "plans"_a.noconvert(), "steps"_a.noconvert(), "optimizer"_a.noconvert(), "recorded"_a.noconvert(),
-      "losses"_a.noconvert(), "threads"_a = 1);
+      "seconds"_a.noconvert(), "threads"_a = 1, "recorded"_a.noconvert() = nb::none());
 
   module.def(
       "differentiate",

@@ -359,62 +359,49 @@ class Stopwatch {
 }  // namespace
 
 int64_t train(const std::vector<BoundPlan>& plans, const Steps& steps, const Optimizer& optimizer,
-              std::span<float> losses, std::span<double> seconds, int threads) {
+              std::span<float> losses, std::span<double> seconds, int threads,
+              const std::optional<RecordedUpdate>& recorded) {
   require(
       seconds.empty() || (plans.size() == 1 && std::ssize(seconds) == plans[0].plan->instruction_count() + 2),
       "timing needs one plan and a total for each of its parts");
-  float* workspace = thread_workspace(check_training(plans, steps, optimizer, losses, threads));
+  int64_t size = check_training(plans, steps, optimizer, losses, threads);
+  if (recorded) size = std::max(size, check_recorded(*recorded, plans, losses.size(), threads));
+  float* workspace = thread_workspace(size);
   const FlushDenormals flush;
   Team team(seconds.empty() ? threads : 1);
   std::optional<Residence> run;
   std::optional<Updater> updater;
   Stopwatch stopwatch(seconds);
-  const int64_t* rows = steps.order.data();
-  for (int64_t step = 0; step < std::ssize(losses); ++step) {
-    const int64_t batch_size = steps.batch_sizes[step];
-    if (!run || run->plan().spec().batch_size != batch_size) {
-      run.emplace(plan_for(plans, batch_size), workspace, optimizer.slots.size());
-      updater.emplace(*run, optimizer);
-    }
-    run->gather(steps.columns, rows);
-    rows += batch_size;
-    stopwatch(seconds.size() - 2);
-    losses[step] = run->step(steps, step, [&](const Frame& frame) {
-      seconds.empty() ? run->plan().run(frame, team) : run->plan().run_alone(frame, std::ref(stopwatch));
-    })[0];
-    if (!std::isfinite(losses[step])) return step + 1;
-    updater->step(optimizer.lr_factors[step], team);
-    stopwatch(seconds.size() - 1);
-  }
-  return losses.size();
-}
-
-int64_t train(const std::vector<BoundPlan>& plans, const Steps& steps, const Optimizer& optimizer,
-              const RecordedUpdate& recorded, std::span<float> losses, int threads) {
-  const int64_t size = check_training(plans, steps, optimizer, losses, threads);
-  float* workspace =
-      thread_workspace(std::max(size, check_recorded(recorded, plans, losses.size(), threads)));
-  const FlushDenormals flush;
-  Team team(threads);
+  const size_t gather_total = seconds.size() - 2, update_total = seconds.size() - 1;
   Steps drawing = steps;
   const int64_t* rows = steps.order.data();
   for (int64_t step = 0; step < std::ssize(losses); rows += steps.batch_sizes[step++]) {
-    const std::vector<BoundPlan>& parts = recorded.branches[recorded.choices[step]];
-    for (size_t pass = 0; pass < parts.size(); ++pass) {
-      {
-        const Residence run(plan_for(plans, steps.batch_sizes[step]), workspace, optimizer.slots.size());
-        run.gather(steps.columns, rows);
-        drawing.random_key = recorded.random_keys[pass];
-        recorded.loss[0] = run.step(drawing, step, team)[0];
-        if (pass == 0) {
-          losses[step] = recorded.loss[0];
-          if (!std::isfinite(losses[step])) return step + 1;
-          Updater(run, optimizer).step(optimizer.lr_factors[step], team);
-        }
-        for (size_t i = 0; i < recorded.gradients.size(); ++i)
-          std::copy_n(run.gradient(i).data(), recorded.gradients[i].size(), recorded.gradients[i].data());
+    const std::vector<BoundPlan>* parts = recorded ? &recorded->branches[recorded->choices[step]] : nullptr;
+    for (size_t pass = 0; pass < (parts ? parts->size() : 1); ++pass) {
+      if (!run || run->plan().spec().batch_size != steps.batch_sizes[step]) {
+        run.emplace(plan_for(plans, steps.batch_sizes[step]), workspace, optimizer.slots.size());
+        updater.emplace(*run, optimizer);
+        stopwatch(update_total);
       }
-      run_part(parts[pass], recorded.numbers.data + step * recorded.numbers.width, workspace, team);
+      run->gather(steps.columns, rows);
+      stopwatch(gather_total);
+      if (parts) drawing.random_key = recorded->random_keys[pass];
+      const float loss = run->step(drawing, step, [&](const Frame& frame) {
+        seconds.empty() ? run->plan().run(frame, team) : run->plan().run_alone(frame, std::ref(stopwatch));
+      })[0];
+      if (pass == 0) {
+        losses[step] = loss;
+        if (!std::isfinite(loss)) return step + 1;
+        updater->step(optimizer.lr_factors[step], team);
+      }
+      if (parts) {
+        recorded->loss[0] = loss;
+        for (size_t i = 0; i < recorded->gradients.size(); ++i)
+          std::copy_n(run->gradient(i).data(), recorded->gradients[i].size(), recorded->gradients[i].data());
+        run.reset();  // the part takes the workspace
+        run_part((*parts)[pass], recorded->numbers.data + step * recorded->numbers.width, workspace, team);
+      }
+      stopwatch(update_total);
     }
   }
   return losses.size();

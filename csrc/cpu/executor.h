@@ -68,12 +68,10 @@ struct RecordedUpdate {
 // There is a plan for each batch size. Fills `losses`, and returns how many: it stops at one that is not
 // finite, before the update. If `seconds` is not empty, it gains the time of each instruction of the
 // first plan, then of the gather, then of the update, on one thread.
+// A recorded update follows the optimiser's, which may then have no slots.
 int64_t train(const std::vector<BoundPlan>& plans, const Steps& steps, const Optimizer& optimizer,
-              std::span<float> losses, std::span<double> seconds, int threads);
-
-// The same, with a recorded update after the optimiser's, which may have no slots.
-int64_t train(const std::vector<BoundPlan>& plans, const Steps& steps, const Optimizer& optimizer,
-              const RecordedUpdate& recorded, std::span<float> losses, int threads);
+              std::span<float> losses, std::span<double> seconds, int threads,
+              const std::optional<RecordedUpdate>& recorded = {});
 
 // One step without an update. Overwrites the gradients of the first residents and returns the loss.
 float differentiate(const BoundPlan& plan, const Steps& step, const std::vector<std::span<float>>& gradients,

@@ -88,8 +88,8 @@ def _profile(dry: DryRun, arm: Arm, peak: float, with_graphs: bool) -> ArmProfil
 
 def _operator_times(lane: Lane) -> list[native.OperatorTime]:
     if lane.engine == "native":
-        assert lane.profile is not None
-        with suppress(Departure):
+        assert lane.profile is not None and lane.admitted.replay is not None
+        with suppress(Departure), lane.admitted.replay.checkpoint():
             steps = int(min(max(_TIMED_FLOPS / max(lane.profile.flops, 1), 8), 200))
             return native.profile(lane.state, steps)
     return _pytorch_times(lane.state)

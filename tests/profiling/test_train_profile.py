@@ -89,6 +89,45 @@ def test_the_graph_of_each_native_stage_is_printed(capsys):
     assert " = relu(" not in running and "relu=True" in running
 
 
+UPDATES = """
+from tiny import *
+
+
+class Twice(torch.optim.SGD):
+    def step(self, closure):
+        for _ in range(2):
+            closure()
+            for weight in self.param_groups[0]["params"]:
+                weight.data -= 0.01 * weight.grad.tanh()
+
+
+def reading(run):
+    run.model[0].bias.data.mul_(min(1.0, float(run.model[0].bias.numpy(force=True).std())))
+
+
+study = Study(
+    "updates",
+    Track("abs", make_data, mse),
+    Arm("plain", lambda: mlp(16)),
+    Arm("twice", optimizer=Twice),
+    controls=[Arm("reading", after_step=reading)],
+    epochs=40,
+    batch_size=16,
+)
+"""
+
+
+def test_an_arm_is_profiled_with_its_own_update(capsys, tmp_path):
+    (tmp_path / "updates.py").write_text(UPDATES)
+    assert main(["train", "updates.py", "--controls", "--graph", "--json", "p.json"]) == 0
+    arms = json.loads((tmp_path / "p.json").read_text())["arms"]
+    assert [arm["total"]["flops"] / step_flops(16) for arm in arms] == [1, 2, 1]
+    timed = [any(each["operator"] == "optimiser" for each in arm["operators"]) for arm in arms]
+    assert timed == [True, True, False]
+    _, first, second = capsys.readouterr().out.split("of the update, after pass")
+    assert "'tanh'" in first and "'tanh'" in second and "loss =" not in first
+
+
 @pytest.mark.parametrize(
     ("argv", "message"),
     [

@@ -65,9 +65,8 @@ def test_one_line_where_nothing_is_gained(engine, faster, lines, capsys, monkeyp
 
 @pytest.mark.parametrize("optimizer", ["adam", Lion])
 def test_idle_cores_go_to_the_runs_that_are_left_and_change_no_bit(optimizer, monkeypatch):
-    given, name = [], "train" if optimizer == "adam" else "train_recorded"
-    call = getattr(_native, name)
-    monkeypatch.setattr(_native, name, lambda *arguments: given.append(arguments[-1]) or call(*arguments))
+    given, call = [], _native.train
+    monkeypatch.setattr(_native, "train", lambda *arguments: given.append(arguments[5]) or call(*arguments))
     options = {"optimizer": optimizer, "batch_size": 256, "epochs": 4, "engine": "native"}
     [one], [three] = (
         short(lambda: wide(1024), table(256, 32, outputs=16), threads=threads, **options)

@@ -30,7 +30,8 @@ def as_text(graph: Graph) -> str:
     inputs += [(each.role, each.view) for each in graph.residents]
     lines = [f"{_operand(graph, view, typed=True)} = {role}" for role, view in inputs if view.buffer in read]
     lines += [_line(graph, instruction) for instruction in graph.instructions]
-    lines.append(f"loss = {_operand(graph, graph.loss)}")
+    if graph.loss != graph.progress:  # an update has none
+        lines.append(f"loss = {_operand(graph, graph.loss)}")
     for each in graph.residents:
         for name, view in (("gradient", each.gradient), ("update", each.update)):
             lines += [f"{name} of %{each.view.buffer} = {_operand(graph, view)}"] if view else []

@@ -128,6 +128,12 @@ class RecordedUpdate:
             self._latest = key, tabulated(*key, *[number for _, number in self.places.read()])
         return self._latest[1]
 
+    @property
+    def latest(self) -> Table | None:
+        """The table that was last asked for, if it still holds and serves any step."""
+        key, table = self._latest
+        return table if key and key[0] == self.formulas and len(table.choices) else None
+
     def advance(self, lr_factors: np.ndarray, losses: np.ndarray) -> None:
         """Brings the user's numbers up to date, after an engine has taken steps with these losses."""
         numbers = self.table(lr_factors[: np.isfinite(losses).sum()]).cells

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from stagebench.training.conditions import Departure
-from stagebench.training.engines.native.update import BoundUpdate
+from stagebench.training.engines.native.update import BoundUpdate, bind
 from stagebench.training.scheduler import Scheduler
 from stagebench.training.state import BuiltinOptimizer, RunState, derive_key
 from stagebench.training.updates.recorded import Table
 from stagebench_kernels import _native
-from stagebench_kernels.compiler.cpu.binding import Compiled, as_floats, differentiate, lent
+from stagebench_kernels.compiler.cpu.binding import Compiled, differentiate, lent
 from stagebench_kernels.compiler.cpu.plan import flops_of
 from stagebench_kernels.compiler.ir.printing import as_text
 from stagebench_kernels.errors import InputError
@@ -27,7 +27,7 @@ _UNTIMED = np.empty(0)
 class OperatorTime(NamedTuple):
     name: str
     seconds: float
-    flops: int
+    flops: float
 
 
 @contextmanager
@@ -53,10 +53,17 @@ def _steps(run: RunState, first: int, count: int) -> tuple[Any, ...]:
     return run.compiled.columns, rows[skipped : skipped + end - start], sizes, progress, run.key, first
 
 
-def _settings(optimizer: BuiltinOptimizer, clip: float | None) -> tuple[Any, ...]:
-    first_decay = optimizer.momentum if optimizer.rule == "sgd" else optimizer.betas[0]
-    decays = float(first_decay), float(optimizer.betas[1])
-    return optimizer.rule, *decays, float(optimizer.eps), None if clip is None else float(clip)
+def _builtin(run: RunState) -> BuiltinOptimizer:
+    return run.optimizer if isinstance(run.optimizer, BuiltinOptimizer) else BuiltinOptimizer("sgd")
+
+
+def _optimizer(run: RunState, counts: np.ndarray) -> tuple[Any, ...]:
+    """As C++ takes it, but for the lr factors."""
+    builtin = _builtin(run)
+    first_decay = builtin.momentum if builtin.rule == "sgd" else builtin.betas[0]
+    numbers = float(first_decay), float(builtin.betas[1]), float(builtin.eps)
+    moments = [(float(s.lr), float(s.wd), s.first.numpy(), s.second.numpy()) for s in builtin.slots.values()]
+    return builtin.rule, *numbers, None if run.clip is None else float(run.clip), moments, counts
 
 
 def _key(run: RunState, draw: int) -> int:
@@ -86,12 +93,10 @@ def train_steps(
 
     Returns their losses, cut after the first that is not finite, before a Departure, or once the job stops.
     """
-    builtin = run.optimizer if isinstance(run.optimizer, BuiltinOptimizer) else BuiltinOptimizer("sgd")
-    bindings, slots = list(run.compiled.bindings.values()), list(builtin.slots.values())
-    parts = [part for parts in recorded[0].tapes for part in parts] if recorded else []
-    moments = [(float(slot.lr), float(slot.wd), slot.first.numpy(), slot.second.numpy()) for slot in slots]
+    bindings, slots = list(run.compiled.bindings.values()), list(_builtin(run).slots.values())
+    parts = recorded[0].parts if recorded else []
     counts = np.array([slot.count for slot in slots], np.int64)
-    factors = np.ascontiguousarray(lr_factors, np.float64)
+    optimizer, factors = _optimizer(run, counts), np.ascontiguousarray(lr_factors, np.float64)
     losses = np.full(len(factors), np.nan, np.float32)
     work = bindings[0].plan.work + sum(part.plan.work for part in parts)
     useful = bindings[0].plan.useful_threads
@@ -105,12 +110,10 @@ def train_steps(
                     chunk = max(1, min(threads * _WORK_PER_CALL // work, 2**18 // run.order.batch_size))
                     span = slice(done, min(done + chunk, len(losses)))
                     steps = _steps(run, run.step + done, span.stop - done)
-                    optimizer = *_settings(builtin, run.clip), moments, counts, factors[span]
-                    if recorded:
-                        update = _recorded(run, *recorded, iter(lent_plans[len(bindings) :]), span)
-                        done += _native.train_recorded(plans, steps, optimizer, update, losses[span], threads)
-                    else:
-                        done += _native.train(plans, steps, optimizer, losses[span], _UNTIMED, threads)
+                    update = recorded and _recorded(run, *recorded, iter(lent_plans[len(bindings) :]), span)
+                    done += _native.train(
+                        plans, steps, (*optimizer, factors[span]), losses[span], _UNTIMED, threads, update
+                    )
                 if not np.isfinite(losses[done - 1]):
                     break
     except Departure:
@@ -137,39 +140,36 @@ def backward(run: RunState, draw: int, scheduler: Scheduler) -> Tensor:
 
 
 def graph_text(run: RunState) -> str:
-    """The full batch's step, before and after the kernels are chosen."""
+    """The full batch's step, before and after the kernels are chosen, and the parts of a recorded update."""
     plan = run.compiled.bindings[run.order.batch_size].plan
-    return f"# as recorded, with its gradients\n{as_text(plan.source)}\n\n# as it runs\n{as_text(plan.graph)}"
+    texts = {"as recorded, with its gradients": as_text(plan.source), "as it runs": as_text(plan.graph)}
+    for branch, parts in enumerate(bind(run).tapes if run.update else (), 1):
+        for number, part in enumerate(parts, 1):
+            texts[f"branch {branch} of the update, after pass {number}"] = as_text(part.plan.graph)
+    return "\n\n".join(f"# {heading}\n{text}" for heading, text in texts.items())
 
 
 def profile(run: RunState, steps: int) -> list[OperatorTime]:
-    """A full batch's step on one core, by operator, the slowest first. Trains a copy at lr 0."""
-    size = run.order.batch_size
-    binding = run.compiled.bindings[size]
-    arrays = [as_floats(tensor).copy() for tensor in binding.residents]
-    parameters = arrays[: len(binding.parameters)]
-    # From PyTorch, as a real run's are: NumPy's memory may straddle cache lines.
-    moments = [(0.0, 0.0, torch.zeros(a.shape).numpy(), torch.zeros(a.shape).numpy()) for a in parameters]
-    optimizer = (
-        *_settings(BuiltinOptimizer("adam"), run.clip),
-        moments,
-        np.zeros(len(moments), np.int64),
-        np.ones(steps),
-    )
-    # Other batches may leave the plan's path.
+    """A full batch's step on one core, by operator. The caller is to take the steps back."""
+    size, recorded, passes = run.order.batch_size, None, [1] * steps
+    if table := run.update and run.update.latest:  # its steps are repeated: the next may be past the budget
+        again = np.arange(steps) % len(table.choices)
+        recorded = bind(run), Table(table.choices[again], table.numbers[again], [])
+        passes = [len(recorded[0].tapes[choice]) for choice in table.choices[again]]
+    binding, parts = run.compiled.bindings[size], recorded[0].parts if recorded else []
+    # Other batches may leave the plan's path, and so may other weights.
     rows = np.resize(
         run.order.indices(run.order.one_of_each_size(run.step)[0]) if binding.checked else run.order.epoch(0),
         steps * size,
     )
+    optimizer = *_optimizer(run, np.zeros(len(_builtin(run).slots), np.int64)), np.zeros(steps)
     batches = run.compiled.columns, rows, np.full(steps, size), np.zeros(steps, np.float32), run.key, 0
-    parts = [(each.op, flops_of(each)) for each in binding.plan.graph.instructions]
-    parts += [("batch", 0), ("optimiser", 0)]
-    times = np.zeros(len(parts))
-    with _naming_bad_data(run):
-        plans = [(binding.plan.native, arrays, binding.patterns)]
-        done = _native.train(plans, batches, optimizer, np.empty(steps, np.float32), times)
-    totals: dict[str, OperatorTime] = {}
-    for (name, flops), seconds in zip(parts, (times / done).tolist(), strict=True):
-        total = totals.get(name, OperatorTime(name, 0, 0))
-        totals[name] = OperatorTime(name, total.seconds + seconds, total.flops + flops)
-    return sorted(totals.values(), key=lambda row: -row.seconds)
+    costs = [(each.op, flops_of(each)) for each in binding.plan.graph.instructions]
+    costs += [("batch", 0), ("optimiser", 0)]
+    times = np.zeros(len(costs))
+    with _naming_bad_data(run), lent([binding, *parts], []) as (plan, *others):
+        update = recorded and _recorded(run, *recorded, iter(others), slice(steps))
+        done = _native.train([plan], batches, optimizer, np.empty(steps, np.float32), times, 1, update)
+    rates = zip(costs, (times / done).tolist(), strict=True)
+    timed = [OperatorTime(name, each, flops * sum(passes[:done]) / done) for (name, flops), each in rates]
+    return timed if recorded or not run.has_own_update else timed[:-1]

@@ -117,6 +117,10 @@ class BoundUpdate(NamedTuple):
     gradients: list[Tensor]  # where the loss's plan is to leave them; empty for one that no part reads
     loss: Tensor
 
+    @property
+    def parts(self) -> list[Binding]:
+        return [part for parts in self.tapes for part in parts]
+
 
 def bind(run: RunState) -> BoundUpdate:
     tensors = run.update.places.tensors
