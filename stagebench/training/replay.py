@@ -134,10 +134,7 @@ class Replay:
             audited = self.audits.get(key)
             if audited is None or (late and self._is_due(audited)):
                 tolerance = _COARSE if update.tapes[choice].coarse else _TOLERANCE[self.state.device.type]
-                if (what := self._update_difference(factors, tolerance)) is not None:
-                    mismatch = (
-                        what and f"the {self.engine.name} engine's update of {what} differs from PyTorch's"
-                    )
+                if (mismatch := self._update_mismatch(factors, tolerance, late)) is not None:
                     audited = self.audits[key] = _Audited(self.state.step, 0, mismatch)
             if audited is not None and audited.mismatch:
                 raise Mismatch(audited.mismatch)
@@ -147,9 +144,9 @@ class Replay:
     def _is_due(self, audited: _Audited) -> bool:
         return audited.step < min(4 * audited.step + 8, self.state.steps) <= self.state.step
 
-    def _update_difference(self, factors: np.ndarray, tolerance: float) -> str | None:
-        """None if the run is exploding, so that nothing was learned."""
-        state = self.state
+    def _update_mismatch(self, factors: np.ndarray, tolerance: float, late: bool) -> str | None:
+        """None if nothing was learned, as when the run is exploding."""
+        state, engine = self.state, f"the {self.engine.name} engine"
 
         def outcome(plain: bool, shaken: bool = False) -> kept.Kept:
             with self.checkpoint():
@@ -164,15 +161,23 @@ class Replay:
 
         with self.checkpoint(), self.scheduler.without_waiting():
             for _ in range(_ATTEMPTS):
-                before, expected = kept.kept_by(state), outcome(plain=True)
-                compared = state.update.places, before, outcome(plain=False), expected, tolerance
+                try:
+                    before, expected = kept.kept_by(state), outcome(plain=True)
+                except Exception:
+                    if late:  # the run never takes this step, and the user's tables may end before it
+                        return None
+                    raise
+                try:
+                    compared = state.update.places, before, outcome(plain=False), expected, tolerance
+                except (RuntimeError, TypeError, IndexError) as error:
+                    return f"{engine} cannot make its calls: {str(error).partition('. ')[0]}"
                 what = kept.difference(*compared)
                 if not (what := what and kept.difference(*compared, outcome(plain=True, shaken=True))):
                     return ""
                 if expected.exploding:
                     return None
                 _shake(self.parameters, _NUDGE / 100)
-        return what
+        return f"{engine}'s update of {what} differs from PyTorch's"
 
     def confirm_divergence(self, since: Checkpoint, lr_factors: np.ndarray) -> None:
         """The engine has diverged after these steps from the checkpoint. PyTorch takes over just before."""

@@ -74,6 +74,15 @@ def is_plain_index(index: Any) -> bool:
     return isinstance(index, int | np.integer | EllipsisType | None) and not isinstance(index, bool)
 
 
+def selects_by_tensor(index: Any) -> bool:
+    """Whether x[index] is a view although it holds tensors: integers without axes count as numbers."""
+    others = [each for each in (index if isinstance(index, tuple) else [index]) if not is_plain_index(each)]
+    return bool(others) and all(
+        isinstance(each, Tensor) and not each.ndim and each.dtype not in (torch.bool, torch.uint8)
+        for each in others
+    )
+
+
 def tensors_in(*items: Any) -> list[Tensor]:
     found = []
     for item in items:

@@ -113,6 +113,9 @@ class Recorder(TorchFunctionMode):
             reads = func in calls.READS_VALUES
             raise NotImplementedError(UNKNOWN if reads else "no native operator")
         result = self._lower(func, rule, args, kwargs, in_place)
+        selects = func == Tensor.__getitem__ and calls.selects_by_tensor(args[1])
+        if selects or (func is torch.einsum and len(tensors) == 1 and func(*args)._is_view()):
+            self.stand_ins.note_copy(result, tensors[0], read_only=True)
         if func in calls.VALIDATIONS:
             self.checks.validations.add(self.stand_ins.value_of(result).view.buffer)
         return result

@@ -94,12 +94,15 @@ class StandIns:
             if id(base) in self._leaves:
                 self._leaves[id(view)] = self._leaves[id(base)]
 
-    def note_copy(self, copy: Tensor, base: Tensor) -> None:
+    def note_copy(self, copy: Tensor, base: Tensor, read_only: bool = False) -> None:
         """In PyTorch it is a view."""
+        if address(copy) == address(base):
+            return
         storage, twin = self._storage(base), self._storages[address(copy)]
-        assert storage
-        storage.twins = twin.twins = storage.twins or [storage]
-        storage.twins.append(twin)
+        twin.read_only = "a write through a view that is a copy here" * read_only
+        if storage:
+            storage.twins = twin.twins = storage.twins or [storage]
+            storage.twins.append(twin)
 
     def value_of(self, tensor: Tensor) -> Value:
         require_ordinary(tensor)

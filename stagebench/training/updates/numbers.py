@@ -1,6 +1,7 @@
 """Python numbers that change by step. Their arithmetic is logged as a formula, which serves for any step."""
 
 import math
+import numbers
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -78,11 +79,11 @@ class Log:
         return self._known[key]
 
     def apply(self, function: Callable[..., Any], *arguments: Any) -> "Number":
-        first, *rest = numbers = list(map(self.number, arguments))
+        first, *rest = operands = list(map(self.number, arguments))
         key = function, first.index, rest[0].index if rest else None
         if key not in self._known:
             try:
-                result = self._new(function(*[each.value for each in numbers]))
+                result = self._new(function(*[each.value for each in operands]))
             except Exception as error:
                 raise Unrecordable(f"its arithmetic raises {type(error).__name__}") from None
             self._known[key] = result
@@ -125,6 +126,9 @@ class Number:
     def __bool__(self) -> bool:
         return self.log.decide(bool, self)
 
+    def __divmod__(self, divisor: Any) -> tuple[Any, Any]:
+        return operator.floordiv(self, divisor), operator.mod(self, divisor)
+
     def __copy__(self, memo: Any = None) -> "Number":
         return self
 
@@ -146,7 +150,7 @@ def plain(value: Any) -> Any:
 
 
 def _are_numbers(values: Sequence[Any]) -> bool:
-    return len(values) <= 2 and all(type(each) in (Number, bool) or is_number(each) for each in values)
+    return len(values) <= 2 and all(issubclass(type(each), Number | numbers.Number) for each in values)
 
 
 def _method(function: Callable[..., Any], use: Callable[..., Any], order: int = 1) -> Callable[..., Any]:

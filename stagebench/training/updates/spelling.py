@@ -64,7 +64,9 @@ def spell(taper: Speller, function: Any, args: tuple[Any, ...], kwargs: dict[str
         for side, bounded in (("min", torch.clamp_min), ("max", torch.clamp_max)):
             x = x if bounds.get(side) is None else taper.apply(bounded, x, bounds[side])
         return x
-    if name in ("full", "full_like", "new_full") and type(args[-1]) is Number:
+    if "fill_value" in kwargs and len(args) == 1 + (name == "new_full"):
+        args = *args, kwargs.pop("fill_value")
+    if name in ("full", "full_like", "new_full") and args and type(args[-1]) is Number:
         return taper.write(taper.apply(function, *args[:-1], type(args[-1].value)(0), **kwargs), args[-1])
     return taper.apply(function, *args, **kwargs)
 

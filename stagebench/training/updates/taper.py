@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -36,16 +37,23 @@ _CASTS = frozenset({"to", "type", "type_as", "float", "double", "half", "bfloat1
 _MAY_COPY = frozenset({"contiguous", "reshape", "reshape_as", "flatten", "ravel"})
 # Their float arguments go into the table, so that configs which differ only in those have one tape.
 _TABLED = frozenset({"add", "sub", "mul", "div", "lerp"})
+_LARGEST_WHOLE = 2**24  # the engines take numbers as float32
 
 
 def _number_type(beside: Tensor) -> torch.dtype:
     return torch.float64 if beside.dtype is torch.float64 else torch.float32
 
 
+def _is_exact(number: Any) -> bool:
+    return not isinstance(number, float) and abs(number) <= _LARGEST_WHOLE
+
+
 class Taper(TorchFunctionMode):
     def __init__(self, places: Places, log: Log) -> None:
         super().__init__()
         self._writes: Counter[int] = Counter()  # by place
+        self._versions: Counter[int] = Counter()  # the writes, by storage
+        self._picked: dict[int, int] = {}  # views that an engine may copy, by id: their storage's version
         self._places, self._log = places, log
         self._parts: list[list[Call]] = []
         self._made: list[Tensor] = []  # by Ref
@@ -93,10 +101,15 @@ class Taper(TorchFunctionMode):
         dtype = _number_type(first)
         tabled = name in _TABLED and first.dtype is dtype
 
+        whole = name == "__getitem__" or not first.is_floating_point()
+
         def taped(item: Any) -> Any:
+            if whole and type(item) is Number and isinstance(item.value, Integral):
+                return self._argument(item, torch.int64)
             return self._argument(self._log.number(item) if tabled and type(item) is float else item, dtype)
 
         self._emit(function, mapped(taped, args), mapped(taped, kwargs), result)
+        self._note_picked(name, args, kwargs, result)
         if name in _MAY_COPY and storage_of(result) != storage_of(args[0]):
             return self.apply(Tensor.clone, result)  # an engine's layout might have made it a view
         return result
@@ -111,10 +124,17 @@ class Taper(TorchFunctionMode):
             self._places.stop_counting(actual)
             self._emit(Tensor.clone, (self._ref(actual),), {}, actual)
             del self._counts[storage_of(actual)]
+        if id(actual) in self._picked:
+            raise Unrecordable("it writes through an index that changes by step")
         if storage_of(actual) in self._homes:
             self._writes[self._homes[storage_of(actual)]] += 1
-        source = source if isinstance(source, Tensor) else self._log.number(source)
-        self._emit("write", (self._ref(actual), self._argument(source, _number_type(actual))), {}, ())
+        dtype = _number_type(actual) if actual.is_floating_point() else torch.int64
+        if not isinstance(source, Tensor):
+            source = self._log.number(source)
+            if dtype is torch.int64:
+                source = self._log.apply(ROUNDINGS.get(actual.dtype, int), source)
+        self._emit("write", (self._ref(actual), self._argument(source, dtype)), {}, ())
+        self._versions[storage_of(actual)] += 1
         return target
 
     def gradients(self, parameters: list[Tensor]) -> Tensor:
@@ -187,6 +207,15 @@ class Taper(TorchFunctionMode):
             self._actual[id(tensor)] = actual
         return self._actual[id(tensor)]
 
+    def _note_picked(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        """To PyTorch, `w[step]` and `w[w.argmax()]` are views. An engine gathers them."""
+        tensors, options = list(leaves((args, kwargs), Tensor)), (args[1:], kwargs)
+        indexed = [*leaves(options, Number), *(() if name.endswith("_as") else leaves(options, Tensor))]
+        if indexed or any(id(each) in self._picked for each in tensors):
+            storages = set(map(storage_of, tensors))
+            views = [each for each in leaves(result, Tensor) if storage_of(each) in storages]
+            self._picked |= {id(view): self._versions[storage_of(view)] for view in views}
+
     def _count(self, tensor: Tensor) -> Number | None:
         return self._counts.get(storage_of(tensor), (None, None))[1]
 
@@ -203,13 +232,28 @@ class Taper(TorchFunctionMode):
             return False
         if not converts and (name not in ARITHMETIC or kwargs):
             return False
+        if not converts and len(args) == 2:  # PyTorch first rounds both to one type
+            dtype = torch.result_type(*mapped(plain, args)) if result.dtype is torch.bool else result.dtype
+            operands = [self._rounded(*pair, dtype) for pair in zip(args, operands, strict=True)]
         self._set_count(result, operands[0] if converts else self._log.apply(ARITHMETIC[name], *operands))
         return True
 
+    def _rounded(self, argument: Any, number: Any, dtype: torch.dtype) -> Any:
+        if type(number) is not Number:
+            return ROUNDINGS[dtype](number)
+        is_rounded = isinstance(argument, Tensor) and argument.dtype is dtype
+        return number if is_rounded else self._log.apply(ROUNDINGS[dtype], number)
+
     def _ref(self, tensor: Tensor) -> Ref:
         if (count := self._count(tensor)) is None:
+            if id(tensor) in self._picked and self._picked[id(tensor)] != self._versions[storage_of(tensor)]:
+                raise Unrecordable(
+                    "it changes a tensor while it holds a part, by an index that changes by step"
+                )
             return self._refs[id(tensor)]
-        number = self._made[self._number(count, _number_type(tensor))]
+        number = self._made[
+            self._number(count, torch.float32 if tensor.dtype is torch.bool else tensor.dtype)
+        ]
         if number.dtype != tensor.dtype:
             number = self._emit("cast", (self._ref(number), tensor.dtype), {}, number.to(tensor.dtype))
         return self._ref(self.apply(Tensor.expand, number, tensor.shape) if tensor.ndim else number)
@@ -217,8 +261,14 @@ class Taper(TorchFunctionMode):
     def _number(self, number: Number, dtype: torch.dtype) -> Ref:
         key = self._log.column(number), dtype
         if key not in self._numbers:
-            self._numbers[key] = Ref(len(self._made))
-            self._emit("number", key, {}, torch.ones((), dtype=dtype, device="cpu"))
+            result = torch.ones((), dtype=dtype, device="cpu")
+            if dtype is not torch.int64:
+                self._emit("number", key, {}, result)
+            elif self._log.decide(_is_exact, number):
+                self._emit("cast", (self._number(number, torch.float32), dtype), {}, result)
+            else:
+                raise Unrecordable(f"it hands PyTorch a whole number above {_LARGEST_WHOLE:,}")
+            self._numbers[key] = self._refs[id(result)]
         return self._numbers[key]
 
     def _argument(self, item: Any, dtype: torch.dtype) -> Any:

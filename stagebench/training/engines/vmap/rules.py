@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from stagebench.training.engines.vmap import recurrent
 from stagebench.training.engines.vmap.draws import Draws
+from stagebench_kernels.compiler.trace.calls import selects_by_tensor
 from stagebench_kernels.errors import Unsupported
 from stagebench_kernels.source import body_of, keywords_of, user_line
 from stagebench_kernels.stacked.recurrent import CELLS
@@ -38,12 +39,16 @@ class StackingMode(TorchFunctionMode):
 
 
 class CheckingMode(StackingMode):
-    """Also refuses one run's own weights, which code that kept a reference would use for the whole stack."""
+    """Also refuses one run's own weights, which code that kept a reference would use for the whole stack.
+
+    And `x[x.argmax()]` is a view to PyTorch but a copy to vmap, so neither it nor `x` may change in place.
+    """
 
     def __init__(self, draws: Draws, weights: list[Tensor]) -> None:
         super().__init__(draws)
         self.refusal: Unsupported | None = None  # kept here, since the user's code may catch the error
         self._addresses = set(map(_address, weights)) - {0}
+        self._selections: list[tuple[Tensor, int]] = []  # each side, with its version
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -51,7 +56,16 @@ class CheckingMode(StackingMode):
         try:
             if self._addresses.intersection(map(_address, torch.utils._pytree.tree_leaves((args, kwargs)))):
                 raise Unsupported("a weight is used through a reference kept outside its module", user_line())
-            return super().__torch_function__(func, types, args, kwargs)
+            result = super().__torch_function__(func, types, args, kwargs)
+            if any(tensor._version != version for tensor, version in self._selections):
+                raise Unsupported("a tensor changes in place after another has selected from it", user_line())
+            if func == Tensor.__getitem__ and selects_by_tensor(args[1]):
+                base, part = map(torch.func.debug_unwrap, (args[0], result))
+                if _address(base) != _address(part):
+                    self._selections += [
+                        (each, each._version) for each in (base, part) if not each.is_inference()
+                    ]
+            return result
         except Exception as error:
             unbatchable = Unsupported(f"`{getattr(func, '__name__', func)}` cannot be batched", user_line())
             self.refusal = self.refusal or (error if isinstance(error, Unsupported) else unbatchable)
