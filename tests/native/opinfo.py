@@ -254,6 +254,7 @@ TRIALS = {
     "bytes": lambda x: (x * 30).long().byte(),
     "flags": lambda x: x > 0,
     "twice": lambda x: x,  # the results are gradients, so that second derivatives are compared
+    "overwritten": lambda x: x,  # the first argument then changes in place, which only its views show
 }
 
 
@@ -269,9 +270,16 @@ def case_of(variant, sample, trial):
         results = [x for x in tree_leaves(variant.op(*args, **kwargs)) if x.requires_grad]
         return torch.autograd.grad(sum(x.sin().sum() for x in results), inputs, create_graph=True)
 
+    def overwritten(*args, **kwargs):
+        args, kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
+        first = tree_map_only(Tensor, Tensor.clone, args[0])
+        results = variant.op(first, *args[1:], **kwargs)
+        tree_map_only(Tensor, lambda x: x.add_(1), first)
+        return results
+
     torch.default_generator.manual_seed(0)
     arguments = tree_map_only(Tensor, changed, ((sample.input, *sample.args), sample.kwargs))
-    return Case(gradients if trial == "twice" else variant.op, arguments)
+    return Case({"twice": gradients, "overwritten": overwritten}.get(trial, variant.op), arguments)
 
 
 def findings(variant, most, isas, trials):

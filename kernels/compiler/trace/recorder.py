@@ -116,6 +116,9 @@ class Recorder(TorchFunctionMode):
         selects = func == Tensor.__getitem__ and calls.selects_by_tensor(args[1])
         if selects or (func is torch.einsum and len(tensors) == 1 and func(*args)._is_view()):
             self.stand_ins.note_copy(result, tensors[0], read_only=True)
+        if func in calls.CASTS and "memory_format" in kwargs and result is args[0]:
+            result = self.stand_ins.stand_in(self.stand_ins.value_of(result).clone())
+            self.stand_ins.note_copy(result, args[0])  # PyTorch's layout decides whether it copies
         if func in calls.VALIDATIONS:
             self.checks.validations.add(self.stand_ins.value_of(result).view.buffer)
         return result

@@ -95,7 +95,7 @@ class StandIns:
                 self._leaves[id(view)] = self._leaves[id(base)]
 
     def note_copy(self, copy: Tensor, base: Tensor, read_only: bool = False) -> None:
-        """In PyTorch it is a view."""
+        """In PyTorch it is a view, or may be one."""
         if address(copy) == address(base):
             return
         storage, twin = self._storage(base), self._storages[address(copy)]

@@ -74,7 +74,7 @@ def sum_to_size(x: Tensor, *size: Any) -> Tensor:
     shape = tuple(listed(size))
     padded = (1,) * (x.ndim - len(shape)) + shape
     axes = [axis for axis in range(x.ndim) if padded[axis] != x.shape[axis]]
-    return (x.sum(axes) if axes else x).reshape(shape)
+    return (x.sum(axes) if axes or not shape else x).reshape(shape)
 
 
 @composes(torch.meshgrid)
