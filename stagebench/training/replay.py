@@ -4,6 +4,7 @@ A replay is an experiment beside the run, which goes on from where it was, to th
 """
 
 import math
+import re
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from stagebench.training.state import BuiltinOptimizer, RunState
 from stagebench.training.updates import kept
 from stagebench_kernels.errors import InputError, Unsupported
 
+_SENTENCE_END = re.compile(r"\. |\n")
 # Of a tensor's norm. cuDNN's algorithms for a convolution round differently.
 _TOLERANCE = {"cpu": 1e-3, "cuda": 1e-2}
 # Rounding can, rarely, put a ReLU's input on the other side of zero. A wrong plan fails on any batch.
@@ -114,8 +116,7 @@ class Replay:
         """For the first run to get this far. Stages within the budget are audited ever more rarely."""
         state, audited = self.state, self.audits.get(self.key)
         if state.update is not None and not state.update.change():
-            with suppress(Departure):
-                self.audit_update(LR_FACTOR, late=True) or self.audit_update(1.0, late=True)
+            self._audit_branches()
         if audited is None or not self._is_due(audited):
             return
         with suppress(Departure), self._aside() as (plain, start):
@@ -123,30 +124,50 @@ class Replay:
             if None not in [self._compare(plain, start, step, audited.scale) for step in steps]:
                 audited.step = state.step
 
-    def audit_update(self, factor: float, late: bool = False) -> bool:
+    def audit_update(self, factor: float) -> None:
         """Holds the next whole step against the user's Python on the engine's own gradients.
 
-        Returns whether a tape serves that step. Raises Mismatch or Departure.
+        Raises Mismatch or Departure.
         """
-        update, factors = self.state.update, np.array([factor])
-        for choice in update.table(factors).choices:
-            key = self.key, update.tapes[choice], update.formulas[choice].nodes
-            audited = self.audits.get(key)
-            if audited is None or (late and self._is_due(audited)):
-                tolerance = _COARSE if update.tapes[choice].coarse else _TOLERANCE[self.state.device.type]
-                if (mismatch := self._update_mismatch(factors, tolerance, late)) is not None:
-                    audited = self.audits[key] = _Audited(self.state.step, 0, mismatch)
-            if audited is not None and audited.mismatch:
-                raise Mismatch(audited.mismatch)
-            return True
-        return False
+        for choice in self.state.update.table(np.array([factor])).choices:
+            if (key := self._key_of(choice)) not in self.audits:
+                self._note(key, self._update_mismatch(choice, factor, late=False))
+            self._require_match(key)
+
+    def _audit_branches(self) -> None:
+        """On the trained tensors, each with the numbers of the last step that took it."""
+        update = self.state.update
+        for choice, formula in enumerate(update.formulas):
+            audited = self.audits.get(key := self._key_of(choice))
+            if formula in update.last_taken and (audited is None or self._is_due(audited)):
+                mismatch = None
+                with suppress(Departure), self.checkpoint():
+                    factor = update.rewind(formula)
+                    if choice in update.table(np.array([LR_FACTOR])).choices:  # a schedule may end at 0
+                        factor = LR_FACTOR
+                    if choice in update.table(np.array([factor])).choices:
+                        mismatch = self._update_mismatch(choice, factor, late=True)
+                self._note(key, mismatch)
+            self._require_match(key)
+
+    def _key_of(self, choice: int) -> Hashable:
+        return self.key, self.state.update.tapes[choice], self.state.update.formulas[choice].nodes
+
+    def _note(self, key: Hashable, mismatch: str | None) -> None:
+        if mismatch is not None:
+            self.audits[key] = _Audited(self.state.step, 0, mismatch)
+
+    def _require_match(self, key: Hashable) -> None:
+        if (audited := self.audits.get(key)) and audited.mismatch:
+            raise Mismatch(audited.mismatch)
 
     def _is_due(self, audited: _Audited) -> bool:
         return audited.step < min(4 * audited.step + 8, self.state.steps) <= self.state.step
 
-    def _update_mismatch(self, factors: np.ndarray, tolerance: float, late: bool) -> str | None:
+    def _update_mismatch(self, choice: int, factor: float, late: bool) -> str | None:
         """None if nothing was learned, as when the run is exploding."""
-        state, engine = self.state, f"the {self.engine.name} engine"
+        state, engine, factors = self.state, f"the {self.engine.name} engine", np.array([factor])
+        tolerance = _COARSE if state.update.tapes[choice].coarse else _TOLERANCE[state.device.type]
 
         def outcome(plain: bool, shaken: bool = False) -> kept.Kept:
             with self.checkpoint():
@@ -164,13 +185,13 @@ class Replay:
                 try:
                     before, expected = kept.kept_by(state), outcome(plain=True)
                 except Exception:
-                    if late:  # the run never takes this step, and the user's tables may end before it
+                    if late:  # a buffer that counts the steps may point past the end of a table
                         return None
                     raise
                 try:
                     compared = state.update.places, before, outcome(plain=False), expected, tolerance
                 except (RuntimeError, TypeError, IndexError) as error:
-                    return f"{engine} cannot make its calls: {str(error).partition('. ')[0]}"
+                    return f"{engine} cannot make its calls: {_SENTENCE_END.split(str(error))[0]}"
                 what = kept.difference(*compared)
                 if not (what := what and kept.difference(*compared, outcome(plain=True, shaken=True))):
                     return ""

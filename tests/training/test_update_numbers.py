@@ -73,6 +73,23 @@ def builds_a_mask(model, step):
     model.mask.masked_fill_(torch.arange(4) == step // 10, 0.1 * step)
 
 
+def counted(run, dtype):
+    return run.notes.setdefault("count", torch.zeros((), dtype=dtype)).add_(1)
+
+
+def divides_by_a_counter(run):
+    run.model.tokens += 41 / (counted(run, torch.float32) + 31) >= 1
+
+
+def raises_a_counter(run):
+    run.model.tokens += 7 ** counted(run, torch.int64) % 5
+
+
+def doubles(model):
+    model.tokens += 1
+    model.tokens <<= 1
+
+
 @fast
 @pytest.mark.parametrize(
     "hook",
@@ -85,6 +102,8 @@ def builds_a_mask(model, step):
         reads_a_table,
         fills,
         builds_a_mask,
+        divides_by_a_counter,
+        raises_a_counter,
     ],
 )
 def test_what_is_recorded(hook, engine, capsys):
@@ -117,10 +136,30 @@ def keeps_the_largest(model, step):
     weight.mul_(weight.abs() >= weight.abs().flatten().topk(30 - step // 10).values[-1])
 
 
+def calls_an_operator(model):
+    torch.ops.aten.mul_.Scalar(model[0].weight, 0.95)
+
+
+def starts_to_drop(model, step):
+    model[0].bias.copy_(nn.functional.dropout(model[0].bias, step // 9 % 2 * 0.5))
+
+
+def compares_coarsely(model):
+    model.tokens += (torch.full((2,), 0.3).bfloat16() > 0.3).sum()
+
+
+def wraps_around(model, step):
+    model.tokens += model.tokens.byte() + step
+
+
 @fast
 @pytest.mark.parametrize(
     ("hook", "cause"),
     [
+        (calls_an_operator, "torch.ops.aten.mul_"),
+        (starts_to_drop, "Python runs between"),
+        (compares_coarsely, "meets a tensor in torch.bfloat16"),
+        (wraps_around, "meets a tensor in torch.uint8"),
         (prunes_by_step, "writes through an index"),
         (clamps_the_longest_row, "writes through an index"),
         (holds_a_row, "while it holds a part"),
@@ -130,6 +169,18 @@ def keeps_the_largest(model, step):
 )
 def test_what_is_left_to_python(hook, cause, engine, capsys):
     assert cause in announced(capsys, engine, after_step=hook)
+
+
+@fast
+def test_a_shift_in_place_happens_once_a_step(engine, capsys):
+    announced(capsys, engine, after_step=doubles)
+
+
+def test_native_keeps_a_counter_in_double_precision(capsys):
+    def hook(run):
+        run.model.tokens += (counted(run, torch.float64) - 1e-9).floor().long()
+
+    assert "torch.float64" in announced(capsys, "native", after_step=hook)
 
 
 @fast

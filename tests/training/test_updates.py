@@ -451,6 +451,34 @@ def test_the_audit_catches_a_fault_that_only_trained_weights_reach(plant, capsys
     assert run.engine == "eager" and "update of" in capsys.readouterr().err
 
 
+def grows_early(model, step):
+    if step < 25:
+        model[0].bias.add_(0.1)
+
+
+def grows_by_table(model, step, table=torch.full((3 * EPOCHS,), 0.1)):  # noqa: B008
+    model[0].bias.add_(table[step])
+
+
+def scheduled(model):
+    optimizer = optim.SGD(model.parameters(), 0.01)
+    return optimizer, optim.lr_scheduler.StepLR(optimizer, 7)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"after_step": grows_early},
+        {"after_step": grows_by_table},
+        {"after_step": lambda model: model[0].bias.add_(0.1), "optimizer": scheduled},
+    ],
+)
+def test_the_last_audit_needs_no_step_past_the_budget(options, plant, capsys):
+    plant(lambda call, source: call(torch.clamp_max, source, 1.5))
+    [run] = short(**options, data=table(20), epochs=EPOCHS, grid={})
+    assert run.engine == "eager" and "update of" in capsys.readouterr().err
+
+
 @pytest.fixture
 def recordings(monkeypatch):
     made, attempt = [], recorded.attempt

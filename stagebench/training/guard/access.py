@@ -132,3 +132,8 @@ def _dict_getter(cls: type) -> Any:
     descriptors = (class_dict(base).get("__dict__") for base in bases_of(cls))
     built_in = (types.GetSetDescriptorType, types.MemberDescriptorType)
     return next((each.__get__ for each in descriptors if type(each) in built_in), None)
+
+
+def signed(value: Any) -> Any:
+    """For comparing, since 0.0 equals -0.0."""
+    return float.hex(value) if isinstance(value, float) else value

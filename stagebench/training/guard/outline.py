@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stagebench.training.guard.access import PLAIN
+from stagebench.training.guard.access import PLAIN, signed
 from stagebench.training.guard.reach import Reach, is_library_class
 from stagebench.training.guard.snapshot import Snapshot
 from stagebench.training.guard.sweep import Holder
@@ -69,12 +69,7 @@ def _keys(holder: Holder, position: dict[int, int]) -> Hashable:
 
 def _token(value: Any, position: dict[int, int]) -> Hashable:
     kind: type = type(value)
-    return (kind, _signed(value)) if kind in PLAIN else position.get(id(value), kind.__qualname__)
-
-
-def _signed(value: Any) -> Hashable:
-    """0.0 equals -0.0."""
-    return float.hex(value) if isinstance(value, float) else value
+    return (kind, signed(value)) if kind in PLAIN else position.get(id(value), kind.__qualname__)
 
 
 def _kind(value: Any, described: bool) -> Hashable:
@@ -95,7 +90,7 @@ def _kind(value: Any, described: bool) -> Hashable:
     if type.__subclasscheck__(type, cls) and not is_library_class(value):
         return value.__qualname__
     if issubclass(cls, (int, float, complex, str, bytes)):  # its value is none of its attributes
-        return cls.__qualname__, _signed(value)
+        return cls.__qualname__, signed(value)
     if described:
         return cls if is_library_class(cls) else cls.__qualname__
     return value if is_library_class(cls) and issubclass(cls, Hashable) else _Identity(id(value), value)

@@ -123,6 +123,11 @@ class Number:
     def __class__(self) -> type:
         return self.log.decide(type, self)
 
+    def pin(self) -> Any:
+        """Its value. The formula then holds only at steps where it has the same."""
+        self.log.pinned = user_line()
+        return self.log.decide(operator.pos, self)
+
     def __bool__(self) -> bool:
         return self.log.decide(bool, self)
 
@@ -163,8 +168,7 @@ def _method(function: Callable[..., Any], use: Callable[..., Any], order: int = 
 
 def _pinning(function: Callable[..., Any]) -> Callable[..., Any]:
     def method(number: Number, *options: Any) -> Any:
-        number.log.pinned = user_line()
-        return function(number.log.decide(operator.pos, number), *options)
+        return function(number.pin(), *options)
 
     return method
 

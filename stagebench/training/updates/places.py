@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from stagebench.training.guard.access import PLAIN, Access, Contents
+from stagebench.training.guard.access import PLAIN, Access, Contents, signed
 from stagebench.training.guard.code import Seen
 from stagebench.training.guard.outline import outline_of
 from stagebench.training.guard.reach import Reach
@@ -303,7 +303,7 @@ def _store(holder: Holder, values: Iterable[Any]) -> None:
 def _equal(old: Any, new: Any) -> bool:
     if type(old) is tuple and type(new) is tuple:
         return len(old) == len(new) and all(map(_equal, old, new))
-    return old is new or (type(old) is type(new) and type(old) in PLAIN and old == new)
+    return old is new or (type(old) is type(new) and type(old) in PLAIN and signed(old) == signed(new))
 
 
 def _are_numbers(*values: Any) -> bool:

@@ -27,6 +27,7 @@ class Table(NamedTuple):
     choices: np.ndarray  # [steps]: which tape
     numbers: np.ndarray  # [steps, columns]
     cells: list[Any]  # after the last step
+    last_taken: dict[int, list[Any]]  # by tape: the step, the lr factor and the cells, before its last step
 
 
 class _Recorded(NamedTuple):
@@ -49,6 +50,7 @@ class RecordedUpdate:
         self.rebinds = False
         self.trained = trained
         self.formulas: tuple[Formula, ...] = ()
+        self.last_taken: dict[Formula, list[Any]] = {}
         self.bound: Any = None  # what an engine keeps for these tapes
         self._latest: Any = None, None  # a table, which holds until the user's code has run
         self._state, self._roots = state, _roots(state)
@@ -109,7 +111,7 @@ class RecordedUpdate:
                 try:
                     found = attempt(self._state, self.places, self.trained, factor, loss_change)
                 except Relearn:
-                    self.tapes, self.formulas = [], ()
+                    self.tapes, self.formulas, self.last_taken = [], (), {}
                     continue
                 self.tapes.append(shared(found.tape))
                 self.formulas += (shared(found.formula),)
@@ -136,8 +138,15 @@ class RecordedUpdate:
 
     def advance(self, lr_factors: np.ndarray, losses: np.ndarray) -> None:
         """Brings the user's numbers up to date, after an engine has taken steps with these losses."""
-        numbers = self.table(lr_factors[: np.isfinite(losses).sum()]).cells
-        self.places.write(zip(self.places.cells, numbers, strict=True))
+        table = self.table(lr_factors[: np.isfinite(losses).sum()])
+        self.places.write(zip(self.places.cells, table.cells, strict=True))
+        self.last_taken |= {self.formulas[choice]: cells for choice, cells in table.last_taken.items()}
+
+    def rewind(self, formula: Formula) -> float:
+        """Sets the numbers back to the last step that took this branch. Returns that step's lr factor."""
+        self._state.step, factor, *numbers = self.last_taken[formula]
+        self.places.write(zip(self.places.cells, numbers, strict=False))  # a later branch may add cells
+        return factor
 
 
 def _roots(state: RunState) -> list[Any]:
@@ -157,14 +166,17 @@ def shared(recording: Any) -> Any:
 def tabulated(formulas: tuple[Formula, ...], first: int, lr_factors: bytes, *numbers: Any) -> Table:
     """The numbers do not depend on the seed, so a config's runs share the work."""
     width = max([1, *(len(formula.columns) for formula in formulas)])
-    cells, choices, rows = [0, 0.0, *numbers], [], []
+    cells, choices, rows, last_taken = [0, 0.0, *numbers], [], [], {}
     for step, factor in enumerate(np.frombuffer(lr_factors)[: _TABLE_ENTRIES // width].tolist(), first):
         cells[:CLOCKS] = step, factor
+        before = cells.copy()
         for choice, formula in enumerate(formulas):
             if (row := formula.apply(cells)) is not None:
                 choices.append(choice)
+                last_taken[choice] = before
                 rows.append(row + [0.0] * (width - len(row)))
                 break
         else:
             break
-    return Table(np.array(choices, np.int64), np.array(rows, np.float64).reshape(-1, width), cells[CLOCKS:])
+    by_step = np.array(rows, np.float64).reshape(-1, width)
+    return Table(np.array(choices, np.int64), by_step, cells[CLOCKS:], last_taken)

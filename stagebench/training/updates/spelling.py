@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload, OpOverloadPacket
 
 from stagebench.training.updates.numbers import Number
 from stagebench.training.updates.tape import Unrecordable
@@ -16,12 +17,14 @@ _FOREACH: dict[str, Callable[..., Any]] = {
     "maximum_": Tensor.clamp_min_,
     "minimum_": Tensor.clamp_max_,
 }
-_AUGMENTED = {"__iand__": "bitwise_and_", "__ior__": "bitwise_or_", "__ixor__": "bitwise_xor_"}
+_AUGMENTED = {f"__i{name}__": f"bitwise_{name}_" for name in ("and", "or", "xor")}
+_AUGMENTED |= {"__ilshift__": "bitwise_left_shift_", "__irshift__": "bitwise_right_shift_"}
 _SCALED = {"add": 2, "sub": 2, "addcmul": 3, "addcdiv": 3}  # and how many operands they have
 # They change a tensor's shape or its part in autograd, or an argument other than the first.
 _UNTAPED = frozenset(
     "t_ transpose_ squeeze_ unsqueeze_ resize_ resize_as_ as_strided_ swapaxes_ swapdims_ detach_ "  # noqa: SIM905
-    "requires_grad_ backward grad batch_norm instance_norm embedding embedding_bag".split()
+    "requires_grad_ backward grad batch_norm instance_norm embedding embedding_bag "
+    "native_batch_norm cudnn_batch_norm batch_norm_update_stats fused_moving_avg_obs_fake_quant".split()
 )
 
 
@@ -42,6 +45,8 @@ def spell(taper: Speller, function: Any, args: tuple[Any, ...], kwargs: dict[str
         return _for_each(taper, name.removeprefix("_foreach_"), args, kwargs)
     if name in _UNTAPED or kwargs.get("inplace") or (name[0] == "_" and name[1] != "_"):
         raise Unrecordable(f"it calls `{name}`")
+    if isinstance(function, OpOverload | OpOverloadPacket):  # their names do not say what they change
+        raise Unrecordable(f"it calls `torch.ops.{function}`")
     if (out := kwargs.pop("out", None)) is not None:
         result = taper.call(function, *args, **kwargs)
         if not isinstance(out, Tensor) or out.shape != result.shape:
@@ -59,6 +64,8 @@ def spell(taper: Speller, function: Any, args: tuple[Any, ...], kwargs: dict[str
         return _unscaled(taper, name, args, kwargs)
     if name == "__rpow__":
         return taper.apply(torch.pow, *args[::-1])
+    if name == "__rdiv__":  # as PyTorch rounds it
+        return taper.apply(Tensor.mul, taper.apply(Tensor.reciprocal, args[0]), args[1])
     if name in ("clamp", "clip") and args:
         x, bounds = args[0], dict(zip(("min", "max"), args[1:], strict=False)) | kwargs
         for side, bounded in (("min", torch.clamp_min), ("max", torch.clamp_max)):

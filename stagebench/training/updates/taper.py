@@ -40,8 +40,20 @@ _TABLED = frozenset({"add", "sub", "mul", "div", "lerp"})
 _LARGEST_WHOLE = 2**24  # the engines take numbers as float32
 
 
-def _number_type(beside: Tensor) -> torch.dtype:
-    return torch.float64 if beside.dtype is torch.float64 else torch.float32
+def _number_type(*beside: Tensor) -> torch.dtype:
+    return torch.float64 if any(each.dtype is torch.float64 for each in beside) else torch.float32
+
+
+def _require_like_a_tensor(first: Tensor, arguments: Any, result: Tensor) -> None:
+    """The engines take a number as a wide tensor without axes, which a narrow type meets in another way."""
+    if torch.is_autocast_enabled(first.device.type):
+        raise Unrecordable("it computes under autocast")
+    if first.dtype in ROUNDINGS:
+        return
+    compares, changing = result.dtype is torch.bool, list(leaves(arguments, Number))
+    rounded = compares and any(first.new_tensor(x).item() != x for x in leaves(arguments, float))
+    if rounded or (changing and (compares or not first.ndim)):
+        raise Unrecordable(f"a Python number meets a tensor in {first.dtype}")
 
 
 def _is_exact(number: Any) -> bool:
@@ -89,16 +101,18 @@ class Taper(TorchFunctionMode):
         result = function(*mapped(plain, args), **mapped(plain, kwargs))
         if not isinstance(result, Tensor) and not list(leaves(result, Tensor)):
             raise Unrecordable(f"Python reads a tensor's value, by `{name}`")
-        if args and result is args[0]:
-            return given[0]
-        if isinstance(result, Tensor) and (
-            storage_of(result) in self._counts or self._counted(name, args, kwargs, result)
-        ):
+        is_input = bool(args) and result is args[0]
+        if is_input or (isinstance(result, Tensor) and storage_of(result) in self._counts):
+            for number in leaves((args, kwargs), Number):
+                number.pin()  # a dropout, say, returns its input only at a rate of 0
+            return given[0] if is_input else result
+        if isinstance(result, Tensor) and self._counted(name, args, kwargs, result):
             return result
         if name in _CASTS and result.device == args[0].device:
             return self._emit("cast", (self._ref(args[0]), result.dtype), {}, result)
         first = next(leaves(args, Tensor), result)
-        dtype = _number_type(first)
+        _require_like_a_tensor(first, (args, kwargs), next(leaves(result, Tensor)))
+        dtype = _number_type(first, *leaves(result, Tensor))
         tabled = name in _TABLED and first.dtype is dtype
 
         whole = name == "__getitem__" or not first.is_floating_point()

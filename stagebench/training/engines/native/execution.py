@@ -38,7 +38,8 @@ def _naming_bad_data(run: RunState) -> Iterator[None]:
         # A check that fails is an index fault too. PyTorch will tell the two apart.
         if checked := [each.checked for each in run.compiled.bindings.values() if each.checked]:
             raise Departure(any(each.drawn for each in checked)) from None
-        raise InputError(f"{definition_line(run.loss.function) or 'the loss'}: {error}") from None
+        elsewhere = ", there or in the optimiser or hook" if run.update else ""
+        raise InputError(f"{definition_line(run.loss.function) or 'the loss'}: {error}{elsewhere}") from None
 
 
 def _steps(run: RunState, first: int, count: int) -> tuple[Any, ...]:
@@ -154,7 +155,7 @@ def profile(run: RunState, steps: int) -> list[OperatorTime]:
     size, recorded, passes = run.order.batch_size, None, [1] * steps
     if table := run.update and run.update.latest:  # its steps are repeated: the next may be past the budget
         again = np.arange(steps) % len(table.choices)
-        recorded = bind(run), Table(table.choices[again], table.numbers[again], [])
+        recorded = bind(run), table._replace(choices=table.choices[again], numbers=table.numbers[again])
         passes = [len(recorded[0].tapes[choice]) for choice in table.choices[again]]
     binding, parts = run.compiled.bindings[size], recorded[0].parts if recorded else []
     # Other batches may leave the plan's path, and so may other weights.

@@ -44,6 +44,8 @@ class _Player:
 
     def run(self, call: Call, args: Any, kwargs: Any) -> Any:
         assert callable(call.function)
+        if call.dtype is torch.float64:
+            raise Unsupported(f"`{call.function.__name__}`: a tensor in {call.dtype}")
         result = self.recorder.call(call.function, *mapped(_widened, args), **mapped(_widened, kwargs))
         if call.dtype is not torch.bfloat16 or all(
             storage_of(x) in self._coarse for x in leaves(result, Tensor)
