@@ -10,6 +10,7 @@ from torch import nn
 from stagebench import Pattern
 from stagebench.models import MlpTiny, RnnSmall, TransformerTiny
 from stagebench.training import rehearsal
+from stagebench.training.engines.native.execution import profile
 from stagebench.training.recipe import Job, Recipe
 from stagebench.training.rehearsal import rehearse
 from tests.training.plain import counting_python_steps, mlp, mse, short, table
@@ -75,3 +76,12 @@ def test_a_rehearsal_does_not_project_the_recording_of_an_update(monkeypatch):
         monkeypatch.setattr(rehearsal, "time", types.SimpleNamespace(perf_counter=lambda: count.call_count))
         found = rehearse(Recipe(mlp, table(), mse, epochs=100, optimizer=torch.optim.RMSprop), Job({}, 0))
     assert count.call_count and found.seconds == 0
+
+
+def test_a_profile_has_one_row_for_each_operator():
+    rows = []
+    recipe = Recipe(mlp, table(), mse, epochs=1, batch_size=8)
+    rehearse(recipe, Job({}, 0), watch=lambda lane, steps: rows.extend(profile(lane.state, 2)))
+    flops = {each.name: each.flops for each in rows}
+    assert len(flops) == len(rows)
+    assert flops["gemm"] == 2 * 8 * (2 * 4 * 8 + 3 * 8 * 2)  # nobody needs the gradient of the input

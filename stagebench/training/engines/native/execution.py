@@ -1,5 +1,6 @@
 """Runs an admitted run's plans."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -171,6 +172,10 @@ def profile(run: RunState, steps: int) -> list[OperatorTime]:
     with _naming_bad_data(run), lent([binding, *parts], []) as (plan, *others):
         update = recorded and _recorded(run, *recorded, iter(others), slice(steps))
         done = _native.train([plan], batches, optimizer, np.empty(steps, np.float32), times, 1, update)
-    rates = zip(costs, (times / done).tolist(), strict=True)
-    timed = [OperatorTime(name, each, flops * sum(passes[:done]) / done) for (name, flops), each in rates]
-    return timed if recorded or not run.has_own_update else timed[:-1]
+    totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
+    evaluations = sum(passes[:done])
+    for (name, flops), seconds in zip(costs, times, strict=True):
+        totals[name] += seconds, flops * evaluations
+    if run.has_own_update and not recorded:
+        del totals["optimiser"]
+    return [OperatorTime(name, *(total / done).tolist()) for name, total in totals.items()]
