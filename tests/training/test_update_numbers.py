@@ -37,10 +37,12 @@ def announced(capsys, engine, **options):
     return said
 
 
+def counted(run, dtype):
+    return run.notes.setdefault("count", torch.zeros((), dtype=dtype)).add_(1)
+
+
 def compares_a_counter(run):
-    count = run.notes.setdefault("count", torch.zeros(()))
-    count += 1
-    run.model[0].weight.mul_(torch.where(count / 10 >= 0.7, 1.0, 0.8))
+    run.model[0].weight.mul_(torch.where(counted(run, torch.float32) / 10 >= 0.7, 1.0, 0.8))
 
 
 def meets_an_enum(model, step):
@@ -71,10 +73,6 @@ def fills(model, step):
 
 def builds_a_mask(model, step):
     model.mask.masked_fill_(torch.arange(4) == step // 10, 0.1 * step)
-
-
-def counted(run, dtype):
-    return run.notes.setdefault("count", torch.zeros((), dtype=dtype)).add_(1)
 
 
 def divides_by_a_counter(run):

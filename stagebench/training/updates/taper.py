@@ -63,7 +63,6 @@ def _is_exact(number: Any) -> bool:
 class Taper(TorchFunctionMode):
     def __init__(self, places: Places, log: Log) -> None:
         super().__init__()
-        self._writes: Counter[int] = Counter()  # by place
         self._versions: Counter[int] = Counter()  # the writes, by storage
         self._picked: dict[int, int] = {}  # views that an engine may copy, by id: their storage's version
         self._places, self._log = places, log
@@ -140,8 +139,6 @@ class Taper(TorchFunctionMode):
             del self._counts[storage_of(actual)]
         if id(actual) in self._picked:
             raise Unrecordable("it writes through an index that changes by step")
-        if storage_of(actual) in self._homes:
-            self._writes[self._homes[storage_of(actual)]] += 1
         dtype = _number_type(actual) if actual.is_floating_point() else torch.int64
         if not isinstance(source, Tensor):
             source = self._log.number(source)
@@ -168,9 +165,7 @@ class Taper(TorchFunctionMode):
     def watch(self, parameters: list[Tensor]) -> Callable[[], bool]:
         def marks() -> list[Any]:
             with torch._C.DisableTorchFunction():
-                return [
-                    (self._writes[self._places.number_of(x)], id(self.moved.get(id(x)))) for x in parameters
-                ]
+                return [(self._versions[storage_of(x)], id(self.moved.get(id(x)))) for x in parameters]
 
         start = marks()
         return lambda: marks() != start
@@ -194,7 +189,8 @@ class Taper(TorchFunctionMode):
         return {cells[storage]: count for storage, (_, count) in self._counts.items() if storage in cells}
 
     def tape(self) -> Tape:
-        return Tape.of(self._parts, self._writes)
+        written = [place for storage, place in self._homes.items() if self._versions[storage]]
+        return Tape.of(self._parts, written)
 
     def _attribute(self, function: Any, name: str, tensor: Tensor, *value: Any) -> Any:
         if not value and name in _VIEWING_ATTRIBUTES:

@@ -17,7 +17,7 @@ from stagebench.training.engines.native.reuse import reused
 from stagebench.training.engines.protocol import Examined, Mode
 from stagebench.training.guard.trial import Trial
 from stagebench.training.scheduler import Scheduler
-from stagebench.training.state import BuiltinOptimizer, RunState
+from stagebench.training.state import BuiltinOptimizer, RunState, stepped_by
 from stagebench.training.updates.recorded import shared, tabulated
 from stagebench.training.updates.tape import Tape
 from stagebench_kernels import _native
@@ -28,7 +28,6 @@ from stagebench_kernels.compiler.trace.recording import Recording, Step, record_
 from stagebench_kernels.compiler.trace.stand_ins import require_plain
 from stagebench_kernels.errors import Unsupported
 from stagebench_kernels.precision import Precision
-from stagebench_kernels.source import definition_line
 
 
 @lru_cache(maxsize=128)
@@ -47,9 +46,7 @@ def trained_parameters(run: RunState) -> list[Tensor]:
     if isinstance(run.optimizer, BuiltinOptimizer):
         stepped: list[Tensor] = [slot.parameter for slot in run.optimizer.slots.values()]
     else:
-        stepped = [
-            p for optimizer in run.optimizer for group in optimizer.param_groups for p in group["params"]
-        ]
+        stepped = stepped_by(*run.optimizer)
     wanting = [parameter for parameter in run.model.parameters() if parameter.requires_grad]
     return list({id(parameter): parameter for parameter in stepped + wanting}.values())
 
@@ -79,9 +76,9 @@ def _compile(run: RunState, answers: Mapping[int, Sequence[int]], mode: Mode = n
         recordings = record_sizes(step, [size for size in (full, short) if size])
         bindings = {each.graph.batch_size: bound(each, run.loss.precision) for each in recordings}
     except Unsupported as refusal:
-        raise Unsupported(refusal.reason, refusal.where or definition_line(run.loss.function)) from refusal
+        raise Unsupported(refusal.reason, refusal.where or run.loss.where) from refusal
     except (NotImplementedError, IndexError, TypeError) as error:
-        raise Unsupported(str(error), definition_line(run.loss.function)) from error
+        raise Unsupported(str(error), run.loss.where) from error
     sources = [source for recording in recordings for source in recording.sources]
     return Compiled(bindings, [], sources, any(each.draws for each in recordings))
 
@@ -98,7 +95,7 @@ class Native:
             try:
                 compiled = _compile(state, step.profile.answers)
                 if effect := trial.effect():
-                    raise Unsupported(effect, definition_line(state.loss.function))
+                    raise Unsupported(effect, state.loss.where)
             except Unsupported:
                 trial.undo()
                 raise

@@ -19,7 +19,6 @@ from stagebench_kernels.compiler.cpu.binding import Compiled, differentiate, len
 from stagebench_kernels.compiler.cpu.plan import flops_of
 from stagebench_kernels.compiler.ir.printing import as_text
 from stagebench_kernels.errors import InputError
-from stagebench_kernels.source import definition_line
 
 _WORK_PER_CALL = 10**10  # some 50 ms with AVX-512, so that a request to stop is soon heard
 _UNTIMED = np.empty(0)
@@ -40,7 +39,7 @@ def _naming_bad_data(run: RunState) -> Iterator[None]:
         if checked := [each.checked for each in run.compiled.bindings.values() if each.checked]:
             raise Departure(any(each.drawn for each in checked)) from None
         elsewhere = ", there or in the optimiser or hook" if run.update else ""
-        raise InputError(f"{definition_line(run.loss.function) or 'the loss'}: {error}{elsewhere}") from None
+        raise InputError(f"{run.loss.where or 'the loss'}: {error}{elsewhere}") from None
 
 
 def _steps(run: RunState, first: int, count: int) -> tuple[Any, ...]:
