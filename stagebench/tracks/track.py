@@ -17,6 +17,9 @@ class Splits:
 
     `classes` is the number of classes where the targets are labels. `info` holds whatever else models and
     signatures should know, such as the structure that a generator planted.
+
+    `test_groups` is None where the test rows are independent. Otherwise it has an integer for each test row,
+    the same for rows that vary together: one subject's, copies of a row, a stretch of a text or of time.
     """
 
     train: tuple[torch.Tensor, ...]
@@ -25,10 +28,13 @@ class Splits:
     _: KW_ONLY
     classes: int | None = None
     info: Mapping[str, Any] = field(default_factory=dict)
+    test_groups: torch.Tensor | None = None
 
     def __post_init__(self) -> None:
         for split in ("train", "validation", "test"):
             object.__setattr__(self, split, _checked(split, getattr(self, split)))
+        if self.test_groups is not None:
+            object.__setattr__(self, "test_groups", _checked_groups(self.test_groups, len(self.test[0])))
 
     @property
     def inputs(self) -> int:
@@ -97,6 +103,16 @@ def _checked(split: str, columns: Sequence[Any]) -> tuple[torch.Tensor, ...]:
     if rows[0] == 0:
         raise InputError(f"the {split} split is empty")
     return tensors
+
+
+def _checked_groups(given: Any, rows: int) -> torch.Tensor:
+    groups = as_tensor(given, "test_groups")
+    if groups.shape != (rows,) or groups.is_floating_point() or groups.is_complex():
+        raise InputError(
+            f"test_groups needs one integer for each of the {rows:,} test rows, but has the type "
+            f"{groups.dtype} and the shape {list(groups.shape)}"
+        )
+    return groups.to("cpu", torch.int64)
 
 
 def _finite_tensor(what: str, column: Any) -> torch.Tensor:
