@@ -13,12 +13,12 @@ from pathlib import PurePath
 import numpy as np
 import polars as pl
 
+from stagebench.tables.cells import folded, parse_numbers
+from stagebench.tables.located import Table, frame_of, listed
+from stagebench.tables.records import record_columns
 from stagebench_kernels.errors import InputError
 
-from .cells import folded, parse_numbers
-from .located import Table, frame_of, listed
 from .names import column
-from .records import record_columns
 
 FILE = "file"
 _NOT_FINITE = re.compile(r"(?<=[ \[])(-?inf|nan)(?=[,}\]])")

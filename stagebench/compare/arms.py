@@ -7,12 +7,12 @@ import numpy as np
 import polars as pl
 
 from stagebench.statistics.comparison import MOST_PAIRS
+from stagebench.tables.cells import folded, numbers_the_rows
+from stagebench.tables.located import Table, choose, listed
 from stagebench_kernels.errors import InputError
 
-from .cells import folded, numbers_the_rows
 from .column_roles import Layout, baseline_among
 from .keys import pair_name, row_keys
-from .located import Table, choose, listed
 from .names import is_result
 from .sweeps import Sweep, fixed_rate, select
 

@@ -9,13 +9,14 @@ from dataclasses import asdict
 from stagebench.command import Parser, command, print_note, printable
 from stagebench.statistics import Rule
 from stagebench.statistics.comparison import MOST_PAIRS
-from stagebench.tables import judging
-from stagebench.tables.arms import paired_arms
-from stagebench.tables.column_roles import Layout, find_layout
 from stagebench.tables.located import Table
 from stagebench.tables.reader import read_table
-from stagebench.tables.results import Condition, filtered, joined
 from stagebench_kernels.errors import InputError
+
+from . import judging
+from .arms import paired_arms
+from .column_roles import Layout, find_layout
+from .results import Condition, filtered, joined
 
 _MOST_LINES = 9 * MOST_PAIRS
 
@@ -95,7 +96,3 @@ def _refuse_long_file(source: str, lines: int) -> None:
             f"{source} has {lines:,} lines: the limit is {MOST_PAIRS:,} pairs, and {_MOST_LINES:,} lines "
             f"unless --where, --idea or --tune picks among them"
         )
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
+from stagebench.tables.cells import folded
+from stagebench.tables.located import Table, frame_of, listed
 from stagebench_kernels.errors import InputError
 
 from . import names
-from .cells import folded
-from .located import Table, frame_of, listed
 from .names import column, is_metric, is_result, named
 from .results import FILE
 

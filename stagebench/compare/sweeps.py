@@ -7,13 +7,13 @@ import polars as pl
 
 from stagebench.statistics import best_index, mean_of
 from stagebench.statistics.wording import config_text, counted, figure
+from stagebench.tables.cells import parse_numbers
+from stagebench.tables.located import Table
 from stagebench_kernels.errors import InputError
 
 from . import names
-from .cells import parse_numbers
 from .column_roles import Layout
 from .keys import on_task, settings
-from .located import Table
 
 Config = dict[str, float | str]
 

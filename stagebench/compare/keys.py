@@ -2,12 +2,12 @@
 
 import polars as pl
 
+from stagebench.tables.cells import is_number, parse_numbers
+from stagebench.tables.located import Table, listed
 from stagebench_kernels.errors import InputError
 
 from . import names
-from .cells import is_number, parse_numbers
 from .column_roles import Layout
-from .located import Table, listed
 
 
 def row_keys(table: Table, layout: Layout, whose: str) -> pl.DataFrame:

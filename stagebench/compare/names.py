@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from .cells import folded
-from .located import Table, choose
+from stagebench.tables.cells import folded
+from stagebench.tables.located import Table, choose
 
 _ID = r"([ _-]?(id|idx|index|no|number))?"
 SEED = (rf"((random|rng|run|manual)[ _-]?)?seeds?{_ID}", r"(random|rng)[ _-]?state", r".*[ _-]seed")
