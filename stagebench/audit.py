@@ -5,7 +5,7 @@ import sys
 from dataclasses import asdict
 
 from stagebench.command import BAD_INPUT, Parser, command, print_error, printable
-from stagebench.findings import BENCH_VERSION, SUITE_VERSION, Finding, audit_report, is_report
+from stagebench.findings import BENCH_REVISION, BENCH_VERSION, SUITE_VERSION, Finding, audit_report, is_report
 from stagebench.findings.fields import PrintedFloat
 from stagebench.tables.json_text import read_json
 from stagebench_kernels.errors import InputError
@@ -46,7 +46,12 @@ def _audit_file(file: str) -> list[Finding]:
     if len(reports) > 1:
         raise InputError(f"{file} holds {len(reports)} reports: give each its own file")
     bench = reports[0].get("bench_report", reports[0])
-    for key, known in {"bench_version": BENCH_VERSION, "suite_version": SUITE_VERSION}.items():
+    newest = {
+        "bench_version": BENCH_VERSION,
+        "bench_revision": BENCH_REVISION,
+        "suite_version": SUITE_VERSION,
+    }
+    for key, known in newest.items():
         version = bench.get(key) if isinstance(bench, dict) else None
         if isinstance(version, int | float) and version > known:
             raise InputError(f"{file} has {key} {version}, but this stagebench reads {known}")

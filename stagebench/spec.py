@@ -115,7 +115,7 @@ class StudySpec:
     metric: Callable[..., torch.Tensor | float] | None = None
     metric_name: str | None = None
     higher_is_better: bool | None = None
-    margin: float = 0.05
+    margin: float | None = None
     protocol: str = "strict"
     controls: Sequence[Arm] = ()
     signature: Signature | None = None
@@ -134,7 +134,7 @@ class StudySpec:
         for count in ("epochs", "batch_size"):
             if type(getattr(self, count)) is not int or getattr(self, count) < 1:
                 raise InputError(f"{count} must be a whole number from 1 up, not {getattr(self, count)!r}")
-        if not isinstance(self.margin, int | float) or not 0 < self.margin <= 1:
+        if self.margin is not None and (not isinstance(self.margin, int | float) or not 0 < self.margin <= 1):
             raise InputError(
                 f"margin must be a share from above 0 to 1, such as 0.05 for 5%, not {self.margin!r}"
             )

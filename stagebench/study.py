@@ -25,7 +25,8 @@ class Study(StudySpec):
     track: None where every arm has `run`; the study then says `higher_is_better`.
     grid: values to tune for every arm: lr, wd, clip, batch_size, and any keyword that its functions name.
     metric, metric_name, higher_is_better: replace the track's.
-    margin: the smallest effect that matters, as a share of the baseline's mean.
+    margin: the smallest effect that matters, as a share of the baseline's loss, or of its error where the
+        metric is a share. The default is 0.02, and under stage2 0.05 of the mean.
     controls: arms that `--controls` compares with the idea.
     math_check: a function without arguments that returns a dict of figures, `passed` among them.
     model_name, limitations: text for the report.

@@ -6,7 +6,7 @@ from itertools import pairwise, starmap
 
 from stagebench.statistics import Comparison, Rule, compare_family, doubts, mean_of, wording
 from stagebench.statistics.across_tasks import AcrossTasks, Task, compare_across
-from stagebench.statistics.verdicts import DIRECTIONS, NO_EFFECT, UNCLEAR
+from stagebench.statistics.verdicts import DIRECTIONS
 from stagebench.statistics.wording import counted, figure
 from stagebench_kernels.errors import InputError
 
@@ -34,6 +34,9 @@ def judged(arms: PairedArms, rule: Rule, source: str) -> list[Judgement]:
     ideas = [
         [Task(task, baseline[task], idea.values[task], rule) for task in baseline] for idea in arms.ideas
     ]
+    for task in (task for tasks in ideas for task in tasks):
+        if doubt := doubts.one_run(task.baseline, task.idea):
+            raise InputError(f"{source}: {on_task(task.name)}{doubt}")
     results: Sequence[Comparison | AcrossTasks] = (
         compare_across(ideas)
         if len(baseline) > 1
@@ -89,10 +92,6 @@ def _of_values(arms: PairedArms, judgements: list[Judgement], rule: Rule) -> Ite
     for judgement in judgements:
         if arms.same_seeds and len(judgement.tasks) > 1:
             yield "correlated_tasks", doubts.correlated_tasks(judgement.tasks)
-        for task, comparison in judgement.per_task():
-            if comparison.verdict in (NO_EFFECT, UNCLEAR) and comparison.n_pairs > 1:
-                doubt = doubts.wide_margin(task.baseline, task.idea, rule.higher_is_better, rule.margin)
-                yield "wide_margin", doubt and on_task(task.name) + doubt
 
 
 def _of_design(arms: PairedArms, layout: Layout) -> Iterator[tuple[str, str]]:

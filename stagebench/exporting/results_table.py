@@ -74,7 +74,9 @@ def _of_suite(suite: SuiteReport) -> Table:
     caption = [
         f"Test results on {counted(len(suite.tasks), 'task')}: {_method(suite.tasks)}",
         "A task's p is Holm-corrected among the tasks, and the overall p among the ideas.",
-        "Overall intervals resample the seeds within each task.",
+        "Overall intervals resample the seeds within each task"
+        + ", and add the luck of the test rows" * any(task.idea.leave_outs for task in suite.tasks)
+        + ".",
         suites.headline(suite),
     ]
     return Table(suite.suite, " ".join(caption), _header("Mean ± SD"), groups)
@@ -90,11 +92,12 @@ def _metric(bench: BenchReport) -> str:
 
 def _method(tasks: Sequence[BenchReport]) -> str:
     diverged = any(arm.mean is None for task in tasks for arm in arms_of(task))
+    rows = ", widened for the luck of the test rows" * any(task.idea.leave_outs for task in tasks)
     flattered = any(task.protocol.name == "stage2" for task in tasks)
     return (
         f"mean ± standard deviation (divided by n) over {counted(tasks[0].n_seeds, 'paired seed')}. "
         f"Differences are the idea's value minus the other's, with the interval and the two-sided p of a "
-        f"paired permutation test{', or of a sign test where a run diverged' * diverged}."
+        f"paired permutation test{rows}{', or of a sign test where a run diverged' * diverged}."
         f"{' The arms were tuned on the test metric.' * flattered}"
     )
 

@@ -1,6 +1,7 @@
 """Checks whether the comparison was a fair one, whatever its arithmetic."""
 
 import itertools
+from typing import Any
 
 from stagebench.statistics import best_index, doubts, mean_of
 from stagebench.statistics.summary import complete
@@ -14,17 +15,19 @@ EXTRA_COST = 0.10
 
 
 def check_design(report: ReportReading) -> None:
+    """The doubts that a study's own settings can leave, and so any report may have."""
     for arm in report.arms:
-        _check_selection(arm, report.higher_is_better)
         _check_diverged(arm)
         _check_against_constant(report, arm)
     for arm in (report.baseline, *report.ideas):
         _check_tuning(report, arm)
-        _check_budget(report, arm)
+        if not report.bench.get("protocol.budgets_tried").present:  # whose search has seen to it
+            _check_budget(report, arm)
     for first, second in itertools.combinations([report.baseline, *report.ideas], 2):
         _check_identical(first, second)
     for idea in report.ideas:
-        _check_margin(report, idea)
+        if report.rule.reference:
+            _check_margin(report, idea)
         _check_trials(report.baseline, idea)
         _check_cost(report, idea)
         if report.higher_is_better is False:
@@ -36,13 +39,28 @@ def check_design(report: ReportReading) -> None:
             report.bench.get("n_seeds").note("underpowered", reason)
 
 
-def _check_selection(arm: ArmReading, higher_is_better: bool | None) -> None:
-    choice, means = arm.choice, [entry.mean for entry in arm.sweep]
-    if choice is None or not arm.sweep or higher_is_better is None:
+def check_conduct(report: ReportReading) -> None:
+    """The faults that stagebench's own studies cannot have."""
+    for arm in report.arms:
+        _check_selection(report, arm)
+    for idea in report.ideas if report.rule.reference else ():
+        if doubt := doubts.one_run(report.baseline.values or [], idea.values or []):
+            idea.results.get("per_seed").note("one_run", doubt)
+
+
+def _check_selection(report: ReportReading, arm: ArmReading) -> None:
+    choice = arm.choice
+    if choice is None or not arm.sweep or report.higher_is_better is None:
         return
-    best = arm.sweep[best_index(means, higher_is_better)]
-    # Some reports give a fixed setting in only one of the two places.
-    chosen = [e for e in arm.sweep if all(e.cfg[key] == choice[key] for key in e.cfg.keys() & choice.keys())]
+    chosen, rivals = [entry for entry in arm.sweep if _agree(entry.cfg, choice)], arm.sweep
+    if not report.rule.reference:
+        # A race ends among the configs with the most seeds, and a near-tie goes to the other arm's config.
+        seeds = [len(entry.results.get("per_seed").items()) for entry in arm.sweep]
+        rivals = [entry for entry, count in zip(arm.sweep, seeds, strict=True) if count == max(seeds)]
+        other = report.ideas[0] if arm in report.controls else report.baseline
+        if chosen and arm is not other and _agree(choice, other.choice or {}):
+            rivals = [entry for entry in rivals if _agree(entry.cfg, other.choice or {})] or chosen
+    best = rivals[best_index([entry.mean for entry in rivals], report.higher_is_better)]
     if not any(entry.mean == best.mean for entry in chosen):
         score = f"mean {figure(chosen[0].mean, 'diverged')}" if chosen else "not in the sweep"
         arm.choice_field.note(
@@ -50,6 +68,11 @@ def _check_selection(arm: ArmReading, higher_is_better: bool | None) -> None:
             f"{arm.label} ran at {config_text(choice)} ({score}), but its sweep's best is "
             f"{config_text(best.cfg)} (mean {figure(best.mean, 'diverged')})",
         )
+
+
+def _agree(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """Some reports give a fixed setting in only one of two places."""
+    return all(first[key] == second[key] for key in first.keys() & second.keys())
 
 
 def _check_tuning(report: ReportReading, arm: ArmReading) -> None:
@@ -67,7 +90,12 @@ def _check_budget(report: ReportReading, arm: ArmReading) -> None:
     """A report without a curve still shows it where every run was at its best when it ended."""
     field, best_epochs = arm.results.get("curve.validation"), arm.results.get("best_epochs")
     if (curve := complete(read_values(field) or [])) and report.higher_is_better is not None:
-        if doubt := doubts.still_improving(arm.label, curve, report.higher_is_better, report.margin):
+        steps = complete(read_values(arm.results.get("curve.steps")) or []) or []
+        steps = steps if len(steps) == len(curve) else list(range(1, len(curve) + 1))
+        margin = (
+            report.rule.margin * report.rule.yardstick(report.baseline.values or [], arm.values or []).size
+        )
+        if doubt := doubts.still_improving(arm.label, steps, curve, report.higher_is_better, margin):
             field.note("still_improving", doubt)
     elif epochs := [item.number() for item in best_epochs.items()]:
         own = report.bench.get("protocol.arm_epochs").members().get(arm.key)
@@ -82,7 +110,7 @@ def _check_budget(report: ReportReading, arm: ArmReading) -> None:
 def _check_margin(report: ReportReading, idea: ArmReading) -> None:
     values = report.baseline.values or [], idea.values or []
     if idea.comparison.get("verdict").value in (NO_EFFECT, UNCLEAR) and (
-        doubt := doubts.wide_margin(*values, bool(report.higher_is_better), report.margin)
+        doubt := doubts.wide_margin(*values, bool(report.higher_is_better), report.rule.margin)
     ):
         report.bench.get("comparison.margin").note("wide_margin", doubt)
 

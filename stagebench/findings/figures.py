@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stagebench.statistics import LOOKS, Comparison, Rule, compare_family, mean_of
+from stagebench.statistics import LOOKS, Comparison, Pair, Rule, compare_family, mean_of
 from stagebench.statistics.comparison import differences
 from stagebench.statistics.power import ALPHA
 from stagebench.statistics.sequential import looks_taken
@@ -16,7 +16,15 @@ from stagebench_kernels.permutation import plain_test
 from .fields import RELATIVE_TOLERANCE, Field, shown
 from .reading import ArmReading, ReportReading, read_values
 
-_SIZES = ("delta_mean", "per_seed_diffs", "mde", "ci95")  # in the metric's own unit
+_SIZES = (
+    "delta_mean",
+    "per_seed_diffs",
+    "mde",
+    "ci95",
+    "margin_size",
+    "seeds_se",
+    "rows_se",
+)  # in the metric's own unit
 _RATIOS = ("p_value", "p_exact", "p_holm", "mde_rel_pct")
 _COUNTS = ("idea_wins", "n_pairs", "seeds_needed")
 
@@ -75,43 +83,44 @@ def _check_family(report: ReportReading, pairs: list[_Pair], looks: Field | None
         if pair.stated.get("verdict").value == NO_EFFECT:
             pair.stated.get("mde").required()
         reference, idea = pair.reference.values, pair.idea.values
-        if reference and idea and check_length(pair.idea.results.get("per_seed"), len(reference)):
-            values.append((reference, idea))
+        if reference and idea:
+            check_length(pair.idea.results.get("per_seed"), len(reference))
+        if (whole := report.pair(pair.reference, pair.idea, pair.stated)) is not None:
+            values.append(whole)
     if not pairs or len(values) < len(pairs) or report.higher_is_better is None:
         return []
-    rule = _rule(report, pairs[0].stated, *values[0])
+    rule = _rule(report, pairs[0].stated, values[0])
     if looks is not None and looks.present:
-        rule = _check_looks(looks, values[0][0], [idea for _, idea in values], rule)
+        rule = _check_looks(looks, values, rule)
     comparisons = compare_family(values, rule)
     for pair, comparison in zip(pairs, comparisons, strict=True):
         check_comparison(pair.stated, comparison, pair.reference, pair.idea)
     return comparisons
 
 
-def _rule(report: ReportReading, stated: Field, reference: list[Any], idea: list[Any]) -> Rule:
+def _rule(report: ReportReading, stated: Field, pair: Pair) -> Rule:
     """The report's own margin, level and kind of p. One that names no kind may use either."""
     named = (report.bench.get("protocol.name").value, stated.get("p_method").value)
-    diffs, p = differences(reference, idea), stated.get("p_value").number()
+    diffs, p = differences(pair.baseline, pair.idea), stated.get("p_value").number()
     if "stage2" in named or "strict" in named or "exact" in named or diffs is None or p is None:
         legacy = "stage2" in named
     else:
         errors = [abs(plain_test(diffs, method=method).p_value - p) for method in ("stage2", "auto")]
         legacy = errors[0] <= errors[1] or errors[1] > _tolerance(stated.get("p_value"), p, _EXACT)
-    margin, alpha = stated.get("margin").number(), stated.get("alpha").number()
-    return Rule(
-        higher_is_better=bool(report.higher_is_better),
-        margin=margin if margin is not None and margin >= 0 else Rule.margin,
+    alpha = stated.get("alpha").number()
+    return replace(
+        report.rule,
         p_method="stage2" if legacy else "exact",
         alpha=alpha if alpha is not None and 0 < alpha < ALPHA else ALPHA,
     )
 
 
-def _check_looks(looks: Field, baseline: list[Any], ideas: list[list[Any]], rule: Rule) -> Rule:
+def _check_looks(looks: Field, pairs: list[Pair], rule: Rule) -> Rule:
     """Returns the rule of the look at which the run stopped."""
-    if len(baseline) not in LOOKS:
-        looks.note("verdict", f"the run stopped at {len(baseline)} seeds, but the looks are at {list(LOOKS)}")
+    if (seeds := len(pairs[0].baseline)) not in LOOKS:
+        looks.note("verdict", f"the run stopped at {seeds} seeds, but the looks are at {list(LOOKS)}")
         return rule
-    right = looks_taken(baseline, ideas, rule)
+    right = looks_taken(pairs, rule)
     if check_length(looks, len(right)):
         for stated, look in zip(looks.items(), right, strict=True):
             _check_count(stated.get("n_pairs"), look.n_pairs)

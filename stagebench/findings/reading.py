@@ -2,15 +2,20 @@
 
 from collections import deque
 from dataclasses import dataclass, replace
-from typing import Any, Final
+from typing import Any, Final, get_args
 
-from stagebench.statistics import Rule, best_index
-from stagebench.statistics.verdicts import DIRECTIONS
+import numpy as np
+
+from stagebench.statistics import Pair, Rule, best_index
+from stagebench.statistics.comparison import paired_leave_outs
+from stagebench.statistics.margin import MARGIN, REFERENCE_MARGIN
+from stagebench.statistics.verdicts import DIRECTIONS, Withheld
 
 from .fields import Field, shown
 
-BENCH_VERSION: Final = 1
-SUITE_VERSION: Final = 1
+BENCH_VERSION: Final = 1  # of the stage-2 format, which other harnesses write too
+BENCH_REVISION: Final = 2  # of what stagebench adds to it; a report that names none has revision 1
+SUITE_VERSION: Final = 2
 
 
 @dataclass(frozen=True)
@@ -52,8 +57,24 @@ class ReportReading:
         return [self.baseline, *self.ideas, *self.controls]
 
     @property
-    def margin(self) -> float:
-        return self.bench.get("comparison.margin").number() or Rule.margin
+    def rule(self) -> Rule:
+        """With the exact p, at the usual level."""
+        revised = self.bench.get("bench_revision").value == BENCH_REVISION
+        reference = not revised or self.bench.get("protocol.name").value == "stage2"
+        margin = self.bench.get("comparison.margin").number()
+        if margin is None or margin < 0:
+            margin = REFERENCE_MARGIN if reference else MARGIN
+        return Rule(bool(self.higher_is_better), margin, reference=reference)
+
+    def pair(self, reference: ArmReading, idea: ArmReading, stated: Field) -> Pair | None:
+        """None where the values cannot be paired. A verdict that is withheld is taken as it stands."""
+        if not reference.values or not idea.values or len(reference.values) != len(idea.values):
+            return None
+        withheld = stated.get("withheld").value
+        leave_outs = _leave_outs(reference.results.get("leave_outs"), idea.results.get("leave_outs"))
+        return Pair(
+            reference.values, idea.values, leave_outs, withheld if withheld in get_args(Withheld) else None
+        )
 
 
 def is_report(document: Any) -> bool:
@@ -92,6 +113,16 @@ def read_values(per_seed: Field) -> list[float | None] | None:
         for item, value in zip(items, values, strict=True)
     )
     return values if values and readable else None
+
+
+def _leave_outs(reference: Field, idea: Field) -> np.ndarray | None:
+    first, second = (
+        [[item.number() for item in row.items()] for row in arm.items()] for arm in (reference, idea)
+    )
+    if len({len(row) for row in first + second if row}) > 1:
+        idea.note("type", "has rows of several lengths, but each should have a value for every block")
+        return None
+    return paired_leave_outs(first, second)
 
 
 def _direction(field: Field) -> bool | None:

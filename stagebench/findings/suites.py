@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from stagebench.statistics import Rule, doubts
+from stagebench.statistics import doubts
 from stagebench.statistics.across_tasks import AcrossTasks, Task, compare_across
-from stagebench.statistics.wording import too_few_pairs
 
 from .fields import Field
 from .figures import check_comparison, check_figure, check_length, check_verdict
@@ -22,7 +21,10 @@ def check_suite(root: Field, reports: Sequence[ReportReading]) -> None:
     whole = [[task for task in tasks if task is not None] for tasks in ideas]
     if whole != ideas:
         return
-    overalls = compare_across(whole)
+    same_seeds = (
+        not any(report.rule.reference for report in reports) and len({len(t.idea) for t in whole[0]}) == 1
+    )
+    overalls = compare_across(whole, same_seeds)
     check_verdict(root.get("practical_verdict"), overalls[0].verdict, "the first idea's values give")
     for index, (idea, tasks, right) in enumerate(zip(stated.items(), whole, overalls, strict=True)):
         _check_overall(idea.get("overall"), right)
@@ -32,18 +34,20 @@ def check_suite(root: Field, reports: Sequence[ReportReading]) -> None:
                 check_comparison(
                     per_task[task.name], right.per_task[task.name], report.baseline, report.ideas[index]
                 )
-        if doubt := doubts.correlated_tasks(tasks):
+        if not same_seeds and (doubt := doubts.correlated_tasks(tasks)):
             idea.note("correlated_tasks", f"for {idea.get('name').value}, {doubt}")
-    if reason := too_few_pairs(min(len(task.idea) for task in whole[0]), len(reports)):
-        root.get("tasks").note("underpowered", f"{reason}, so a harm on one task would go unnamed: add seeds")
+    if doubt := doubts.too_few_for_tasks(whole[0]):
+        root.get("tasks").note("underpowered", doubt)
 
 
 def _task(report: ReportReading, index: int) -> Task | None:
-    baseline, idea = report.baseline.values, report.ideas[index].values
-    if not baseline or not idea or len(baseline) != len(idea) or report.higher_is_better is None:
+    idea = report.ideas[index]
+    if (
+        pair := report.pair(report.baseline, idea, idea.comparison)
+    ) is None or report.higher_is_better is None:
         return None
-    rule = Rule(report.higher_is_better, report.margin)
-    return Task(str(report.bench.get("study").required().value), baseline, idea, rule)
+    name = str(report.bench.get("study").required().value)
+    return Task(name, pair.baseline, pair.idea, report.rule, pair.leave_outs, pair.withheld)
 
 
 def _check_overall(stated: Field, right: AcrossTasks) -> None:

@@ -79,7 +79,8 @@ def difference_axis(diffs: Sequence[float], margin: float) -> Axis:
 
 def sweep_chart(arms: Sequence[ArmOutcome]) -> Chart | None:
     """Against the learning rate, with a line for each setting of the other keys."""
-    trials = [trial for arm in arms for trial in arm.sweep]
+    sweeps = [_on_common_ground(arm.sweep) for arm in arms]
+    trials = [trial for sweep in sweeps for trial in sweep]
     if not trials or not all(isinstance(trial.cfg.get("lr"), int | float) for trial in trials):
         return None
     rates = sorted({trial.cfg["lr"] for trial in trials})
@@ -90,13 +91,28 @@ def sweep_chart(arms: Sequence[ArmOutcome]) -> Chart | None:
             ticks.append((x.at(rate), tick_label(float(f"{rate:.2g}"))))
     chart = Chart("learning rate", x, ticks, _value_axis([[trial.mean for trial in trials]]))
     for index, arm in enumerate(arms):
-        ordered = sorted(arm.sweep, key=lambda trial: (_other_keys(trial), trial.cfg["lr"]))
+        ordered = sorted(sweeps[index], key=lambda trial: (_other_keys(trial), trial.cfg["lr"]))
         for _, group in groupby(ordered, _other_keys):
             chart.add_line(arm_style(index), [(trial.cfg["lr"], trial.mean) for trial in group])
         for trial in ordered:
             style = arm_style(index) + " chosen" * (trial.cfg == arm.best_cfg)
             chart.add_dot(style, trial.cfg["lr"], trial.mean, f"{arm.name}, {config_text(trial.cfg)}")
     return chart
+
+
+def _on_common_ground(sweep: Sequence[SweepEntry]) -> list[SweepEntry]:
+    """A mean over the first few seeds is moved by their luck, which the configs that had all seeds show."""
+    most = max((len(trial.per_seed) for trial in sweep), default=0)
+    whole = [trial.per_seed for trial in sweep if len(trial.per_seed) == most and trial.mean is not None]
+    if not whole:
+        return list(sweep)
+    luck = np.mean(np.array(whole, float), axis=0)
+
+    def moved(trial: SweepEntry) -> SweepEntry:
+        shift = float(luck.mean() - luck[: len(trial.per_seed)].mean())
+        return trial if trial.mean is None else trial.model_copy(update={"mean": trial.mean + shift})
+
+    return [trial if len(trial.per_seed) == most else moved(trial) for trial in sweep]
 
 
 def training_curves(arm: ArmOutcome) -> list[Points]:

@@ -2,30 +2,39 @@
 
 from collections.abc import Sequence
 
-from stagebench.findings import audit_report
-from stagebench.statistics import LOOKS, doubts
+from stagebench.statistics import LOOKS, Comparison, doubts
 from stagebench.statistics.verdicts import headline_fields
-from stagebench.statistics.wording import config_text, counted, evidence, figure, next_step, outcome_phrase
+from stagebench.statistics.wording import (
+    WITHHELD,
+    config_text,
+    counted,
+    evidence,
+    figure,
+    next_step,
+    outcome_phrase,
+)
 
-from .schema import BenchReport, Config, Metrics, Report, ReportWarning, Results
+from .schema import BenchReport, Config, Metrics, Report, Results
+from .warnings import study_warnings
 
 FILES = ("report.json", "bench_report.json", "report.html")
 
-_STOPPING_RULE = (
+STOPPING_RULE = (
     "Seeds were added in stages. The looks at "
     + ", ".join(f"{n} seeds (level {alpha:g})" for n, alpha in LOOKS.items())
     + " share one error rate of 5%. The run stops at the first look where every idea is significant at that "
-    "look's level, or has its interval at that level inside the margin."
-)
-_LONGER_TUNING = (
-    "Before the first look, tuning got more seeds while chance alone might have given the arms different "
-    "configs."
+    "look's level, has its interval at that level inside the margin, or is beyond the help of more seeds."
 )
 _PROTOCOL_LIMITS = {
     "stage2": "The stage2 protocol tunes on the test metric and the seeds that it reports, which flatters "
     "both arms; a claim should rest on the strict protocol.",
-    "strict": "The verdict covers the grids that were tried, tuned on validation data with separate seeds.",
+    "strict": "The verdict covers the configs that were tried, tuned on validation data with separate seeds.",
 }
+_TESTED = {
+    "best": "Each run was tested at its best point on validation.",
+    "last": "Each run was tested as it ended.",
+}
+SEEDS_ALONE = "covers the seeds alone, not the luck of the test data"
 DOUBTS = {
     "still_improving": "training had not clearly levelled off",
     "untuned": "an arm was not tuned",
@@ -33,16 +42,14 @@ DOUBTS = {
 }
 
 
-def build_report(
-    bench: BenchReport, how_to_run: str, files: Sequence[str] = (), fixed_data: bool = False, limits: str = ""
-) -> Report:
-    """Applies the audit's checks, and words the verdict. The protocol's limits are added to the study's."""
-    warnings = [ReportWarning(code=f.code, message=f.message) for f in audit_report(bench.to_dict())]
+def build_report(bench: BenchReport, how_to_run: str, files: Sequence[str] = (), limits: str = "") -> Report:
+    """Finds the warnings, and words the verdict. The protocol's limits are added to the study's."""
+    warnings = study_warnings(bench)
     bench = bench.model_copy(update={"warnings": warnings})
     signature = bench.mechanism_signature
     return Report(
         **headline_fields(bench.comparison.verdict, signature is not None and signature.confirmed),
-        confidence=max(1, 10 - len({warning.code for warning in warnings})),
+        confidence=max(1, 10 - len(warnings)),
         verdict=_verdict(bench),
         metrics=Metrics(
             baseline=_arm(bench.baseline.name, bench.baseline.best_cfg, bench.baseline.full, bench.metric),
@@ -51,28 +58,50 @@ def build_report(
         ),
         how_to_run=how_to_run,
         files=[*files, *FILES],
-        limitations=_limitations(bench, fixed_data, limits),
+        limitations=_limitations(bench, limits),
         system_judged=True,
         bench_report=bench,
     )
 
 
 def headline(bench: BenchReport) -> str:
-    """The verdict in one sentence, with its doubts. Several ideas are ranked."""
+    """The verdict in one sentence, with its budget and its doubts. Several ideas are ranked."""
     baseline, mean = baseline_phrase([bench]), figure(bench.baseline.full.mean, "diverged")
+    setting = f"on {bench.track}" + (f" after {budget}" if (budget := budget_text(bench)) else "")
     if bench.other_ideas:
         ranked = "; ".join(
-            f"{idea.name} ({figure(idea.mean, 'diverged')}) {outcome_phrase(c, 'it')}"
+            f"{idea.name} ({figure(idea.mean, 'diverged')}) {outcome_phrase(c, 'it')}{_since(c)}"
             for idea, c in bench.ranking
         )
-        sentence = f"By mean test {bench.metric} on {bench.track}, against {baseline} ({mean}): {ranked}"
+        sentence = f"By mean test {bench.metric} {setting}, against {baseline} ({mean}): {ranked}"
     else:
+        c = bench.comparison
         sentence = (
-            f"The idea ({bench.idea.name}) {outcome_phrase(bench.comparison, baseline)} on {bench.track}: "
+            f"The idea ({bench.idea.name}) {outcome_phrase(c, baseline)} {setting}{_since(c)}: "
             f"mean test {bench.metric} {figure(bench.idea.mean, 'diverged')} against {mean}"
         )
     codes = {warning.code for warning in bench.warnings}
-    return with_doubts(sentence, [doubt for code, doubt in DOUBTS.items() if code in codes])
+    found = [doubt for code, doubt in DOUBTS.items() if code in codes]
+    return with_doubts(sentence, found + [f"this {SEEDS_ALONE}"] * (bench.protocol.noise == "seeds"))
+
+
+def _since(c: Comparison) -> str:
+    return f", since {WITHHELD[c.withheld]}" if c.withheld else ""
+
+
+def budget_text(bench: BenchReport) -> str:
+    """Such as "12 epochs (wide: 24 epochs)". Scripts have none."""
+    protocol = bench.protocol
+    if protocol.epochs is None and protocol.steps is None:
+        return ""
+    names = {"baseline": bench.baseline.name, "idea": bench.idea.name}
+    own = ", ".join(
+        f"{names.get(key) or key.partition(':')[2]}: {counted(count, unit)}"
+        for unit, budgets in (("epoch", protocol.arm_epochs), ("step", protocol.arm_steps))
+        for key, count in budgets.items()
+    )
+    shared = counted(protocol.steps, "step") if protocol.steps else counted(protocol.epochs or 0, "epoch")
+    return f"{shared} ({own})" if own else shared
 
 
 def with_doubts(sentence: str, found: Sequence[str]) -> str:
@@ -98,45 +127,37 @@ def _verdict(bench: BenchReport) -> str:
         sentences.append("The study's math check failed.")
     for control in bench.controls:
         phrase = outcome_phrase(control.comparison, f"the control {control.name}")
-        sentences.append(f"T{first[1:]} {phrase}.")
+        sentences.append(f"T{first[1:]} {phrase}{_since(control.comparison)}.")
     if bench.warnings:
-        sentences.append(f"Warnings: {', '.join(dict.fromkeys(w.code for w in bench.warnings))}.")
+        sentences.append(f"Warnings: {', '.join(warning.code for warning in bench.warnings)}.")
     return " ".join(filter(None, sentences))
 
 
-def _limitations(bench: BenchReport, fixed_data: bool, own: str) -> str:
+def _limitations(bench: BenchReport, own: str) -> str:
     protocol = bench.protocol
+    tuned = any("batch_size" in grid for grid in protocol.grids.values())
+    batches = f"batch size {protocol.batch_size}" + " unless a config has its own" * tuned
+    budget = f"for {budget} at {batches}, " if (budget := budget_text(bench)) else ""
     sentences = [
         f"One track ({bench.track}) and one model ({bench.model}) were tested, "
-        f"{_budget(bench)}on {counted(bench.n_seeds, 'seed')}.",
+        f"{budget}on {counted(bench.n_seeds, 'seed')}.",
         _PROTOCOL_LIMITS[protocol.name] if protocol.tuning_seeds else "Each arm had a single config.",
     ]
+    if protocol.budgets_tried:
+        sentences.append(
+            f"The budget was found by trying {', '.join(map(str, protocol.budgets_tried))} epochs."
+        )
+    if protocol.select:
+        sentences.append(_TESTED[protocol.select])
     if protocol.precision == "bf16":
         sentences.append("Matrix products and convolutions took bf16 operands.")
     if bench.runtime.device == "cuda":
         sentences.append("On the GPU, TF32 was off on every engine.")
-    if fixed_data:
-        sentences.append("All seeds share one data set, so p covers the randomness of training on it only.")
-    if protocol.looks:
+    if protocol.noise == "seeds and test rows":
+        sentences.append("p covers new seeds and new test rows, for models trained on these training rows.")
+    if protocol.looks and protocol.name == "stage2":
         sentences.append("The 95% interval is that of a fixed number of seeds; it ignores the earlier looks.")
     return " ".join([*sentences, own]).strip()
-
-
-def _budget(bench: BenchReport) -> str:
-    protocol = bench.protocol
-    if protocol.epochs is None:
-        return ""
-    names = {"baseline": bench.baseline.name, "idea": bench.idea.name}
-    own = ", ".join(
-        f"{names.get(key) or key.partition(':')[2]}: {n}" for key, n in protocol.arm_epochs.items()
-    )
-    tuned = any("batch_size" in grid for grid in protocol.grids.values())
-    batches = f"batch size {protocol.batch_size}" + " unless a config has its own" * tuned
-    return f"for {counted(protocol.epochs, 'epoch')}{f' ({own})' if own else ''} at {batches}, "
-
-
-def stopping_rule(protocol: str) -> str:
-    return f"{_STOPPING_RULE} {_LONGER_TUNING}" if protocol == "strict" else _STOPPING_RULE
 
 
 def _arm(name: str, cfg: Config, results: Results, metric: str) -> str:

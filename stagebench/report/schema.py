@@ -1,11 +1,12 @@
 """The format of report.json. `python -m stagebench.report.schema` prints it as the JSON Schema that ships."""
 
+import dataclasses
 import json
 import math
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, model_validator
 
 from stagebench.statistics import Comparison, mean_of
 from stagebench.statistics.across_tasks import AcrossTasks, Estimate, Overall
@@ -13,6 +14,8 @@ from stagebench.statistics.sequential import Look
 from stagebench.statistics.summary import Values, std_of
 
 Config = dict[str, Any]
+# With its fields that are at their default too, as `compare --json` prints it.
+_WHOLE = PlainSerializer(dataclasses.asdict)
 
 
 class _Part(BaseModel):
@@ -49,7 +52,7 @@ def _plain(value: Any) -> Any:
 
 
 class SweepEntry(_Part):
-    """One config, on the tuning seeds. Null marks a diverged run and what depends on it."""
+    """One config, on the tuning seeds that it got. Null marks a diverged run and what depends on it."""
 
     cfg: Config
     mean: float | None
@@ -83,11 +86,15 @@ class Curve(_Part):
 
 
 class Results(Scores):
-    """Of the metric that decides. `metrics` has the further ones."""
+    """Of the metric that decides. `metrics` has the further ones.
+
+    `leave_outs` has each seed's test metric without each block of the test rows, where the seeds share these.
+    """
 
     best_epochs: list[int | None] = []
     curve: Curve | None = None
     metrics: dict[str, Scores] = {}
+    leave_outs: list[list[float | None]] = []
 
 
 class Baseline(_Part):
@@ -112,7 +119,7 @@ class OtherIdea(Idea):
     """A further idea, compared with the same baseline."""
 
     sweep: list[SweepEntry]
-    comparison: Comparison
+    comparison: Annotated[Comparison, _WHOLE]
     mechanism_signature: MechanismSignature | None
 
 
@@ -120,13 +127,15 @@ class Control(Idea):
     """In `comparison` the control takes the baseline's place: differences are idea - control."""
 
     sweep: list[SweepEntry]
-    comparison: Comparison
+    comparison: Annotated[Comparison, _WHOLE]
 
 
 class Protocol(_Part):
     """`stopping_rule` and `looks` are there when seeds were added in stages.
 
-    `epochs` and `batch_size` are null where every arm has `run`. `arm_epochs` has the arms with their own.
+    `epochs` and `batch_size` are null where every arm has `run`, and `epochs` also where there are `steps`.
+    `arm_epochs` and `arm_steps` have the arms with their own. `budgets_tried` is there if the budget was
+    found. `noise` is what p and the interval cover.
     """
 
     name: Literal["stage2", "strict"]
@@ -142,6 +151,11 @@ class Protocol(_Part):
     eval_every: int | None = None
     arm_epochs: dict[str, int] = {}
     inherits: dict[str, list[str]] = {}
+    steps: int | None = None
+    arm_steps: dict[str, int] = {}
+    budgets_tried: list[int] = []
+    select: Literal["best", "last"] | None = None
+    noise: Literal["seeds", "seeds and their data", "seeds and test rows"] | None = None
 
 
 class ReportWarning(_Part):
@@ -173,6 +187,7 @@ class BenchReport(_Part):
     """Also the whole of bench_report.json."""
 
     bench_version: Literal[1]
+    bench_revision: Literal[1, 2] = 1
     study: str
     track: str
     model: str
@@ -182,7 +197,7 @@ class BenchReport(_Part):
     baseline: Baseline
     idea: Idea
     idea_sweep: list[SweepEntry]
-    comparison: Comparison
+    comparison: Annotated[Comparison, _WHOLE]
     mechanism_signature: MechanismSignature | None
     math_check: dict[str, Any] = {}
     constant_prediction: float | None
@@ -237,13 +252,13 @@ class Report(_Part):
 
 class SuiteIdea(_Part):
     name: str
-    overall: AcrossTasks
+    overall: Annotated[AcrossTasks, _WHOLE]
 
 
 class SuiteReport(_Part):
     """The report.json of a suite. `practical_verdict` is the first idea's."""
 
-    suite_version: Literal[1]
+    suite_version: Literal[1, 2]
     suite: str
     practical_verdict: Overall
     verdict: str

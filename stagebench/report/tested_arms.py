@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stagebench.findings import BENCH_VERSION
-from stagebench.statistics import Rule, compare_family, rule_at_look
+from stagebench.findings import BENCH_REVISION, BENCH_VERSION
+from stagebench.statistics import Pair, Rule, compare_family, rule_at_look
 from stagebench.statistics.summary import Values
 from stagebench.statistics.verdicts import DIRECTIONS
 
@@ -77,14 +77,20 @@ class Arms:
             **machine | costs,
         )
 
-    def compared(self, rule: Rule, protocol: schema.Protocol, **facts: Any) -> schema.BenchReport:
-        """`facts` are the fields that say what was tested, and where. The warnings are yet to be found."""
+    def compared(
+        self, pairs: Sequence[Pair], rule: Rule, protocol: schema.Protocol, **facts: Any
+    ) -> schema.BenchReport:
+        """`pairs` are the ideas' and then the controls'. `facts` say what was tested, and where.
+
+        The warnings are yet to be found.
+        """
         baseline, (idea, *others) = self.baseline, self.ideas
         last_look = rule_at_look(rule, baseline.n) if protocol.looks else rule
-        first, *rest = compare_family([(baseline.per_seed, arm.per_seed) for arm in self.ideas], last_look)
-        of_controls = compare_family([(arm.per_seed, idea.per_seed) for arm in self.controls], rule)
+        first, *rest = compare_family(pairs[: len(self.ideas)], last_look)
+        of_controls = compare_family(pairs[len(self.ideas) :], rule)
         return schema.BenchReport(
             bench_version=BENCH_VERSION,
+            bench_revision=BENCH_REVISION,
             metric_direction=DIRECTIONS[rule.higher_is_better],  # type: ignore[arg-type]
             n_seeds=baseline.n,
             baseline=schema.Baseline(**vars(baseline), full=baseline),

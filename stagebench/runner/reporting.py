@@ -20,7 +20,7 @@ from stagebench.runner.runs import Result, plain
 from stagebench.runner.seeding import DataOf
 from stagebench.runner.study_protocol import Evidence, Protocol, values_of
 from stagebench.spec import Arm, Signature, StudySpec
-from stagebench.statistics import best_index
+from stagebench.statistics import Pair, best_index
 from stagebench.statistics.sequential import looks_taken
 from stagebench.statistics.summary import complete
 from stagebench.training.interface import seeded
@@ -42,12 +42,15 @@ def study_report(
     outcome = functools.partial(_arm_outcome, protocol, evidence, ledger)
     arms = Arms(outcome(study.baseline), [*map(outcome, study.ideas)], [*map(outcome, protocol.controls)])
     seeds, staged = list(range(arms.baseline.n)), options.seeds == "auto"
-    ideas = [arm.per_seed for arm in arms.ideas]
+    pairs = [Pair(arms.baseline.per_seed, arm.per_seed) for arm in arms.ideas]
+    pairs += [Pair(arm.per_seed, arms.ideas[0].per_seed) for arm in arms.controls]
     given = {arm.name: arm for arm in protocol.given.arms}
     inherits = {key: inherited_by(given[arm.name], protocol.given) for key, arm in arms.by_key().items()}
     budgets = {arm.name: arm.epochs for arm in study.arms if arm.epochs}
     trains = any(arm.run is None for arm in study.arms)
+    fixed_data = trains and all(map(torch.equal, data(0).test, data(1).test))
     bench = arms.compared(
+        pairs,
         protocol.rule,
         schema.Protocol(
             name=study.protocol,  # type: ignore[arg-type]
@@ -61,8 +64,9 @@ def study_report(
             inherits={key: parts for key, parts in inherits.items() if parts},
             grids={key: arm.grid for key, arm in arms.by_key().items()},
             settings=provenance.settings.get(study.name, {}),
-            stopping_rule=prose.stopping_rule(study.protocol) if staged else "",
-            looks=looks_taken(arms.baseline.per_seed, ideas, protocol.rule) if staged else [],
+            stopping_rule=prose.STOPPING_RULE if staged else "",
+            looks=looks_taken(pairs[: len(arms.ideas)], protocol.rule) if staged else [],
+            noise="seeds" if fixed_data or not trains else "seeds and their data",
         ),
         study=study.name,
         track=study.track.name,
@@ -82,11 +86,10 @@ def study_report(
             ray=options.ray is not None,
         ),
     )
-    fixed_data = trains and all(map(torch.equal, data(0).test, data(1).test))
     limits = " ".join(
         [study.limitations, *doubts(protocol, evidence), *_crashes(ledger), *reuse_notes(ledger)]
     ).strip()
-    return prose.build_report(bench, provenance.how_to_run, provenance.files, fixed_data, limits), arms
+    return prose.build_report(bench, provenance.how_to_run, provenance.files, limits), arms
 
 
 def doubts(protocol: Protocol, evidence: Evidence) -> Iterator[str]:

@@ -15,8 +15,9 @@ from stagebench.runner import grids
 from stagebench.runner.inheritance import completed
 from stagebench.runner.runs import Candidate, Result, StudyJob
 from stagebench.spec import Arm, Grid, StudySpec, with_sources
-from stagebench.statistics import LOOKS, Rule, best_index, is_clear, mean_of
+from stagebench.statistics import LOOKS, Pair, Rule, best_index, look_at, mean_of
 from stagebench.statistics.comparison import differences
+from stagebench.statistics.margin import MARGIN, REFERENCE_MARGIN
 from stagebench.statistics.power import half_width
 from stagebench.training.interface import expand_grid
 
@@ -64,7 +65,10 @@ class Protocol:
         self.given, self.options = given, options
         self.study = study = completed(replace(given, protocol=options.protocol or given.protocol))
         self.strict = study.protocol == "strict"
-        self.rule = Rule(study.prefers_higher, study.margin, "exact" if self.strict else "stage2")
+        margin = study.margin or (MARGIN if self.strict else REFERENCE_MARGIN)
+        self.rule = Rule(
+            study.prefers_higher, margin, "exact" if self.strict else "stage2", reference=not self.strict
+        )
         # The numbers of seeds at which the comparison may end.
         self.looks = list(LOOKS) if options.seeds == "auto" else [int(options.seeds)]
         apart = range(FIRST_TUNING_SEED, FIRST_TUNING_SEED + TUNING_SEEDS)
@@ -89,7 +93,7 @@ class Protocol:
         for seeds in self.looks:
             compared = _compare(self.main_arms, sweeps, seeds, obtain)
             *ideas, baseline = map(values_of, compared.values())
-            if seeds == self.looks[-1] or is_clear(baseline, ideas, self.rule):
+            if seeds == self.looks[-1] or look_at([Pair(baseline, idea) for idea in ideas], self.rule).clear:
                 break
 
         # The controls follow, so that asking for them changes nothing about the verdict.

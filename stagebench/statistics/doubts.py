@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from .across_tasks import Task, share_noise
+from .levelling import halves
+from .margin import yardstick
 from .summary import Values, complete, mean_of
-from .wording import config_text, figure
+from .wording import config_text, figure, too_few_pairs
 
 SAME = 1e-6  # relative
-_CEILINGS = (1, 100)  # of a share and of a percentage
 
 
 def agree(first: Values, second: Values) -> bool:
@@ -23,13 +25,28 @@ def agree(first: Values, second: Values) -> bool:
     )
 
 
+def is_constant(values: Values) -> bool:
+    """Whether two seeds or more all gave one value."""
+    finished = complete(values) or []
+    return len(finished) > 1 and math.isclose(min(finished), max(finished), rel_tol=SAME)
+
+
+def one_run(baseline: Values, idea: Values) -> str:
+    if not is_constant(baseline) or not is_constant(idea):
+        return ""
+    return (
+        f"each arm has one value on all {len(idea)} seeds ({figure(baseline[0])} and {figure(idea[0])}), so "
+        f"the seeds are one run, which cannot tell an effect from luck"
+    )
+
+
 def untuned(label: str, configs: Sequence[Mapping[str, Any]]) -> str:
     """Takes the configs that the arm tried."""
     if len(configs) == 1:
         return f"{label} ran only at {config_text(configs[0])}, so another setting may change the verdict"
     if configs and all("lr" in config and config["lr"] == configs[0]["lr"] for config in configs):
         rate = config_text({"lr": configs[0]["lr"]})
-        return f"{label} ran only at {rate}, so another learning rate may change the verdict"
+        return f"{label} ran only at {rate}, so another setting may change the verdict"
     return ""
 
 
@@ -44,37 +61,29 @@ def grid_edge(label: str, configs: Sequence[Mapping[str, Any]], key: str, best: 
 
 
 def wide_margin(baseline: Values, idea: Values, higher_is_better: bool, margin: float) -> str:
-    """For a verdict that is not significant, on a score that looks like a share or a percentage."""
-    values, mean = complete([*baseline, *idea]), mean_of(baseline)
-    if not higher_is_better or values is None or mean is None:
-        return ""
-    ceiling = next((top for top in _CEILINGS if max(values) <= top), math.inf)
-    if margin * mean <= ceiling - mean:
+    """For a verdict that is not significant, where the margin is a share of the mean of any metric."""
+    stick, mean = yardstick(baseline, idea, higher_is_better), mean_of(baseline)
+    if mean is None or stick.kind != "error" or margin * mean <= stick.size:
         return ""
     return (
-        f"the margin of {100 * margin:g}% is {figure(margin * mean)}, but the baseline is only "
-        f"{figure(ceiling - mean)} short of {ceiling}, so even a perfect score would count as no effect: "
-        f"set a smaller margin, or compare error rates"
+        f"the margin of {100 * margin:g}% is {figure(margin * mean)}, but the baseline's error is only "
+        f"{figure(stick.size)}, so even a perfect score would count as no effect"
     )
 
 
-def still_improving(label: str, curve: Sequence[float], higher_is_better: bool, margin: float) -> str:
-    """Whether, at its late pace, as much training again would move the validation curve by the margin.
-
-    The pace is from the best stretch before the last quarter to the last stretch, so noise lowers it.
-    """
+def still_improving(
+    label: str, steps: Sequence[float], curve: Sequence[float], higher_is_better: bool, margin: float
+) -> str:
+    """Whether the second half of training moved the validation curve by the margin, in the metric's unit."""
     if len(curve) == 1:
-        return f"{label} was validated only once, so nothing shows that it has levelled off: set eval_every"
-    late, width = max(1, round(len(curve) / 4)), max(1, len(curve) // 8)
-    sign = 1 if higher_is_better else -1
-    ends = range(len(curve) - late, width - 1, -max(1, width // 4))
-    before = sign * max(sign * fmean(curve[end - width : end]) for end in ends)
-    last = fmean(curve[-width:])
-    if sign * (last - before) * len(curve) / late <= margin * abs(last):
+        return f"{label} was validated only once, so a longer run may change the verdict"
+    sign = -1 if higher_is_better else 1
+    [before], [after] = halves(steps, sign * np.array([curve]))
+    if before <= after + margin:
         return ""
     return (
-        f"{label} went from {figure(before)} to {figure(last)} on validation over the last "
-        f"{late / len(curve):.0%} of its training, so a longer run may change the verdict"
+        f"{label} went from {figure(sign * before)} to {figure(sign * after)} on validation in the second "
+        f"half of its training, so a longer run may change the verdict"
     )
 
 
@@ -86,6 +95,11 @@ def correlated_tasks(tasks: Sequence[Task]) -> str:
         "the same seeds favour the idea on several tasks, as when tasks share their data and model, "
         "so the overall p and the intervals are too small"
     )
+
+
+def too_few_for_tasks(tasks: Sequence[Task]) -> str:
+    reason = too_few_pairs(min(len(task.idea) for task in tasks), len(tasks))
+    return reason and f"{reason}, so a harm on one task would go unnamed: add seeds"
 
 
 def _is_number(value: Any) -> bool:

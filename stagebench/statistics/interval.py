@@ -1,4 +1,4 @@
-"""The 95% interval for the mean difference: the shifts that the permutation test does not reject.
+"""The interval for the mean difference: the shifts that the permutation test does not reject.
 
 Flipping a subset S of d - shift gives a sum as extreme as the observed one exactly when the shift lies
 between the mean of S and the mean of the rest. So the ends are order statistics of subset means.
@@ -7,12 +7,13 @@ between the mean of S and the mean of the rest. So the ends are order statistics
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from statistics import NormalDist
 
 import numpy as np
 
 from stagebench_kernels.permutation import EXACT_LIMIT, RESAMPLES, plain_test, sampled_flips
 
-from .power import ALPHA, FEWEST_PAIRS
+from .power import ALPHA
 
 WORTH_NUMBA = 10_000  # pairs; fewer are tested in less time than numba takes to load
 _LISTED_LIMIT = 20  # pairs whose subset means all fit in memory
@@ -21,20 +22,20 @@ _TILE = 128  # bytes of a draw whose sums stay in the cache
 _FINE, _COARSE = 1e-8, 2e-5  # the search's tolerance, as a share of the differences' range
 
 
-def interval(diffs: Sequence[float]) -> tuple[float, float] | None:
-    """None below six pairs, where the test rejects nothing."""
-    if len(diffs) < FEWEST_PAIRS:
+def interval(diffs: Sequence[float], alpha: float = ALPHA) -> tuple[float, float] | None:
+    """None where the test can reject nothing at this level, as below six pairs at 5%."""
+    if alpha <= (2.0 ** (1 - len(diffs)) if len(diffs) <= EXACT_LIMIT else 1 / (RESAMPLES + 1)):
         return None
     scale = math.ldexp(0.5, math.frexp(max(map(abs, diffs)))[1])  # exact, and keeps the sums in range
     d = np.asarray(diffs, dtype=np.float64) / scale
     if len(d) <= _LISTED_LIMIT:
-        low, high = _from_all_subsets(d)
+        low, high = _from_all_subsets(d, alpha)
     elif len(d) <= EXACT_LIMIT:
         with ThreadPoolExecutor(2) as pool:
-            low, negated = pool.map(_search_lower_end, (d, -d))
+            low, negated = pool.map(_search_lower_end, (d, -d), (alpha, alpha))
         high = -negated
     else:
-        low, high = _from_sampled_subsets(d)
+        low, high = _from_sampled_subsets(d, alpha)
     return scale * low + 0.0, scale * high + 0.0  # + 0.0 turns -0.0 into 0.0
 
 
@@ -46,14 +47,14 @@ def _subset_sums(d: np.ndarray) -> np.ndarray:
     return sums
 
 
-def _from_all_subsets(d: np.ndarray) -> tuple[float, float]:
+def _from_all_subsets(d: np.ndarray, alpha: float) -> tuple[float, float]:
     sums, sizes = _subset_sums(np.stack([d, np.ones(len(d))]))
     means = np.sort(sums[1:] / sizes[1:])
-    rank = math.ceil(ALPHA / 2 * len(sums)) - 1  # the empty subset counts at every shift
+    rank = math.ceil(alpha / 2 * len(sums)) - 1  # the empty subset counts at every shift
     return float(means[rank - 1]), float(means[-rank])
 
 
-def _from_sampled_subsets(d: np.ndarray) -> tuple[float, float]:
+def _from_sampled_subsets(d: np.ndarray, alpha: float) -> tuple[float, float]:
     """Uses the draws of the sampled test, so the two agree on whether zero is rejected."""
     n = len(d)
     flipped_sums, blocks = _flipped_sums(d), []
@@ -62,7 +63,7 @@ def _from_sampled_subsets(d: np.ndarray) -> tuple[float, float]:
         sums, sizes = flipped_sums(flips), np.bitwise_count(flips.view(np.uint64) & used).sum(axis=1)
         blocks.append(np.stack([sums / sizes, (d.sum() - sums) / (n - sizes)]))
     means = np.concatenate(blocks, axis=1)
-    rank = math.ceil(ALPHA * (RESAMPLES + 1)) - 1
+    rank = math.ceil(alpha * (RESAMPLES + 1)) - 1
     return float(np.sort(means.min(axis=0))[rank - 1]), float(np.sort(means.max(axis=0))[-rank])
 
 
@@ -85,11 +86,11 @@ def _flipped_sums(d: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     return looked_up
 
 
-def _search_lower_end(d: np.ndarray) -> float:
+def _search_lower_end(d: np.ndarray, alpha: float) -> float:
     """False position (Anderson and Björck's form) on log p, which is close to a line in the shift."""
 
     def excess(p: float) -> float:
-        return math.log(p / (ALPHA / 2))
+        return math.log(p / (alpha / 2))
 
     low, high = float(d.min()), float(d.mean())
     at_low, at_high = excess(0.5 ** int(np.sum(d > low))), excess(0.5)
@@ -98,7 +99,8 @@ def _search_lower_end(d: np.ndarray) -> float:
     share = _FINE if len(d) <= _FINE_LIMIT else _COARSE
     tolerance = max(share * float(np.ptp(d)), 8 * math.ulp(max(abs(low), abs(high))))
     # The sums are nearly normal, so the end is usually between the shifts that give these z-scores.
-    guesses = [high - float(d.std()) * z / math.sqrt(len(d) - z * z) for z in (1.92, 1.97)]
+    scores = [NormalDist().inv_cdf(1 - alpha / 2) + nudge for nudge in (-0.04, 0.01)]
+    guesses = [high - float(d.std()) * z / math.sqrt(len(d) - z * z) for z in scores if z * z < len(d)]
     last_side = 0
     while high - low > tolerance:
         shift = guesses.pop() if guesses else low + (high - low) * at_low / (at_low - at_high)

@@ -8,7 +8,18 @@ from .comparison import Comparison
 from .power import ALPHA, FEWEST_PAIRS
 from .verdicts import BETTER, NO_EFFECT, UNCLEAR, WORSE
 
-_P_NAMES = {"exact": "exact", "monte-carlo": "sampled", "stage2": "stage-2", "sign": "sign-test"}
+_P_NAMES = {
+    "exact": "exact p",
+    "monte-carlo": "sampled p",
+    "stage2": "stage-2 p",
+    "sign": "sign-test p",
+    "seeds-and-rows": "over seeds and test rows, p",
+}
+WITHHELD = {
+    "learned_nothing": "neither arm learned anything",
+    "not_levelled": "training had not levelled off at the longest budget that is tried unasked",
+    "too_few_rows": "the test split has too few independent rows for its luck to be measured",
+}
 
 
 def figure(value: float | None, missing: str = "none", sign: str = "") -> str:
@@ -35,12 +46,19 @@ def interval_text(comparison: Comparison) -> str:
     return "none" if comparison.ci95 is None else " to ".join(map(signed, comparison.ci95))
 
 
+def margin_text(c: Comparison) -> str:
+    share = f"{100 * c.margin:g}%"
+    return share if c.margin_of == "mean" else f"{figure(c.margin_size)} ({share} of the error)"
+
+
 def outcome_phrase(comparison: Comparison, other: str) -> str:
     """Follows "The idea"."""
+    if comparison.withheld:
+        return f"gets no verdict against {other}"
     return {
         BETTER: f"beats {other}",
         WORSE: f"is worse than {other}",
-        NO_EFFECT: f"is within {100 * comparison.margin:g}% of {other}",
+        NO_EFFECT: f"is within {margin_text(comparison)} of {other}",
         UNCLEAR: f"does not differ clearly from {other}",
     }[comparison.verdict]
 
@@ -58,10 +76,19 @@ def evidence(c: Comparison, subject: str = "the idea") -> str:
 
 
 def next_step(c: Comparison) -> str:
-    """For an open verdict, the seeds that would settle it; otherwise nothing."""
-    if c.verdict != UNCLEAR or c.seeds_needed is None or c.seeds_needed <= c.n_pairs:
+    """Which noise limits the comparison, and for an open verdict the seeds that would settle it."""
+    if c.withheld:
         return ""
-    return f"About {c.seeds_needed:,} seeds would detect a change of {100 * c.margin:g}% with 80% power."
+    sentences = []
+    if c.rows_se is not None:
+        sizes = f"standard error {figure(c.rows_se)} from the rows, {figure(c.seeds_se)} from the seeds"
+        source = "test rows, which more seeds cannot shrink" if c.limited_by_rows else "seeds"
+        sentences.append(f"Most of the noise is from the {source} ({sizes}).")
+    if c.verdict == UNCLEAR and c.seeds_needed is not None and c.seeds_needed > c.n_pairs:
+        sentences.append(
+            f"About {c.seeds_needed:,} seeds would detect a change of {margin_text(c)} with 80% power."
+        )
+    return " ".join(sentences)
 
 
 def too_few_pairs(n_pairs: int, family: int) -> str:
@@ -83,9 +110,9 @@ def estimate_text(estimate: Estimate, form: str) -> str:
     return f"{estimate.value:{form}}" + (f" ({ends})" if ends else "")
 
 
-def overall_phrase(overall: AcrossTasks, other: str) -> str:
+def overall_phrase(overall: AcrossTasks, other: str, budget: str = "") -> str:
     """Follows "The idea". It names every task with a significant result, whatever the verdict."""
-    tasks = counted(len(overall.per_task), "task")
+    tasks = counted(len(overall.per_task), "task") + budget
     phrase = {
         "helps": f"beats {other} across {tasks}",
         "harms": f"is worse than {other} across {tasks}",
@@ -106,4 +133,4 @@ def overall_evidence(overall: AcrossTasks) -> str:
 
 def _p_text(test: Comparison | AcrossTasks) -> str:
     corrected = "" if test.p_holm is None else f", {figure(test.p_holm)} after Holm's correction"
-    return f"{_P_NAMES[test.p_method]} p = {figure(test.p_value)}{corrected}"
+    return f"{_P_NAMES[test.p_method]} = {figure(test.p_value)}{corrected}"

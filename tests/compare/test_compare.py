@@ -137,3 +137,8 @@ def test_a_column_named_like_a_score_points_to_the_direction(run):
 def test_a_report_is_sent_to_audit(run):
     status, _, error = run(STUDY.report.model_dump_json())
     assert status == 2 and "stagebench audit" in error
+
+
+def test_seeds_that_are_one_run_are_refused(run):
+    status, _, err = run({"baseline": [0.4] * 8, "idea": [0.3] * 8})
+    assert status == 2 and "the seeds are one run" in err

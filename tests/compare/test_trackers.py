@@ -404,11 +404,6 @@ def test_each_task_has_its_own_best_config(run):
     ("table", "flags", "code"),
     [
         (csv("seed,arm,err,lr", [(*r, len(r[1] * 2) + (r[1] == "adam")) for r in RUNS]), "", "untuned"),
-        (
-            csv("seed,baseline,idea", [(s, 0.994, 1.0 if s < 3 else 0.994) for s in range(8)]),
-            "--higher-is-better",
-            "wide_margin",
-        ),
         (csv("seed,baseline,x,y", [(*p, p[2]) for p in PAIRS]), "", "identical_arms"),
         (
             csv("seed,arm,lr,err", [(s, a, lr, v * lr) for s, a, v in RUNS for lr in (1, 2)]),

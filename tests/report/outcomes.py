@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stagebench.report.prose import build_report, stopping_rule
+from stagebench.report.prose import STOPPING_RULE, build_report
 from stagebench.report.schema import MechanismSignature, Protocol, Report, SweepEntry
 from stagebench.report.tested_arms import COSTS, ArmOutcome, Arms
-from stagebench.statistics import Rule
+from stagebench.statistics import Pair, Rule
+from stagebench.statistics.comparison import paired_leave_outs
 from stagebench.statistics.sequential import looks_taken
+from tests.statistics.references import STAGE2
 
 MACHINE = {"isa": "avx2", "device": "cpu", "threads": 2, "wall_s": 1.5, "versions": {"stagebench": "0.1.0"}}
 
@@ -43,6 +45,10 @@ def arm(name, level, n=8, seed=0, **changes):
     return ArmOutcome.of(name=name, **{**fields, **changes})
 
 
+def pair(reference, idea):
+    return Pair(reference.per_seed, idea.per_seed, paired_leave_outs(reference.leave_outs, idea.leave_outs))
+
+
 def outcome(n=8, protocol="strict", auto_seeds=False, machine=MACHINE, **changes):
     """A clear win with nothing to warn about."""
     signature = MechanismSignature(
@@ -55,8 +61,9 @@ def outcome(n=8, protocol="strict", auto_seeds=False, machine=MACHINE, **changes
         changes.pop("ideas", [arm("gelu", 0.3, n, seed=2, mechanism_signature=signature)]),
         changes.pop("controls", []),
     )
-    rule = changes.pop("rule", Rule(p_method="stage2" if protocol == "stage2" else "exact"))
-    ideas = [idea.per_seed for idea in arms.ideas]
+    rule = changes.pop("rule", STAGE2 if protocol == "stage2" else Rule())
+    pairs = [pair(arms.baseline, idea) for idea in arms.ideas]
+    of_controls = [pair(control, arms.ideas[0]) for control in arms.controls]
     followed = Protocol(
         name=protocol,
         seeds=range(n),
@@ -65,8 +72,8 @@ def outcome(n=8, protocol="strict", auto_seeds=False, machine=MACHINE, **changes
         batch_size=64,
         grids={key: each.grid for key, each in arms.by_key().items()},
         settings={},
-        stopping_rule=stopping_rule(protocol) if auto_seeds else "",
-        looks=looks_taken(arms.baseline.per_seed, ideas, rule) if auto_seeds else [],
+        stopping_rule=STOPPING_RULE if auto_seeds else "",
+        looks=looks_taken(pairs, rule) if auto_seeds else [],
     )
     command, limits = changes.pop("how_to_run", "python -m stagebench.run gelu.py"), changes.pop("limits", "")
     facts = {
@@ -76,7 +83,9 @@ def outcome(n=8, protocol="strict", auto_seeds=False, machine=MACHINE, **changes
         "metric": "MSE",
         "constant_prediction": 1.0,
     }
-    bench = arms.compared(rule, followed, runtime=arms.runtime(**machine), **facts | changes)
+    bench = arms.compared(
+        pairs + of_controls, rule, followed, runtime=arms.runtime(**machine), **facts | changes
+    )
     return Outcome(build_report(bench, command, limits=limits), arms)
 
 

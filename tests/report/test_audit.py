@@ -114,12 +114,20 @@ FLAT = [SweepEntry.of({"lr": lr}, [mean]) for lr, mean in ((0.001, 0.91), (0.003
         ({"ideas": [arm("taught", 0.3, costs=costs(5638, 2.1e6, 9e8))]}, ["unequal_cost"]),
         ({"ideas": [arm("short", 0.9, sweep=FLAT[1:2])]}, ["unequal_grids", "untuned"]),
         ({"controls": [arm("broken", 0.3, per_seed=[None] * 8)]}, ["diverged"]),
-        ({"rule": Rule(higher_is_better=True), "constant_prediction": 0.1}, ["selection"]),
     ],
 )
 def test_a_run_lists_the_findings_of_its_own_report(changes, expected):
     report = own(outcome(**changes))
     assert codes(report) == sorted({w["code"] for w in report["bench_report"]["warnings"]}) == expected
+
+
+def test_audit_alone_looks_for_faults_that_a_run_cannot_have():
+    report = own(outcome(rule=Rule(higher_is_better=True), constant_prediction=0.1))
+    assert (codes(report), report["bench_report"]["warnings"]) == (["selection"], [])
+    report = foreign("joint_missingness", [])
+    report["bench_report"]["idea"]["per_seed"] = [0.3] * 8
+    report["bench_report"]["baseline"]["full"]["per_seed"] = [0.4] * 8
+    assert "one_run" in codes(report)
 
 
 def leaves(value, keys=()):
@@ -133,7 +141,7 @@ def leaves(value, keys=()):
 # What the per-seed values do not determine.
 FREE = {"cfg", "best_cfg", "grids", "seeds", "tuning_seeds", "epochs", "batch_size", "margin"}
 FREE |= {"runtime", "observed", "confirmed", "math_check", "constant_prediction"}
-FREE |= {"confidence", "bench_version", "system_judged"}
+FREE |= {"confidence", "bench_version", "bench_revision", "system_judged"}
 OTHER_WORDS = {
     "verdict": "idea worse (significant)",
     "system_verdict": "failed",

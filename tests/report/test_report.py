@@ -77,7 +77,7 @@ def test_ideas_and_controls_are_two_corrected_families():
     study = full_outcome()
     bench = study.report.bench_report
     assert (bench.comparison.p_holm, bench.comparison.alpha) == (2 * bench.comparison.p_value, 0.01)
-    assert [(look.n_pairs, look.clear) for look in bench.protocol.looks] == [(8, False), (16, True)]
+    assert [(look.n_pairs, look.clear) for look in bench.protocol.looks] == [(8, False), (16, False)]
     noise = bench.controls[1].comparison
     assert noise.delta_mean == pytest.approx(bench.idea.mean - bench.controls[1].mean)
     assert (noise.p_holm, noise.alpha, noise.system_worked) == (2 * noise.p_value, 0.05, True)

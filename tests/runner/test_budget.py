@@ -64,7 +64,8 @@ def test_one_rate_against_another_is_untuned_and_spends_nothing_on_tuning():
 
 def test_a_margin_wider_than_the_room_left():
     study = Study("acc", None, constant("a", 0.994), constant("b", 0.9998), higher_is_better=True)
-    result = result_of(study, seeds=3)
+    result = result_of(study, seeds=3, protocol="stage2")
+    assert result_of(study, seeds=3).verdict == "inconclusive"
     assert result.verdict == "no_effect" and "wide_margin" in codes(result)
     assert "exceeds the room left" in result.report["verdict"]
 
@@ -73,7 +74,7 @@ def test_the_headline_ranks_all_ideas_and_twins_are_noticed():
     ideas = [constant("Lion", 1.0), constant("Muon", 0.5), constant("Twin", 0.5)]
     result = result_of(Study("s", None, constant("Adam", 1.0), ideas, higher_is_better=False), seeds=7)
     assert (result.verdict, result.report["worked"]) == ("no_effect", False)  # still the first idea's
-    assert "Muon (0.5001) beats it; Twin (0.5001) beats it; Lion (1) is within 5%" in result.report["verdict"]
+    assert "Muon (0.5001) beats it; Twin (0.5001) beats it; Lion (1) is within 2%" in result.report["verdict"]
     assert str(result).startswith("s: Muon helps, Twin helps, Lion no_effect")
     messages = [
         w["message"] for w in result.report["bench_report"]["warnings"] if w["code"] == "identical_arms"

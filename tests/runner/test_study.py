@@ -310,9 +310,9 @@ def test_setting_the_margin_of_a_loss_or_of_the_data_leaves_the_verdicts_alone()
         return configure(tiny_study(**parts), {"margin": "0.5"}).study
 
     of_loss = changed(idea=Arm("hinge", grid={"margin": [1.0, 2.0]}))
-    assert (of_loss.margin, of_loss.ideas[0].grid) == (0.05, {"margin": (0.5,)})
+    assert (of_loss.margin, of_loss.ideas[0].grid) == (None, {"margin": (0.5,)})
     of_data = changed(track=Track("gap", lambda seed, margin=1.0: margin, mse))
-    assert (of_data.margin, of_data.track.data(0)) == (0.05, 0.5)
+    assert (of_data.margin, of_data.track.data(0)) == (None, 0.5)
     assert changed().margin == 0.5
 
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from stagebench.statistics import Rule
+
 
 @dataclass(frozen=True)
 class Reference:
@@ -65,3 +67,4 @@ REFERENCES = {
         verdict="no measurable effect", headline=(False, "partial", "no_effect", 1),
     ),
 }  # fmt: skip
+STAGE2 = Rule(margin=0.05, p_method="stage2", reference=True)

@@ -114,5 +114,6 @@ def test_wide_margin(baseline, idea, higher, wide):
     ],
 )
 def test_still_improving(curve, improving):
-    assert bool(doubts.still_improving("it", curve, False, 0.05)) == improving
-    assert bool(doubts.still_improving("it", [-value for value in curve], True, 0.05)) == improving
+    steps = range(1, len(curve) + 1)
+    assert bool(doubts.still_improving("it", steps, curve, False, 0.05)) == improving
+    assert bool(doubts.still_improving("it", steps, [-value for value in curve], True, 0.05)) == improving

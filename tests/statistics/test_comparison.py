@@ -9,17 +9,18 @@ from scipy import stats
 from stagebench import permutation_test
 from stagebench.statistics import (
     LOOKS,
+    Pair,
     Rule,
     best_index,
     compare_family,
-    is_clear,
+    look_at,
     rule_at_look,
 )
 from stagebench.statistics.comparison import holm, sign_test
 from stagebench.statistics.interval import interval
 from stagebench.statistics.power import half_width, seeds_needed
 from stagebench.statistics.verdicts import BETTER, NO_EFFECT, UNCLEAR, WORSE, headline_fields
-from tests.statistics.references import REFERENCES
+from tests.statistics.references import REFERENCES, STAGE2
 
 
 def compare_pair(baseline, idea, rule):
@@ -29,7 +30,7 @@ def compare_pair(baseline, idea, rule):
 @pytest.mark.parametrize("name", REFERENCES)
 def test_the_reference_figures_follow_from_their_per_seed_values(name):
     reference = REFERENCES[name]
-    c = compare_pair(reference.baseline, reference.idea, Rule(p_method="stage2"))
+    c = compare_pair(reference.baseline, reference.idea, STAGE2)
     assert (c.p_value, c.p_exact, c.idea_wins) == (reference.p_value, reference.flips / 256, reference.wins)
     assert c.verdict == reference.verdict
     assert tuple(headline_fields(c.verdict, reference.confirmed).values()) == reference.headline
@@ -57,8 +58,8 @@ def test_direction_and_margin_decide_the_verdict():
     assert compare_pair(baseline, baseline + 0.01, Rule()).verdict == WORSE
     assert compare_pair(baseline, baseline + 0.01, Rule(higher_is_better=True)).verdict == BETTER
     noisy = baseline + 0.03 * np.array([1, -1] * 4)
-    assert compare_pair(-baseline, -noisy, Rule()).verdict == NO_EFFECT
-    assert compare_pair(baseline, noisy, Rule(margin=0.02)).verdict == UNCLEAR
+    assert compare_pair(-baseline, -noisy, Rule(margin=0.05)).verdict == NO_EFFECT
+    assert compare_pair(baseline, noisy, Rule()).verdict == UNCLEAR
 
 
 def test_figures_that_do_not_exist_are_none():
@@ -149,6 +150,10 @@ def test_seeds_needed_are_never_fewer_than_the_test_can_use():
     assert seeds_needed([1.0, 1.0], 0.1) == seeds_needed([1.0, 1.001], 0.1) == 6
 
 
+def is_clear(baseline, ideas, rule):
+    return look_at([Pair(baseline, idea) for idea in ideas], rule).clear
+
+
 def staged(baseline, idea, rule):
     n = next(n for n in LOOKS if n == max(LOOKS) or is_clear(baseline[:n], [idea[:n]], rule))
     return n, compare_pair(baseline[:n], idea[:n], rule_at_look(rule, n)).verdict
@@ -167,7 +172,7 @@ def test_staged_seeds_stop_as_soon_as_the_verdict_is_clear():
     assert staged(baseline, baseline - 0.3 + 0.1 * noise, Rule()) == (8, BETTER)
     assert staged(baseline, baseline + 0.01 * noise, Rule()) == (8, NO_EFFECT)
     # Inside the margin by the 95% interval of eight seeds, but not by that look's own level.
-    assert staged(baseline, baseline + 0.05 * noise, Rule()) == (16, NO_EFFECT)
+    assert staged(baseline, baseline + 0.02 * noise, Rule()) == (16, NO_EFFECT)
     assert staged(baseline, baseline + noise, Rule()) == (64, UNCLEAR)
     assert not is_clear(baseline[:8], [baseline[:8] - 0.3, baseline[:8] + noise[:8]], Rule())
 

@@ -136,6 +136,7 @@ class SavedRuns:
         """What differs between the study that the store has runs of and this one."""
         new, changes = self._facts, []
         before, after = old.get("settings", {}), new["settings"]
+        before = before | {"margin": after["margin"]}  # no run depends on it
         if keys := sorted(key for key in {*before, *after} if before.get(key) != after.get(key)):
             listed = "; ".join(f"{key}: {before.get(key)} -> {after.get(key)}" for key in keys)
             changes.append(f"the settings ({listed})")
