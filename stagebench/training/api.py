@@ -20,7 +20,8 @@ def train(
     *,
     seeds: Iterable[int] = (0,),
     grid: Mapping[str, Any] | None = None,
-    epochs: int = 10,
+    epochs: int | None = None,
+    steps: int | None = None,
     batch_size: int = 64,
     shuffle: bool = True,
     engine: str = "compiled",
@@ -43,6 +44,7 @@ def train(
         data: a tuple of tensors with one row per sample, or a function of the seed that returns one.
         loss: `loss(model, *batch)` gives a scalar. It may name `progress`, a tensor going from 0 to 1.
         grid: the values to try for `lr`, `wd`, `clip`, and any keyword that one of the functions names.
+        epochs, steps: the budget, in one unit or the other. The default is 10 epochs.
         engine: "eager", "vmap", "native", or "compiled" for the fastest that is right.
         optimizer: "adam", "adamw", "sgd", an optimiser class, or a function of the model that returns one
             optimiser or several. It may add their schedulers, to be stepped after each update, or after each
@@ -56,11 +58,13 @@ def train(
         threads: by default, as many as the CPU affinity and the container's quota allow.
         precision: "fp32", or "bf16" to round the operands of matrix products and convolutions to bfloat16.
     """
+    if epochs is not None and steps is not None:
+        raise InputError("give train epochs or steps, not both")
     recipe = Recipe(
         make_model,
         data,
         loss,
-        epochs,
+        Recipe.epochs if epochs is None else epochs,
         batch_size,
         shuffle,
         optimizer,
@@ -69,6 +73,7 @@ def train(
         after_step,
         procedure,
         precision,
+        steps,
     )
     grid = axes_of(grid)
     seeds = _checked_seeds(seeds, math.prod(map(len, grid.values())))

@@ -89,6 +89,7 @@ class Handle(Opaque):
         self._forward = forward(state, trainer.findings.forward, trainer.scheduler, trainer.announce)
         self._training = False
         self._spawned = 0
+        self._observed_at = -1
         self._built_with = succession.settings_of(state.optimizer)
 
     @property
@@ -122,7 +123,7 @@ class Handle(Opaque):
 
     @property
     def steps(self) -> int:
-        """The budget: epochs times steps per epoch."""
+        """The budget."""
         return self._state.steps
 
     @property
@@ -131,7 +132,7 @@ class Handle(Opaque):
 
     @property
     def epochs(self) -> int:
-        return self._recipe.epochs
+        return self._state.epochs
 
     @property
     def losses(self) -> list[float]:
@@ -187,6 +188,7 @@ class Handle(Opaque):
         self._check_idle("spawn")
         given = {"make_model": make_model, "loss": loss, "epochs": epochs}
         changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        changes |= {} if epochs is None else {"steps": None}
         recipe = dataclasses.replace(self._recipe, after_step=None, initialise=None, **changes)
         recipe.check([values])
         self._spawned += 1
@@ -221,10 +223,9 @@ class Handle(Opaque):
         if not values.keys().isdisjoint(["lr", "wd", *named]):
             self._rebuild_optimizer()
 
-    @property
-    def _interval(self) -> int:
-        """The steps from one observation to the next."""
-        return self._recipe.observe_every or self.steps_per_epoch
+    def _next_observation(self) -> int:
+        every = self._recipe.observe_every or self.steps_per_epoch
+        return every(self) if callable(every) else (self.step // every + 1) * every
 
     def _check_idle(self, method: str) -> None:
         if self._training:
@@ -285,13 +286,12 @@ class Handle(Opaque):
         observed = self._report is not None and recipe.observe is not None
         end = state.step + len(factors)
         while state.step < end and not state.diverged:
-            size = lane.chunk_size
-            if observed:
-                size = min(size, self._interval - state.step % self._interval)
+            due = self._next_observation() if observed else end + 1
+            size = min(lane.chunk_size, due - state.step)
             lane.advance(factors[state.step - end :][:size])
             if self._report is not None:
                 self._report(state.step / state.steps)
-            if observed and state.step % self._interval == 0:
+            if state.step == due:
                 optimizers.set_mode(state.optimizer, "eval")
                 self._observe()
                 optimizers.set_mode(state.optimizer, "train")
@@ -307,8 +307,9 @@ class Handle(Opaque):
         return Hook(after_step, self, first == ["run"], named)
 
     def _observe(self) -> None:
+        self._observed_at = self.step
         if self._recipe.observe is not None and not self.diverged:
-            with self._streams.using(None), _evaluation_mode(self.evaluated), torch.no_grad():
+            with self._streams.using(None), torch.no_grad(), _evaluation_mode(self.evaluated):
                 self.observations.append(self._recipe.observe(self))
 
 
@@ -339,7 +340,7 @@ def carry_out(starter: Starter, job: Job, report: Callable[[float], None], distr
                 run.train()
             else:
                 call_with(recipe.procedure, offered, run)
-        if run.step % run._interval or not run.step:
+        if run._observed_at != run.step:
             run._observe()
     if rates and rates == optimizers.scheduled_rates(state.optimizer) and run.step >= run.steps:
         trainer.announce(
@@ -376,5 +377,6 @@ def _evaluation_mode(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        for module, training in modes:
-            vars(module)["training"] = training
+        for module, training in modes:  # parents come first, and pass their mode on
+            if module.training != training or (training and module is model):
+                module.train(training)

@@ -113,7 +113,7 @@ def _own(recipe: Recipe, state: RunState, offered: Mapping[str, Any]) -> Built:
         made = call_with(make, {**offered, **renamed}, model.parameters())
         own_lr = defaults.get("lr") if "lr" in offered else None
     else:
-        budget = {"steps": state.steps, "epochs": recipe.epochs}
+        budget = {"steps": state.steps, "epochs": state.epochs}
         # With a default, the name means something else, such as the iterations of Muon.
         budget = {key: value for key, value in budget.items() if defaults.get(key) in (None, Parameter.empty)}
         made = call_with(make, {**budget, **offered}, model)

@@ -51,6 +51,7 @@ class Recipe:
     after_step: Callable[..., Any] | None = None
     procedure: Callable[..., Any] | None = None  # (run), a `Handle`; without one, a run trains its epochs
     precision: str = "fp32"  # "bf16" rounds the operands of the loss's matrix products and convolutions
+    steps: int | None = None  # the budget, in place of `epochs`
 
     # The rest is for the runner, and is trusted to leave the loss's behaviour alone.
     extras: Callable[[int], Mapping[str, Any]] | None = None  # (seed) -> more keywords on offer
@@ -58,12 +59,15 @@ class Recipe:
     # (handle) at each interval, and where a run ends within one, with `handle.evaluated` in evaluation mode
     # and no gradients. It may reseed and draw freely. What it returns is appended to `observations`.
     observe: Callable[[Any], Any] | None = None
-    observe_every: int | None = None  # the interval in steps; by default an epoch
+    # The interval in steps, by default an epoch; or (handle) -> the next step at which to observe.
+    observe_every: int | Callable[[Any], int] | None = None
 
     def __post_init__(self) -> None:
         check_count("epochs", self.epochs)
         check_count("batch_size", self.batch_size)
-        if self.observe_every is not None:
+        if self.steps is not None:
+            check_count("steps", self.steps)
+        if self.observe_every is not None and not callable(self.observe_every):
             check_count("observe_every", self.observe_every)
         if self.precision not in PRECISIONS:
             raise InputError(f"unknown precision {self.precision!r}: use {' or '.join(PRECISIONS)}")

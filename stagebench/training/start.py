@@ -74,6 +74,8 @@ class Starter:
             before.restore()
         if self._device.type != "cpu":
             model.to(self._device)
+        with reported(recipe.make_model):
+            _enter_training(model)
         shuffle = derive_key(job.seed, "order") if recipe.shuffle else None
         order = BatchOrder(len(data[0]), int(recipe.batch_size), shuffle)
         state = RunState(
@@ -84,7 +86,7 @@ class Starter:
             loss=bind_loss(recipe, len(data), offered),
             order=order,
             optimizer=[],
-            steps=int(recipe.epochs) * order.steps_per_epoch,
+            steps=int(recipe.steps or recipe.epochs * order.steps_per_epoch),
             clip=clip_of(offered),
         )
         self.equip(recipe, state, offered)
@@ -126,6 +128,16 @@ def check_model(model: Any) -> nn.Module:
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError("the model has no parameters to train")
     return model
+
+
+def _enter_training(model: nn.Module) -> None:
+    """A module's own `train` may do more than set a flag. What was put into evaluation mode stays there."""
+    if model.training and any(type(module).train is not nn.Module.train for module in model.modules()):
+        frozen = [module for module in model.modules() if not module.training]
+        model.train()
+        for module in frozen:
+            if module.training:
+                module.eval()
 
 
 def bind_loss(recipe: Recipe, columns: int, offered: Mapping[str, Any]) -> Loss:

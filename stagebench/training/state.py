@@ -177,6 +177,11 @@ class RunState:
         return self.data[0].device
 
     @property
+    def epochs(self) -> int:
+        """Those that the budget begins."""
+        return -(-self.steps // self.order.steps_per_epoch)
+
+    @property
     def own_optimizers(self) -> list[Any]:
         return self.optimizer if isinstance(self.optimizer, list) else []
 
