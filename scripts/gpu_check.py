@@ -24,7 +24,7 @@ SECONDS = 525
 SPEED_UP = 10  # the target for the main job, against the eager engine
 
 _SOURCES = ("stagebench", "kernels", "csrc", "tests", "bench", "examples", "CMakeLists.txt", "pyproject.toml")
-_OFTEN_MISSING = ("chardet", "greenlet", "pydantic")
+_OFTEN_MISSING = ("greenlet", "pydantic")
 _DESCRIBE = """
 import json, platform, torch
 from importlib import metadata

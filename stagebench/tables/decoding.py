@@ -1,17 +1,14 @@
 """From a file that a user names to its text."""
 
 import io
+import json
 import os
 from os import PathLike
-
-import chardet
 
 from stagebench_kernels.errors import InputError
 
 LARGEST_FILE = 100_000_000
 _MOST_CELLS = LARGEST_FILE // 2  # what the largest CSV can hold
-# Among all encodings, a few accents in a table of numbers would be a guess.
-_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
 def read_bytes(path: str | PathLike[str]) -> bytes:
@@ -31,15 +28,20 @@ def check_size(cells: int, source: str) -> None:
 
 
 def as_text(raw: bytes, source: str) -> str:
-    """With any line ends turned into newlines."""
-    # chardet would take the escape of a terminal's colour codes for a sign of binary data.
-    found = chardet.detect(raw.replace(b"\x1b", b" "), include_encodings=_ENCODINGS, max_bytes=LARGEST_FILE)
-    if not found["encoding"]:
-        raise InputError(f"{source} is {found['mime_type']}, not text: save it as UTF-8 text")
+    """UTF-8, UTF-16 or UTF-32, with any line ends turned into newlines.
+
+    The bytes of an older encoding do not say which it is, and a guess would garble names in silence.
+    """
+    advice = "if it is text in another encoding, such as Windows-1252 or Windows-1251, save it as UTF-8"
     try:
-        text = io.TextIOWrapper(io.BytesIO(raw), found["encoding"]).read()
-    except UnicodeDecodeError:
-        raise InputError(f"{source} is not text in a known encoding: save it as UTF-8") from None
+        text = io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
+    except UnicodeDecodeError as error:
+        line = 1 + error.object.count(b"\n", 0, error.start)
+        raise InputError(
+            f"{source} is not text in {error.encoding.upper()} (line {line}): {advice}"
+        ) from None
+    if text.strip("\0").count("\0") > len(text) // 100:
+        raise InputError(f"{source} is not text, as it is full of zero bytes: {advice}")
     if not text or text.isspace():
         raise InputError(f"{source} is empty")
     return text

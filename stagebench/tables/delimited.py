@@ -21,6 +21,12 @@ _QUOTED_WORDS = re.compile(r'(?<!\S)"[^"]*"(?!\S)')
 _SPACED_CELLS = re.compile(r"\S  +\S|\d\.\d* -?\d+\.")  # what no single cell between tabs holds
 # Many cells that are quoted as RFC 4180 asks, then one that may not be. S is the separator.
 _CELLS = r'((?:(?:"[^"\n]*(?:""[^"\n]*)*"|[^"S\n]*)[S\n]){0,999}) *(?:"((?:[^"]+|"")*)("?))?([^S\n]*)'
+# At a cell's start: one in double quotes, a run of plain ones in single quotes, or any other in those. That
+# may hold an apostrophe, but none at its line's next cell, so that 't Hooft swallows nothing.
+_SINGLY_QUOTED = (
+    r"""(?<![^S\n])( *)(?:"(?:[^"]++|"")*+"|((?:'[^'"\\\n]*+'[S\n]){1,999})"""
+    r"""|'((?:[^'\nS]|S(?! *'[^S\n])|''|(?<=\\)'|(?<=\w)'(?=\w))*)'(?= *(?:[S\n]|\Z)))"""
+)
 
 
 @dataclass(frozen=True)
@@ -83,6 +89,7 @@ def split_lines(text: str, source: str) -> Lines:
     text = text.replace("\t", " ") if separator == " " else text
     while separator == " " and (aligned := text.replace("  ", " ").replace("\n ", "\n").lstrip(" ")) != text:
         text = aligned
+    text = _doubly_quoted(text, separator)
     # Line 0 keeps Polars from taking a header such as x^2 for the start of a compressed file.
     data = b"\n" + (_strictly_quoted(text, separator, source) if '"' in text else text).encode()
     line = pl.first().str
@@ -105,6 +112,7 @@ def _separator(text: str) -> str:
 
     def agreeing_rows(separator: str) -> int:
         rows = [" ".join(line.split()) for line in lines] if separator == " " else lines
+        rows = [_doubly_quoted(row, separator) for row in rows]
         try:
             widths = Counter(map(len, csv.reader(rows, delimiter=separator, skipinitialspace=True)))
         except csv.Error:
@@ -115,6 +123,20 @@ def _separator(text: str) -> str:
     aligned = best == "\t" and 2 * sum(bool(_SPACED_CELLS.search(line)) for line in lines) > len(lines)
     to_beat = agreeing_rows(best) - 1 if aligned else 3 * agreeing_rows(best)
     return " " if agreeing_rows(" ") > max(0, to_beat) else best
+
+
+def _doubly_quoted(text: str, separator: str) -> str:
+    """Turns the cells that begin and end with a single quote into cells in double quotes."""
+
+    def requoted(found: re.Match[str]) -> str:
+        spaces, run, cell = found.groups()
+        if run:
+            return spaces + run.replace("'", '"')
+        if cell is None:
+            return found[0]
+        return spaces + '"' + re.sub(r"[\\']'", "'", cell).replace('"', '""') + '"'
+
+    return re.sub(_SINGLY_QUOTED.replace("S", re.escape(separator)), requoted, text) if "'" in text else text
 
 
 def _strictly_quoted(text: str, separator: str, source: str) -> str:

@@ -24,7 +24,6 @@ VARIANTS = {
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
     "utf-16 without a mark": CLEAN.encode("utf-16-be"),
-    "windows-1252": CLEAN.encode("cp1252"),
     "decomposed accents": unicodedata.normalize("NFD", CLEAN),
     "no-break spaces": CLEAN.replace(" ", "\xa0"),
     "semicolons": CLEAN.replace(",", ";"),
@@ -39,6 +38,12 @@ VARIANTS = {
     "separator line": "sep=;\n" + EUROPEAN,
     "separator line beyond ASCII": "sep=§\n" + CLEAN.replace(",", "§"),
     "spaces around quoted cells": CLEAN.replace("New York", ' "New York" ').replace(",0.125", ', "0.125"'),
+    "single quotes": "'" + CLEAN.strip().replace(",", "','").replace("\n", "'\n'") + "'",
+    "single quotes and decimal commas": "'"
+    + EUROPEAN.strip().replace(";", "', '").replace("\n", "'\n'")
+    + "'",
+    "single quotes, aligned": "city area rooms\n'São Paulo' 1250.5 3\n'New York' -84.25 2\nOslo 0.125 '4'",
+    "thousands apostrophes": CLEAN.replace("1250", "1'250"),
     "line break in a cell": CLEAN.replace("New York", '"New\nYork"'),
     "colour codes": CLEAN.replace("Oslo", "\x1b[31mOslo\x1b[0m"),
     "title with one quotation mark": 'Flats with 50" screens\n' + CLEAN,
@@ -99,6 +104,7 @@ def test_files_as_people_save_them_give_the_clean_table(tmp_path, variant, expec
         (" \n", "empty"),
         (b"PK\x03\x04", "Excel"),
         (bytes(range(256)), "not text"),
+        (CLEAN.encode("cp1252"), r"not text in UTF-8 \(line 2\).*encoding"),
     ],
 )
 def test_what_is_wrong_or_ambiguous_is_named(tmp_path, content, message):
@@ -117,6 +123,23 @@ def test_the_decimal_option_settles_an_ambiguous_file(tmp_path):
 )
 def test_what_only_looks_like_a_number_is_none(cell):
     assert parse_numbers(pl.Series([cell]), ".").item() is None
+
+
+@pytest.mark.parametrize(
+    ("row", "cells"),
+    [
+        ("'a,b','3'", ("a,b", "3")),
+        ("'it''s','O'Brien'", ("it's", "O'Brien")),
+        ("'it\\'s','5\" nail'", ("it's", '5" nail')),
+        ("'',''''", ("", "'")),
+        ("'t Hooft,'b'", ("'t Hooft", "b")),
+        ("'90s,O'Brien", ("'90s", "O'Brien")),
+        ("5',dogs'", ("5'", "dogs'")),
+        ("\"['a','b','c']\",\"'d'\"", ("['a','b','c']", "'d'")),
+    ],
+)
+def test_single_quotes_enclose_a_cell_and_apostrophes_stay(tmp_path, row, cells):
+    assert table_of(tmp_path, f"x,a,b\n1,{row}\n2,c,d\n").cells.row(0)[1:] == cells
 
 
 NUMBERS = st.floats(allow_nan=False, allow_infinity=False)
