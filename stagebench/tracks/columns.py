@@ -1,6 +1,6 @@
 """Turns the columns of a user's table, or the arrays of an NPZ file, into inputs and targets."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from os import PathLike
@@ -8,43 +8,22 @@ from os import PathLike
 import numpy as np
 import polars as pl
 
-from stagebench.tables.cells import MISSING_TEXT, folded, numbers_the_rows
-from stagebench.tables.located import Table, choose
+from stagebench.tables.cells import MISSING_TEXT, folded
+from stagebench.tables.located import Table, frame_of
 from stagebench.tables.reader import read_table
 from stagebench_kernels.errors import InputError
 
+from .dates import holds_dates
 from .missing import usable_rows
 from .npz import npz_names, read_npz
+from .selection import FEW_CATEGORIES, Selection
 from .splitting import as_array
+from .structure import check_features, name_suggests_a_role, role_values, with_roles
 
 _MOST_CATEGORIES = 1000
-_FEW_CATEGORIES = 20
 _DATE_OR_AMOUNT = r"^([^\w\s]?\s?\d[\d.,]*\s?\D{0,8}|\d{1,4}(-\w{1,9}-|/\w{1,9}/|\.\w{1,9}\.| \w{1,9} )\d.*)$"
 
 Arrays = dict[str, np.ndarray]  # by the name of a column
-
-
-@dataclass(frozen=True)
-class Selection:
-    """Column names as the user gave them. Without `features`, every column that has no other role is one."""
-
-    targets: Sequence[str]
-    features: Sequence[str]
-    ignore: Sequence[str]
-    categories: Sequence[str]
-
-    def among(self, names: Collection[str], complaint: str) -> "Selection":
-        """With each name as the file spells it, and the features filled in."""
-        targets, ignore, categories, features = (
-            list(dict.fromkeys(choose(name, names, complaint) for name in given))
-            for given in (self.targets, self.ignore, self.categories, self.features)
-        )
-        if leaked := [name for name in features if name in targets]:
-            raise InputError(f"{leaked[0]!r} cannot be both a feature and a target")
-        features = [name for name in features or names if name not in targets and name not in ignore]
-        if not targets or not features:
-            raise InputError("a track needs at least one target and one feature")
-        return Selection(targets, features, ignore, categories)
 
 
 @dataclass(frozen=True)
@@ -56,6 +35,8 @@ class Encoded:
     names: list[str]
     categories: dict[str, slice]
     notes: list[str]
+    groups: np.ndarray | None
+    times: np.ndarray | None
 
     @property
     def one_hot(self) -> np.ndarray | None:
@@ -72,33 +53,51 @@ def encode_table(
 ) -> Encoded:
     labels = set(map(folded, given.categories))
     table = read_table(path, given.targets, decimal, lambda name: folded(name) not in labels, header)
-    chosen = given.among(table.columns, f"{path} has no column")
+    chosen, notes = with_roles(table, given.among(table.columns, f"{path} has no column"))
     values, levels = _values(table, chosen, task)
-    # In a file sorted by its target, a column that numbers the rows gives the target away.
-    notes = table.notes + [
-        f"the feature {name!r} only numbers the rows; leave it out with ignore=[{name!r}]"
-        for name in chosen.features
-        if not given.features and name not in levels and numbers_the_rows(values[name])
-    ]
-    values, remarks = usable_rows(table.source, values, chosen.targets, missing, partial(_gap, table))
+    values |= role_values(table, chosen)
+    needed, notes = [*chosen.targets, *chosen.roles], table.notes + notes
+    values, remarks = usable_rows(table.source, values, needed, missing, partial(_gap, table, chosen))
     del table  # its text is larger than all that follows
     values |= {name: values[name].astype(float) for name in chosen.targets}
-    return _encoded(values, levels, chosen, notes + remarks)
+    return _encoded(str(path), values, levels, chosen, notes + remarks)
 
 
 def encode_npz(path: str | PathLike[str], given: Selection, missing: str) -> Encoded:
-    chosen, values, levels = given.among(npz_names(path), f"{path} has no array"), {}, {}
-    for name, stored in read_npz(path, [*chosen.features, *chosen.targets]).items():
-        values[name] = array = as_array(f"{path}: {name}", stored, gaps=name not in chosen.categories)
+    names = npz_names(path)
+    chosen, values, levels = given.among(names, f"{path} has no array"), {}, {}
+    used = {*chosen.features, *chosen.targets, *chosen.roles}
+    is_open = None in (chosen.group, chosen.time)
+    arrays = read_npz(
+        path, [name for name in names if name in used or (is_open and name_suggests_a_role(name))]
+    )
+    table = _table_of(str(path), arrays, arrays[chosen.targets[0]].shape[:1])
+    chosen, notes = with_roles(table, chosen)
+    for name in (*chosen.features, *chosen.targets):
+        values[name] = array = as_array(f"{path}: {name}", arrays[name], gaps=name not in chosen.categories)
         if name in chosen.categories or array.dtype.kind == "U":
             levels[name], values[name] = np.unique(np.asarray(array, str), return_inverse=True)
     if len(set(map(len, values.values()))) > 1:
         rows = ", ".join(f"{name} {len(array)}" for name, array in values.items())
         raise InputError(f"the arrays of {path} differ in their number of rows: {rows}")
-    values, notes = usable_rows(
-        str(path), values, chosen.targets, missing, lambda row, name: f"{path}: {name}[{row}] has a NaN"
+    values, remarks = usable_rows(
+        str(path),
+        values | role_values(table, chosen),
+        [*chosen.targets, *chosen.roles],
+        missing,
+        lambda row, name: f"{path}: {name}[{row}] has a NaN",
     )
-    return _encoded(values, levels, chosen, notes)
+    return _encoded(str(path), values, levels, chosen, notes + remarks)
+
+
+def _table_of(source: str, arrays: Arrays, rows: tuple[int, ...]) -> Table:
+    """Of the arrays that have one value for each row."""
+    columns = {
+        name: pl.Series(array.ravel() if array.dtype.kind in "iuf" else array.ravel().astype(str))
+        for name, array in arrays.items()
+        if array.shape in (rows, (*rows, 1)) and array.dtype.kind in "biufUSM"
+    }
+    return Table(source, frame_of(columns), np.arange(*rows or [0]))
 
 
 def _values(table: Table, chosen: Selection, task: str | None) -> tuple[Arrays, Arrays]:
@@ -118,7 +117,10 @@ def _values(table: Table, chosen: Selection, task: str | None) -> tuple[Arrays, 
     return {name: values[name] for name in names}, levels
 
 
-def _gap(table: Table, row: int, name: str) -> str:
+def _gap(table: Table, chosen: Selection, row: int, name: str) -> str:
+    if name in chosen.roles:
+        option = "group" if name == chosen.group else "time"
+        return f"{table.where(row, name)}: the row's {option} is missing (to do without, pass {option}=False)"
     cell = table[name][row]
     marker = f"{cell!r} marks a missing value (if it is a category, pass categories=[{name!r}])"
     return f"{table.where(row, name)}: {marker if cell else 'the value is missing'}"
@@ -142,11 +144,14 @@ def _likely_categories(table: Table, name: str, certain: bool) -> pl.Series:
     if not certain:
         advice += f", or leave the column out with ignore=[{name!r}]"
         if 2 * len(amounts := levels.filter(levels.str.contains(_DATE_OR_AMOUNT))) > len(levels):
+            advice += f"; to split by it, pass time={name!r}" * holds_dates(cells.drop_nulls())
             raise refusal(amounts[0], "is not a plain number")
-        if len(levels) > min(_MOST_CATEGORIES, max(_FEW_CATEGORIES, cells.count() // 2)):
+        if len(levels) > min(_MOST_CATEGORIES, max(FEW_CATEGORIES, cells.count() // 2)):
             raise InputError(
                 f"{table.source}, column {name!r}: {len(levels)} different texts in {len(cells)} rows, "
                 f"such as {levels[0][:60]!r}, look like names; {advice}"
+                + f"; if they are subjects, pass group={name!r}"
+                * (len(levels) < cells.count())
             )
     return cells
 
@@ -157,12 +162,22 @@ def _coded(cells: pl.Series) -> tuple[np.ndarray, np.ndarray]:
     return np.array(levels.to_list()), cells.cast(pl.Enum(levels)).to_physical().to_numpy()
 
 
-def _encoded(values: Arrays, levels: Arrays, chosen: Selection, notes: list[str]) -> Encoded:
-    """A category's values are places in its `levels`. One array of features alone keeps its shape."""
+def _encoded(source: str, values: Arrays, levels: Arrays, chosen: Selection, notes: list[str]) -> Encoded:
+    """A category's values are places in its `levels`."""
     y = _targets({n: levels[n][values[n].astype(int)] if n in levels else values[n] for n in chosen.targets})
+    x, names, categories = _features(values, levels, chosen)
+    check_features(source, values, levels, chosen, x, y)
+    groups, times = (values[role] if role else None for role in (chosen.group, chosen.time))
+    return Encoded(x, y, names, categories, notes, groups, times)
+
+
+def _features(
+    values: Arrays, levels: Arrays, chosen: Selection
+) -> tuple[np.ndarray, list[str], dict[str, slice]]:
+    """One array of features alone keeps its shape."""
     blocks, names, categories = [], list[str](), {}
     for name in chosen.features:
-        block = values[name].reshape(len(y), -1)
+        block = values[name].reshape(len(values[name]), -1)
         if name in levels:
             if block.shape[1] > 1:
                 raise InputError(f"{name!r} holds categories, so it must have one value per row")
@@ -172,12 +187,12 @@ def _encoded(values: Arrays, levels: Arrays, chosen: Selection, notes: list[str]
             categories[name] = slice(len(names), len(names) + len(used))
             names += [f"{name}={level}" for level in levels[name][used]]
         elif len(chosen.features) == 1 and values[name].ndim > 1:
-            return Encoded(np.ascontiguousarray(values[name]), y, [name], {}, notes)
+            return np.ascontiguousarray(values[name]), [name], {}
         else:
             names += [name] if block.shape[1] == 1 else [f"{name}[{i}]" for i in range(block.shape[1])]
         blocks.append(block)
     exact = np.result_type(np.float32, *{block.dtype for block in blocks})  # pixels need half the room
-    return Encoded(np.hstack(blocks, dtype=exact), y, names, categories, notes)
+    return np.hstack(blocks, dtype=exact), names, categories
 
 
 def _targets(targets: Arrays) -> np.ndarray:

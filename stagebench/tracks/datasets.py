@@ -15,18 +15,17 @@ from stagebench.training.process import borrowed
 from stagebench.training.streams import Streams, seed_all
 from stagebench_kernels.errors import InputError
 
+from .copies import find_copies
+from .cut import SPLITS, TRAIN, Cut, Ties
 from .memory_check import require_memory
 from .pixels import pixels_of
 from .splitting import (
-    SPLITS,
-    TRAIN,
-    Cut,
     as_array,
     as_floats,
+    as_groups,
     as_numpy,
     check_regression_targets,
     guess_task,
-    note_repeats,
     numbered_labels,
 )
 from .supervised import check_metric, supervised_track
@@ -42,19 +41,23 @@ def track_from_dataset(
     validation: Any = None,
     test: Any = None,
     *,
+    groups: Any = None,
+    draw_once: bool = False,
     name: str | None = None,
     task: str | None = None,
     metric: str = "loss",
 ) -> Track:
     """A track from datasets whose samples are (x, y). A missing split is cut from `train`; nothing is scaled.
 
+    groups: an id for each sample, such as its patient's, through all the datasets in their order.
+    draw_once: accept a training dataset that draws random numbers, and keep one draw of each sample.
     task: "regression" or "classification". By default integers and text are labels.
     metric: "loss", or for classification "accuracy".
     """
     given = {split: each for split, each in enumerate((train, validation, test)) if each is not None}
     if train is None or len(set(map(id, given.values()))) < len(given):
         raise InputError("give a training dataset, and each other split a dataset of its own or None")
-    samples = {split: _read(dataset, split) for split, dataset in given.items()}
+    samples = {split: _read(dataset, split, draw_once or split != TRAIN) for split, dataset in given.items()}
     splits = np.repeat(list(samples), list(map(len, samples.values())))
 
     def describe(row: int) -> str:
@@ -70,16 +73,17 @@ def track_from_dataset(
     task = task or _guessed_task(x, y)
     check_metric(task, metric)
     y, classes, info = _targets(y, task, splits, describe)
-    rows = Cut().rows(splits, y if classes and y.ndim == 1 else None)
+    ties = Ties(as_groups(groups, len(x)), copies=find_copies(x, y))
+    rows, test_groups, notes = Cut().parts(splits, y if classes and y.ndim == 1 else None, ties, describe)
+    for text in notes:
+        print_note(text)
     inputs = [x.reshape(len(x), -1)[own] if x.ndim == 1 else x[own] for own in rows]
     del x
-    if inputs[0].dtype.kind == "f":  # short runs of tokens repeat by chance
-        note_repeats(inputs, lambda split, row: describe(rows[split][row]))
     train, validation, test = (
         (part if part.dtype.kind == "i" else as_floats(part), y[own])
         for part, own in zip(inputs, rows, strict=True)
     )
-    data = Splits(train, validation, test, classes=classes, info=info)
+    data = Splits(train, validation, test, classes=classes, info=info, test_groups=test_groups)
     return supervised_track(name or type(given[TRAIN]).__name__, data, task, metric)
 
 
@@ -87,7 +91,7 @@ def _sample_name(split: int, index: int) -> str:
     return f"sample {index} of the {SPLITS[split]} dataset"
 
 
-def _read(dataset: Any, split: int) -> list[tuple[np.ndarray, np.ndarray]]:
+def _read(dataset: Any, split: int, may_draw: bool) -> list[tuple[np.ndarray, np.ndarray]]:
     """Random transforms draw the same each time, so that saved runs can be resumed."""
     what, cpu = f"the {SPLITS[split]} dataset", torch.device("cpu")
     if isinstance(dataset, DataLoader | str | Mapping) or not hasattr(dataset, "__getitem__"):
@@ -98,18 +102,24 @@ def _read(dataset: Any, split: int) -> list[tuple[np.ndarray, np.ndarray]]:
     with borrowed(Streams(cpu), threads=1):
         seed_all(split, cpu)
         before = _random_states()
+
+        def check_draws() -> None:
+            if not may_draw and _random_states() != before:
+                raise InputError(
+                    f"{what} draws random numbers, but is read only once, so an augmentation in it would "
+                    f"not act as one. Put that into the loss; or pass draw_once=True to train on one draw"
+                )
+
         for index, sample in enumerate(_samples(dataset, count, split)):
             samples.append(_pair(sample, _sample_name(split, index)))
             if index & (index + 1) == 0:  # without a length, each time that the count has doubled
+                check_draws()
                 size = _BYTES_PER_SAMPLE + sum(max(part.nbytes, 4 * part.size) for part in samples[0])
                 ahead = count - index if count else index + 1
                 require_memory(f"{what} ({count or 2 * ahead:,} samples)", ahead * size, "use a Subset of it")
             if count is None and index == _MOST_WITHOUT_LENGTH:
                 raise InputError(f"{what} has no length, and has not ended after {index:,} samples")
-        if _random_states() != before:
-            print_note(
-                f"{what} draws random numbers, but is read only once: put an augmentation into the loss"
-            )
+        check_draws()
     if not samples:
         raise InputError(f"{what} is empty")
     return samples

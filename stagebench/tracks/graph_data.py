@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from stagebench.command import print_note
 from stagebench_kernels.errors import InputError
 
+from .cut import SPLITS, TEST, TRAIN, VALIDATION, Cut, Ties
 from .memory_check import require_memory
 from .npz import npz_names, read_npz
-from .splitting import SPLITS, TEST, TRAIN, VALIDATION, Cut, as_array, as_floats, as_numpy, numbered_labels
+from .splitting import as_array, as_floats, as_groups, as_numpy, numbered_labels, split_named
 from .supervised import check_metric, logits_of, supervised_track
 from .track import Splits, Track
 
@@ -34,18 +35,23 @@ _UNUSED = -1
 
 @dataclass(frozen=True, eq=False)
 class GraphSplits(Splits):
-    """A split is one row of nodes and their labels, so that an epoch is one step on the whole graph."""
+    """A split has nodes and their labels.
+
+    The training nodes are one row, so that an epoch is one step on the whole graph. Each held-out node is a
+    row of its own, so that any of them can be scored.
+    """
 
     @property
     def inputs(self) -> int:
         return self.info["x"].shape[1]
 
 
-def graph_track(source: Any, *, metric: str = "loss", name: str | None = None) -> Track:
+def graph_track(source: Any, *, groups: Any = None, metric: str = "loss", name: str | None = None) -> Track:
     """Classify a graph's nodes. `model(x, edge_index)` gives [nodes, classes]; an epoch is one step.
 
     source: an NPZ file, a dict, or an object such as PyTorch Geometric's `Data`, with `x`, `y`, `edge_index`
         and any of `train_mask`, `val_mask` and `test_mask`. A missing split is cut from the training nodes.
+    groups: an id for each node. Nodes with one id share their split.
     metric: "loss" (cross-entropy) or "accuracy".
     """
     check_metric("classification", metric)
@@ -60,7 +66,7 @@ def graph_track(source: Any, *, metric: str = "loss", name: str | None = None) -
         names = list(fields)
     try:
         _check_names(names)
-        data = _splits(fields)
+        data = _splits(fields, groups)
     except InputError as error:
         raise InputError(f"{source}: {error}" if is_file else str(error)) from None
     name = name or (Path(source).stem if is_file else "graph")
@@ -84,7 +90,7 @@ def _score_nodes(
         raise InputError(
             f"the model gives {list(scores.shape)}, but must score each node: [{len(x)}, classes]"
         )
-    return score(lambda chosen: scores[chosen], nodes[0], y[0])
+    return score(lambda chosen: scores[chosen], nodes.flatten(), y.flatten())
 
 
 def _check_names(names: list[str]) -> None:
@@ -93,27 +99,41 @@ def _check_names(names: list[str]) -> None:
             f"a graph needs the arrays x, y and edge_index, and this one has no {' or '.join(missing)}; "
             f"it has {', '.join(names) or 'none'}"
         )
-    if unknown := [name for name in names if _is_split(name) and name not in _FIELDS]:
-        print_note(
-            f"the splits are train_mask, val_mask and test_mask, so these are not used: {', '.join(unknown)}"
-        )
+    masked = {_MASKS[name] for name in names if name in _MASKS}
+    for name in names:
+        if _is_split(name) and (split := split_named(name)) is not None and split not in masked:
+            mask = next(mask for mask in _MASKS if _MASKS[mask] == split)
+            raise InputError(
+                f"{name} would not be used, and the {SPLITS[split]} nodes would be others: give them as "
+                f"{mask}, True or False for each node"
+            )
 
 
 def _is_split(name: str) -> bool:
     return name.lower().endswith(("mask", "masks", "idx")) or name.lower().startswith(("idx", "mask"))
 
 
-def _splits(fields: dict[str, Any]) -> GraphSplits:
+def _splits(fields: dict[str, Any], groups: Any) -> GraphSplits:
     x = _features(fields["x"])
     edge_index = _edges(fields["edge_index"], len(x))
     y, labelled = _node_labels(fields["y"], len(x))
     splits = _node_splits(fields, labelled)
     nodes = np.flatnonzero(splits != _UNUSED)
-    labels, y = numbered_labels(y[nodes], splits[nodes], lambda row: f"node {nodes[row]}")
-    train, validation, test = ((nodes[own][None], y[own][None]) for own in Cut().rows(splits[nodes], y))
+
+    def describe(row: int) -> str:
+        return f"node {nodes[row]}"
+
+    labels, y = numbered_labels(y[nodes], splits[nodes], describe)
+    ids = as_groups(groups, len(x))
+    ties = Ties(None if ids is None else ids[nodes])
+    rows, test_groups, notes = Cut().parts(splits[nodes], y, ties, describe)
+    for text in notes:
+        print_note(text)
+    train = nodes[rows[TRAIN]][None], y[rows[TRAIN]][None]
+    validation, test = ((nodes[own], y[own]) for own in rows[VALIDATION:])
     info = {"labels": labels, "x": x, "edge_index": edge_index}
     info |= {name: _of_edges(name, fields[name], edge_index) for name in _OF_EDGES if name in fields}
-    return GraphSplits(train, validation, test, classes=len(labels), info=info)
+    return GraphSplits(train, validation, test, classes=len(labels), info=info, test_groups=test_groups)
 
 
 def _features(x: Any) -> Tensor:

@@ -14,9 +14,10 @@ from PIL import UnidentifiedImageError
 from stagebench.command import print_note
 from stagebench_kernels.errors import InputError
 
+from .cut import TRAIN
 from .image_sources import Images
 from .pixels import SUFFIXES, Size, decode
-from .splitting import TRAIN, split_named
+from .splitting import is_name_of_split, split_named
 
 Place = tuple[str, ...]  # a file's folders and its name, from the root
 
@@ -74,7 +75,9 @@ def from_folders(
             raise InputError(f"cannot read {describe(index)} ({error}): replace or remove it") from None
 
     labels, splits = zip(*filter(None, sorted_out), strict=True)
-    return Images(np.array(labels), np.array(splits), read, describe)
+    return Images(
+        np.array(labels), np.array(splits), read, describe, [root.joinpath(*place) for place in kept]
+    )
 
 
 def _classes_and_splits(root: Path, folders: Sequence[Place]) -> list[tuple[str, int] | None]:
@@ -94,7 +97,12 @@ def _classes_and_splits(root: Path, folders: Sequence[Place]) -> list[tuple[str,
     # A folder named `train` with images directly in it may well hold pictures of trains.
     nested = {splits[path[0]] for path in paths.values() if path[0] in splits and len(path) > 1}
     if not nested and len(splits) < len(names) and len(set(splits.values())) < 2:
-        for name in splits:
+        for name, split in splits.items():
+            if split != TRAIN and is_name_of_split(name):
+                raise InputError(
+                    f"the folder {name!r} in {root} stands among the classes: if it is one, rename it; else "
+                    f"{_LAYOUT}"
+                )
             print_note(f"the folder {name!r} in {root} is taken for a class, not for a split")
         return [(paths[path][0], TRAIN) if path in paths else None for path in folders]
     if TRAIN not in nested or len(splits) == 1 or len(set(splits.values())) < len(splits):

@@ -9,10 +9,11 @@ import numpy as np
 
 from stagebench_kernels.errors import InputError
 
+from .cut import SPLITS, TEST, TRAIN
 from .memory_check import require_memory
 from .npz import npz_names, read_npz
 from .pixels import in_unit_range
-from .splitting import SPLITS, TEST, TRAIN, as_array, split_named
+from .splitting import as_array, split_named
 
 _CIFAR_IMAGE = (3, 32, 32)
 _CIFAR_FILE = re.compile(r"(data_batch_\d+|test_batch|train|test)\.bin")
@@ -27,6 +28,7 @@ class Images:
     splits: np.ndarray
     read: Callable[[int], np.ndarray]
     describe: Callable[[int], str]
+    files: Sequence[Path] = ()  # where each image is one
 
 
 @dataclass(frozen=True)

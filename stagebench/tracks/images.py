@@ -3,20 +3,23 @@
 import contextlib
 import math
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from os import PathLike
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import numpy as np
 
+from stagebench.command import print_note
 from stagebench_kernels.errors import InputError
 
+from .copies import find_copies
+from .cut import SPLITS, TRAIN, Cut, Ties
 from .image_folders import files_in_zip, files_on_disk, from_folders
 from .image_sources import Images, from_cifar, from_npz, is_cifar_file
 from .memory_check import require_memory
 from .pixels import Size, resized
-from .splitting import Cut, as_floats, note_repeats, numbered_labels
+from .splitting import as_floats, as_groups, numbered_labels
 from .supervised import check_metric, supervised_track
 from .track import Splits, Track
 
@@ -25,6 +28,7 @@ def image_track(
     path: str | PathLike[str],
     size: int | Size | None = None,
     *,
+    groups: Callable[[Path], Any] | Literal[False] | None = None,
     metric: str = "loss",
     name: str | None = None,
 ) -> Track:
@@ -33,6 +37,8 @@ def image_track(
     path: a folder or a ZIP file with a folder per class, with or without train/, val/ and test/ above them;
         CIFAR's binary files; or an NPZ file. A missing split is cut from the training images.
     size: a side, or (height, width), to which every image is scaled. Without it all must have one size.
+    groups: a function from an image's path to an id, such as its patient's. Images with one id share their
+        split, as copies do. False says that folders within a class mean nothing.
     metric: "loss" (cross-entropy) or "accuracy".
     """
     if not isinstance(path, str | PathLike):
@@ -41,14 +47,40 @@ def image_track(
     path, size = Path(path).expanduser(), _checked(size)
     with _opened(path, size) as images:
         labels, y = numbered_labels(images.labels, images.splits, images.describe)
-        rows = Cut().rows(images.splits, y)
-        x = np.split(_read(images, np.concatenate(rows), size), np.cumsum([len(own) for own in rows[:2]]))
-        note_repeats(x, lambda split, row: images.describe(rows[split][row]))
+        ids, pixels = _groups(images, groups), _read(images, size)
+    ties = Ties(ids, copies=find_copies(pixels, y))
+    rows, test_groups, notes = Cut().parts(images.splits, y, ties, images.describe)
+    for text in notes:
+        print_note(text)
+    x = [pixels[own] for own in rows]
+    del pixels
     mean, std = _standardize(x)
     train, validation, test = ((as_floats(part), y[own]) for part, own in zip(x, rows, strict=True))
     info = {"labels": labels, "x_mean": mean, "x_std": std}
-    data = Splits(train, validation, test, classes=len(labels), info=info)
+    data = Splits(train, validation, test, classes=len(labels), info=info, test_groups=test_groups)
     return supervised_track(name or path.resolve().stem, data, "classification", metric)
+
+
+def _groups(images: Images, groups: Any) -> np.ndarray | None:
+    if groups is None and images.files and len(set(images.splits)) < len(SPLITS):
+        _ask_about_folders(images)
+    if groups is None or groups is False:
+        return None
+    if not callable(groups) or not images.files:
+        raise InputError("groups is a function of an image file's path; for arrays, see track_from_arrays")
+    return as_groups([str(groups(file)) for file in images.files], len(images.files))
+
+
+def _ask_about_folders(images: Images) -> None:
+    """A folder within a class often holds one patient's scans, or one film's frames."""
+    rows = np.flatnonzero(images.splits == TRAIN).tolist()
+    folders = {images.files[row].parent: images.labels[row] for row in rows}
+    if 2 * len(set(folders.values())) < len(folders) < len(rows):
+        raise InputError(
+            f"the classes have folders within them, such as {max(folders, key=lambda at: len(at.parts))}. If "
+            f"each holds one subject, pass groups=lambda path: path.parent.name to keep it in one split; "
+            f"else pass groups=False"
+        )
 
 
 def _checked(size: Any) -> Size | None:
@@ -99,28 +131,29 @@ def _file(root: Path, place: tuple[str, ...]) -> IO[bytes]:
     return file.open("rb")
 
 
-def _read(images: Images, order: np.ndarray, size: Size | None) -> np.ndarray:
+def _read(images: Images, size: Size | None) -> np.ndarray:
     """Grey images among coloured ones get equal channels."""
+    count = len(images.labels)
 
     def allocate(shape: tuple[int, ...]) -> np.ndarray:
-        what = f"{len(order):,} images of {' × '.join(map(str, shape))}"
-        require_memory(what, 4 * len(order) * math.prod(shape), "pass a smaller `size`, or use fewer images")
-        return np.empty((len(order), *shape), np.float32)
+        what = f"{count:,} images of {' × '.join(map(str, shape))}"
+        require_memory(what, 4 * count * math.prod(shape), "pass a smaller `size`, or use fewer images")
+        return np.empty((count, *shape), np.float32)
 
-    first = images.read(order[0])
+    first = images.read(0)
     x = allocate((len(first), *(size or first.shape[1:])))
-    for row, index in enumerate(order):
-        pixels = resized(images.read(index), size)
+    for row in range(count):
+        pixels = resized(images.read(row), size)
         if pixels.shape[1:] != x.shape[2:] or (
             len(pixels) != x.shape[1] and 1 not in (len(pixels), x.shape[1])
         ):
             shapes = (" × ".join(map(str, each.shape)) for each in (pixels, x[0]))
             raise InputError(
-                f"{images.describe(index)} is {next(shapes)} (channels, height, width), but "
-                f"{images.describe(order[0])} is {next(shapes)}: pass `size` to scale all images to one size"
+                f"{images.describe(row)} is {next(shapes)} (channels, height, width), but "
+                f"{images.describe(0)} is {next(shapes)}: pass `size` to scale all images to one size"
             )
         if not np.isfinite(pixels).all():
-            raise InputError(f"{images.describe(index)} has pixels that are not finite")
+            raise InputError(f"{images.describe(row)} has pixels that are not finite")
         if len(pixels) > x.shape[1]:
             x, grey = allocate(pixels.shape), x
             x[:row] = grey[:row]

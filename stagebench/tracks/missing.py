@@ -19,15 +19,18 @@ def check_remedy(missing: str) -> None:
 def usable_rows(
     source: str,
     columns: dict[str, np.ndarray],
-    targets: Sequence[str],
+    needed: Sequence[str],
     missing: str,
     describe: Callable[[int, str], str],
 ) -> tuple[dict[str, np.ndarray], list[str]]:
-    """The columns without the rows that are dropped, and notes. `describe` names one NaN."""
+    """The columns without the rows that are dropped, and notes. Those in `needed` are never filled in.
+
+    `describe` names one NaN.
+    """
     gaps = {name: gap for name, column in columns.items() if (gap := _gaps(column)).any()}
     if not gaps:
         return columns, []
-    if empty := [name for name, gap in gaps.items() if gap.all() and name not in targets]:
+    if empty := [name for name, gap in gaps.items() if gap.all() and name not in needed]:
         name, first = empty[0], describe(0, empty[0])
         raise InputError(f"{first}. Every row lacks one there: leave it out with ignore=[{name!r}]")
     if missing == "error":
@@ -37,7 +40,7 @@ def usable_rows(
             f'missing="drop" to leave those rows out, or missing="impute" to fill them in'
         )
     notes = []
-    if fatal := {name: gap for name, gap in gaps.items() if missing == "drop" or name in targets}:
+    if fatal := {name: gap for name, gap in gaps.items() if missing == "drop" or name in needed}:
         if not (kept := ~np.any(list(fatal.values()), axis=0)).any():
             raise InputError(f"{source} has no row left: values are missing in {_counts(fatal)}")
         notes.append(f"{source}: left out for missing values: {_counts(fatal)}")

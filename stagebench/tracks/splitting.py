@@ -1,8 +1,7 @@
-"""Cuts inputs and targets into the three splits, and scales them by the training split alone."""
+"""Turns inputs and targets into the three splits, and scales them by the training split alone."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,51 +10,14 @@ import torch
 from stagebench.command import print_note
 from stagebench_kernels.errors import InputError
 
+from .copies import find_copies
+from .cut import TRAIN, Cut, Ties
 from .memory_check import require_memory
 from .supervised import check_task
 from .track import Splits
 
-SPLITS = ("training", "validation", "test")
-TRAIN, VALIDATION, TEST = range(3)
-
 _FEW_LABELS = 20
 _SPLIT_NAMES = (r"train(ing)?", r"val|valid|validation|dev", r"test(ing)?")
-
-
-@dataclass(frozen=True)
-class Cut:
-    """`test` and `validation` are shares of the rows. `ordered` keeps their order, the test rows last."""
-
-    test: float = 0.2
-    validation: float = 0.2
-    ordered: bool = False
-    standardize: bool = True
-
-    def __post_init__(self) -> None:
-        shares = (self.test, self.validation)
-        if not all(isinstance(share, float) and share > 0 for share in shares) or sum(shares) >= 1:
-            raise InputError(
-                f"test and validation are shares of the rows above 0 that sum to less than 1, not "
-                f"{self.test!r} and {self.validation!r}"
-            )
-
-    def rows(self, splits: np.ndarray, labels: np.ndarray | None) -> list[np.ndarray]:
-        """The rows of each split, given each row's. One that has none takes its share of the training rows.
-
-        They depend on no seed of a study.
-        """
-        rows = [np.flatnonzero(splits == split) for split in range(len(SPLITS))]
-        shares, pool = {VALIDATION: self.validation, TEST: self.test}, rows[TRAIN]
-        if sizes := {split: round(shares[split] * len(pool)) for split in shares if not len(rows[split])}:
-            sizes = {TRAIN: len(pool) - sum(sizes.values()), **sizes}
-            if min(sizes.values()) < 1:
-                raise InputError(
-                    f"{len(pool)} rows are too few for a training, a validation and a test split"
-                )
-            pool = pool if self.ordered else _shuffled(pool, labels)
-            for split, size in sizes.items():
-                rows[split], pool = pool[:size], pool[size:]
-        return rows
 
 
 def split_named(name: str) -> int | None:
@@ -64,6 +26,11 @@ def split_named(name: str) -> int | None:
         if re.search(rf"(?<![a-z])({pattern})(set|data|images)?(?![a-z])", name.lower()):
             return split
     return None
+
+
+def is_name_of_split(name: str) -> bool:
+    """Whether it says nothing else, as `test_images` does, but not `test_tube`."""
+    return bool(re.fullmatch(rf"({'|'.join(_SPLIT_NAMES)})[\W_]*(set|data|images)?\d*", name.lower()))
 
 
 def numbered_labels(
@@ -81,16 +48,15 @@ def numbered_labels(
     return labels, numbers
 
 
-def note_repeats(inputs: Sequence[np.ndarray], describe: Callable[[int, int], str]) -> None:
-    """A copy of a training sample among the held-out ones flatters every model."""
-    seen = {hash(sample.tobytes()): row for row, sample in enumerate(inputs[TRAIN])}
-    for split in (VALIDATION, TEST):
-        twins = (seen.get(hash(sample.tobytes())) for sample in inputs[split])
-        if pairs := [(row, twin) for row, twin in enumerate(twins) if twin is not None]:
-            print_note(
-                f"{len(pairs):,} of the {len(inputs[split]):,} {SPLITS[split]} samples are also in the "
-                f"training split: {describe(split, pairs[0][0])} equals {describe(TRAIN, pairs[0][1])}"
-            )
+def as_groups(groups: Any, rows: int) -> np.ndarray | None:
+    if groups is None or groups is False:
+        return None
+    ids = as_array("groups", groups)
+    if ids.shape not in ((rows,), (rows, 1)):
+        raise InputError(
+            f"groups needs one id for each of the {rows:,} rows, not the shape {list(ids.shape)}"
+        )
+    return ids.ravel()
 
 
 def as_numpy(values: Any) -> np.ndarray:
@@ -146,8 +112,12 @@ def split(
     y: np.ndarray,
     task: str,
     cut: Cut,
+    *,
+    groups: Any = None,
+    times: np.ndarray | None = None,
     unscaled: np.ndarray | None = None,
     impute: Callable[[np.ndarray], Any] | None = None,
+    note: Callable[[str], None] = print_note,
     **info: Any,
 ) -> Splits:
     """Signed integers in x are token ids, and stay so. `unscaled` marks the one-hot columns of a table.
@@ -166,7 +136,11 @@ def split(
         classes, info["labels"] = len(labels), labels
     else:
         check_regression_targets(y)
-    rows = cut.rows(np.full(len(x), TRAIN, np.int8), y if classes and y.ndim == 1 else None)
+    ties = Ties(as_groups(groups, len(x)), times, find_copies(x, y))
+    labelled = y if classes and y.ndim == 1 else None
+    rows, test_groups, notes = cut.parts(np.full(len(x), TRAIN, np.int8), labelled, ties)
+    for text in notes:
+        note(text)
     if impute:
         info["imputed"] = impute(rows[TRAIN])
 
@@ -185,12 +159,7 @@ def split(
     xs = [x[own] for own in rows] if x.dtype.kind == "i" else parts("x", x, unscaled)
     ys = [y[own] for own in rows] if classes else parts("y", y)
     train, validation, test = zip(xs, ys, strict=True)
-    return Splits(train, validation, test, classes=classes, info=info)
-
-
-def _shuffled(rows: np.ndarray, labels: np.ndarray | None) -> np.ndarray:
-    order = np.random.RandomState(0).permutation(rows)  # its stream is frozen, so no new NumPy moves a split
-    return order if labels is None else order[np.argsort(_place_in_class(labels[order]), kind="stable")]
+    return Splits(train, validation, test, classes=classes, info=info, test_groups=test_groups)
 
 
 def _from_objects(name: str, array: np.ndarray) -> np.ndarray:
@@ -213,16 +182,6 @@ def _labels(y: np.ndarray) -> tuple[list[Any], np.ndarray]:
     if len(labels) < 2:
         raise InputError(f"every row has the label {labels.tolist()[0]!r}, so there is nothing to learn")
     return labels.tolist(), np.searchsorted(labels, y)
-
-
-def _place_in_class(labels: np.ndarray) -> np.ndarray:
-    """From 0 to 1 within each class. Any stretch of the rows sorted by it has the classes' own shares."""
-    counts = np.bincount(labels)
-    ranks = np.empty(len(labels))
-    ranks[np.argsort(labels, kind="stable")] = np.arange(len(labels)) - np.repeat(
-        counts.cumsum() - counts, counts
-    )
-    return (ranks + 0.5) / counts[labels]
 
 
 def _mean_and_std(seen: np.ndarray, unscaled: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:

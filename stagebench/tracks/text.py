@@ -10,16 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from stagebench.command import print_note
 from stagebench.tables.decoding import read_text
 from stagebench.training.recipe import check_count
 from stagebench_kernels.errors import InputError
 
+from .causality import check_causal
+from .copies import copied_characters
+from .cut import SPLITS, TEST, VALIDATION, stretches
 from .memory_check import require_memory
-from .supervised import cross_entropy, logits_of, supervised_track
+from .supervised import cross_entropy, supervised_track
 from .track import Splits, Track
 
 _HELD_OUT = 10  # validation and test each take a tenth
-_MOST_PROBES = 16
 
 
 def text_track(
@@ -48,10 +51,18 @@ def text_track(
     alphabet, ids = _numbered(text)
     if len(alphabet) < 2:
         raise InputError(f"{path} repeats one character, so there is nothing to learn")
-    parts = np.split(ids, [len(ids) - 2 * held_out, len(ids) - held_out])
-    train, validation, test = (_windows(torch.from_numpy(part), context) for part in parts)
+    training = ids[: -2 * held_out]
+    validation, test = (
+        _held_out_windows(path, ids, split, len(ids) - tenths * held_out, context)
+        for split, tenths in ((VALIDATION, 2), (TEST, 1))
+    )
     data = Splits(
-        train, validation, test, classes=len(alphabet), info={"alphabet": "".join(map(chr, alphabet))}
+        _windows(training, context),
+        validation,
+        test,
+        classes=len(alphabet),
+        info={"alphabet": "".join(map(chr, alphabet))},
+        test_groups=stretches(np.arange(len(test[0]))),
     )
     track = replace(
         supervised_track(Path(path).stem, data, "classification", "loss"), metric=causal_cross_entropy
@@ -59,7 +70,7 @@ def text_track(
     if windows is None:
         return track
     _check_windows(windows, context)
-    return replace(track, data=functools.partial(_with_random_windows, data, parts[0], windows=windows))
+    return replace(track, data=functools.partial(_with_random_windows, data, training, windows=windows))
 
 
 def _numbered(text: str) -> tuple[np.ndarray, np.ndarray]:
@@ -85,25 +96,32 @@ def _with_random_windows(data: Splits, text: np.ndarray, seed: int, *, windows: 
 
 
 def causal_cross_entropy(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    """A model that attends ahead reads its targets from its input, and would win every study."""
     loss = cross_entropy(model, x, y)
-    length = x.shape[1]
-    positions = torch.arange(length, device=x.device)
-    cuts = positions[1 :: max(1, length // _MOST_PROBES) | 1]
-    # Probe k has other characters from position cuts[k] on. The unchanged pair measures the model's noise.
-    ahead = positions >= cuts[:, None]
-    others = (x[0] == 0).to(x.dtype)  # every alphabet has the ids 0 and 1
-    scores = logits_of(model(torch.cat([x[:1], x[:1], torch.where(ahead, others, x[0])]))).detach()
-    change = (scores[1:] - scores[0]).abs().amax(-1)
-    tolerance = 10 * change[0].max() + 1e-4 * scores[0].abs().max()
-    if (leaks := ((change[1:] > tolerance) & ~ahead).nonzero()).numel():
-        raise InputError(
-            f"the model looks ahead: its prediction at position {int(leaks[0, 1])} changes with later "
-            f"characters; give its attention a causal mask, or a causal pattern"
-        )
+    check_causal(model, x)
     return loss
 
 
-def _windows(ids: Tensor, context: int) -> tuple[Tensor, Tensor]:
-    windows = ids.unfold(0, context + 1, context)
+def _held_out_windows(
+    path: str | PathLike[str], ids: np.ndarray, split: int, start: int, context: int
+) -> tuple[Tensor, Tensor]:
+    """Without those that a model could know by heart."""
+    stop = start + len(ids) // _HELD_OUT
+    x, y = _windows(ids[start:stop], context)
+    copied = _windows(copied_characters(ids, start, stop), context)[1].any(1)
+    if not copied.any():
+        return x, y
+    if copied.all():
+        raise InputError(
+            f"{path}: the {SPLITS[split]} text, from character {start:,} on, is a copy of earlier text; "
+            f"remove the copy, or cut it off with `characters`"
+        )
+    print_note(
+        f"{path}: {int(copied.sum()):,} of the {len(x):,} {SPLITS[split]} windows are left out, as copies "
+        f"of earlier text"
+    )
+    return x[~copied], y[~copied]
+
+
+def _windows(ids: np.ndarray, context: int) -> tuple[Tensor, Tensor]:
+    windows = torch.from_numpy(ids).unfold(0, context + 1, context)
     return windows[:, :-1].contiguous(), windows[:, 1:].contiguous()

@@ -48,8 +48,24 @@ def test_given_splits_are_kept_and_a_missing_one_is_cut_from_training(capsys):
     ]
     assert sorted(rows[0] + rows[1]) == list(range(25)) and torch.equal(data.validation[1], Y[rows[1]])
     assert not capsys.readouterr().err
-    track_from_dataset(PAIRS, test=Subset(PAIRS, range(20)))
-    assert "test samples are also in the training split" in capsys.readouterr().err
+
+
+def test_training_gives_up_the_samples_that_a_given_split_has_too(capsys):
+    data = track_from_dataset(PAIRS, test=Subset(PAIRS, range(10))).data
+    assert torch.equal(data.test[0], X[:10])
+    assert sorted(torch.cat([data.train[0], data.validation[0]]).tolist()) == sorted(X[10:].tolist())
+    assert "training samples are left out, as they recur in a later split" in capsys.readouterr().err
+    with pytest.raises(InputError, match=r"every validation sample recurs .* sample \d+ of the test dataset"):
+        track_from_dataset(PAIRS, test=Subset(PAIRS, range(30)))
+
+
+def test_groups_run_through_all_datasets():
+    numbered = TensorDataset(torch.arange(30.0), Y)
+    given = {"test": Subset(numbered, range(23, 30)), "groups": np.arange(30) // 2}
+    data = track_from_dataset(Subset(numbered, range(23)), **given).data
+    train, validation = (set((split[0] // 2).flatten().tolist()) for split in (data.train, data.validation))
+    assert not train & validation and train | validation == set(range(11))
+    assert data.test_groups.tolist() == [0, 1, 1, 2, 2, 3, 3]
 
 
 @pytest.mark.parametrize(
@@ -82,13 +98,15 @@ def test_integers_that_look_like_measurements_get_a_note(capsys):
     assert track_from_dataset(ages, task="regression").data.outputs == 1 and not capsys.readouterr().err
 
 
-def test_random_transforms_repeat_get_a_note_and_leave_the_generators_alone(capsys):
+def test_random_transforms_are_refused_or_drawn_once_and_leave_the_generators_alone():
     noisy = Made(lambda i: (X[i] + torch.rand(()) + np.random.rand() + random.random(), i % 3))
-    first = tensors(track_from_dataset(noisy))
-    assert "read only once" in capsys.readouterr().err
+    with pytest.raises(InputError, match=r"read only once.*draw_once=True"):
+        track_from_dataset(noisy)
+    assert len(track_from_dataset(PAIRS, test=noisy).data.test[0]) == 30
+    first = tensors(track_from_dataset(noisy, draw_once=True))
     noisy[0]
     state = torch.get_rng_state()
-    assert all(map(torch.equal, first, tensors(track_from_dataset(noisy))))
+    assert all(map(torch.equal, first, tensors(track_from_dataset(noisy, draw_once=True))))
     assert torch.equal(state, torch.get_rng_state())
 
 

@@ -73,18 +73,18 @@ def test_an_epoch_is_one_step_of_the_usual_loop_on_the_native_engine():
 def test_other_forms_of_a_graph_give_the_files_track(tmp_path, change):
     np.savez(tmp_path / "ring.npz", **GRAPH, titles=np.array([None], object))
     expected = graph_track(tmp_path / "ring.npz")
-    assert expected.name == "ring" and expected.data.validation[0].tolist() == [[15, 16, 17, 18, 19]]
+    assert expected.name == "ring" and expected.data.validation[0].tolist() == [15, 16, 17, 18, 19]
     assert all(map(torch.equal, tensors(graph_track(SimpleNamespace(**GRAPH | change))), tensors(expected)))
 
 
 def test_a_missing_split_is_cut_from_the_training_nodes():
     data = graph_track(without("val_mask")).data
-    assert sorted([*data.train[0][0].tolist(), *data.validation[0][0].tolist()]) == list(range(15))
-    assert data.test[0].tolist() == [list(range(24, 30))]
+    assert sorted([*data.train[0][0].tolist(), *data.validation[0].tolist()]) == list(range(15))
+    assert data.test[0].tolist() == list(range(24, 30))
     data = graph_track(
         without("train_mask", "val_mask", "test_mask") | {"y": np.r_[NODES[:25] % 3, [-1] * 5]}
     ).data
-    nodes = [split[0][0] for split in (data.train, data.validation, data.test)]
+    nodes = [split[0].flatten() for split in (data.train, data.validation, data.test)]
     assert list(map(len, nodes)) == [15, 5, 5] and sorted(torch.cat(nodes).tolist()) == list(range(25))
 
 
@@ -100,6 +100,7 @@ def test_a_missing_split_is_cut_from_the_training_nodes():
         (GRAPH | {"edge_index": np.eye(30)}, r"\[2, edges\], not \[30, 30\]"),
         (GRAPH | {"test_mask": NODES >= 14}, "node 14 is in test_mask and in the training split"),
         (GRAPH | {"test_mask": NODES[24:]}, "True or False for each of the 30"),
+        (without("test_mask") | {"idx_test": NODES[24:]}, "idx_test would not be used.* as test_mask"),
         (GRAPH | {"test_mask": NODES < 0}, "test_mask has no node"),
         (GRAPH | {"y": np.where(NODES == 25, -1, GRAPH["y"])}, "node 25 is in test_mask, but has no label"),
         (GRAPH | {"y": np.where(NODES == 25, 8, GRAPH["y"])}, "node 25 is of the class 8"),
@@ -117,8 +118,23 @@ def test_bad_graphs_are_named(tmp_path, graph, message):
 def test_what_a_model_is_not_given_gets_a_note(capsys):
     data = graph_track(GRAPH | {"edge_weight": NODES, "test_idx": NODES[24:]}).data
     assert data.info["edge_weight"].tolist() == NODES.tolist()
-    notes = capsys.readouterr().err
-    assert "not used: test_idx" in notes and "edge_weight in data.info" in notes
+    assert "edge_weight in data.info" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("metric", ["loss", "accuracy"])
+def test_any_of_the_test_nodes_can_be_scored(metric):
+    track, model = graph_track(GRAPH, metric=metric), Predecessor(4, 3)
+    score, test = track.metric or track.loss, track.data.test
+    with torch.no_grad():
+        parts = [float(score(model, *(column[rows] for column in test))) for rows in ([4], [0, 1, 2, 3, 5])]
+        assert (parts[0] + 5 * parts[1]) / 6 == pytest.approx(float(score(model, *test)))
+
+
+def test_nodes_of_one_group_share_their_split():
+    data = graph_track(without("train_mask", "val_mask", "test_mask"), groups=NODES // 3).data
+    groups = [set((split[0] // 3).flatten().tolist()) for split in (data.train, data.validation, data.test)]
+    assert list(map(len, groups)) == [6, 2, 2] and len(set.union(*groups)) == 10
+    assert data.test_groups.bincount().tolist() == [3, 3]
 
 
 def test_sparse_features_that_cannot_be_made_dense_are_refused():

@@ -148,6 +148,11 @@ def test_a_class_may_be_called_train(tmp_path, capsys):
     (write(tmp_path, "{label}/{i:02}.png") / "cat").rename(tmp_path / "train")
     assert image_track(tmp_path).data.info["labels"] == ["bär", "dog", "train"]
     assert "taken for a class" in capsys.readouterr().err
+    (tmp_path / "train").rename(tmp_path / "test_tube")
+    assert image_track(tmp_path).data.outputs == 3
+    (tmp_path / "test_tube").rename(tmp_path / "test")
+    with pytest.raises(InputError, match=r"'test' in .* stands among the classes"):
+        image_track(tmp_path)
 
 
 def test_what_is_left_out_or_repeated_gets_a_note(tmp_path, capsys):
@@ -158,7 +163,29 @@ def test_what_is_left_out_or_repeated_gets_a_note(tmp_path, capsys):
     assert len(image_track(tmp_path).data.test[0]) == 10
     notes = capsys.readouterr().err
     assert "unlabelled.png" in notes and "photo.heic" in notes
-    assert "1 of the 10 test samples are also in the training split" in notes and "copy.png equals" in notes
+    assert "1 of the 30 training samples are left out" in notes and "15.png equals" in notes
+
+
+def test_copies_of_an_image_share_their_split(tmp_path):
+    write(write(tmp_path, "{label}/{i:02}.png"), "{label}/{i:02} (copy).bmp")
+    track = image_track(tmp_path)
+    assert [(len(x), len(x.unique(dim=0))) for x, _ in parts(track)] == [(54, 27), (18, 9), (18, 9)]
+    assert track.data.test_groups.bincount().tolist() == [2] * 9
+
+
+def test_folders_within_a_class_may_be_subjects(tmp_path):
+    for i, image in enumerate(PIXELS):
+        (folder := tmp_path / CLASSES[LABELS[i]] / f"patient{i // 3}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.dstack([np.full((6, 5), i // 3, np.uint8), image[..., 1:]])).save(
+            folder / f"{i}.png"
+        )
+    with pytest.raises(InputError, match=r"folders within them, such as .*patient.*groups=False"):
+        image_track(tmp_path)
+    assert image_track(tmp_path, groups=False).data.test_groups is None
+    track = image_track(tmp_path, groups=lambda path: path.parent.name)
+    patients = [set(unscaled(track, x)[:, 0, 0, 0].round()) for x, _ in parts(track)]
+    assert list(map(len, patients)) == [9, 3, 3] and len(set.union(*patients)) == 15
+    assert track.data.test[1].bincount().tolist() == track.data.test_groups.bincount().tolist() == [3, 3, 3]
 
 
 def test_a_class_of_unreadable_files_gets_a_note(tmp_path, capsys):
@@ -172,7 +199,7 @@ def test_a_class_of_unreadable_files_gets_a_note(tmp_path, capsys):
 def test_mixed_sizes_are_named_and_can_be_scaled(tmp_path):
     ramp = np.tile(np.linspace(0, 255, 400).astype(np.uint8), (300, 1))
     Image.fromarray(ramp).save(write(tmp_path) / "test/dog/large.jpg")
-    with pytest.raises(InputError, match=r"large.jpg is 1 × 300 × 400 .*00.png is 3 × 6 × 5: pass `size`"):
+    with pytest.raises(InputError, match=r"large.jpg is 1 × 300 × 400 .*12.png is 3 × 6 × 5: pass `size`"):
         image_track(tmp_path)
     track = image_track(tmp_path, size=(4, 10))
     scaled = unscaled(track, track.data.test[0][-1])

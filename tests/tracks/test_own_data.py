@@ -194,14 +194,6 @@ def test_class_names_of_any_script_survive_in_a_small_file(tmp_path, encoding, l
     assert track_from_file(path, labels[1]).data.info["labels"] == labels
 
 
-def test_a_feature_that_numbers_the_rows_gets_a_note(tmp_path, capsys):
-    text = "id,size,y\n" + "".join(f"{i},{i % 7},{i}.5\n" for i in range(30))
-    from_text(tmp_path, text, "y")
-    assert "ignore=['id']" in capsys.readouterr().err
-    from_text(tmp_path, text, "y", ignore="id")
-    assert capsys.readouterr().err == ""
-
-
 def test_a_spreadsheets_export_gives_the_clean_files_tensors(tmp_path):
     export = "\ufeffHomes sold;;;;\r\n\r\n" + TABLE.replace(",", ";").replace(".", ",").replace("\n", "\r\n")
     for ours, theirs in zip(
