@@ -49,7 +49,7 @@ def test_track_from_a_large_file(race, tmp_path, name, make, rows, columns):
 def test_compare_two_of_many_arms(race, tmp_path):
     arms, path = 30_000 if race.timed else 5, tmp_path / "runs.csv"
     seed, arm = np.divmod(np.arange(100 * arms), arms)
-    frame = pl.DataFrame({"seed": seed, "arm": arm, "value": np.random.default_rng(0).normal(size=len(seed))})
+    frame = pl.DataFrame({"seed": seed, "arm": arm, "loss": np.random.default_rng(0).normal(size=len(seed))})
     frame.write_csv(path)
 
     def ours():
@@ -66,7 +66,9 @@ def test_compare_at_its_limits(race, tmp_path):
         pl.DataFrame(rng.normal(size=(rows, 5)).round(12), ["baseline", *"abcd"]).write_csv(path)
 
     def command(path, status):
-        done = subprocess.run([sys.executable, "-m", "stagebench.compare", path], capture_output=True)
+        done = subprocess.run(
+            [sys.executable, "-m", "stagebench.compare", path, "--lower-is-better"], capture_output=True
+        )
         assert done.returncode == status
 
     seconds = race({"most": partial(command, most, 0), "refused": partial(command, too_many, 2)}, rounds=1)

@@ -1,8 +1,10 @@
 """Which columns of a table of results hold the seed, the arm, the task and the value."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import polars as pl
 
 from stagebench.tables.cells import folded
@@ -14,7 +16,13 @@ from .names import column, is_metric, is_result, named
 from .results import FILE
 
 _FRACTION = r"^-?\d*[.,]\d*[1-9]\d*([eE].*)?$"
-_SEED_IN_NAME = r"(?i)(?:^|[\W_]+)seed[\W_]?([0-9]+)"
+_NUMBERED = r"(?i)^((split|resample)[\W_]?)?[0-9]+$"
+_A_FOLD = r"(?i)^fold[\W_]?[0-9]+"
+_IN_NAMES = (
+    ("seed", "seed", names.SEED),
+    ("repeat", "rep(?:eat)?", names.REPEAT),
+    ("fold", "fold", names.FOLD),
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,7 @@ class Layout:
     filters: Sequence[str] = ()  # those that `--where` holds at given values
     baseline: str | None = None
     ideas: Sequence[str] = ()
+    fold: str | None = None  # which part of the data a run was tested on
 
     @property
     def used(self) -> list[str]:
@@ -40,13 +49,12 @@ class Layout:
         return [name for name in roles if name is not None]
 
     def free(self, table: Table) -> list[str]:
-        used = self.used
+        used = [*self.used, self.fold]
         return [name for name in table.columns if name not in used]
 
 
-def find_layout(table: Table, given: Layout) -> tuple[Table, Layout]:
-    """Completes what the user named. The table may gain a column of seeds from the runs' names."""
-    table = _with_seeds_from_names(table, given)
+def find_layout(table: Table, given: Layout) -> Layout:
+    """Completes what the user named."""
     layout = _as_spelled(table, given)
     arms = set(map(folded, [given.baseline or "", *given.ideas]))
 
@@ -58,33 +66,31 @@ def find_layout(table: Table, given: Layout) -> tuple[Table, Layout]:
     if layout.task is None:
         tasks = [name for name in labels(*names.TASK) if _varies(table, name)]
         layout = replace(layout, task=_only(table, tasks, "--task-column"))
+    unused = [name for name in table.columns if folded(name) not in arms and name != layout.arm]
+    layout = replace(layout, fold=_fold_column(table, unused))
+    if layout.fold and layout.fold in (layout.task, *layout.tune):
+        raise InputError(f"{layout.fold!r} holds folds, which pair the runs: they are no tasks or settings")
     if not layout.seeds:
-        seeds = _seed_columns(table, labels(*names.SEED, *names.RUN, *names.FOLD, *names.ROW))
+        seeds = _seed_columns(table, labels(*names.SEED, *names.RUN, *names.ROW), layout.fold)
         layout = replace(layout, seeds=seeds)
     layout = replace(layout, arm=layout.arm or _arm_column(table, layout))
-    if not given.seeds:
-        if layout.arm and not named(layout.seeds, names.SEED) and not _repeats(table, layout.seeds):
-            layout = replace(layout, seeds=())  # a tracker's id of each run pairs nothing
-        _refuse_curves(table, layout, arms)
-    if layout.task and not given.task and _pairs_without_task(table, layout):
-        table.notes.append(
-            f"all rows count as one task; --task-column {layout.task!r} gives a verdict across tasks"
-        )
-        table = table.having({name: cells for name, cells in table.columns.items() if name != layout.task})
-        layout = replace(layout, task=None)
+    stands_for_seed = not given.seeds and not named(layout.seeds, names.SEED)
+    if layout.arm and stands_for_seed and not _repeats(table, layout.seeds):
+        layout = replace(layout, seeds=())  # a tracker's id of each run pairs nothing
+    _refuse_curves(table, layout, arms, bool(given.seeds))
     if layout.arm is None:
         if layout.value or layout.tune:
             raise InputError(
                 f"{'--value' if layout.value else '--tune'} is for a table with an arm column, and none is "
                 f"found in {table.source}: name it with --arm-column; it has {listed(table.columns)}"
             )
-        return table, layout
+        return layout
     if not layout.seeds and not layout.task:
         raise InputError(
             f"{table.source} has a row per run, so it needs a column named 'seed' to pair them, or "
             f"--seed-column; it has {listed(table.columns)}"
         )
-    return table, replace(layout, value=layout.value or _value_column(table, layout))
+    return replace(layout, value=layout.value or _value_column(table, layout))
 
 
 def baseline_among(labels: Sequence[str] | pl.Series, patterns: Sequence[str] = names.BASELINE) -> str | None:
@@ -94,13 +100,6 @@ def baseline_among(labels: Sequence[str] | pl.Series, patterns: Sequence[str] = 
         if len(matches := labels.filter(labels.str.contains(f"(?i)^({pattern})$")).unique()):
             return matches[0] if len(matches) == 1 else None
     return None
-
-
-def _pairs_without_task(table: Table, layout: Layout) -> bool:
-    """Programs read the plain comparison from such a table, so only a flag may change what they get."""
-    if not layout.seeds:
-        return layout.arm is None
-    return not _repeats(table, [*layout.seeds, *filter(None, [layout.arm]), *layout.tune])
 
 
 def _as_spelled(table: Table, given: Layout) -> Layout:
@@ -119,26 +118,38 @@ def _as_spelled(table: Table, given: Layout) -> Layout:
     return replace(layout, select_on=select_on, filters=filters, baseline=given.baseline, ideas=given.ideas)
 
 
-def _with_seeds_from_names(table: Table, given: Layout) -> Table:
-    """A run or a file named `adam_seed3` is `adam`, on seed 3."""
+def with_seeds_from_names(table: Table, finished: np.ndarray, given: Layout) -> Table:
+    """A run or a file named `adam_seed3` is `adam`, on seed 3. So too with folds and their repeats."""
     columns = dict(table.columns)
-    for name, cells in table.columns.items():
+    for name in table.columns:
         if not named([name], names.RUN_NAME) or folded(name) in map(folded, given.seeds):
             continue
-        if not (seeds := cells.str.extract(_SEED_IN_NAME)).has_nulls():
-            columns[name] = cells.str.replace(_SEED_IN_NAME, "").str.strip_chars("_-/ ,.")
-            if not named(columns, names.SEED):
-                columns["seed"] = seeds
+        for role, word, usual in _IN_NAMES:
+            pattern = rf"(?i)(?:^|[\W_]+){word}[\W_]?([0-9]+)"
+            if not (numbers := columns[name].str.extract(pattern)).filter(finished).has_nulls():
+                columns[name] = columns[name].str.replace(pattern, "").str.strip_chars("_-/ ,.")
+                if not named(columns, usual):
+                    columns[role] = numbers.fill_null("")
     return table.having(columns)
 
 
-def _seed_columns(table: Table, free: list[str]) -> list[str]:
+def _fold_column(table: Table, columns: list[str]) -> str | None:
+    """By its name, or by cells such as `Fold01`."""
+    found = [name for name in named(columns, names.FOLD) if not table[name].str.contains(_FRACTION).any()]
+    found += [name for name in named(columns, names.RESAMPLE) if table[name].str.contains(_NUMBERED).all()]
+    labelled = (name for name in columns if re.match(_A_FOLD, table[name][0]))
+    found += [name for name in labelled if table[name].str.contains(_A_FOLD).all()]
+    return next((name for name in found if _varies(table, name)), None)
+
+
+def _seed_columns(table: Table, free: list[str], fold: str | None) -> list[str]:
     """The seed, or what stands for it. A fold belongs to its seed or its repeat."""
     seeds = named(free, names.SEED)
     seed = _only(table, [name for name in seeds if _varies(table, name)] or seeds[:1], "--seed-column")
-    if folds := [name for name in named(free, names.FOLD) if _varies(table, name)]:
-        runs = [name for name in named(free, names.RUN[1:]) if _repeats(table, [name])]  # not an id of each
-        return [*([seed] if seed else runs[:1]), *named(free, names.REPEAT)[:1], folds[0]]
+    if fold:
+        runs = named(free, names.RUN[1:]) or named(free, names.ROW)
+        runs = [name for name in runs if _distinct(table, [name, fold]) > _distinct(table, [name])]
+        return [*([seed] if seed else runs[:1]), *named(free, names.REPEAT)[:1], fold]
     return [seed] if seed else named(free, (*names.RUN, *names.ROW))[:1]
 
 
@@ -163,9 +174,9 @@ def _arm_column(table: Table, layout: Layout) -> str | None:
 
 def _value_column(table: Table, layout: Layout) -> str:
     def has_numbers(name: str) -> bool:
-        """A metric that was saved as `tensor(0.9)` must not yield to the run's seconds."""
+        """A metric that is empty, or was saved as `tensor(0.9)`, must not yield to the run's seconds."""
         return table.number_share[name] > 0 or (
-            is_metric(name) and table[name].str.contains(r"\d[.,]\d").any()
+            is_metric(name) and (table[name].str.contains(r"\d[.,]\d").any() or (table[name] == "").all())
         )
 
     free = layout.free(table)
@@ -179,16 +190,22 @@ def _value_column(table: Table, layout: Layout) -> str:
     return found[0]
 
 
-def _refuse_curves(table: Table, layout: Layout, arms: set[str]) -> None:
-    if layout.seeds and not named(layout.seeds, names.ROW):
+def _refuse_curves(table: Table, layout: Layout, arms: set[str], seeds_given: bool) -> None:
+    steps = named(layout.seeds, names.STEP) if seeds_given else []
+    if steps := [name for name in steps if not re.search("(?i)iter|episode", name)]:  # those may count runs
+        raise InputError(
+            f"{steps[0]!r} cannot pair runs: the points of one curve are no independent pairs. Give one "
+            f"value for each seed, or if each row is a run of its own, rename that column to 'seed'"
+        )
+    if seeds_given or (layout.seeds and not named(layout.seeds, names.ROW)):
         return
     groups = [name for name in (layout.arm, layout.task, *layout.tune) if name]
     for step in named(layout.free(table), names.STEP):
         if folded(step) not in arms and _distinct(table, [*groups, step]) > _distinct(table, groups):
             raise InputError(
                 f"{table.source} has a row for each {step!r}, and the points of one curve are no independent "
-                f"pairs: give one value for each seed. If each row is a run of its own, name the column that "
-                f"pairs the runs with --seed-column"
+                f"pairs: give one value for each seed. If each row is a run of its own, number the runs in "
+                f"a column 'seed'"
             )
 
 

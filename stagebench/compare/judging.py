@@ -1,131 +1,121 @@
-"""The verdicts on the arms of a table, in words, with the reasons to doubt them."""
+"""The verdicts on the paired arms of a table."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import pairwise, starmap
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from stagebench.statistics import Comparison, Rule, compare_family, doubts, mean_of, wording
-from stagebench.statistics.across_tasks import AcrossTasks, Task, compare_across
-from stagebench.statistics.verdicts import DIRECTIONS
-from stagebench.statistics.wording import counted, figure
+from stagebench.statistics import Comparison, Rule, compare_family, doubts
+from stagebench.statistics.across_tasks import AcrossTasks, Task, compare_across, share_noise
+from stagebench.statistics.overlap import compare_folds, compare_folds_across
+from stagebench.statistics.verdicts import BETTER, WORSE
+from stagebench.tables.located import listed
 from stagebench_kernels.errors import InputError
 
-from . import names
-from .arms import PairedArms
-from .column_roles import Layout
 from .keys import on_task
+from .pairing import ArmRuns, Pairing
+
+Result = Comparison | AcrossTasks
+
+
+@dataclass(frozen=True)
+class Case:
+    """What one idea is judged on. `folds` has each task's k, if the pairs are folds.
+
+    The values of the arm `averaged` are its means over the configs that tie on validation.
+    """
+
+    pairing: Pairing
+    rules: Mapping[str, Rule]
+    folds: Mapping[str, float]
+    averaged: ArmRuns | None = None
+
+    @property
+    def tasks(self) -> list[Task]:
+        pairing, averaged = self.pairing, self.averaged
+        return [
+            Task(
+                task,
+                pairs.tied_means[0] if averaged is pairing.baseline else pairs.baseline,
+                pairs.tied_means[1] if averaged is pairing.idea else pairs.idea,
+                self.rules[task],
+            )
+            for task, pairs in pairing.tasks.items()
+        ]
 
 
 @dataclass(frozen=True)
 class Judgement:
-    idea: str
-    tasks: list[Task]
-    result: Comparison | AcrossTasks
+    case: Case
+    result: Result
 
     def per_task(self) -> Iterator[tuple[Task, Comparison]]:
         result = self.result
-        for task in self.tasks:
+        for task in self.case.tasks:
             yield task, result if isinstance(result, Comparison) else result.per_task[task.name]
 
 
-def judged(arms: PairedArms, rule: Rule, source: str) -> list[Judgement]:
-    """One for each idea."""
-    baseline = arms.baseline.values
-    ideas = [
-        [Task(task, baseline[task], idea.values[task], rule) for task in baseline] for idea in arms.ideas
-    ]
-    for task in (task for tasks in ideas for task in tasks):
-        if doubt := doubts.one_run(task.baseline, task.idea):
-            raise InputError(f"{source}: {on_task(task.name)}{doubt}")
-    results: Sequence[Comparison | AcrossTasks] = (
-        compare_across(ideas)
-        if len(baseline) > 1
-        else compare_family([(task.baseline, task.idea) for (task,) in ideas], rule)
-    )
-    judgements = list(map(Judgement, (idea.name for idea in arms.ideas), ideas, results))
+def judged(cases: Sequence[Case]) -> list[Judgement]:
+    """One for each idea.
+
+    A seed that is lucky on validation tends to be so on test, so the best of several tied configs is
+    flattered. A win that is lost when the winner gets their mean instead is judged on that mean.
+    """
+    for case in cases:
+        _refuse_one_run(case)
+    results = _results(cases)
+    doubted = [_without_luck(case, result) for case, result in zip(cases, results, strict=True)]
+    if any(case.averaged for case in doubted):
+        each = zip(cases, doubted, results, _results(doubted), strict=True)
+        cases = [case if first.verdict == second.verdict else other for case, other, first, second in each]
+        results = _results(cases)
+    judgements = list(map(Judgement, cases, results))
     if any(comparison.delta_mean is None for each in judgements for _, comparison in each.per_task()):
-        raise InputError(f"the values in {source} are too large to subtract")
+        raise InputError(f"the values in {cases[0].pairing.idea.rows.source} are too large to subtract")
     return judgements
 
 
-def described(judgement: Judgement, baseline: str, rule: Rule) -> str:
-    result, direction = judgement.result, DIRECTIONS[rule.higher_is_better]
-    if isinstance(result, Comparison):
-        lines = [
-            f"Mean {_means(judgement.tasks[0])}; {direction}.",
-            wording.evidence(result),
-            wording.next_step(result),
-        ]
-    else:
-        lines = [
-            f"It {wording.overall_phrase(result, baseline)}; {direction}.",
-            wording.overall_evidence(result),
-            *starmap(_task_line, judgement.per_task()),
-        ]
-    return "\n  ".join(filter(None, [f"{judgement.idea} against {baseline}: {result.verdict}", *lines]))
+def _results(cases: Sequence[Case]) -> Sequence[Result]:
+    ideas, folds = [case.tasks for case in cases], [list(case.folds.values()) for case in cases]
+    if len(cases[0].rules) > 1:
+        return compare_folds_across(ideas, folds) if all(folds) else compare_across(ideas, _same_seeds(cases))
+    family = [task for (task,) in ideas]
+    if all(folds):
+        return compare_folds(family, [k for (k,) in folds])
+    return compare_family([(task.baseline, task.idea) for task in family], family[0].rule)
 
 
-def direction_notes(metric: str, rule: Rule) -> Iterator[str]:
-    rises = names.rises(metric)
-    if rule.higher_is_better and rises is False:
-        yield f"higher is taken as better; for {metric!r} you may want to leave out --higher-is-better"
-    elif not rule.higher_is_better and (rises or (rises is None and "score" in metric.lower())):
-        yield f"lower is taken as better; for {metric!r} you may want --higher-is-better"
+def _refuse_one_run(case: Case) -> None:
+    """Among other tasks, one may be so easy or so hard that both arms always get the same value."""
+    reasons = [(task, doubts.one_run(task.baseline, task.idea)) for task in case.tasks if not case.folds]
+    on_all = all(reason for _, reason in reasons)
+    for task, reason in reasons:
+        if reason and (on_all or task.baseline != task.idea):
+            raise InputError(f"{case.pairing.idea.rows.source}: {on_task(task.name)}{reason}")
 
 
-def warnings(arms: PairedArms, judgements: list[Judgement], layout: Layout, rule: Rule) -> list[str]:
-    """Each ends with its code."""
-    found = (*_of_values(arms, judgements, rule), *_of_design(arms, layout))
-    return list(dict.fromkeys(f"{text} [{code}]" for code, text in found if text))
+def _same_seeds(cases: Sequence[Case]) -> bool:
+    """Whether all tasks have them. If not, the overall test needs the tasks' noise to be independent."""
+    by_idea = [{tuple(pairs.seeds) for pairs in case.pairing.tasks.values()} for case in cases]
+    if all(len(own) == 1 and len(min(own)) > 1 for own in by_idea):
+        return True
+    for case, own in zip(cases, by_idea, strict=True):
+        common, tasks = set.intersection(*map(set, own)), []
+        for task, pairs in zip(case.tasks, case.pairing.tasks.values(), strict=True):
+            kept = [place for place, seed in enumerate(pairs.seeds) if seed in common]
+            baseline, idea = ([values[place] for place in kept] for values in (task.baseline, task.idea))
+            tasks.append(replace(task, baseline=baseline, idea=idea))
+        if common and share_noise(tasks):
+            every = [set(seeds) for each in by_idea for seeds in each]
+            lacking = sorted(set.union(*every) - set.intersection(*every))
+            raise InputError(
+                f"the same seeds favour {case.pairing.idea.name!r} on several tasks. The test allows for "
+                f"that if all have the same seeds: leave out {listed(lacking)} with --where 'seed!=SEED'"
+            )
+    return False
 
 
-def _of_values(arms: PairedArms, judgements: list[Judgement], rule: Rule) -> Iterator[tuple[str, str]]:
-    pairs = sum(map(len, arms.baseline.values.values()))
-    yield "underpowered", wording.too_few_pairs(pairs, len(arms.ideas))
-    every = [
-        (arm.name, [v for values in arm.values.values() for v in values])
-        for arm in (arms.baseline, *arms.ideas)
-    ]
-    for (first, a), (second, b) in pairwise(sorted(every, key=lambda arm: arm[1])):
-        if doubts.agree(a, b):
-            yield "identical_arms", f"{second} and {first} have the same values"
-    for judgement in judgements:
-        if arms.same_seeds and len(judgement.tasks) > 1:
-            yield "correlated_tasks", doubts.correlated_tasks(judgement.tasks)
-
-
-def _of_design(arms: PairedArms, layout: Layout) -> Iterator[tuple[str, str]]:
-    if names.named(layout.seeds, names.FOLD):
-        yield (
-            "correlated_folds",
-            "the folds of a cross-validation share their training data, so they are correlated: p is too "
-            "small and the interval too narrow, the more so the more often it is repeated",
-        )
-    if steps := names.named(layout.seeds, names.STEP):
-        yield (
-            "correlated_steps",
-            f"if {steps[0]!r} counts the points of one curve, they are no independent pairs",
-        )
-    if layout.tune and layout.select_on == layout.value:
-        yield "selected_on_value", "the configs are chosen on the compared values, which flatters each arm"
-    for arm in (arms.baseline, *arms.ideas):
-        for task, sweep in arm.sweeps.items():
-            yield "untuned", doubts.untuned(arm.name, sweep.configs)
-            for key, best in sweep.best.items():
-                doubt = doubts.grid_edge(arm.name, sweep.configs, key, best)
-                yield "grid_edge", doubt and on_task(task) + doubt
-    for task, sweep in arms.baseline.sweeps.items() if layout.tune else ():
-        for idea in arms.ideas:
-            if (own := len(idea.sweeps[task].configs)) != len(sweep.configs):
-                trials = f"{arms.baseline.name} had {counted(len(sweep.configs), 'config')}"
-                yield "unequal_grids", f"{on_task(task)}{trials} and {idea.name} had {own}"
-
-
-def _means(task: Task) -> str:
-    return f"{figure(mean_of(task.idea))} against {figure(mean_of(task.baseline))}"
-
-
-def _task_line(task: Task, comparison: Comparison) -> str:
-    if comparison.n_pairs == 1:
-        return f"{task.name}: {_means(task)}"
-    return f"{task.name}: {comparison.verdict}. Mean {_means(task)}. {wording.evidence(comparison)}"
+def _without_luck(case: Case, result: Result) -> Case:
+    idea, baseline = case.pairing.idea, case.pairing.baseline
+    winner = {BETTER: idea, "helps": idea, WORSE: baseline, "harms": baseline}.get(result.verdict)
+    if winner is None or all(sweep.tied == 1 for sweep in winner.sweeps.values()):
+        return case
+    return replace(case, averaged=winner)

@@ -12,16 +12,8 @@ from .column_roles import Layout
 
 def row_keys(table: Table, layout: Layout, whose: str) -> pl.DataFrame:
     """`task`, `seed` and `config` as text, and `index`. No two rows have the same three."""
-    blank = pl.repeat("", len(table), eager=True)
-    seeds = [_seed_keys(table, name) for name in layout.seeds]
-    if layout.arm is None and (not seeds or _has_repeated_folds(layout, seeds[0])):
-        seeds = [pl.int_range(1, len(blank) + 1, eager=True).cast(pl.String)]
-    keys = pl.DataFrame(
-        {
-            "task": table.labels(layout.task) if layout.task else blank,
-            "seed": _joined(seeds or [blank], "/"),
-            "config": _joined([settings(table, name) for name in layout.tune] or [blank], "\n"),
-        }
+    keys = pair_keys(table, layout).with_columns(
+        config=_joined([settings(table, name) for name in layout.tune] or [_blank(table)], "\n")
     )
     if len(repeats := (~keys.select(pl.struct(pl.all()).is_first_distinct()).to_series()).arg_true()):
         task, seed, config = keys.row(again := repeats[0])
@@ -32,6 +24,20 @@ def row_keys(table: Table, layout: Layout, whose: str) -> pl.DataFrame:
             f"{_way_out(table, layout, first, again)}"
         )
     return keys.with_row_index()
+
+
+def pair_keys(table: Table, layout: Layout) -> pl.DataFrame:
+    """`task` and `seed`, as text."""
+    tasks = table.labels(layout.task) if layout.task else _blank(table)
+    seeds = [_seed_keys(table, name) for name in layout.seeds]
+    keys = pl.DataFrame({"task": tasks, "seed": _joined(seeds or [_blank(table)], "/")})
+    if layout.arm is None and (not seeds or _has_repeated_folds(layout, keys)):
+        return keys.with_columns(seed=pl.int_range(1, pl.len() + 1).cast(pl.String))
+    return keys
+
+
+def task_keys(table: Table, layout: Layout) -> pl.Series:
+    return table[layout.task] if layout.task else _blank(table)
 
 
 def pair_name(task: str, seed: str) -> str:
@@ -62,12 +68,15 @@ def _seed_keys(table: Table, name: str) -> pl.Series:
     return keys
 
 
-def _has_repeated_folds(layout: Layout, keys: pl.Series) -> bool:
+def _has_repeated_folds(layout: Layout, keys: pl.DataFrame) -> bool:
     """Repeated cross-validation may count its folds anew in each round."""
-    only_folds = names.named(layout.seeds, names.FOLD) == list(layout.seeds)
-    return (
-        only_folds and not layout.task and keys.unique_counts().n_unique() == 1 and not keys.is_unique().all()
-    )
+    rounds = keys.group_by("task", "seed").len()
+    are_whole = rounds.n_unique(["task", "len"]) == rounds.n_unique("task")
+    return list(layout.seeds) == [layout.fold] and are_whole and len(rounds) < len(keys)
+
+
+def _blank(table: Table) -> pl.Series:
+    return pl.repeat("", len(table), eager=True)
 
 
 def _joined(parts: list[pl.Series], separator: str) -> pl.Series:
@@ -81,6 +90,8 @@ def _way_out(table: Table, layout: Layout, first: int, again: int) -> str:
             f". They are points of one curve: keep one with --where, such as "
             f"'{steps[0]}={table[steps[0]][-1]}', or choose one with --tune and --select-on"
         )
+    if what := names.named(differing, (*names.METRIC, *names.SPLIT)):
+        return f". Keep one {what[0]!r} with --where, such as '{what[0]}={table[what[0]][again]}'"
     if not differing:
         return "" if layout.seeds else ". Name the column that pairs the runs with --seed-column"
     return (

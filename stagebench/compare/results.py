@@ -60,22 +60,22 @@ def joined(tables: Sequence[Table]) -> Table:
     )
 
 
-def filtered(table: Table, conditions: Sequence[Condition]) -> Table:
-    """Several values for one column are alternatives."""
-    values = defaultdict(list)
+def matching(table: Table, conditions: Sequence[Condition]) -> np.ndarray:
+    """Marks the rows that meet all the conditions. Several values for one column are alternatives."""
+    values, kept = defaultdict(list), np.ones(len(table), bool)
     for condition in conditions:
         values[column(table, condition.column), condition.equal].append(condition.value)
     for (name, equal), given in values.items():
-        matches = [_equal(table, name, value) for value in given]
-        kept = np.any(matches, axis=0) == equal
+        matches = [kept & _equal(table, name, value) for value in given]
+        before, kept = kept, kept & (np.any(matches, axis=0) == equal)
         absent = [value for value, match in zip(given, matches, strict=True) if equal and not match.any()]
         if absent or not kept.any():
+            present = table[name].filter(before).unique(maintain_order=True)
             raise InputError(
                 f"--where leaves no row of {table.source} in which {name!r} is {'' if equal else 'not '}"
-                f"{listed(absent or given)}; it has {listed(table[name].unique(maintain_order=True))}"
+                f"{listed(absent or given)}; it has {listed(present)}"
             )
-        table = table.only(kept)
-    return table
+    return kept
 
 
 def _equal(table: Table, name: str, value: str) -> np.ndarray:

@@ -25,7 +25,8 @@ def run(tmp_path, capsys):
     def run(content, *flags):
         path = tmp_path / "results"
         path.write_text(content if isinstance(content, str) else json.dumps(content), encoding="utf-8")
-        return compare.main([str(path), *flags]), *capsys.readouterr()
+        direction = [] if "--higher-is-better" in flags else ["--lower-is-better"]
+        return compare.main([str(path), *flags, *direction]), *capsys.readouterr()
 
     return run
 
@@ -128,10 +129,9 @@ def test_bad_input_is_named(run, arguments, message):
     assert message in err
 
 
-def test_a_column_named_like_a_score_points_to_the_direction(run):
-    table = delimited(LONG, header=["seed", "arm", "val_accuracy"])
-    assert "--higher-is-better" in run(table)[2]
-    assert run(table, "--higher-is-better")[2] == run(delimited(LONG))[2] == ""
+def test_the_verdict_says_what_it_covers(run):
+    assert "covers the seeds alone" in run(WIDE)[1]
+    assert "covers the seeds alone" in run(WIDE, "--json")[2]
 
 
 def test_a_report_is_sent_to_audit(run):

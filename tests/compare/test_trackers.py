@@ -1,57 +1,30 @@
 """`compare` on files as experiment trackers and data frames write them."""
 
 import json
-import random
 import subprocess
 import sys
-from dataclasses import asdict
 
 import numpy as np
 import pytest
 
-from stagebench import compare
-from stagebench.statistics import Rule, compare_family
+from stagebench.statistics import Rule
 from stagebench.statistics.across_tasks import Task, compare_across
-
-RNG = np.random.default_rng(0)
-VALUES = {"adam": RNG.normal(0.4, 0.02, 8).tolist(), "lion": RNG.normal(0.3, 0.02, 8).tolist()}
-RUNS = [(seed, arm, values[seed]) for arm, values in VALUES.items() for seed in range(8)]
-RUNS = RUNS[:1] + random.Random(0).sample(RUNS[1:], 15)
-PAIRS = list(zip(range(8), *VALUES.values(), strict=True))
-
-
-def as_json(result):
-    return json.loads(json.dumps(asdict(result)))
-
-
-EXPECTED = as_json(compare_family([tuple(VALUES.values())], Rule())[0])
-
-
-def csv(header, rows):
-    return header + "\n" + "".join(",".join(map(str, row)) + "\n" for row in rows)
-
-
-def lines(records):
-    return "".join(json.dumps(record) + "\n" for record in records)
+from tests.compare.runs import EXPECTED, PAIRS, RUNS, VALUES, as_json, csv, lines
 
 
 @pytest.fixture
-def run(tmp_path, capsys, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(files, flags=""):
-        files = files if isinstance(files, dict) else {"runs.csv": files}
-        for name, text in files.items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(text)
-        return compare.main([*files, *flags.split()]), *capsys.readouterr()
-
-    return run
+def run(command):
+    return lambda files, flags="": command(
+        files, flags if "higher" in flags else f"{flags} --lower-is-better"
+    )
 
 
 EXPORTS = {
     "mlflow": [
-        csv("run_id,params.seed,params.model,metrics.acc", [(f"e{i}f", *r) for i, r in enumerate(RUNS)])
+        csv(
+            "run_id,experiment_id,params.seed,params.model,metrics.err",
+            [(f"e{i}f", 0, *r) for i, r in enumerate(RUNS)],
+        )
     ],
     "mlflow with numbered runs, a parent and a failed run": [
         csv(
@@ -193,6 +166,7 @@ CURVES = [(s, a, epoch, v + 2 - epoch) for s, a, v in RUNS for epoch in (1, 2)]
             for step in ("Step", "epoch", "trainer/global_step", "_step", "iteration", "tokens_seen")
         ),
         (csv("index,Step,baseline,idea", [(p[0], *p) for p in PAIRS]), "", "points of one curve"),
+        (csv("Step,baseline,idea", PAIRS), "--seed-column step", "points of one curve"),
         (csv("step,arm,value", RUNS), "", "points of one curve"),
         ({f"{a}.csv": csv("Step,Value", enumerate(v)) for a, v in VALUES.items()}, "", "points of one curve"),
         (
@@ -248,47 +222,22 @@ def test_what_cannot_be_paired_is_refused_with_its_cause(run, files, flags, mess
     assert message in err
 
 
-def test_a_value_that_is_not_named_like_a_metric_is_announced(run):
-    rows = [(*r, "") for r in RUNS]
-    assert "'seconds' is taken as the value" in run(csv("seed,arm,seconds,err", rows))[2]
-    assert "as the value" not in run(csv("seed,arm,err,seconds", rows))[2]
+def test_an_empty_metric_does_not_yield_to_another_column(run):
+    assert "name the column of values" in run(csv("seed,arm,seconds,err", [(*r, "") for r in RUNS]))[2]
 
 
-FOLDS = np.random.default_rng(1).normal(size=(30, 2)).tolist()
-
-
-@pytest.mark.parametrize(
-    "table",
-    [
-        csv("fold,baseline,idea", [(i, *pair) for i, pair in enumerate(FOLDS)]),
-        csv("fold,baseline,idea", [(i % 10, *pair) for i, pair in enumerate(FOLDS)]),
-        csv("repeat,fold,baseline,idea", [(*divmod(i, 10), *pair) for i, pair in enumerate(FOLDS)]),
-        csv(
-            "seed,cv_fold,arm,err",
-            [(*divmod(i, 10), arm, pair[k]) for i, pair in enumerate(FOLDS) for k, arm in enumerate("ab")],
-        ),
-        csv(
-            "run_id,params.fold,arm,err",
-            [(f"{arm}{i}", i, arm, pair[k]) for i, pair in enumerate(FOLDS) for k, arm in enumerate("ab")],
-        ),
-    ],
-    ids=["counted", "counted anew", "with repeats", "long", "with an id of each run"],
-)
-def test_folds_are_paired_and_said_to_be_correlated(run, table):
-    _, out, err = run(table, "--json")
-    assert json.loads(out)["per_seed_diffs"] == [b - a for a, b in FOLDS]
-    assert "they are correlated" in err
-
-
-@pytest.mark.parametrize(
-    "name", ["mIoU", "return", "recall", "testAcc", "eval/episode_reward", "mAP50", "F1", "score"]
-)
-def test_the_hint_at_the_direction_is_about_the_value_alone(run, name):
-    table = csv(f"seed,arm,accuracy,{name},valLoss,top5_error", [(s, a, v, v, v, v) for s, a, v in RUNS])
-    assert f"for {name!r} you may want --higher-is-better" in run(table, f"--value {name}")[2]
-    assert "better" not in run(table, f"--value {name} --higher-is-better")[2]
-    assert "better" not in run(table, "--value valLoss")[2] + run(table, "--value top5_error")[2]
-    assert "leave out --higher-is-better" in run(table, "--value valLoss --higher-is-better")[2]
+@pytest.mark.parametrize("name", ["^a$", "*", "^($", "^.*$"])
+def test_a_name_is_never_a_pattern(run, name):
+    rows = [(name, s, f"{name}{a}", v, "{'^k$': 1}", "ok") for s, a, v in RUNS]
+    header = f"dataset,seed,arm,{name},^b$,state"
+    files = {
+        "a.csv": csv(header, rows[:9]),
+        "b.csv": csv(header, rows[9:]).replace(",", ";").replace(".", ","),
+    }
+    files["b.csv"] = files["b.csv"].replace("^,*$", "^.*$")
+    flags = f"--baseline {name}adam --value {name} --where ^k$=1 --json"
+    assert json.loads(run(files, flags)[1]) == EXPECTED
+    assert json.loads(run(csv(f"seed,adam,{name}", PAIRS), "--json")[1]) == EXPECTED
 
 
 TASKS = {
@@ -299,10 +248,9 @@ TASK_RUNS = [
 ]
 
 
-def across(seeds=8):
-    return as_json(
-        compare_across([[Task(t, *own[:, :seeds].tolist(), Rule()) for t, own in TASKS.items()]])[0]
-    )
+def across(seeds=8, same_seeds=True):
+    tasks = [Task(t, *own[:, :seeds].tolist(), Rule()) for t, own in TASKS.items()]
+    return as_json(compare_across([tasks], same_seeds and seeds > 1)[0])
 
 
 @pytest.mark.parametrize(
@@ -311,7 +259,7 @@ def across(seeds=8):
         (csv("task,algorithm,seed,score", TASK_RUNS), "", 8),
         (csv("where,algorithm,seed,score", TASK_RUNS[::-1]), "--task-column where --baseline adam", 8),
         (csv("dataset,classifier,accuracy", [(t, a, v) for t, a, s, v in TASK_RUNS if s == 0]), "", 1),
-        (csv("dataset,adam,lion", [(t, *own[:, 0]) for t, own in TASKS.items()]), "--task-column dataset", 1),
+        (csv("dataset,adam,lion", [(t, *own[:, 0]) for t, own in TASKS.items()]), "", 1),
         ({f"{t}.csv": csv("adam,lion", own.T) for t, own in TASKS.items()}, "--task-column file", 8),
         (
             lines(
@@ -324,7 +272,7 @@ def across(seeds=8):
     ids=["long", "named", "one value each", "wide", "files", "nested"],
 )
 def test_tasks_get_the_verdict_of_a_suite(run, files, flags, seeds):
-    assert json.loads(run(files, f"{flags} --json")[1]) == across(seeds)
+    assert json.loads(run(files, f"{flags} --json")[1]) == across(seeds, same_seeds="file" not in flags)
 
 
 @pytest.mark.parametrize(
@@ -338,9 +286,23 @@ def test_tasks_get_the_verdict_of_a_suite(run, files, flags, seeds):
         ),
     ],
 )
-def test_rows_that_pair_without_their_task_keep_the_plain_comparison(run, table):
-    _, out, err = run(table, "--json")
-    assert json.loads(out)["per_seed_diffs"] == [0.5] * 6 and "--task-column" in err
+def test_tasks_are_tasks_even_where_the_rows_would_pair_without_them(run, table):
+    found = json.loads(run(table, "--json")[1])
+    assert (found["verdict"], len(found["per_task"]) > 1) == ("harms", True)
+
+
+def test_tasks_that_share_their_seeds_luck_are_no_further_evidence(run):
+    luck = [-0.3, -0.2, -0.2, -0.1, -0.1, 0.1, 0.1, 0.15]
+    rows = [(task, seed, 1, 1 + luck[seed] + task / 1000) for task in range(12) for seed in range(8)]
+    assert "idea against baseline: inconclusive" in run(csv("task,seed,baseline,idea", rows))[1]
+    assert "leave out '7' with --where" in run(csv("task,seed,baseline,idea", rows[:-1]))[2]
+
+
+def test_a_task_that_no_arm_can_move_is_not_one_run(run):
+    rows = [*TASK_RUNS, *(("d", arm, seed, 0) for arm in VALUES for seed in range(8))]
+    assert "lion against adam: helps" in run(csv("task,arm,seed,err", rows))[1]
+    rows = [(t, a, s, int(a == "lion") if t == "d" else v) for t, a, s, v in rows]
+    assert "on d, each arm has one value" in run(csv("task,arm,seed,err", rows))[2]
 
 
 def test_a_harm_on_one_task_is_named_and_one_task_can_be_selected(run):
@@ -394,6 +356,16 @@ def test_configs_are_chosen_on_the_seeds_that_most_of_them_have(run):
     )
 
 
+@pytest.mark.parametrize("gain", [0, 1])
+def test_the_luckiest_of_many_equal_configs_does_not_win(run, gain):
+    noise = np.random.default_rng(0).normal(size=(40, 8)) * 0.1
+    luckiest = noise[noise.mean(axis=1).argmin()]
+    rows = [(s, "baseline", 0, 2 + luckiest[s] + 0.02 + s / 1000) for s in range(8)]
+    rows += [(s, "idea", config, 2 - gain + own[s]) for config, own in enumerate(noise) for s in range(8)]
+    out = run(csv("seed,arm,trick,err", rows), "--tune trick --select-on err --value err")[1]
+    assert ("idea better" in out, "mean over the configs that tie" in out) == (bool(gain), not gain)
+
+
 def test_each_task_has_its_own_best_config(run):
     rows = [(t, a, s, lr, lr != t, v + (lr != t)) for t, a, s, v in TASK_RUNS for lr in "abc"]
     table = csv("task,arm,seed,mode,val,err", rows).replace("True", "1").replace("False", "0")
@@ -406,17 +378,11 @@ def test_each_task_has_its_own_best_config(run):
         (csv("seed,arm,err,lr", [(*r, len(r[1] * 2) + (r[1] == "adam")) for r in RUNS]), "", "untuned"),
         (csv("seed,baseline,x,y", [(*p, p[2]) for p in PAIRS]), "", "identical_arms"),
         (
-            csv("seed,arm,lr,err", [(s, a, lr, v * lr) for s, a, v in RUNS for lr in (1, 2)]),
-            "--tune lr --select-on err --value err",
-            "selected_on_value",
-        ),
-        (
             csv("seed,arm,mode,val,err", [(s, a, m, v, v) for s, a, v in RUNS for m in set(a + "a")]),
             "--tune mode --select-on val --value err",
             "unequal_grids",
         ),
-        (csv("Step,baseline,idea", PAIRS), "--seed-column step", "correlated_steps"),
-        (csv("task,seed,arm,err", [(t, *r) for t in "abcd" for r in RUNS]), "", "correlated_tasks"),
+        (csv("task,arm,seed,err", [run for run in TASK_RUNS if run[2] < 6]), "", "underpowered"),
     ],
     ids=lambda value: value[:17],
 )
@@ -426,7 +392,7 @@ def test_doubts_follow_the_verdict(run, table, flags, code):
 
 
 def test_the_command_imports_nothing_slow(tmp_path):
-    (path := tmp_path / "runs.csv").write_text(csv("task,algorithm,seed,score", TASK_RUNS))
+    (path := tmp_path / "runs.csv").write_text(csv("task,algorithm,seed,loss", TASK_RUNS))
     script = (
         f"import sys; from stagebench import compare; assert compare.main([{str(path)!r}]) == 0; "
         "assert not {'torch', 'scipy.stats', 'numba', 'pydantic', 'matplotlib'} & set(sys.modules)"

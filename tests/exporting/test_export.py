@@ -169,7 +169,7 @@ def test_the_csv_has_every_run_and_gives_compare_the_reports_verdict(run, suite,
     compared = [float(row["metrics.mae"]) for row in own if row["compared"] == "true"]
     assert compared == bench["baseline"]["full"]["metrics"]["mae"]["per_seed"]
     run(suite, None, "--out", path := tmp_path / "new" / "runs.csv")
-    compare.main([str(path), "--where", "task=b", "--where", "compared=true", "--json"])
+    compare.main([str(path), "--where", "task=b", "--where", "compared=true", "--json", "--lower-is-better"])
     assert json.loads(capsys.readouterr().out) == bench_in(suite / "b")["comparison"]
 
 

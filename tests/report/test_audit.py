@@ -266,7 +266,7 @@ def test_a_huge_or_absent_file_does_not_stop_the_others(tmp_path, capsys):
 @pytest.mark.parametrize("pairs", [8, 32, 64])
 def test_audit_and_compare_import_nothing_slow(tmp_path, pairs):
     (tmp_path / "report.json").write_text(json.dumps(own(outcome(pairs))))
-    (tmp_path / "pairs.csv").write_text("baseline,idea\n" + "2,1\n3,1\n" * (pairs // 2))
+    (tmp_path / "pairs.csv").write_text("baseline_loss,idea_loss\n" + "2,1\n3,1\n" * (pairs // 2))
     script = (
         "import sys; from stagebench import audit, compare;"
         "assert audit.main(['report.json']) == compare.main(['pairs.csv']) == 0;"

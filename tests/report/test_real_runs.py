@@ -32,7 +32,12 @@ def test_a_real_report_passes_the_audit_and_agrees_with_compare(tmp_path, monkey
     arms = {"baseline": bench["baseline"]["full"]["per_seed"], "idea": bench["idea"]["per_seed"]}
     (tmp_path / "arms.json").write_text(json.dumps(arms))
     capsys.readouterr()
-    assert compare.main(["arms.json", "--json", "--margin", str(bench["comparison"]["margin"])]) == 0
+    assert (
+        compare.main(
+            ["arms.json", "--json", "--lower-is-better", "--margin", str(bench["comparison"]["margin"])]
+        )
+        == 0
+    )
     compared = json.loads(capsys.readouterr().out)
     for key in ("per_seed_diffs", "p_exact", "ci95", "seeds_needed"):
         assert compared[key] == bench["comparison"][key]

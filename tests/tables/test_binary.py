@@ -50,7 +50,10 @@ def test_a_track_is_that_of_the_csv(tmp_path, kind):
 @pytest.mark.parametrize("kind", ["parquet", "excel"])
 def test_a_comparison_is_that_of_the_csv(tmp_path, capsys, kind):
     ours, theirs = (
-        (compare.main([str(saved(RUNS, tmp_path, each)), "--json"]), *capsys.readouterr())
+        (
+            compare.main([str(saved(RUNS, tmp_path, each)), "--json", "--lower-is-better"]),
+            *capsys.readouterr(),
+        )
         for each in (kind, "csv")
     )
     assert ours == theirs and ours[0] == 0
@@ -132,7 +135,7 @@ def test_such_names_serve_every_role(tmp_path, capsys, kind, names):
         return str(saved(frame, tmp_path, kind))
 
     def comparison(*arguments):
-        assert compare.main([*arguments, "--json"]) == 0
+        assert compare.main([*arguments, "--json", "--lower-is-better"]) == 0
         return capsys.readouterr().out
 
     a, b, c, d = names
