@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stagebench import Cyclic, GainGraph
-from stagebench.models import MlpTiny, RnnSmall, TransformerTiny
+from stagebench.models import Gpt, MlpTiny, RnnSmall, TransformerTiny
 
 BATCHES_PER_EPOCH = 19
 CHARACTERS = 65
@@ -191,6 +191,16 @@ REFERENCE = {
     "GRU": Workload(RnnSmall, (16, 3), 2, 16 * 3 * 64 * (3 + 64) + 64 * 2),
     "transformer": transformer(),
 }
+
+
+def modern_transformer(width: int, length: int = 64) -> Workload:
+    """RoPE, RMSNorm, QK-norm and SwiGLU. Only the pairs that the causal mask allows are counted."""
+    layer = 4 * width**2 + (length + 1) * width + 3 * width * 8 * round(width / 3)
+    products = length * (2 * layer + width * CHARACTERS)
+    return Workload(partial(Gpt, CHARACTERS, width), (length,), CHARACTERS, products, 16, next_character)
+
+
+MODERN = {f"modern transformer of {width}": modern_transformer(width) for width in (32, 64)}
 
 # As PyTorch counts a convolution: the taps that land in the padding are included.
 CONVOLUTIONAL = {

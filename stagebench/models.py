@@ -1,11 +1,18 @@
-"""The three reference models, in ordinary PyTorch. Each is `head(features(x))`."""
+"""The reference models, in ordinary PyTorch. Each is `head(features(x))`."""
+
+from collections.abc import Callable
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stagebench_kernels.attention import Pattern, SparseSelfAttention
+from stagebench_kernels.errors import InputError
 
-__all__ = ["MlpTiny", "RnnSmall", "TransformerTiny"]
+__all__ = ["Gpt", "MlpTiny", "RnnSmall", "RotaryAttention", "SwiGlu", "TransformerTiny"]
+
+Part = Callable[[int], nn.Module]  # of the width
 
 
 class MlpTiny(nn.Module):
@@ -99,3 +106,93 @@ class TransformerTiny(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.features(x).flatten(1))
+
+
+class RotaryAttention(nn.Module):
+    """Causal self-attention with normalised queries and keys (QK-norm) and rotary positions (RoPE)."""
+
+    def __init__(self, width: int, context: int = 64, head_size: int = 16) -> None:
+        super().__init__()
+        if width % head_size or head_size % 2:
+            raise InputError(f"the width must be a multiple of an even head size, not {width} of {head_size}")
+        self.head_size = head_size
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+        angles = torch.outer(torch.arange(context), 10_000 ** -(torch.arange(0, head_size, 2) / head_size))
+        self.cos: Tensor
+        self.sin: Tensor
+        self.register_buffer("cos", angles.cos(), persistent=False)
+        self.register_buffer("sin", angles.sin(), persistent=False)
+
+    def rotate(self, x: Tensor) -> Tensor:
+        """Of [batch, heads, length, head size]."""
+        cos, sin = self.cos[: x.shape[2]], self.sin[: x.shape[2]]
+        first, second = x.chunk(2, -1)
+        return torch.cat([first * cos - second * sin, first * sin + second * cos], -1)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(x).unflatten(-1, (3, -1, self.head_size)).permute(2, 0, 3, 1, 4)
+        q, k = (self.rotate(F.rms_norm(each, (self.head_size,))) for each in (q, k))
+        return self.out(self.attend(q, k, v).transpose(1, 2).flatten(2))
+
+
+class SwiGlu(nn.Module):
+    """With about the parameters of a plain feed-forward layer that is four times as wide."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        hidden = 8 * max(round(width / 3), 1)
+        self.up = nn.Linear(width, 2 * hidden, bias=False)
+        self.down = nn.Linear(hidden, width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, value = self.up(x).chunk(2, -1)
+        return self.down(F.silu(gate) * value)
+
+
+class PreNormBlock(nn.Module):
+    def __init__(self, width: int, attention: Part, feed_forward: Part, norm: Part) -> None:
+        super().__init__()
+        self.attention_norm, self.attention = norm(width), attention(width)
+        self.feed_forward_norm, self.feed_forward = norm(width), feed_forward(width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.attention(self.attention_norm(x))
+        return x + self.feed_forward(self.feed_forward_norm(x))
+
+
+class Gpt(nn.Module):
+    """A causal language model: [batch, length] tokens to [batch, length, vocabulary] scores.
+
+    Each part is a function of the width that returns a module, which keeps the shape [batch, length, width].
+    By default they are `RotaryAttention`, `SwiGlu` and `nn.RMSNorm`. The hidden layers are in `body`.
+    """
+
+    def __init__(
+        self,
+        vocabulary: int,
+        width: int,
+        context: int = 64,
+        *,
+        layers: int = 2,
+        attention: Part | None = None,
+        feed_forward: Part | None = None,
+        norm: Part | None = None,
+    ) -> None:
+        super().__init__()
+        norm = norm or nn.RMSNorm
+        parts = attention or partial(RotaryAttention, context=context), feed_forward or SwiGlu, norm
+        self.stem = nn.Embedding(vocabulary, width)
+        self.body = nn.Sequential(*(PreNormBlock(width, *parts) for _ in range(layers)))
+        self.norm = norm(width)
+        self.head = nn.Linear(width, vocabulary, bias=False)
+
+    def features(self, tokens: Tensor) -> Tensor:
+        """Each position's state, [batch, length, width]."""
+        return self.norm(self.body(self.stem(tokens)))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.head(self.features(tokens))

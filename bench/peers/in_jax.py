@@ -21,14 +21,13 @@ def scanned(over_runs: str, workload: Workload, seeds: Sequence[int], steps: int
         return {name: tensor.numpy(force=True) for name, tensor in workload.make_model().named_parameters()}
 
     forward: Callable[..., Any] = jax_models.forward_of(workload.make_model())
+    loss_of = jax_models.LOSSES[workload.loss]
     x, y = (jnp.asarray(c.numpy()).reshape(BATCHES_PER_EPOCH, -1, *c.shape[1:]) for c in workload.data())
 
     def step(state: Any, count: Any) -> Any:
         weights, first, second = state
         batch = (count - 1) % BATCHES_PER_EPOCH
-        loss, gradient = jax.value_and_grad(lambda w: jnp.mean((forward(w, x[batch]) - y[batch]) ** 2))(
-            weights
-        )
+        loss, gradient = jax.value_and_grad(lambda w: loss_of(forward(w, x[batch]), y[batch]))(weights)
         first = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, first, gradient)
         second = jax.tree.map(lambda v, g: 0.999 * v + 0.001 * g * g, second, gradient)
         size, unbias = LEARNING_RATE / (1 - 0.9**count), 1 / (1 - 0.999**count)
@@ -44,7 +43,8 @@ def scanned(over_runs: str, workload: Workload, seeds: Sequence[int], steps: int
 
     all_runs = jax.jit(jax.vmap(one_run) if over_runs == "vmap" else partial(jax.lax.map, one_run))
     stacked = jax.tree.map(lambda *each: jnp.stack(each), *map(initial, seeds))
-    return lambda: jax.device_get(jax.block_until_ready(all_runs(stacked))[1])[0].tolist()
+    compiled = all_runs.lower(stacked).compile()
+    return lambda: jax.device_get(jax.block_until_ready(compiled(stacked))[1])[0].tolist()
 
 
 jax_vmap, jax_map = partial(scanned, "vmap"), partial(scanned, "map")

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from torch import nn
 
-from bench.models import ResNet
-from stagebench.models import MlpTiny, RnnSmall, TransformerTiny
+from bench.models import ResNet, mse, next_character
+from stagebench.models import Gpt, MlpTiny, RnnSmall, TransformerTiny
 
 Weights = dict[str, Array]
 
@@ -55,6 +55,31 @@ def transformer(w: Weights, x: Array, heads: int = 2) -> Array:
         widened = jax.nn.relu(linear(w, layer + "linear1.", x))
         x = layer_norm(w, layer + "norm2.", x + linear(w, layer + "linear2.", widened))
     return linear(w, "head.", x.reshape(batch, -1))
+
+
+def rms_norm(x: Array) -> Array:
+    return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + jnp.finfo(x.dtype).eps)
+
+
+def gpt(model: Gpt, w: Weights, tokens: Array) -> Array:
+    rotary, (batch, length) = model.body[0].attention, tokens.shape
+    cos, sin, past = rotary.cos.numpy(), rotary.sin.numpy(), jnp.tri(length, dtype=bool)
+
+    def rotated(x: Array) -> Array:
+        first, second = jnp.split(rms_norm(x), 2, -1)
+        return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], -1)
+
+    x = w["stem.weight"][tokens.reshape(-1)]
+    for layer in ("body.0.", "body.1."):
+        packed = (rms_norm(x) * w[layer + "attention_norm.weight"]) @ w[layer + "attention.qkv.weight"].T
+        q, k, v = packed.reshape(batch, length, 3, -1, rotary.head_size).transpose(2, 0, 3, 1, 4)
+        scores = rotated(q) @ rotated(k).swapaxes(2, 3) * rotary.head_size**-0.5
+        mixed = jax.nn.softmax(jnp.where(past, scores, -jnp.inf)) @ v
+        x += mixed.swapaxes(1, 2).reshape(x.shape) @ w[layer + "attention.out.weight"].T
+        wide = (rms_norm(x) * w[layer + "feed_forward_norm.weight"]) @ w[layer + "feed_forward.up.weight"].T
+        gate, value = jnp.split(wide, 2, -1)
+        x += (jax.nn.silu(gate) * value) @ w[layer + "feed_forward.down.weight"].T
+    return ((rms_norm(x) * w["norm.weight"]) @ w["head.weight"].T).reshape(batch, length, -1)
 
 
 def convolution(layer: nn.Conv1d | nn.Conv2d, w: Weights, name: str, x: Array) -> Array:
@@ -105,4 +130,12 @@ def forward_of(model: nn.Module) -> Callable[[Weights, Array], Array]:
     if isinstance(model, nn.Sequential):
         return lambda w, x: in_sequence(model, w, "", jnp.moveaxis(x, 1, -1))
     by_type = {MlpTiny: mlp, RnnSmall: gru, TransformerTiny: transformer, ResNet: partial(resnet, model)}
-    return by_type[type(model)]
+    return (by_type | {Gpt: partial(gpt, model)})[type(model)]
+
+
+LOSSES = {
+    mse: lambda predicted, y: jnp.mean((predicted - y) ** 2),
+    next_character: lambda scores, y: (
+        -jnp.take_along_axis(jax.nn.log_softmax(scores), y[..., None], -1).mean()
+    ),
+}
