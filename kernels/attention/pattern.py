@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable
 from os import PathLike
 from typing import TYPE_CHECKING, Any, TypeVar
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 import torch
@@ -32,7 +32,7 @@ class Pattern:
     `pairs` is [2, pairs], queries above keys, in any order; duplicates merge. `shape` is (queries, keys).
     """
 
-    __slots__ = ("__weakref__", "_array", "_hash", "_pair_count", "_pairs", "_shape", "_tensor")
+    __slots__ = ("__weakref__", "_array", "_first", "_hash", "_pair_count", "_pairs", "_shape", "_tensor")
 
     def __init__(self, pairs: Any, shape: tuple[int, int]) -> None:
         shape = (_count(shape[0], "the number of queries"), _count(shape[1], "the number of keys"))
@@ -49,6 +49,8 @@ class Pattern:
         self._pairs = torch.from_numpy(self._pair_array())
         self._array.flags.writeable = False
         self._hash = zlib.crc32(self._array.data)
+        first = _firsts.setdefault(self, ref(self))()
+        self._first = None if first is self else first  # which holds what is cached for both
 
     @classmethod
     def from_mask(cls, mask: Any) -> "Pattern":
@@ -152,6 +154,9 @@ class Pattern:
         return split_table(self._array).pairs
 
 
+_firsts: "WeakKeyDictionary[Pattern, ref[Pattern]]" = WeakKeyDictionary()  # of equal patterns, the oldest
+
+
 def table(pattern: Pattern) -> np.ndarray:
     """The read-only array that the C++ kernel takes; pattern_table.py describes it."""
     return pattern._array
@@ -163,12 +168,15 @@ def table_tensor(pattern: Pattern) -> torch.Tensor:
 
 
 def cached_per_pattern(function: Callable[..., Result]) -> Callable[..., Result]:
-    """Keeps the results of function(pattern, *arguments) for as long as the pattern lives."""
+    """Keeps the results of function(pattern, *arguments) for as long as an equal pattern lives.
+
+    A CUDA graph may be reading them.
+    """
     results: WeakKeyDictionary[Pattern, dict[Any, Result]] = WeakKeyDictionary()
 
     @functools.wraps(function)
     def cached(pattern: Pattern, *arguments: Any) -> Result:
-        known = results.setdefault(pattern, {})
+        known = results.setdefault(pattern._first or pattern, {})
         if arguments not in known:
             known[arguments] = function(pattern, *arguments)
         return known[arguments]

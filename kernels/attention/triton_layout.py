@@ -7,7 +7,7 @@ import numpy as np
 from .pattern import Pattern, table
 from .pattern_table import listed, split_table
 
-# A square becomes a tile if it saves about this many steps of one pair per row. None of these is tuned.
+# A square becomes a tile if it saves about this many steps of one pair per row.
 STEPS_SAVED = 6
 # A block is divided among programs if it has more tiles or steps than this, and than twice the mean.
 MOST_TILES, MOST_STEPS = 16, 64
@@ -16,11 +16,12 @@ MOST_TILES, MOST_STEPS = 16, 64
 class Walk(NamedTuple):
     """The pattern by query or by key. A block is as many positions as a program has rows."""
 
-    # [parts, 6]: the block; its first and end entry in the two tile lists; its first and end step in the
+    # [parts, 6]: the block; its first and end entry in the three tile lists; its first and end step in the
     # rest; and its place among the partial results, or -1 if it is the whole block.
     parts: Any
     tile_others: Any  # the first position on the other side
     tile_numbers: Any
+    tile_gaps: Any  # how many of the tile's pairs do not attend
     rest_starts: Any  # [positions + 1]: each position's stretch of the two lists below
     rest_others: Any
     rest_pairs: Any
@@ -49,8 +50,9 @@ def build_layout(pattern: Pattern, tile_rows: int, sparse_rows: int) -> Layout:
         in_tile, corners, tiles = _find_tiles(queries, keys, pattern.shape[1], tile_rows)
     rows, tiles = (tile_rows, tiles) if in_tile.any() else (sparse_rows, None)
     rest = np.flatnonzero(~in_tile)
-    by_query = _side(pattern.shape[0], rows, corners, queries[rest], keys[rest], rest)
-    by_key = _side(pattern.shape[1], rows, corners[::-1], keys[rest], queries[rest], rest)
+    gaps = rows**2 - np.bitwise_count(tiles[0].view(np.uint64)).sum(1, int) if tiles else corners[0]
+    by_query = _side(pattern.shape[0], rows, corners, gaps, queries[rest], keys[rest], rest)
+    by_key = _side(pattern.shape[1], rows, corners[::-1], gaps, keys[rest], queries[rest], rest)
     return Layout(rows, tiles, query_starts, by_query, by_key)
 
 
@@ -79,10 +81,16 @@ def _find_tiles(
 
 
 def _side(
-    positions: int, rows: int, corners: np.ndarray, owners: np.ndarray, others: np.ndarray, pairs: np.ndarray
+    positions: int,
+    rows: int,
+    corners: np.ndarray,
+    gaps: np.ndarray,
+    owners: np.ndarray,
+    others: np.ndarray,
+    pairs: np.ndarray,
 ) -> Side:
     blocks = -(-positions // rows)
-    tile_starts, *tile_lists = listed(corners[0] // rows, blocks, corners[1], np.arange(corners.shape[1]))
+    tile_starts, *tile_lists = listed(corners[0] // rows, blocks, corners[1], np.arange(len(gaps)), gaps)
     rest = listed(owners, positions, others, pairs)
     tiles = np.diff(tile_starts)
     steps = np.maximum.reduceat(np.diff(rest[0]), np.arange(0, positions, rows))
