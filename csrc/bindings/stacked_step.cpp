@@ -39,12 +39,16 @@ class StackedStep {
               const std::vector<int64_t>& bounds, const nb::dict& tensors) {
     require(runs > 0 && steps > 0, "no runs or no steps");
     require(bounds.size() > 1 && bounds[0] == 0 && std::ranges::is_sorted(bounds), "bounds must rise from 0");
+    require(std::ranges::all_of(bounds, [](int64_t each) { return each % stacked::kQuad == 0; }),
+            "bounds must be multiples of 4");
     const int64_t width = bounds.back(), segments = std::ssize(bounds) - 1;
     step_ = {
         .rule = parse_rule(rule),
         .beta1 = beta1,
         .beta2 = beta2,
         .eps = eps,
+        .log_beta1 = std::log(beta1),
+        .log_beta2 = std::log(beta2),
         .runs = runs,
         .width = width,
         .segments = segments,
@@ -64,6 +68,10 @@ class StackedStep {
         .first = take<float>(tensors, "first", {runs, width}),
         .second = take<float>(tensors, "second", {runs, width}),
     };
+    for (const void* rows :
+         std::initializer_list<const void*>{step_.gradients, step_.weights, step_.first, step_.second}) {
+      require(reinterpret_cast<uintptr_t>(rows) % sizeof(stacked::Quad) == 0, "rows must be aligned");
+    }
     require(on_host() || (kHasCuda && device_ == nb::device::cuda::value), "not built for this device");
     require(!on_host() || std::equal(bounds.begin(), bounds.end(), step_.bounds), "two different bounds");
   }

@@ -15,10 +15,17 @@ namespace stagebench::stacked {
 
 enum class Rule { adam, adamw, sgd };
 
-// A run's parameters lie end to end in one row; each parameter is a segment of it.
+// What one instruction of a GPU loads.
+constexpr int kQuad = 4;
+struct alignas(kQuad * sizeof(float)) Quad {
+  float each[kQuad];
+};
+
+// A run's parameters lie end to end in one row; each parameter is a segment of it, of whole quads.
 struct Step {
   Rule rule;
   double beta1, beta2, eps;  // beta1 is SGD's momentum
+  double log_beta1, log_beta2;
   int64_t runs, width, segments, steps;
   const int64_t* cursor;     // steps since `counts` was read; in memory, so that a captured launch can go on
   const int64_t* bounds;     // [segments + 1]
@@ -58,6 +65,11 @@ STAGEBENCH_HOST_DEVICE float clip_scale(float clip, float squared_norm) {
   return scale > 1.0f ? 1.0f : scale;
 }
 
+// 1 - beta^count. Every thread needs it, and most GPUs are slow at a power of doubles.
+STAGEBENCH_HOST_DEVICE float corrected(double log_beta, double count) {
+  return -expm1f(static_cast<float>(log_beta * count));
+}
+
 STAGEBENCH_HOST_DEVICE Coefficients coefficients(const Step& step, int64_t run, int64_t segment,
                                                  float gradient_scale) {
   const int64_t at = run * step.segments + segment;
@@ -68,12 +80,12 @@ STAGEBENCH_HOST_DEVICE Coefficients coefficients(const Step& step, int64_t run, 
       .gradient_scale = gradient_scale,
       .coupled_decay = static_cast<float>(decoupled ? 0.0 : step.wd[at]),
       .shrink = static_cast<float>(decoupled ? 1.0 - lr * step.wd[at] : 1.0),
-      .step_size = static_cast<float>(step.rule == Rule::sgd ? lr : lr / (1.0 - pow(step.beta1, count))),
+      .step_size = static_cast<float>(step.rule == Rule::sgd ? lr : lr / corrected(step.log_beta1, count)),
       .keep_first = static_cast<float>(step.beta1),
       .take_first = static_cast<float>(1.0 - step.beta1),
       .keep_second = static_cast<float>(step.beta2),
       .take_second = static_cast<float>(1.0 - step.beta2),
-      .root_correction = static_cast<float>(1.0 / sqrt(1.0 - pow(step.beta2, count))),
+      .root_correction = 1.0f / sqrtf(corrected(step.log_beta2, count)),
       .eps = static_cast<float>(step.eps),
   };
 }
@@ -91,32 +103,48 @@ STAGEBENCH_HOST_DEVICE void sgd_element(const Coefficients& c, float gradient, f
   weight -= c.step_size * first;
 }
 
-// Updates the elements `lane`, `lane + lanes`, ... of each of the run's segments. The host is one lane.
+STAGEBENCH_HOST_DEVICE int64_t segment_of(const Step& step, int64_t element) {
+  int64_t low = 0, high = step.segments;
+  while (high - low > 1) {
+    const int64_t middle = (low + high) / 2;
+    (step.bounds[middle] <= element ? low : high) = middle;
+  }
+  return low;
+}
+
+// Updates the run's quads `lane`, `lane + lanes`, and so on. The host is one lane.
 STAGEBENCH_HOST_DEVICE void update_run(const Step& step, int64_t run, float gradient_scale, int64_t lane,
                                        int64_t lanes) {
-  const float* __restrict__ gradients = step.gradients + run * step.width;
-  float* __restrict__ weights = step.weights + run * step.width;
-  float* __restrict__ first = step.first + run * step.width;
-  float* __restrict__ second = step.second + run * step.width;
-  for (int64_t segment = 0; segment < step.segments; ++segment) {
-    const int64_t begin = step.bounds[segment] + lane, end = step.bounds[segment + 1];
-    if (!step.active[segment] || begin >= end) continue;
+  const Quad* __restrict__ gradients = reinterpret_cast<const Quad*>(step.gradients + run * step.width);
+  Quad* __restrict__ weights = reinterpret_cast<Quad*>(step.weights + run * step.width);
+  Quad* __restrict__ first = reinterpret_cast<Quad*>(step.first + run * step.width);
+  Quad* __restrict__ second = reinterpret_cast<Quad*>(step.second + run * step.width);
+  for (int64_t i = lane; i < step.width / kQuad;) {
+    const int64_t segment = segment_of(step, i * kQuad), end = step.bounds[segment + 1] / kQuad;
     const Coefficients c = coefficients(step, run, segment, gradient_scale);
-    if (step.rule == Rule::sgd) {
-      for (int64_t i = begin; i < end; i += lanes) sgd_element(c, gradients[i], weights[i], first[i]);
-    } else {
-      for (int64_t i = begin; i < end; i += lanes) {
-        adam_element(c, gradients[i], weights[i], first[i], second[i]);
+    for (const bool active = step.active[segment]; i < end; i += lanes) {
+      if (!active) continue;
+      Quad g = gradients[i], w = weights[i], m = first[i];
+      if (step.rule == Rule::sgd) {
+        for (int j = 0; j < kQuad; ++j) sgd_element(c, g.each[j], w.each[j], m.each[j]);
+      } else {
+        Quad v = second[i];
+        for (int j = 0; j < kQuad; ++j) adam_element(c, g.each[j], w.each[j], m.each[j], v.each[j]);
+        second[i] = v;
       }
+      weights[i] = w, first[i] = m;
     }
   }
 }
 
 // One lane's share of the run's squared gradient norm. Inactive segments hold zeros.
 STAGEBENCH_HOST_DEVICE float squared_norm_share(const Step& step, int64_t run, int64_t lane, int64_t lanes) {
-  const float* gradients = step.gradients + run * step.width;
+  const Quad* gradients = reinterpret_cast<const Quad*>(step.gradients + run * step.width);
   double sum = 0.0;
-  for (int64_t i = lane; i < step.width; i += lanes) sum += gradients[i] * gradients[i];
+  for (int64_t i = lane; i < step.width / kQuad; i += lanes) {
+    const Quad g = gradients[i];
+    sum += (g.each[0] * g.each[0] + g.each[1] * g.each[1]) + (g.each[2] * g.each[2] + g.each[3] * g.each[3]);
+  }
   return static_cast<float>(sum);
 }
 

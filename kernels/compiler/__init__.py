@@ -1,4 +1,4 @@
-"""Turns a step of ordinary PyTorch into a plan for the C++ kernels. It knows nothing of runs or seeds.
+"""Turns a step of ordinary PyTorch into a plan for the kernels. It knows nothing of runs or seeds.
 
-Each folder imports only those before it: ir, ops, passes, trace, cpu.
+Each folder imports only those before it: ir, ops, passes, trace, and cpu or gpu.
 """

@@ -53,7 +53,7 @@ def inspect_forward(
         flops=watcher.flops,
         operations=len(nodes),
         elements=watcher.elements,
-        activation_bytes=_saved_bytes(nodes, [*state.model.parameters(), *state.model.buffers()]),
+        activation_bytes=saved_bytes(nodes, [*state.model.parameters(), *state.model.buffers()]),
         fewest_classes=min(watcher.classes, default=None),
         ignored_labels=frozenset(watcher.ignored),
         obstacle=watcher.obstacle,
@@ -141,7 +141,7 @@ class _Watcher(TorchFunctionMode):
             self.classes.update(size for size, part in parts if id(part) in self._targets)
 
 
-def _saved_bytes(nodes: list[Any], weights: list[Tensor]) -> int:
+def saved_bytes(nodes: list[Any], weights: list[Tensor]) -> int:
     sizes = {storage_of(tensor): tensor.untyped_storage().nbytes() for tensor in _saved_tensors(nodes)}
     for weight in weights:
         sizes.pop(storage_of(weight), None)

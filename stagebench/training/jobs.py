@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Generator, Sequence
+from contextlib import nullcontext
 
 import torch
 
@@ -11,7 +12,7 @@ from stagebench.training.admission import Admission, Findings
 from stagebench.training.engines.choice import fast_engines
 from stagebench.training.handle import Run, carry_out
 from stagebench.training.memory import Memory
-from stagebench.training.process import borrowed, resolve_device
+from stagebench.training.process import borrowed, resolve_device, separate_recurrent_weights
 from stagebench.training.recipe import ENGINES, Job, Recipe, check_count
 from stagebench.training.replay import Mismatch, Unconfirmed
 from stagebench.training.scheduler import Entangled, Scheduler
@@ -65,8 +66,10 @@ def run_jobs(
     def attempts() -> Finished:
         """The unfinished runs start again whenever the way that they were trained turns out to be unsound."""
         alone = False
+        # Beside a GPU the CPU only builds models, for which more threads cost more than they save.
+        cores = int(threads or (resources.usable_cores() if device.type == "cpu" else 1))
         while reported:
-            scheduler = Scheduler(int(threads or resources.usable_cores()), Streams(device), memory.available)
+            scheduler = Scheduler(cores, Streams(device), memory.available)
             scheduler.alone = alone
             engines = fast_engines(engine, scheduler, None if rehearsed else len(jobs), once)
             admission = Admission(recipe, engine, engines, scheduler, findings)
@@ -98,11 +101,18 @@ def _schedule(trainer: Trainer, jobs: dict[int, Job], report: Callable[[int, flo
 
     # Around the native engine PyTorch gets one thread, so that no result depends on the thread count.
     threads = 1 if trainer.admission.fastest == "native" else scheduler.threads
+    stacks = trainer.admission.fastest == "vmap"
+    separately = (
+        functools.partial(separate_recurrent_weights, scheduler.streams.device) if stacks else nullcontext
+    )
     finished = scheduler.run(functools.partial(body, index) for index in jobs)
     try:
         for _ in jobs:
-            with borrowed(scheduler.streams, threads):
+            with borrowed(scheduler.streams, threads), separately():
                 (index, run), seconds = next(finished)
+            for layer in run.model.modules():
+                if isinstance(layer, torch.nn.RNNBase):
+                    layer.flatten_parameters()
             yield index, dataclasses.replace(run, cost=dataclasses.replace(run.cost, wall_s=seconds))
     finally:
         with borrowed(scheduler.streams, threads):

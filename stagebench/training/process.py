@@ -2,10 +2,10 @@
 
 import os
 import threading
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -13,6 +13,11 @@ from stagebench.training.streams import Streams, capture
 from stagebench_kernels.errors import InputError
 
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
+_PRECISIONS = (  # the widest first
+    ("generic", "all"),
+    *(("cuda", operation) for operation in ("all", "conv", "rnn", "matmul")),
+    ("mkldnn", "matmul"),
+)
 
 
 def _began_as_a_fork() -> bool:
@@ -99,20 +104,38 @@ def full_precision(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    backends: Any = torch.backends
-    settings = backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul
-    before = conv, _, products, on_cpu = [each.fp32_precision for each in settings]
-    # These older switches set the newer ones too. PyTorch raises where it finds the two kinds at odds.
-    backends.cudnn.allow_tf32 = False
+    read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    before, of_products = {setting: read(*setting) for setting in _PRECISIONS}, "highest"
+    with suppress(RuntimeError):  # PyTorch raises where its older switches and its settings are at odds
+        of_products = torch.get_float32_matmul_precision()
+    torch.backends.cudnn.allow_tf32 = False
     torch.set_float32_matmul_precision("highest")
+    for setting in _PRECISIONS:
+        write(*setting, "ieee")
     try:
         yield
     finally:
-        backends.cudnn.allow_tf32 = conv == "tf32"
-        if products == "tf32":
-            torch.set_float32_matmul_precision("medium" if on_cpu == "bf16" else "high")
-        for each, precision in zip(settings, before, strict=True):
-            each.fp32_precision = precision
+        torch.backends.cudnn.allow_tf32 = before["cuda", "conv"] == "tf32"
+        torch.set_float32_matmul_precision(of_products)
+        for setting, precision in before.items():
+            write(*setting, "none")  # it follows the wider setting again, if that gives what it had
+            if read(*setting) != precision:
+                write(*setting, precision)
+
+
+@contextmanager
+def separate_recurrent_weights(device: torch.device) -> Iterator[None]:
+    """cuDNN wants a recurrent layer's weights in one buffer, but a recorded update knows them by storage."""
+    if device.type != "cuda":
+        yield
+        return
+    flattens, torch._use_cudnn_rnn_flatten_weight = torch._use_cudnn_rnn_flatten_weight, lambda: False
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
+            yield
+    finally:
+        torch._use_cudnn_rnn_flatten_weight = flattens
 
 
 @contextmanager
@@ -123,6 +146,9 @@ def borrowed(streams: Streams, threads: int) -> Iterator[None]:
         torch_threads(threads),
         torch.inference_mode(False),
         torch.enable_grad(),
+        torch.autograd.set_multithreading_enabled(
+            False
+        ),  # or a GPU's backward pass runs out of the guard's sight
         full_precision(streams.device),
     ):
         callers = capture(streams.device)

@@ -28,15 +28,15 @@ class BatchOrder:
         self.rows = rows
         self.batch_size = min(batch_size, rows)
         self.steps_per_epoch = -(-rows // self.batch_size)
-        self._key = key
+        self.key = key
         self._latest = (-1, np.empty(0, np.int64))
 
     def epochs(self, first: int, count: int) -> np.ndarray:
         """For each of these epochs, its permutation of the rows."""
-        if self._key is None:
+        if self.key is None:
             return np.tile(np.arange(self.rows, dtype=np.int64), (count, 1))
         orders = np.empty((count, self.rows), np.int64)
-        _native.shuffle_rows(orders, self._key, first)
+        _native.shuffle_rows(orders, self.key, first)
         return orders
 
     def epoch(self, epoch: int) -> np.ndarray:

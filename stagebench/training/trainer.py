@@ -27,10 +27,9 @@ from stagebench.training.scheduler import Entangled
 from stagebench.training.state import RunState
 from stagebench.training.update_recorder import Attempts, UpdateRecorder
 from stagebench_kernels.errors import InputError, Unsupported
-from stagebench_kernels.precision import bf16_is_faster
 from stagebench_kernels.source import definition_line
 
-_FLOPS_PER_CHUNK = 4e10  # a fraction of a second between two reports of progress
+_FLOPS_PER_CHUNK = {"cpu": 4e10, "cuda": 1e12}  # about a second between two reports of progress
 _EAGER_STEPS_PER_CHUNK = 500
 _FLOPS_WORTH_A_THREAD = 2e7  # below this, handing one step to the pool takes as long as the step
 _FREE_READMISSIONS = 8
@@ -95,7 +94,7 @@ class Lane:
     def chunk_size(self) -> int:
         if self.engine == "eager" or self.profile is None:
             return min(self.state.order.steps_per_epoch * 10, _EAGER_STEPS_PER_CHUNK)
-        return max(int(_FLOPS_PER_CHUNK / max(self.profile.flops, 1e5)), 1)
+        return max(int(_FLOPS_PER_CHUNK[self.state.device.type] / max(self.profile.flops, 1e5)), 1)
 
     @property
     def uses_pool(self) -> bool:
@@ -184,8 +183,9 @@ class Lane:
             announce(self.admitted.note)
         if self.admitted.until is None:
             self.usage.engine = max(self.usage.engine, engine, key=FASTEST_FIRST.index)
-            if self.state.loss.precision == "bf16" and not (engine == "native" and bf16_is_faster()):
-                cause = "this CPU lacks AVX512-BF16" if engine == "native" else f"{engine} computes in fp32"
+            if self.state.loss.precision == "bf16" and (
+                cause := self.admitted.engine.bf16_obstacle(self.state)
+            ):
                 announce(f"bf16 gains no speed, as {cause}; the operands are rounded all the same")
 
     def _refuse(self, reason: str, where: str) -> None:

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from stagebench.training import trainer
+from stagebench.training.engines.native import engine as native
 from stagebench_kernels import _native
 from stagebench_kernels.precision import rounding
 from tests.training.plain import assert_losses, loop, mlp, mse, short, table
@@ -58,7 +58,7 @@ def test_attention_with_dropout_passes_the_audit():
     ("engine", "faster", "lines"), [("native", True, 0), ("native", False, 1), ("eager", True, 1)]
 )
 def test_one_line_where_nothing_is_gained(engine, faster, lines, capsys, monkeypatch):
-    monkeypatch.setattr(trainer, "bf16_is_faster", lambda: faster)
+    monkeypatch.setattr(native, "bf16_is_faster", lambda: faster)
     short(wide, DATA, engine=engine, precision="bf16", seeds=[0, 1])
     assert capsys.readouterr().err.count("bf16 gains no speed") == lines
 

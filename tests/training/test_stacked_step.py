@@ -30,16 +30,18 @@ def test_the_kernel_matches_its_reference(rule, lanes, device):
     torch.testing.assert_close(vars(found), vars(expected), check_device=False, equal_nan=True)
     assert found.diverged.tolist() == [False, True, False, False, False]
     assert torch.equal(found.weights[1], frozen)
-    assert torch.equal(found.weights[:, 258:300].cpu(), sample_tensors("cpu").weights[:, 258:300])
+    assert torch.equal(found.weights[:, 260:300].cpu(), sample_tensors("cpu").weights[:, 260:300])
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"first": torch.zeros(RUNS, 9000)}, "first has the wrong"),
-        ({"weights": torch.zeros(9001, RUNS).T}, "weights has the wrong"),
+        ({"first": torch.zeros(RUNS, 19000)}, "first has the wrong"),
+        ({"weights": torch.zeros(19004, RUNS).T}, "weights has the wrong"),
         ({"lr": torch.zeros(RUNS, 4)}, "lr has the wrong"),
-        ({"bounds": torch.tensor([0, 300, 258, 1, 9001])}, "bounds must rise"),
+        ({"bounds": torch.tensor([0, 300, 260, 4, 19004])}, "bounds must rise"),
+        ({"bounds": torch.tensor([0, 1, 260, 300, 19004])}, "multiples of 4"),
+        ({"first": torch.zeros(RUNS * 19004 + 1)[1:].view(RUNS, -1)}, "aligned"),
     ],
 )
 def test_the_boundary_checks_every_tensor(change, message):

@@ -29,6 +29,7 @@ class Builder:
     def __init__(self, buffers: Sequence[Buffer] = (), instructions: Sequence[Instruction] = ()) -> None:
         self.buffers = list(buffers)
         self.instructions = list(instructions)
+        self.device = torch.device("cpu")  # of the tensors that stand for its values
         self.tracking = True  # as torch.is_grad_enabled()
         self.exact = False  # whether new products keep fp32 operands at every precision
         # What each run brings, and the graph does not hold.

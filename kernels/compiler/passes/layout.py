@@ -43,10 +43,13 @@ def _is_covered(instruction: Instruction) -> bool:
     return sum(place.size for _, place in _placed_parts(instruction)) == instruction.attribute("size")
 
 
-def _destinations(graph: Graph) -> dict[View, View]:
+def _destinations(graph: Graph, any_strides: bool) -> dict[View, View]:
     """The outputs that their kernels can write straight into the buffer that is assembled from them."""
     reads = Counter(view.buffer for each in graph.instructions for view in each.reads)
-    movable = {view for each in graph.instructions if OPS[each.op].writes_anywhere for view in each.writes}
+    writers = [
+        x for x in graph.instructions if OPS[x.op].writes_anywhere or (any_strides and x.op in FUNCTIONS)
+    ]
+    movable = {view for each in writers for view in each.writes}
     movable = {view for view in movable if reads[view.buffer] == 1 and view.buffer not in graph.results}
     return {
         part: place
@@ -58,9 +61,10 @@ def _destinations(graph: Graph) -> dict[View, View]:
 
 
 class _Rewriter(Builder):
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, any_strides: bool) -> None:
         super().__init__(graph.buffers)
-        self._destinations = _destinations(graph)
+        self._any_strides = any_strides
+        self._destinations = _destinations(graph, any_strides)
         self._numbers: dict[int, float] = {}  # buffers that hold one known float throughout
         self._packed: dict[View, View] = {}  # so that a weight is packed once, however often it is used
 
@@ -70,12 +74,12 @@ class _Rewriter(Builder):
             self._assemble(instruction)
         elif instruction.has_empty_operand:
             for view in instruction.writes:  # whatever is left is a sum of nothing
-                self._elementwise("copy", [0], self._destinations.get(view, view))
+                self._elementwise("copy", [0], view)
         elif op in COPIES or op == "relaid":
             self._fold("copy", inputs[:1], *instruction.writes)
         elif op in FUNCTIONS:
             self._fold(op, inputs, *instruction.writes)
-        elif op == "gemm":
+        elif op == "gemm" and not self._any_strides:
             self._product(instruction)
         else:
             self._kernel(instruction)
@@ -98,7 +102,7 @@ class _Rewriter(Builder):
 
     def _pack(self, view: View) -> View:
         """With adjacent columns. What is broadcast along other axes is copied once."""
-        if view.has_adjacent_columns:
+        if view.has_adjacent_columns or self._any_strides:
             return view
         once = view.unrepeated(len(view.shape) - 1)
         if once not in self._packed:
@@ -140,6 +144,7 @@ class _Rewriter(Builder):
         only_moves = function == "where" or (function == "copy" and types <= {dtype})
         on_integers = any(map(is_wide, {dtype, *types})) or (is_integer(dtype) and not only_moves)
         order, inputs = output.order, inputs if on_integers else list(map(self._number, inputs))
+        output = self._destinations.get(output, output)  # in its own order still, so that it joins its chain
         operands = [
             x.expanded(output.shape).permuted(order) if isinstance(x, View) else x for x in (*inputs, output)
         ]
@@ -149,7 +154,7 @@ class _Rewriter(Builder):
             made = Instruction("integer", tuple(operands[:-1]), (operands[-1],), (("function", function),))
         else:
             made = Instruction(function, tuple(operands[:-1]), (operands[-1],))
-        self.instructions.append(_as_transposition(made) or made)
+        self.instructions.append(made if self._any_strides else _as_transposition(made) or made)
 
 
 def _as_transposition(instruction: Instruction) -> Instruction | None:
@@ -166,8 +171,9 @@ def _as_transposition(instruction: Instruction) -> Instruction | None:
     return Instruction("transpose", (_transposed(matrices),), (results,)) if matrices and results else None
 
 
-def choose_layouts(graph: Graph) -> Graph:
-    rewriter = _Rewriter(graph)
+def choose_layouts(graph: Graph, any_strides: bool = False) -> Graph:
+    """With `any_strides`, it is for kernels that need no operand packed or turned, as a GPU's."""
+    rewriter = _Rewriter(graph, any_strides)
     for instruction in graph.instructions:
         rewriter.rewrite(instruction)
     kept = {each.view.buffer for each in graph.residents}

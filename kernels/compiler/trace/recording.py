@@ -27,6 +27,7 @@ class Step:
     # By batch size, what Python's conditions on tensors came to in a real step.
     answers: Mapping[int, Sequence[int]] = field(default_factory=dict)
     trains: bool = True  # without, the "loss" is any float32 tensor, and the parameters are only read
+    buffers_vary: bool = False  # whether one that it only reads is no constant either, as in a stack of runs
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def record_sizes(step: Step, batch_sizes: Sequence[int]) -> list[Recording]:
     """The recordings that one run takes turns with. What any of them writes is a constant in none."""
     if step.trains and any(p._backward_hooks or p._post_accumulate_grad_hooks for p in step.parameters):
         raise Unsupported("a parameter has a gradient hook")
-    varying: set[int] = set()
+    varying = set(map(address, step.buffers if step.buffers_vary else ()))
     while True:
         buffers = [buffer for buffer in step.buffers if address(buffer) in varying]
         attempts = [_record(step, buffers, size) for size in batch_sizes]
@@ -71,6 +72,7 @@ def record_sizes(step: Step, batch_sizes: Sequence[int]) -> list[Recording]:
 
 def _record(step: Step, buffers: list[Tensor], batch_size: int) -> tuple[Recording, dict[int, Tensor]]:
     builder = Builder()
+    builder.device = step.data[0].device
     stand_ins = StandIns(builder)
     recorder = Recorder(stand_ins, step.answers.get(batch_size, ()))
     try:

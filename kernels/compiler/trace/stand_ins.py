@@ -26,8 +26,8 @@ def address(tensor: Tensor) -> int:
 
 
 def require_plain(tensor: Tensor) -> None:
-    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.layout == torch.strided
-    require(plain, "a tensor that is not a plain one on the CPU")
+    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    require(plain and (tensor.is_cpu or tensor.is_cuda), "a tensor that is not a plain one")
 
 
 def require_ordinary(tensor: Tensor) -> None:
@@ -82,7 +82,9 @@ class StandIns:
         """For a value that is a whole buffer which no other tensor stands for."""
         # requires_grad makes a custom autograd.Function leave its mark on what it returns.
         _, _, shape, strides = value.view
-        tensor = torch.empty_strided(shape, strides, dtype=value.dtype, requires_grad=value.tracked)
+        tensor = torch.empty_strided(
+            shape, strides, dtype=value.dtype, device=self.builder.device, requires_grad=value.tracked
+        )
         self._storages[address(tensor)] = Storage(value, tensor)
         return tensor
 

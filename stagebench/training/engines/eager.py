@@ -64,6 +64,9 @@ class Eager:
             self._inspected(profile)
         return loss
 
+    def bf16_obstacle(self, state: RunState) -> str:
+        return "eager computes in fp32"
+
     def steadied(self, state: RunState) -> AbstractContextManager[Mode]:
         return nullcontext(self._mode)
 

@@ -46,5 +46,8 @@ class Engine(Protocol):
     def backward(self, state: RunState, draw: int) -> Tensor:
         """As `loss.backward()` on the next batch. `draw` counts a step's calls. May raise Departure."""
 
+    def bf16_obstacle(self, state: RunState) -> str:
+        """Why bf16 would make this run no faster, or nothing."""
+
     def steadied(self, state: RunState) -> AbstractContextManager[Mode]:
         """Inside, the engine has no randomness of its own, and PyTorch takes its step under the mode."""

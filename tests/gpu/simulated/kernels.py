@@ -1,13 +1,17 @@
 """Gives each of our GPU kernels' launches its reference's result. The interpreter would take minutes."""
 
 import functools
+from types import SimpleNamespace
 
 import torch
 from triton.runtime.jit import JITFunction
 
+from stagebench.training.engines.vmap import generated
 from stagebench.training.updates.tape import mapped
 from stagebench_kernels import _native
 from stagebench_kernels.attention import cpu, triton_backend
+from stagebench_kernels.compiler.cpu.binding import Binding, as_column, differentiate
+from stagebench_kernels.compiler.cpu.plan import build_plan
 from stagebench_kernels.stacked import draws, recurrent
 from tests.gpu.simulated.device import Runtime, launch, on_host
 
@@ -56,7 +60,7 @@ def _run(kernel, *arguments, grid, warmup, **constants):
         raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
     if kernel.__name__ in _STAND_INS:
         _STAND_INS[kernel.__name__](*mapped(on_host, arguments), **constants)
-    else:  # one of attention's, whose results are filled in below
+    elif not warmup:  # one of attention's or a generated one, whose results are filled in below
         launch(lambda: None, [])
 
 
@@ -66,7 +70,7 @@ def _fill(targets, compute):
     def kernel():
         results = compute()
         for index, target in pairs:
-            target.copy_(results[index])
+            target.copy_(results[index].view(target.shape))
 
     launch(kernel, [])
     Runtime.launches -= 1
@@ -85,6 +89,38 @@ def _attend_backward(call, out, saved, grad_out, with_bias, real=triton_backend.
     return gradients
 
 
+def _generated(graph, full_batch, precision, real=generated._program):
+    """The launches are counted, and the CPU's plan of the same graph gives the results."""
+    program, plan = real(graph, full_batch, precision), build_plan(graph, precision=precision)
+    on_gpu, batches = program.plan.graph, program.plan.batches
+
+    def of_run(given, run):
+        def own(view):
+            return given[view.buffer][run].to(graph.buffers[view.buffer].dtype).view(view.shape)
+
+        binding = Binding(plan, [own(graph.residents[number].view) for number in plan.residents], [], [])
+        pairs = zip(batches.data, graph.columns, strict=True)
+        columns = [as_column(given[buffer][run].view(-1, *view.shape[1:])) for buffer, view in pairs]
+        rows = (
+            given[batches.rows][run]
+            .view(-1, full_batch)[given[batches.cursor][run, 0], : graph.batch_size]
+            .numpy()
+        )
+        loss, gradients = differentiate(binding, columns, rows, own(graph.progress).item(), 0, 0)
+        return [torch.tensor([loss]), *(each for each in gradients if each is not None)]
+
+    def run(given):
+        program.run(given)
+        given = {buffer: on_host(each) for buffer, each in given.items()}
+        results = [on_gpu.loss, *(each.gradient for each in on_gpu.residents if each.gradient)]
+        targets, runs = [given[view.buffer] for view in results], range(len(given[on_gpu.loss.buffer]))
+        _fill(
+            targets, lambda: list(map(torch.stack, zip(*(of_run(given, run) for run in runs), strict=True)))
+        )
+
+    return SimpleNamespace(plan=program.plan, run=run)
+
+
 class _StackedStep:
     real = _native.StackedStep
 
@@ -101,3 +137,4 @@ def install():
     JITFunction.run = _run
     triton_backend.forward, triton_backend.backward = _attend, _attend_backward
     _native.StackedStep, _native.HAS_CUDA = _StackedStep, True
+    generated._program = _generated

@@ -141,7 +141,7 @@ def to(x: Value, *targets: Any, non_blocking: bool = False, copy: bool = False, 
         if isinstance(target, Value | torch.dtype):
             result = cast(x, target.dtype if isinstance(target, Value) else target)
         elif target is not None:
-            require(torch.device(target).type == "cpu", f"a move to {target}")
+            require(torch.device(target).type == x.builder.device.type, f"a move to {target}")
     return result.clone() if copy else result
 
 

@@ -27,7 +27,7 @@ from stagebench_kernels.compiler.ir.graph import Graph
 from stagebench_kernels.compiler.trace.recording import Recording, Step, record_sizes
 from stagebench_kernels.compiler.trace.stand_ins import require_plain
 from stagebench_kernels.errors import Unsupported
-from stagebench_kernels.precision import Precision
+from stagebench_kernels.precision import Precision, bf16_is_faster
 
 
 @lru_cache(maxsize=128)
@@ -137,6 +137,9 @@ class Native:
 
     def backward(self, state: RunState, draw: int) -> Tensor:
         return self._scheduler.offload(execution.backward, state, draw, self._scheduler)
+
+    def bf16_obstacle(self, state: RunState) -> str:
+        return "" if bf16_is_faster() else "this CPU lacks AVX512-BF16"
 
     @contextmanager
     def steadied(self, state: RunState) -> Iterator[Mode]:

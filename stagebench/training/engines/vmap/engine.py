@@ -26,9 +26,11 @@ from stagebench.training.scheduler import LARGEST_WAVE, Entangled, Scheduler
 from stagebench.training.state import RunState
 from stagebench.training.streams import torch_generators
 from stagebench.training.updates.tape import Tape
+from stagebench_kernels.compiler.trace.recording import changed
 from stagebench_kernels.errors import Unsupported
 
 _MOST_REMEMBERED = 1024
+_COPIES_OF_AN_ACTIVATION = 3  # itself, its gradient, and what they are made from
 _SLOWER = "a stack of these runs would be no faster"
 
 
@@ -59,11 +61,13 @@ class Vmap:
         if overlap([*snapshot.parameters.values(), *snapshot.buffers.values()]):
             raise Unsupported("two parameters or buffers share memory", where)
         key = (step.outline, constants(snapshot), tuple(trained_parameters(state)), state.loss.precision)
-        if key not in self._kinds:
+        known = self._kinds.get(key)
+        if known is None or (isinstance(known, Kind) and changed(known.sources)):
             if len(self._kinds) >= _MOST_REMEMBERED:
                 self._kinds.clear()
             try:
-                self._kinds[key] = kind_of(state, snapshot)
+                with announcing(self._announce):
+                    self._kinds[key] = kind_of(state, snapshot)
             except Unsupported as refusal:
                 self._kinds[key] = Unsupported(refusal.reason, refusal.where or where)
         kind = self._kinds[key]
@@ -72,7 +76,10 @@ class Vmap:
         # The size of its stack decides between vmap and eager, and must not decide a run's draws.
         if self._must_pay and not kind.draws_as_eager:
             raise Unsupported("its random draws would not be the eager loop's", where)
-        state.compiled = serving.Seat(kind, snapshot, step.profile)
+        state.compiled, state.sources = serving.Seat(kind, snapshot, step.profile), kind.sources
+        if state.device.type == "cuda":
+            task = self._scheduler.task
+            task.bytes = max(task.bytes, _COPIES_OF_AN_ACTIVATION * kind.activation_bytes)
         return key
 
     def differentiated(self, state: RunState) -> list[Tensor]:
@@ -87,6 +94,9 @@ class Vmap:
 
     def backward(self, state: RunState, draw: int) -> Tensor:
         return self._request(state, None, draw)
+
+    def bf16_obstacle(self, state: RunState) -> str:
+        return "" if state.compiled.kind.generated else "vmap computes in fp32"
 
     @contextmanager
     def steadied(self, state: RunState) -> Iterator[Mode]:
@@ -125,7 +135,7 @@ class Vmap:
 @contextmanager
 def _with_counter_draws(state: RunState) -> Iterator[None]:
     draws = CounterDraws([torch_generators(state.device)[-1].get_state()], state.device)
-    keys = torch.from_numpy(step_keys(state, np.array([state.step]))).to(state.device)
+    keys = torch.from_numpy(step_keys([state.key], np.array([state.step]))).to(state.device)
     draws.begin(lambda: keys, 0)
     with Uploads(state.device), StackingMode(draws, only_draws=True), WithoutDropout():
         yield

@@ -3,8 +3,10 @@
 import functools
 import gc
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +18,20 @@ Step = Callable[[], None]
 _STEPS_BEFORE_CAPTURE = 4  # a stack that takes no more would not repay it
 _TOLERANCE = 0.01  # of what a step changes: sums by atomics vary, and Adam amplifies that
 _ROUNDING = 1e-6
+_STREAMS = 32  # in PyTorch's pool
+
+_broken: list[torch.cuda.CUDAGraph] = []  # torch 2.11's allocator of pinned memory goes on referring to them
+
+
+class _Lease:
+    """A stream that no other stack captures on while these graphs live.
+
+    From torch 2.13, the end of any graph frees the cuBLAS workspace of the stream that it was captured on.
+    """
+
+    def __init__(self, free: list[torch.cuda.Stream]) -> None:
+        self.stream = free.pop()
+        weakref.finalize(self, free.append, self.stream)
 
 
 class Graphs:
@@ -26,6 +42,7 @@ class Graphs:
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
         self._checked: set[Hashable] = set()
         self._waited: set[Hashable] = set()
+        self._lease: _Lease | None = None
         self._steps = 0
         self._abandoned = False
 
@@ -48,7 +65,12 @@ class Graphs:
         fall_back("a CUDA graph", cause)
 
     def _take_and_capture(self, kind: Hashable, step: Step) -> None:
-        with _on_side_stream(self._device):
+        if self._lease is None:
+            if not (free := _free_streams(self._device)):
+                self.abandon(f"{_STREAMS} other stacks have one")
+                return step()
+            self._lease = _Lease(free)
+        with _on_side_stream(self._device, self._lease.stream):
             # A wait would break the capture half way. A first one is forgiven, as it may fill a cache.
             if _waits_for_the_host(step):
                 if kind in self._waited:
@@ -61,7 +83,9 @@ class Graphs:
                 self.abandon(error)
 
     def _capture(self, step: Step) -> torch.cuda.CUDAGraph:
-        graph, pool = torch.cuda.CUDAGraph(), next((each.pool() for each in self._graphs.values()), None)
+        graph = torch.cuda.CUDAGraph()
+        vars(graph)["lease"] = self._lease
+        pool = next((each.pool() for each in self._graphs.values()), torch.cuda.graph_pool_handle())
         generator = torch.cuda.default_generators[self._device.index]
         spare, collects = generator.clone_state(), gc.isenabled()
         gc.disable()  # to destroy an older graph meanwhile would break the capture
@@ -70,6 +94,8 @@ class Graphs:
                 step()
         except Exception:
             generator.graphsafe_set_state(spare)  # a broken capture leaves its state refusing to draw
+            if _leave_pool(self._device, pool):
+                _broken.append(graph)
             raise
         finally:
             if collects:
@@ -90,6 +116,15 @@ class Graphs:
         except RuntimeError as error:
             self.abandon(error)
         torch._foreach_copy_(self._written, expected)
+
+
+def _leave_pool(device: torch.device, pool: Any) -> bool:
+    """Whether a failed capture had left the allocator in its pool, as in torch 2.11."""
+    with suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+        torch._C._cuda_releasePool(device.index, pool)
+        return True
+    return False
 
 
 def _agree(found: Tensor, expected: Tensor, before: Tensor) -> bool:
@@ -116,9 +151,9 @@ def _waits_for_the_host(step: Step) -> bool:
 
 
 @contextmanager
-def _on_side_stream(device: torch.device) -> Iterator[None]:
+def _on_side_stream(device: torch.device, side: torch.cuda.Stream) -> Iterator[None]:
     """The default stream cannot be captured. The step before a capture gives cuBLAS a workspace here."""
-    main, side = torch.cuda.current_stream(device), _side_stream(device)
+    main = torch.cuda.current_stream(device)
     side.wait_stream(main)
     try:
         with torch.cuda.device(device), torch.cuda.stream(side):
@@ -128,5 +163,5 @@ def _on_side_stream(device: torch.device) -> Iterator[None]:
 
 
 @functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def _free_streams(device: torch.device) -> list[torch.cuda.Stream]:
+    return list({torch.cuda.Stream(device) for _ in range(_STREAMS)})

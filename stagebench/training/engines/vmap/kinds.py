@@ -7,8 +7,15 @@ import torch
 from torch import Tensor
 
 from stagebench.training.engines.vmap.counter_draws import draws_for
-from stagebench.training.engines.vmap.rules import CheckingMode
-from stagebench.training.engines.vmap.stack import Stack, trained_parameters, without_loop_warnings
+from stagebench.training.engines.vmap.fallback import fall_back
+from stagebench.training.engines.vmap.generated import Generated, is_worth_generating
+from stagebench.training.engines.vmap.rules import CheckingMode, StackingMode
+from stagebench.training.engines.vmap.stack import (
+    Evaluation,
+    Stack,
+    trained_parameters,
+    without_loop_warnings,
+)
 from stagebench.training.guard.snapshot import Snapshot
 from stagebench.training.guard.trial import Trial
 from stagebench.training.inspection import backward_nodes
@@ -16,6 +23,8 @@ from stagebench.training.state import RunState
 from stagebench.training.streams import torch_generators
 from stagebench_kernels.errors import Unsupported
 from stagebench_kernels.source import failing_line
+
+_TOLERANCE = 0.02  # of a gradient's norm: one ReLU may fall the other way, or an operand round so in bf16
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +35,12 @@ class Kind:
     operations: int
     draws: int
     draws_as_eager: bool
+    activation_bytes: int  # of one run; vmap's attention keeps its weights, which PyTorch's does not
+    generated: Generated | None = None
+
+    @property
+    def sources(self) -> list[tuple[Tensor, Tensor]]:
+        return self.generated.sources if self.generated else []
 
 
 def kind_of(state: RunState, snapshot: Snapshot) -> Kind:
@@ -35,7 +50,8 @@ def kind_of(state: RunState, snapshot: Snapshot) -> Kind:
     kinds = [_try(state, step, snapshot) for step in state.order.one_of_each_size(state.step)]
     if kinds[0].reached != kinds[-1].reached:
         raise Unsupported("the short batch trains other parameters than the full one")
-    return replace(kinds[0], draws_as_eager=all(kind.draws_as_eager for kind in kinds))
+    generated = _generate(state, snapshot) if is_worth_generating(state) else None
+    return replace(kinds[0], draws_as_eager=all(kind.draws_as_eager for kind in kinds), generated=generated)
 
 
 def overlap(tensors: list[Tensor]) -> bool:
@@ -55,7 +71,8 @@ def _try(state: RunState, step: int, snapshot: Snapshot) -> Kind:
     mode = CheckingMode(draws, [*snapshot.parameters.values(), *snapshot.buffers.values()])
     with Trial(snapshot, state.device, values=True), without_loop_warnings():
         try:
-            losses, gradients = Stack([state], mode).evaluate_once([state], step - state.step)
+            stack = Stack([state], mode)
+            losses, gradients = stack.evaluate_once([state], step - state.step)
         except Exception as error:  # the plain step has worked, so it is vmap that cannot
             call = "a custom autograd Function" if "autograd.Function" in str(error) else "the step"
             raise mode.refusal or Unsupported(f"{call} cannot be batched", failing_line(error)) from None
@@ -68,4 +85,37 @@ def _try(state: RunState, step: int, snapshot: Snapshot) -> Kind:
             as_eager = torch.equal(generator.get_state(), draws.generators[0].get_state())
             as_eager &= torch.allclose(plain, losses[0], rtol=1e-5, atol=1e-7)
     reached = tuple(gradient is not None for gradient in gradients)
-    return Kind(reached, len(backward_nodes(losses)), draws.count, as_eager)
+    return Kind(reached, len(backward_nodes(losses)), draws.count, as_eager, stack.activation_bytes)
+
+
+def _generate(state: RunState, snapshot: Snapshot) -> Generated | None:
+    """None if the compiler lacks one of the step's calls, or if its kernels do not give vmap's results."""
+
+    def evaluate(generated: Generated | None, step: int) -> Evaluation:
+        mode = StackingMode(draws_for([torch_generators(state.device)[-1].get_state()] * 2, state.device))
+        with Trial(snapshot, state.device, values=True), without_loop_warnings():
+            return Stack([state] * 2, mode, generated=generated).evaluate_once([state] * 2, step - state.step)
+
+    try:
+        with Trial(snapshot, state.device):
+            generated = Generated(state)
+        for step in state.order.one_of_each_size(state.step):
+            if not _agree(evaluate(generated, step), evaluate(None, step)):
+                raise Unsupported("their result differs from PyTorch's")
+    except Exception as error:  # also from Triton's compiler or the driver
+        fall_back("generated kernels", error)
+        return None
+    return generated
+
+
+def _agree(found: Evaluation, expected: Evaluation) -> bool:
+    if [each is None for each in found[1]] != [each is None for each in expected[1]]:
+        return False
+    ours, plain = (
+        [x.detach() for x in (losses, *others) if x is not None] for losses, others in (found, expected)
+    )
+    errors, sizes = (
+        torch.stack(torch._foreach_norm(each)) for each in (torch._foreach_sub(ours, plain), plain)
+    )
+    # A gradient that is zero in theory carries the others' rounding.
+    return bool((errors <= _TOLERANCE * (sizes + sizes[1:].mean() / 100)).all())

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from stagebench.training.engines.vmap.fallback import require_close, works
-from stagebench.training.engines.vmap.stack import Evaluation, Stack, gather, scatter, segments
+from stagebench.training.engines.vmap.stack import Evaluation, Stack, gather, scatter
 from stagebench.training.engines.vmap.window import upload
 from stagebench.training.state import BuiltinOptimizer
 from stagebench_kernels import _native
@@ -43,11 +43,11 @@ class FusedUpdate:
     """A built-in optimiser on a stack's weights, [runs, width]. It takes the step at the window's cursor."""
 
     def __init__(self, stack: Stack, settings: BuiltinOptimizer, active: Sequence[bool]) -> None:
-        weights, window, sizes = stack.weights, stack.window, [each.numel() for each in stack.trained]
-        self._active, by_segment = active, (len(weights), len(sizes))
+        weights, window = stack.weights, stack.window
+        self._active, by_segment = active, (len(weights), len(stack.trained))
         t = self._tensors = StackTensors(
             cursor=window.cursor,
-            bounds=torch.tensor([0, *itertools.accumulate(sizes)], device=weights.device),
+            bounds=torch.tensor(stack.bounds, device=weights.device),
             active=torch.tensor(active, device=weights.device),
             lr=weights.new_zeros(by_segment, dtype=torch.float64),
             wd=weights.new_zeros(by_segment, dtype=torch.float64),
@@ -56,14 +56,14 @@ class FusedUpdate:
             clip=weights.new_zeros(len(weights)),
             losses=window.losses,
             diverged=weights.new_zeros(len(weights), dtype=torch.bool),
-            gradients=torch.zeros_like(weights),
+            gradients=stack.gradients,
             weights=weights,
-            first=torch.empty_like(weights),
-            second=torch.empty_like(weights),
+            first=torch.zeros_like(weights),
+            second=torch.zeros_like(weights),
         )
-        self.written = [t.diverged, t.gradients, t.first, t.second]
-        self._gradients = segments(t.gradients, stack.trained)
-        self._moments = segments(t.first, stack.trained) + segments(t.second, stack.trained)
+        self.written = [t.diverged, t.first, t.second]
+        self._gradients = stack.gradient_views.values()
+        self._moments = [*stack.views_of(t.first).values(), *stack.views_of(t.second).values()]
         has_kernel = weights.dtype is torch.float32 and (
             weights.is_cpu or _works_on(weights.device, settings)
         )
@@ -86,7 +86,7 @@ class FusedUpdate:
 
     def apply(self, choice: int, first: Evaluation, evaluate: Callable[[int], Evaluation]) -> None:
         for target, gradient in zip(self._gradients, first[1], strict=True):
-            if gradient is not None:
+            if gradient is not None and gradient is not target:
                 target.copy_(gradient)
         self._step()
 
@@ -114,14 +114,14 @@ def fused_step(settings: BuiltinOptimizer, tensors: StackTensors, lanes: int = 1
 
 def sample_tensors(device: torch.device | str) -> StackTensors:
     """Five runs. Run 1 diverges at step 2, run 2 is clipped, and the third segment has no gradient."""
-    rng, runs, steps, width = np.random.default_rng(0), 5, 4, 9001
+    rng, runs, steps, width = np.random.default_rng(0), 5, 4, 19004
     gradients, weights, first, second = rng.standard_normal((4, runs, width), np.float32)
-    gradients[:, 258:300] = 0
+    gradients[:, 260:300] = 0
     losses = np.ones((steps, runs), np.float32)
     losses[2, 1] = math.nan
     arrays: dict[str, Any] = {
         "cursor": [0],
-        "bounds": [0, 1, 258, 300, width],
+        "bounds": [0, 4, 260, 300, width],
         "active": [True, True, False, True],
         "lr": rng.random((runs, 4)) / 10,
         "wd": rng.random((runs, 4)),

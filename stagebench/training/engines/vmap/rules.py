@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from stagebench.training.engines.vmap import recurrent
 from stagebench.training.engines.vmap.draws import Draws
+from stagebench_kernels.attention.pattern import Pattern
 from stagebench_kernels.compiler.trace.calls import selects_by_tensor
 from stagebench_kernels.errors import Unsupported
 from stagebench_kernels.source import body_of, keywords_of, user_line
@@ -24,11 +25,13 @@ class StackingMode(TorchFunctionMode):
         super().__init__()
         self.draws = draws
         self._rules = _DRAWS if only_draws else _RULES
+        self._patterns: set[Pattern] = set()  # kept alive, since a captured step reads their layouts
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = keywords_of(func, kwargs)
+        self._patterns.update(each for each in args if type(each) is Pattern)
         rule = self._rules.get(func)
         if rule is not None:
             return rule(self.draws, *args, **kwargs)

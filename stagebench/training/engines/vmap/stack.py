@@ -1,6 +1,7 @@
 """Several runs of one step as a single model, whose every tensor has a leading dimension of runs."""
 
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -13,11 +14,14 @@ from stagebench.training.engines.protocol import Mode
 from stagebench.training.engines.vmap.rules import CheckingMode, StackingMode
 from stagebench.training.engines.vmap.uploads import Uploads
 from stagebench.training.engines.vmap.window import Window, batch_size
+from stagebench.training.inspection import backward_nodes, saved_bytes
 from stagebench.training.state import BuiltinOptimizer, RunState
 from stagebench_kernels.attention.pattern import Pattern
 from stagebench_kernels.attention.pattern_stack import PatternStack
 
 Evaluation = tuple[Tensor, list[Tensor | None]]  # the losses, and a gradient per trained parameter
+
+_ALIGNMENT = 4  # elements, so that a kernel can load 16 bytes of a weight at once
 
 
 def trained_parameters(state: RunState) -> dict[str, nn.Parameter]:
@@ -46,12 +50,6 @@ def scatter(stacks: Iterable[Tensor], rows: Sequence[Sequence[Tensor]]) -> None:
     for stacked, tensors in zip(stacks, zip(*rows, strict=True), strict=True):
         if not torch.equal(stacked := stacked.to(tensors[0].device), torch.stack(tensors)):
             torch._foreach_copy_(tensors, stacked.unbind())
-
-
-def segments(flat: Tensor, row: Sequence[Tensor]) -> list[Tensor]:
-    """Views of a [runs, width] tensor, each a stack of one of the row's shapes."""
-    parts = flat.split([each.numel() for each in row], dim=1)
-    return [part.view(len(flat), *each.shape) for part, each in zip(parts, row, strict=True)]
 
 
 def _entries(model: nn.Module) -> Iterator[tuple[dict[str, Any], str, Tensor]]:
@@ -114,26 +112,54 @@ class StackedModel:
 class Stack(StackedModel):
     """In training. Its tensors keep their addresses, so that a captured step serves while these runs last."""
 
-    def __init__(self, states: Sequence[RunState], mode: StackingMode, inside: Mode = nullcontext) -> None:
+    def __init__(
+        self,
+        states: Sequence[RunState],
+        mode: StackingMode,
+        inside: Mode = nullcontext,
+        generated: Any = None,
+    ) -> None:
+        """`generated` computes in vmap's place."""
         super().__init__([state.model for state in states], mode, inside)
-        self._loss = states[0].loss
+        self._loss, self._generated = states[0].loss, generated
+        self.activation_bytes = 0  # measured in a trial
         self.trained = row = list(trained_parameters(states[0]).values())
-        self.weights = row[0].new_empty(len(states), sum(each.numel() for each in row))
+        # A run's parameters lie end to end in one row, each padded with zeros.
+        self.bounds = [0, *itertools.accumulate(-(-each.numel() // _ALIGNMENT) * _ALIGNMENT for each in row)]
+        self.segments = {id(x): slice(at, at + x.numel()) for x, at in zip(row, self.bounds, strict=False)}
+        self.weights = row[0].new_zeros(len(states), self.bounds[-1])
+        self.gradients = torch.zeros_like(self.weights)
+        self.gradient_views = self.views_of(self.gradients)
         self.window = window = Window(states, self.weights.dtype)
-        views = dict(zip(map(id, row), segments(self.weights, row), strict=True))
+        views = self.views_of(self.weights)
         others = [stacked for key, stacked in self.tensors.items() if key not in views]
-        self.written = [self.weights, window.cursor, window.losses, *others]
+        self.written = [self.weights, self.gradients, window.cursor, window.losses, *others]
         self.tensors |= views
+
+    def views_of(self, rows: Tensor) -> dict[int, Tensor]:
+        """Of a tensor like `weights`: for each trained parameter, a stack of its shape."""
+        return {id(x): rows[:, self.segments[id(x)]].view(len(rows), *x.shape) for x in self.trained}
+
+    def flat(self, key: int) -> Tensor:
+        """One of `tensors` as [runs, elements]."""
+        is_trained = key in self.segments
+        return (
+            self.weights[:, self.segments[key]]
+            if is_trained
+            else self.tensors[key].view(len(self.weights), -1)
+        )
 
     @torch.enable_grad()
     def evaluate(self, size: int, evaluation: int) -> Evaluation:
-        """At the window's cursor, on a batch of this size. The losses keep their graph."""
+        """At the window's cursor, on a batch of this size. vmap's losses keep their graph."""
         window = self.window
+        progress = window.current(window.progress) if self._loss.takes_progress else window.progress[0]
+        if self._generated:
+            return self._generated(self, size, progress)
         # New leaves each time, since autograd ties a leaf to the stream on which it is first used.
         leaves = {
             id(p): self.tensors[id(p)].detach().requires_grad_() for p in self.trained if p.requires_grad
         }
-        progress = window.current(window.progress) if self._loss.takes_progress else window.progress[0]
         self.draws.begin(functools.cache(lambda: window.current(window.keys)), evaluation)
         losses = self.call(
             lambda *arguments: self._loss(*arguments).reshape(()),
@@ -141,13 +167,14 @@ class Stack(StackedModel):
             window.batch(size),
             progress,
         )
-        found = iter(
-            torch.autograd.grad(losses, [*leaves.values()], torch.ones_like(losses), allow_unused=True)
-        )
+        if isinstance(self._mode, CheckingMode):  # before the backward pass frees them
+            self.activation_bytes = saved_bytes(backward_nodes(losses), list(self.tensors.values()))
+        # Of the sum, since a gradient given for the losses makes PyTorch import SymPy.
+        found = iter(torch.autograd.grad(losses.sum(), [*leaves.values()], allow_unused=True))
         return losses, [next(found) if p.requires_grad else None for p in self.trained]
 
     def evaluate_once(self, states: Sequence[RunState], elapsed: int = 0, evaluation: int = 0) -> Evaluation:
         """From the runs' own tensors, `elapsed` steps after their next."""
         self.load()
-        self.window.move_to(states, range(elapsed, elapsed + 1))
+        self.window.move_to(self.window.tables_for(states, range(elapsed, elapsed + 1)))
         return self.evaluate(batch_size(states[0], elapsed), evaluation)

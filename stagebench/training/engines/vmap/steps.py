@@ -35,16 +35,20 @@ class Steps:
         recorded, factors = states[0].update, lr_factors[0]
         choices = recorded.table(factors).choices.tolist() if recorded else [0] * len(factors)
         by_run = self._take_windows(states, choices).T
-        losses = [row[: np.isfinite(row).cumprod().sum() + 1] for row in by_run]
+        return [row[: np.isfinite(row).cumprod().sum() + 1] for row in by_run]
+
+    def store(self, states: Sequence[RunState], losses: list[Any]) -> None:
+        """Until now, the runs' own tensors are as they were before `take`."""
         for update in self._updates:
             update.store(states, losses)
-        return losses
 
     def _take_windows(self, states: Sequence[RunState], choices: list[int]) -> np.ndarray:
         window, losses, diverged = self.stack.window, [], np.zeros(len(states), bool)
-        for start in range(0, len(choices), window.length):
-            steps = range(len(choices))[start : start + window.length]
-            window.move_to(states, steps)
+        spans = [range(len(choices))[at : at + window.length] for at in range(0, len(choices), window.length)]
+        upcoming = (window.tables_for(states, steps) for steps in spans)
+        tables = next(upcoming)
+        for steps in spans:
+            window.move_to(tables)
             for update in self._updates:
                 update.move_to(steps)
             for index in steps:
@@ -55,6 +59,7 @@ class Steps:
                 self._graphs.take(kind, functools.partial(self._step, *kind))
                 if self.stack.draws.generators:
                     self._graphs.abandon("the step has a draw that needs each run's generator")
+            tables = next(upcoming, tables)  # while the GPU works
             losses.append(window.losses[: len(steps)].numpy(force=True).copy())
             diverged |= ~np.isfinite(losses[-1]).all(axis=0)
             if diverged.all():

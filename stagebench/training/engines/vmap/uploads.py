@@ -7,6 +7,7 @@ computes on the CPU is a constant.
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -46,6 +47,8 @@ class Uploads(TorchFunctionMode):
         elif any(each.is_cuda for each in leaves((args, kwargs), Tensor)) and "out" not in kwargs:
             if func in (Tensor.__getitem__, Tensor.__setitem__):
                 args = args[0], _with_tensors_for_lists(args[1]), *args[2:]
+            if func is Tensor.__setitem__:
+                args = *args[:2], _assigned(*args)
             written = int(_writes(getattr(func, "__name__", "")))  # a copy would lose what is written
             args, kwargs = (
                 (*args[:written], *mapped(self._operand, args[written:])),
@@ -58,8 +61,7 @@ class Uploads(TorchFunctionMode):
         return self._copy(value) if isinstance(value, Tensor) and value.is_cpu and value.dim() else value
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        constant = not tensor.requires_grad and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-        if not (tensor.is_cpu and constant and tensor.layout is torch.strided):
+        if not _is_constant(tensor):
             return tensor
         contents = tensor.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
         known = self._copies.setdefault((tensor.shape, tensor.dtype), [])
@@ -67,6 +69,21 @@ class Uploads(TorchFunctionMode):
         if copy is None:
             known.append((contents, copy := tensor.to(self._device)))
         return copy.clone()  # the step may write to it
+
+
+def _assigned(target: Tensor, index: Any, value: Any) -> Any:
+    """PyTorch uploads a number that goes to indexed places, and waits. Through a mask it does not."""
+    indices = list(leaves(index, Tensor))
+    is_number = np.isscalar(value) or (_is_constant(value) and not value.dim())
+    if is_number and indices and [each.dtype for each in indices] != [torch.bool]:
+        return torch.full((), value, dtype=target.dtype, device=target.device)
+    return value
+
+
+def _is_constant(value: Any) -> bool:
+    if not (isinstance(value, Tensor) and value.is_cpu and value.layout is torch.strided):
+        return False
+    return not value.requires_grad and not torch._C._functorch.is_functorch_wrapped_tensor(value)
 
 
 def _names_gpu(value: Any) -> bool:
