@@ -72,6 +72,7 @@ class Results:
 
 def this_machine() -> dict[str, str]:
     import cpuinfo  # comes with pytest-benchmark
+    import torch
 
     from stagebench_kernels import _native, resources
 
@@ -79,6 +80,7 @@ def this_machine() -> dict[str, str]:
     return {
         "cpu": f"{cpu.get('brand_raw', platform.machine())} (family {cpu.get('family', 'unknown')})",
         "model": str(cpu.get("model", "unknown")),  # a virtual machine's brand and family span generations
+        **({"gpu": torch.cuda.get_device_name()} if torch.cuda.is_available() else {}),
         "isa": _native.active_isa(),
         "cores": str(resources.usable_cores()),
         "date": date.today().isoformat(),
@@ -97,6 +99,10 @@ def _digest_of_the_product() -> str:
 def baseline_path(machine: dict[str, str]) -> Path:
     """By CPU model and instruction set. Version 1 knew no model, and went by instruction set alone."""
     name = "{cpu} model {model} {isa}".format(**machine) if "model" in machine else machine["isa"]
+    return baseline_named(name)
+
+
+def baseline_named(name: str) -> Path:
     return BASELINES / f"{'-'.join(re.findall('[a-z0-9]+', name.lower()))}.json"
 
 

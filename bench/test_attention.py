@@ -1,6 +1,7 @@
 """Sparse attention beside its peers: forward plus backward, through the Python call, in fp32."""
 
 import math
+import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from types import SimpleNamespace
@@ -20,6 +21,7 @@ from stagebench_kernels.resources import usable_cores
 SHAPES = {32: (64, 2, 32), 256: (16, 2, 32), 1024: (4, 4, 64), 4096: (1, 4, 64)}
 TARGETS = {32: 3, 256: 8, 1024: 8, 4096: 8}
 TURN_SECONDS = 0.04
+PASSES_PER_GRAPH = 5
 # Whether a query attends to a key. FlexAttention compiles the same rule.
 TILED = {
     "window of 128 and 16 global tokens": lambda query, key: (
@@ -148,22 +150,47 @@ def flex_form(rule, length):
     return lambda q, k, v: compiled(q, k, v, block_mask=blocks)
 
 
+def captured_pass(attend, operands):
+    """As in stacked training, where the host takes no part in a step."""
+    *leaves, grad_out = (x.detach().requires_grad_(x.requires_grad) for x in operands)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(PASSES_PER_GRAPH):
+            torch.autograd.grad(attend(*leaves), leaves, grad_out)
+
+    def timed_pass():
+        start = time.perf_counter()
+        graph.replay()
+        torch.cuda.synchronize()
+        return 0, (time.perf_counter() - start) / PASSES_PER_GRAPH
+
+    return timed_pass
+
+
 def times_on_a_gpu(race, problem, rule):
-    """Ours, masked SDPA's and FlexAttention's."""
-    flex = prepare_pass(flex_form(rule, problem.pattern.shape[0]), problem.operands())
-    seconds = seconds_per_pass(race, passes_of(problem, [OURS, MASKED]) | {"FlexAttention": flex}, turns=5)
-    return seconds.values()
+    """Yields the way of calling, then our time, masked SDPA's and FlexAttention's."""
+    forms = [
+        FORMS[OURS].build(problem),
+        FORMS[MASKED].build(problem),
+        flex_form(rule, problem.pattern.shape[0]),
+    ]
+    operands = problem.operands()
+    for way, prepare in (("called from Python", prepare_pass), ("in a CUDA graph", captured_pass)):
+        passes = {number: prepare(attend, operands) for number, attend in enumerate(forms)}
+        yield way, *seconds_per_pass(race, passes, turns=3).values()
 
 
 @needs_a_gpu
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("length", [1024, 4096])
 def test_gain_patterns_on_a_gpu(race, length, dtype):
-    problem = problem_of(race, length, dtype=dtype, device="cuda")
+    problem = Problem(random_pattern((length, length), 5), Setup(*SHAPES[length], dtype, "cuda"))
     mask = problem.pattern.to_mask().to("cuda")
-    ours, masked, flex = times_on_a_gpu(race, problem, lambda query, key: mask[query, key])
-    race.record(f"attention {length} on a GPU, {dtype}: against {MASKED}", masked / ours, target=1)
-    race.record(f"attention {length} on a GPU, {dtype}: against FlexAttention", flex / ours, target=1)
+    for way, ours, *peers in times_on_a_gpu(race, problem, lambda query, key: mask[query, key]):
+        race.record(
+            f"attention {length}, {dtype}, {way}: against the faster peer", min(peers) / ours, target=2
+        )
+        race.note(f"attention {length}, {dtype}, {way}: µs", ours * 1e6)
 
 
 @needs_a_gpu
@@ -171,6 +198,6 @@ def test_gain_patterns_on_a_gpu(race, length, dtype):
 @pytest.mark.parametrize("name", list(TILED)[:2])
 def test_block_patterns_on_a_gpu(race, name, dtype):
     problem = Problem(pattern_of(TILED[name], 4096), Setup(4, 8, 64, dtype, "cuda"))
-    ours, masked, flex = times_on_a_gpu(race, problem, TILED[name])
-    race.record(f"attention on a GPU, {name}, {dtype}: against {MASKED}", masked / ours)
-    race.record(f"attention on a GPU, {name}, {dtype}: time against FlexAttention", ours / flex, at_most=1.3)
+    for way, ours, _, flex in times_on_a_gpu(race, problem, TILED[name]):
+        race.record(f"{name}, {dtype}, {way}: time against FlexAttention", ours / flex, at_most=1.3)
+        race.note(f"{name}, {dtype}, {way}: µs", ours * 1e6)

@@ -1,6 +1,6 @@
-"""Builds, tests and times the GPU path in under nine minutes, with no network and nothing installed first.
+"""Builds, tests and times the GPU path in under ten minutes, with no network and nothing installed first.
 
-It goes on past a failure, and writes gpu-check.json and gpu-check.log. See docs/gpu.md.
+It goes on past a failure, and writes its log, results and ratios. See docs/gpu.md.
 """
 
 import argparse
@@ -20,10 +20,11 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
-SECONDS = 525
+SECONDS = 580
 SPEED_UP = 10  # the target for the main job, against the eager engine
 
 _SOURCES = ("stagebench", "kernels", "csrc", "tests", "bench", "examples", "CMakeLists.txt", "pyproject.toml")
+_RATIOS = "gpu-baseline.json"
 _OFTEN_MISSING = ("greenlet", "pydantic")
 _DESCRIBE = """
 import json, platform, torch
@@ -43,6 +44,14 @@ class Check:
     work: Path
     deadline: float
     results: dict[str, Any] = field(default_factory=lambda: {"format_version": 1, "stages": {}, "ratios": {}})
+
+    @property
+    def bytecode(self) -> dict[str, str]:
+        """Where PyTorch came without any and cannot write it, each process would compile it anew."""
+        spec = find_spec("torch")
+        if spec is None or Path(spec.cached).exists():
+            return {}
+        return {"PYTHONPYCACHEPREFIX": str(self.work / "bytecode"), "PYTHONDONTWRITEBYTECODE": ""}
 
     def stage(self, name: str, limit: float, *commands: list[Any]) -> str:
         """Runs the commands until one fails, and returns their output."""
@@ -82,6 +91,7 @@ class Check:
             "PYTHONPATH": os.pathsep.join(map(str, (self.work, self.work / "site"))),
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "PYTHONUNBUFFERED": "1",
+            **self.bytecode,
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # or JAX takes three quarters of the GPU's memory
         }
         options = {"cwd": self.work, "env": environment, "stdout": output, "stderr": output}
@@ -136,27 +146,32 @@ def plan(dry: bool, simulated: bool) -> tuple[list[tuple[Any, ...]], list[tuple[
     """The stages that may share the machine, and those that are timed, each as (name, limit, command)."""
     module = [sys.executable, "-m", *["tests.gpu.simulated"] * simulated]
 
-    def pytest(arguments: str, dry_arguments: str = "--collect-only", ratios: str = "") -> list[str]:
+    def pytest(arguments: str, dry_arguments: str = "--collect-only") -> list[str]:
         """A dry run only lists the tests that `make test` runs, as far as a CPU can."""
-        timing = f"--ratios {ratios}.ratios.json" if ratios else ""
-        return [
-            *module,
-            "pytest",
-            *shlex.split(f"-q -rfE --tb=short {arguments} {dry_arguments if dry else timing}"),
-        ]
+        return [*module, "pytest", *shlex.split(f"-q -rfE --tb=short {arguments} {dry_arguments * dry}")]
 
+    # Most of the tests' time goes to Triton's compiler.
+    spread = "-n 3" if find_spec("xdist") and len(os.sched_getaffinity(0)) >= 12 and not dry else ""
+
+    attention, ratios = "bench/test_attention.py -k on_a_gpu", f"--ratios {_RATIOS}"
     tests = [
-        ("stacks", 150, pytest("tests/gpu/test_kernels.py tests/gpu/test_stacks.py -k 'not compile'")),
-        ("studies", 150, pytest("tests/gpu/test_studies.py", "-k mixup")),
+        (
+            "stacks",
+            150,
+            pytest(f"tests/gpu/test_kernels.py tests/gpu/test_stacks.py -k 'not compile' {spread}"),
+        ),
+        ("generated kernels", 150, pytest(f"tests/gpu/test_generated.py {spread}")),
+        ("studies", 150, pytest(f"tests/gpu/test_studies.py {spread}", "-k mixup")),
         ("engines", 150, pytest("tests/training/test_vmap.py tests/training/test_stacked_step.py -k cuda")),
-        ("attention", 150, pytest("tests/attention -k 'triton and not compile'")),
+        ("attention", 150, pytest(f"tests/attention -k 'triton and not compile' {spread}")),
+        ("attention's peers", 150, pytest(f"{attention} --benchmark-disable {spread}")),  # compiles them
     ]
     job = [*module, "stagebench.run", "--device", "cpu" if dry and not simulated else "cuda"]
     job += ["joint_missingness", "--seeds", "2", "--set", "epochs=1", "lr=0.01", "wd=0"] * dry
     timings = [
         ("main job", 120, [*job, "--compiled", "--out", "compiled"]),
-        ("against JAX", 70, pytest("bench/test_gpu.py", "-k MLP --benchmark-disable", ratios="stacks")),
-        ("attention's speed", 130, pytest("bench/test_attention.py -k on_a_gpu", ratios="attention")),
+        ("against JAX", 240, pytest(f"bench/test_gpu.py {ratios}", "-k MLP-24 --benchmark-disable")),
+        ("attention's speed", 130, pytest(f"{attention} {ratios}")),
         ("main job on eager", SECONDS, [*job, "--engine", "eager", "--out", "eager"]),  # what time is left
     ]
     return (tests + timings, []) if dry else (tests, timings)
@@ -164,8 +179,9 @@ def plan(dry: bool, simulated: bool) -> tuple[list[tuple[Any, ...]], list[tuple[
 
 def gather_ratios(check: Check) -> None:
     ratios, stages = check.results["ratios"], check.results["stages"]
-    for path in check.work.glob("*.ratios.json"):
+    if (path := check.work / _RATIOS).exists():
         ratios |= json.loads(path.read_text())["ratios"]
+        shutil.copy(path, check.out)
     eager = stages.get("main job on eager", {}).get("status")
     if eager in ("passed", "out of time") and check.passed("main job"):
         name = "main job: against eager" + ", a lower bound" * (eager != "passed")
@@ -187,6 +203,12 @@ def run(check: Check, flags: argparse.Namespace) -> int:
     install_missing(check, flags.wheels.resolve())
     build(check, whole=flags.link or not flags.dry)
     together, in_turn = plan(flags.dry, simulated=flags.dry and not machine["cuda"])
+    if unknown := set(flags.only or ()) - {name for name, *_ in together + in_turn}:
+        print(f"there is no stage {min(unknown)!r}: see docs/gpu.md")
+        return 2
+    together, in_turn = (
+        [each for each in some if each[0] in (flags.only or each[:1])] for some in (together, in_turn)
+    )
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         list(pool.map(lambda stage: check.stage(*stage), together))
     for stage in in_turn:
@@ -205,7 +227,8 @@ def main() -> int:
     add = parser.add_argument
     add("--dry", action="store_true", help="go through every stage briefly on the CPU, and time nothing")
     add("--link", action="store_true", help="with --dry: build the whole extension with nvcc, and import it")
-    add("--out", type=Path, default=ROOT / "build", metavar="DIR", help="for the two files (default: build)")
+    add("--only", nargs="+", metavar="STAGE", help="after the build, only the stages of these names")
+    add("--out", type=Path, default=ROOT / "build", metavar="DIR", help="for its files (default: build)")
     add("--wheels", type=Path, default=ROOT / "build" / "wheels", metavar="DIR", help="of missing packages")
     flags = parser.parse_args()
     try:
@@ -219,7 +242,7 @@ def main() -> int:
             return run(check, flags)
         finally:
             check.save()
-            print(f"wrote gpu-check.json and gpu-check.log to {flags.out}")
+            print(f"wrote its results to {flags.out}")
 
 
 if __name__ == "__main__":

@@ -85,6 +85,26 @@ def test_a_baseline_serves_one_cpu_model_and_instruction_set(baselines, capsys):
     assert find_baseline(ZEN_3 | {"model": "17"}) is find_baseline(ZEN_3 | {"isa": "avx512"}) is None
 
 
+def test_a_gpu_has_a_baseline_of_its_own(baselines, monkeypatch):
+    def on_gpu(lead, time):
+        ratios = {
+            "MLP: against JAX, the steps alone": Ratio(lead, 1, None, "bench/test_gpu.py::test_it"),
+            "MLP: against JAX": Ratio(lead, 1, None, "bench/test_gpu.py::test_it"),
+            "blocks, in a CUDA graph: time": Ratio(time, None, 1.3, "bench/test_attention.py::test_it"),
+        }
+        return Results(ZEN_3, ratios)
+
+    on_gpu(1.2, 1.0).save(baselines / "nvidia-h100.json")
+    monkeypatch.setattr(check, "this_machine", lambda: ZEN_3 | {"gpu": "NVIDIA H100"})
+    monkeypatch.setattr(check, "measure", lambda tests: on_gpu(1.3, 0.5))
+    check.main([])
+    monkeypatch.setattr(check, "measure", lambda tests: on_gpu(0.9, 1.2))
+    with pytest.raises(
+        SystemExit, match=r"baseline:\n  MLP: .* steps alone\n  blocks, in a CUDA graph: time$"
+    ):
+        check.main([])
+
+
 def test_a_released_baseline_still_serves_its_own_cpu(baselines, monkeypatch):
     shutil.copy(RELEASED, baseline_path({"isa": "avx2"}))
     assert find_baseline(ZEN_3 | {"cpu": "Intel Xeon (family 6)"}) is None
