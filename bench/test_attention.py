@@ -12,9 +12,9 @@ import torch
 from stagebench.profiling.forms import DENSE, FORMS, MASKED, OURS, SPARSE_KERNEL, Problem, Setup
 from stagebench.profiling.measuring import peak_bytes, prepare_pass, time_passes
 from stagebench.profiling.patterns import random_pattern
+from stagebench.profiling.peak import fma_peak
 from stagebench_kernels.attention import Pattern
 from stagebench_kernels.attention.backends import handover_keys
-from stagebench_kernels.peak import fma_peak
 from stagebench_kernels.resources import usable_cores
 
 # length -> batch, heads, head size

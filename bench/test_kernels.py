@@ -15,10 +15,10 @@ from bench.test_attention import SHAPES, passes_of, problem_of
 from bench.test_permutation import DRAWS, differences
 from stagebench import permutation_test
 from stagebench.profiling.forms import OURS
+from stagebench.profiling.peak import fma_peak
 from stagebench.training.engines.native.execution import profile
 from stagebench.training.recipe import Job, Recipe
 from stagebench.training.rehearsal import rehearse
-from stagebench_kernels.peak import fma_peak
 from stagebench_kernels.resources import usable_cores
 
 ROUNDS = 60

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from bench.models import Workload
 from bench.peers.loops import native, whole_epochs
 from bench.race import Race
+from stagebench.profiling.peak import fma_peak
 from stagebench_kernels import _native
-from stagebench_kernels.peak import fma_peak
 from stagebench_kernels.resources import usable_cores
 
 RUNS = 24

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from . import _native
 from .einsum import explicit
-from .source import body_of, keywords_of
+from .modes import body_of, keywords_of
 
 Precision = Literal["fp32", "bf16"]
 

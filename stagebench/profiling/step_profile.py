@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from stagebench.options import Options
 from stagebench.profiling.measuring import traced
+from stagebench.profiling.peak import fma_peak
 from stagebench.runner.batch import Batch
 from stagebench.runner.dry_run import DryRun
 from stagebench.spec import Arm
@@ -14,7 +15,6 @@ from stagebench.training.conditions import Departure
 from stagebench.training.engines.native import execution as native
 from stagebench.training.state import RunState
 from stagebench.training.trainer import Lane
-from stagebench_kernels.peak import fma_peak
 
 _TIMED_FLOPS = 2e9  # for each stretch of native steps
 _TIMED_EAGER_STEPS = 3

@@ -5,8 +5,8 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
+from stagebench import user_code
 from stagebench.training.interface import describe_error
-from stagebench_kernels import source
 from stagebench_kernels.errors import InputError
 
 
@@ -27,7 +27,7 @@ def blame(what: str, *suspects: Any, catching: Any = (Exception, SystemExit)) ->
         raise
     except catching as error:
         where = error.where if isinstance(error, InputError) else ""
-        if not source.is_users_line(where):
+        if not user_code.is_users_line(where):
             where = _running_line(error) or next(filter(None, map(_users_definition, suspects)), where)
         raise StudyError(f"{what}: {InputError(describe_error(error), where=where)}") from error
 
@@ -37,15 +37,17 @@ def _running_line(error: BaseException | None) -> str:
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         if isinstance(error, SyntaxError) and error.filename and error.lineno:
-            return source.describe_line(error.filename, error.lineno)
+            return user_code.describe_line(error.filename, error.lineno)
         for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
             # "<string>" is where a dataclass's generated methods come from.
-            if source.origin(file := frame.f_code.co_filename) == source.USER and file != "<string>":
-                return source.describe_line(file, line)
+            if user_code.origin(file := frame.f_code.co_filename) == user_code.USER and file != "<string>":
+                return user_code.describe_line(file, line)
         error = error.__cause__
     return ""
 
 
 def _users_definition(function: Any) -> str:
-    where = source.definition_line(vars(function).get("__init__") if isinstance(function, type) else function)
-    return where if source.is_users_line(where) else ""
+    where = user_code.definition_line(
+        vars(function).get("__init__") if isinstance(function, type) else function
+    )
+    return where if user_code.is_users_line(where) else ""

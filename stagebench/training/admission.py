@@ -24,9 +24,9 @@ from stagebench.training.scheduler import Scheduler
 from stagebench.training.state import RunState, groups_of
 from stagebench.training.trial_step import Trials, Unsettled
 from stagebench.training.updates.recorded import Recordings
+from stagebench.user_code import definition_line, is_users_line
 from stagebench_kernels.compiler.trace.recording import changed
 from stagebench_kernels.errors import InputError, Unsupported
-from stagebench_kernels.source import definition_line, is_users_line
 
 FASTEST_FIRST = ("native", "vmap", "eager")
 

@@ -10,8 +10,8 @@ from stagebench.training.guard.trial import Unwatchable, undone
 from stagebench.training.inspection import StepProfile
 from stagebench.training.mistakes import describe_error
 from stagebench.training.state import RunState
+from stagebench.user_code import failing_line
 from stagebench_kernels.errors import InputError
-from stagebench_kernels.source import failing_line
 
 
 def check_rows(state: RunState, profile: StepProfile) -> None:

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from stagebench_kernels.errors import InputError
-from stagebench_kernels.source import keywords_of
+from stagebench_kernels.modes import keywords_of
 
 PAIRED_LOSSES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
 DIFFERENCES = ("sub", "rsub", "subtract")

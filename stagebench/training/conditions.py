@@ -6,8 +6,9 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
+from stagebench.user_code import user_line
 from stagebench_kernels.compiler.trace.checks import is_condition
-from stagebench_kernels.source import keywords_of, user_line
+from stagebench_kernels.modes import keywords_of
 
 _PATIENCE = 4  # steps; planning costs about as much as these take in PyTorch
 _FREE_DEPARTURES = 16

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from stagebench_kernels.errors import InputError
-from stagebench_kernels.source import keywords_of
+from stagebench_kernels.modes import keywords_of
 
 # As against a slip, such as a wrong name.
 _ON_VALUES = (RuntimeError, ValueError, AssertionError, ArithmeticError)

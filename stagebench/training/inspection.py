@@ -15,9 +15,10 @@ from stagebench.training.flops import Argument, forward_flops
 from stagebench.training.guard.snapshot import storage_of
 from stagebench.training.mistakes import check_loss, reported
 from stagebench.training.state import RunState
+from stagebench.user_code import user_line
 from stagebench_kernels.compiler.trace.checks import is_condition
 from stagebench_kernels.errors import Unsupported
-from stagebench_kernels.source import keywords_of, user_line
+from stagebench_kernels.modes import keywords_of
 
 _AUTOGRAD_CALLS = ("register_hook", "register_post_accumulate_grad_hook", "retain_grad", "backward", "grad")
 

@@ -20,8 +20,8 @@ from stagebench.training.recipe import Recipe
 from stagebench.training.state import RunState
 from stagebench.training.succession import is_plain
 from stagebench.training.updates.numbers import is_number
+from stagebench.user_code import PACKAGE, USER
 from stagebench_kernels.errors import InputError
-from stagebench_kernels.source import PACKAGE, USER
 
 _TIMETABLES_KEPT = 64
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from stagebench.user_code import definition_line, failing_line
 from stagebench_kernels.errors import InputError
-from stagebench_kernels.source import definition_line, failing_line
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from stagebench.training.guard.trial import Trial
 from stagebench.training.plain_step import OptimizerFailed
 from stagebench.training.recipe import parameters_of
 from stagebench.training.state import Needs, RunState
-from stagebench_kernels.source import PACKAGE, USER
+from stagebench.user_code import PACKAGE, USER
 
 Learned = dict[Hashable, Needs]
 

@@ -14,8 +14,8 @@ from stagebench.training.mistakes import reported
 from stagebench.training.rates import Schedulers
 from stagebench.training.recipe import Recipe, call_with, check_rate, keyword_names, parameters_of
 from stagebench.training.state import BuiltinOptimizer, RunState, Slot, stepped_by
+from stagebench.user_code import LIBRARY, origin
 from stagebench_kernels.errors import InputError
-from stagebench_kernels.source import LIBRARY, origin
 
 Optimizer = BuiltinOptimizer | list[Any]
 

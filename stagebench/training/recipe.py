@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from stagebench.user_code import definition_line
 from stagebench_kernels.errors import InputError
-from stagebench_kernels.source import definition_line
 
 ENGINES = ("eager", "vmap", "native", "compiled")
 PRECISIONS = ("fp32", "bf16")

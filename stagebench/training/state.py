@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from stagebench.training.mistakes import reported
+from stagebench.user_code import definition_line
 from stagebench_kernels import _native
 from stagebench_kernels.precision import Precision, rounding
-from stagebench_kernels.source import definition_line
 
 
 def derive_key(*parts: int | str) -> int:

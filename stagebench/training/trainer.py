@@ -26,8 +26,8 @@ from stagebench.training.replay import Unconfirmed
 from stagebench.training.scheduler import Entangled
 from stagebench.training.state import RunState
 from stagebench.training.update_recorder import Attempts, UpdateRecorder
+from stagebench.user_code import definition_line
 from stagebench_kernels.errors import InputError, Unsupported
-from stagebench_kernels.source import definition_line
 
 _FLOPS_PER_CHUNK = {"cpu": 4e10, "cuda": 1e12}  # about a second between two reports of progress
 _EAGER_STEPS_PER_CHUNK = 500

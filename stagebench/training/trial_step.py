@@ -16,8 +16,8 @@ from stagebench.training.guard.snapshot import Snapshot
 from stagebench.training.guard.trial import Trial
 from stagebench.training.inspection import StepProfile, inspect_forward
 from stagebench.training.state import RunState
+from stagebench.user_code import failing_line
 from stagebench_kernels.errors import Unsupported
-from stagebench_kernels.source import failing_line
 
 _TRIAL_SEED = 0x5EED_7A1A
 _KINDS_OF_CODE = 4

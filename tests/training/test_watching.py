@@ -11,8 +11,8 @@ import pytest
 import torch
 from torch import nn
 
+from stagebench import user_code
 from stagebench.training.guard.reach import Foreseen
-from stagebench_kernels import source
 from tests.training.plain import assert_losses, assert_states, loop, mlp, mse, short, table
 from tests.training.test_guard import Around, around, largest_weights, scaled_by
 
@@ -261,8 +261,8 @@ def test_a_mode_of_one_run_stays_in_that_run(mode, make_model, capsys):
 
 def test_a_library_outside_site_packages_is_not_the_users(tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "__path__", [str(tmp_path / "torch")])
-    assert source.origin(str(tmp_path / "torch/nn.py")) == source.LIBRARY
-    assert source.origin(str(tmp_path / "study.py")) == source.USER
+    assert user_code.origin(str(tmp_path / "torch/nn.py")) == user_code.LIBRARY
+    assert user_code.origin(str(tmp_path / "study.py")) == user_code.USER
 
 
 def test_a_large_library_of_the_users_own_is_not_read_to_its_end():

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ...errors import Unsupported
-from ...source import user_line
 from ..ir.graph import Instruction
 from ..ops.movement import take
 from ..ops.value import Value
@@ -66,10 +65,10 @@ class Checks:
     def next_answer(self) -> int | None:
         return next(self._remaining, None)
 
-    def add(self, condition: Value, answer: int) -> None:
+    def add(self, condition: Value, answer: int, where: str) -> None:
         require(self._possible, UNKNOWN)
         validates = condition.view.buffer in self.validations
-        self._made.append(_Check(condition, answer, "" if validates else user_line() or "the loss"))
+        self._made.append(_Check(condition, answer, "" if validates else where or "the loss"))
 
     def guarding(self, loss: Value, parameters: Sequence[Value]) -> tuple[Value, Checked | None]:
         """The same loss, which now needs the checks. Raises Unsupported."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...errors import Unsupported
-from ...source import keywords_of, user_line
+from ...modes import keywords_of
 from ..ir.graph import FLOAT
 from ..ops.value import Value
 from ..passes.differentiate import append_gradients
@@ -31,9 +31,12 @@ def _without_unused(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, stand_ins: StandIns, answers: Iterable[int] | None = None) -> None:
+    def __init__(
+        self, stand_ins: StandIns, answers: Iterable[int] | None = None, locate: Callable[[], str] = str
+    ) -> None:
         """Without `answers`, Python may read nothing that varies."""
         super().__init__()
+        self.locate = locate
         self.checks = Checks(answers)
         self.stand_ins = stand_ins
         self.builder = stand_ins.builder
@@ -60,7 +63,7 @@ class Recorder(TorchFunctionMode):
             detail = str(error) if isinstance(error, NotImplementedError) else "these arguments"
             if any(tensor.layout != torch.strided for tensor in calls.tensors_in(args)):
                 detail = "a sparse tensor"
-            self.refusal = self.refusal or Unsupported(f"`{calls.name_of(func)}`: {detail}", user_line())
+            self.refusal = self.refusal or Unsupported(f"`{calls.name_of(func)}`: {detail}", self.locate())
             raise self.refusal from error
 
     def remember_source(self, tensor: Tensor) -> None:
@@ -127,7 +130,7 @@ class Recorder(TorchFunctionMode):
         """An assertion has no answer, and must hold."""
         with self:
             condition = args[0].bool() if answer is None else CONDITIONS[func](*args, **kwargs)
-        self.checks.add(self.stand_ins.value_of(condition), True if answer is None else answer)
+        self.checks.add(self.stand_ins.value_of(condition), True if answer is None else answer, self.locate())
         return answer
 
     def _with_numbers(self, index: Any) -> Any:

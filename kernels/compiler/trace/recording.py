@@ -28,6 +28,7 @@ class Step:
     answers: Mapping[int, Sequence[int]] = field(default_factory=dict)
     trains: bool = True  # without, the "loss" is any float32 tensor, and the parameters are only read
     buffers_vary: bool = False  # whether one that it only reads is no constant either, as in a stack of runs
+    locate: Callable[[], str] = str  # gives the user's line that is running, for a refusal
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def _record(step: Step, buffers: list[Tensor], batch_size: int) -> tuple[Recordi
     builder = Builder()
     builder.device = step.data[0].device
     stand_ins = StandIns(builder)
-    recorder = Recorder(stand_ins, step.answers.get(batch_size, ()))
+    recorder = Recorder(stand_ins, step.answers.get(batch_size, ()), step.locate)
     try:
         trained = [stand_ins.keep(parameter, trained=True) for parameter in step.parameters]
         homes = [stand_ins.keep(buffer, trained=False) for buffer in buffers]

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from stagebench import user_code
 from stagebench.training.interface import namespace, nested_code
-from stagebench_kernels import source
 
 _RUNNER = Path(__file__).parents[1]
 _BUILT_IN_STUDIES = os.path.join(_RUNNER.with_name("studies"), "")
@@ -114,7 +114,7 @@ class Inputs:
     def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "exec":
             code = arguments[0]
-            if isinstance(code, types.CodeType) and source.origin(code.co_filename) == source.USER:
+            if isinstance(code, types.CodeType) and user_code.origin(code.co_filename) == user_code.USER:
                 self.add(code.co_filename, is_code=True)
                 self.words.update(c for part in nested_code(code) for c in part.co_consts if type(c) is str)
         elif event == "import":
@@ -146,7 +146,7 @@ def _words(command: Iterable[Any]) -> list[str]:
 
 
 def is_study_code(file: str) -> bool:
-    return source.origin(file) == source.USER or file.startswith(_BUILT_IN_STUDIES)
+    return user_code.origin(file) == user_code.USER or file.startswith(_BUILT_IN_STUDIES)
 
 
 def file_digest(path: str | Path) -> str | None:
@@ -168,7 +168,7 @@ def user_modules() -> dict[str, str]:
         name: file
         for name, file in files.items()
         if type(file) is str and file.endswith(".py") and os.path.isabs(file)
-        if source.origin(file) == source.USER
+        if user_code.origin(file) == user_code.USER
     }
 
 
@@ -192,7 +192,7 @@ def _called_by_study() -> bool:
         file = frame.f_code.co_filename
         if file.startswith(_NOT_THE_STUDY):
             return False
-        if source.origin(file) == source.USER and file != "<string>":
+        if user_code.origin(file) == user_code.USER and file != "<string>":
             return True
     return False
 

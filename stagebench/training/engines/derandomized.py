@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from stagebench_kernels.compiler.trace.composite_draws import COMPOSITE_DRAWS
-from stagebench_kernels.source import keywords_of
+from stagebench_kernels.modes import keywords_of
 
 # Where the layers with dropout inside take its probability.
 _DROPOUT_ARGUMENT: dict[Any, int] = {

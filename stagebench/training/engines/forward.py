@@ -30,10 +30,10 @@ from stagebench.training.process import modes
 from stagebench.training.replay import shaking
 from stagebench.training.scheduler import Scheduler
 from stagebench.training.state import Loss, RunState
+from stagebench.user_code import definition_line
 from stagebench_kernels.compiler.cpu.binding import as_floats
 from stagebench_kernels.compiler.trace.recording import changed
 from stagebench_kernels.errors import Unsupported
-from stagebench_kernels.source import definition_line
 
 _INPUTS = (torch.float32, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 _MOST_CALLS = 64  # of one metric

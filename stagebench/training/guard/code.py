@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from stagebench_kernels.source import LIBRARY, is_ours, origin
+from stagebench.user_code import LIBRARY, is_ours, origin
 
 _COMPUTED_LOOKUPS = frozenset(
     {"getattr", "vars", "__dict__", "__getattribute__", "attrgetter", "asdict", "astuple"}

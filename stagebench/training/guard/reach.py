@@ -33,8 +33,8 @@ from stagebench.training.guard.access import (
 )
 from stagebench.training.guard.code import Seen, names_in, nested_code
 from stagebench.training.guard.sweep import Holder, Sweep
+from stagebench.user_code import LIBRARY, PACKAGE, USER, origin
 from stagebench_kernels.attention.pattern import Pattern
-from stagebench_kernels.source import LIBRARY, PACKAGE, USER, origin
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _ENDS = (

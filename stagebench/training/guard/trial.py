@@ -14,7 +14,7 @@ from stagebench.training import streams
 from stagebench.training.guard.code import Seen, watching
 from stagebench.training.guard.snapshot import Snapshot, holds
 from stagebench.training.state import RunState
-from stagebench_kernels.source import USER, describe_line, origin
+from stagebench.user_code import USER, describe_line, origin
 
 
 class Unwatchable(BaseException):

@@ -15,7 +15,7 @@ from stagebench.training.updates.numbers import Formula, Log, logging_math
 from stagebench.training.updates.places import Places, Slot
 from stagebench.training.updates.tape import Tape, Unrecordable
 from stagebench.training.updates.taper import Taper
-from stagebench_kernels.source import failing_line
+from stagebench.user_code import failing_line
 
 
 class Attempt(NamedTuple):

@@ -14,7 +14,7 @@ import torch
 from stagebench.training.guard.code import names_in, watching
 from stagebench.training.guard.reach import Reach
 from stagebench.training.updates.tape import Unrecordable
-from stagebench_kernels.source import is_ours
+from stagebench.user_code import is_ours
 
 _HARMLESS_MODULES = frozenset(
     {

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from stagebench.training.updates.tape import Unrecordable
-from stagebench_kernels.source import user_line
+from stagebench.user_code import user_line
 
 Node = tuple[int, Callable[..., Any], int, int | None]  # result, function, and one or two arguments
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from stagebench.user_code import user_line
 from stagebench_kernels.errors import Unsupported
-from stagebench_kernels.source import user_line
 
 Leaf = TypeVar("Leaf")
 

@@ -18,7 +18,7 @@ from stagebench.training.updates.numbers import Log, Number, is_number, plain
 from stagebench.training.updates.places import Places
 from stagebench.training.updates.spelling import spell
 from stagebench.training.updates.tape import Call, Ref, Tape, Unrecordable, leaves, mapped
-from stagebench_kernels.source import keywords_of
+from stagebench_kernels.modes import keywords_of
 
 _CONSTANTS = PLAIN | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, type(...)}
 _DESCRIBES = frozenset(

@@ -7,9 +7,9 @@ from unittest import mock
 
 import torch
 
+from stagebench import user_code
 from stagebench.training.engines.vmap.draws import Draws
 from stagebench.training.engines.vmap.window import Window
-from stagebench_kernels import source
 from tests.gpu.simulated.device import Capture, Runtime
 
 
@@ -111,5 +111,5 @@ def install():
     torch._C._cuda_endAllocateToPool = _end_pool
     Draws._generators, Window.__init__ = _cpu_generators, _with_a_spare_row
     # To the guard, the simulator's state is no part of a user's step.
-    source._LIBRARIES += (sys.modules[__name__].__package__,)
+    user_code._LIBRARIES += (sys.modules[__name__].__package__,)
     warnings.filterwarnings("ignore", "PyTorch was compiled without cuDNN")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ....source import body_of
+from ....modes import body_of
 from ...ir.graph import FLOAT
 from ...ops import rows
 from ...ops.value import Operand, Value

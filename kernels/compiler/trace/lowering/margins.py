@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ....source import body_of
+from ....modes import body_of
 from .losses import lowers_loss
 from .rules import composes
 

@@ -20,6 +20,7 @@ from stagebench.training.scheduler import Scheduler
 from stagebench.training.state import BuiltinOptimizer, RunState, stepped_by
 from stagebench.training.updates.recorded import shared, tabulated
 from stagebench.training.updates.tape import Tape
+from stagebench.user_code import user_line
 from stagebench_kernels import _native
 from stagebench_kernels.compiler.cpu.binding import Binding, Compiled, as_column
 from stagebench_kernels.compiler.cpu.plan import Plan, build_plan
@@ -52,7 +53,8 @@ def trained_parameters(run: RunState) -> list[Tensor]:
 
 
 def step_of(run: RunState) -> Step:
-    return Step(partial(run.loss, run.model), trained_parameters(run), list(run.model.buffers()), run.data)
+    tensors = trained_parameters(run), list(run.model.buffers()), run.data
+    return Step(partial(run.loss, run.model), *tensors, locate=user_line)
 
 
 def bound(recording: Recording, precision: Precision = "fp32", gradients: bool = True) -> Binding:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stagebench.user_code import user_line
 from stagebench_kernels.errors import Unsupported
-from stagebench_kernels.source import user_line
 
 
 class Draws:

@@ -20,8 +20,8 @@ from stagebench.training.engines.vmap.stack import StackedModel, registered, wit
 from stagebench.training.guard.outline import constants, outline_of
 from stagebench.training.state import RunState
 from stagebench.training.streams import torch_generators
+from stagebench.user_code import failing_line
 from stagebench_kernels.errors import Unsupported
-from stagebench_kernels.source import failing_line
 
 _MOST_INPUT_BYTES = 1 << 25  # of one stack; larger calls are not bound by their launches
 _numbers = itertools.count()

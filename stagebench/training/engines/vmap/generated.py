@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stagebench.training.engines.vmap.stack import Evaluation, Stack, registered
 from stagebench.training.state import RunState
+from stagebench.user_code import user_line
 from stagebench_kernels.attention.pattern import Pattern
 from stagebench_kernels.compiler.gpu.plan import build_plan
 from stagebench_kernels.compiler.ir.graph import Graph
@@ -42,7 +43,12 @@ class Generated:
         if any(type(each) is Pattern for module in model.modules() for each in vars(module).values()):
             raise Unsupported("each run may have a pattern of its own", state.loss.where)
         step = Step(
-            partial(exact, model), [*model.parameters()], [*model.buffers()], state.data, buffers_vary=True
+            partial(exact, model),
+            [*model.parameters()],
+            [*model.buffers()],
+            state.data,
+            buffers_vary=True,
+            locate=user_line,
         )
         recordings = record_sizes(
             step, [size for size in (order.batch_size, order.rows % order.batch_size) if size]

@@ -21,8 +21,8 @@ from stagebench.training.guard.trial import Trial
 from stagebench.training.inspection import backward_nodes
 from stagebench.training.state import RunState
 from stagebench.training.streams import torch_generators
+from stagebench.user_code import failing_line
 from stagebench_kernels.errors import Unsupported
-from stagebench_kernels.source import failing_line
 
 _TOLERANCE = 0.02  # of a gradient's norm: one ReLU may fall the other way, or an operand round so in bf16
 

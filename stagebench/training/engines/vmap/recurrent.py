@@ -9,8 +9,8 @@ from torch import Tensor
 
 from stagebench.training.engines.vmap.draws import Draws, across_runs
 from stagebench.training.engines.vmap.fallback import require_close, works
+from stagebench.user_code import user_line
 from stagebench_kernels.errors import Unsupported
-from stagebench_kernels.source import user_line
 from stagebench_kernels.stacked.recurrent import CELLS, WIDEST, Cell, State, reference_scan, triton_scan
 
 

@@ -12,10 +12,11 @@ from torch.overrides import TorchFunctionMode
 
 from stagebench.training.engines.vmap import recurrent
 from stagebench.training.engines.vmap.draws import Draws
+from stagebench.user_code import user_line
 from stagebench_kernels.attention.pattern import Pattern
 from stagebench_kernels.compiler.trace.calls import selects_by_tensor
 from stagebench_kernels.errors import Unsupported
-from stagebench_kernels.source import body_of, keywords_of, user_line
+from stagebench_kernels.modes import body_of, keywords_of
 from stagebench_kernels.stacked.recurrent import CELLS
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from stagebench.training.updates.tape import leaves, mapped
-from stagebench_kernels.source import keywords_of
+from stagebench_kernels.modes import keywords_of
 
 _MOVES = (Tensor.to, Tensor.cuda, Tensor.type_as)
 _LITERALS = (torch.tensor, torch.as_tensor)

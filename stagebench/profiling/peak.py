@@ -3,7 +3,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from . import _native
+from stagebench_kernels import _native
 
 _ROUNDS = 5_000_000  # some 20 ms
 

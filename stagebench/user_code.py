@@ -1,4 +1,4 @@
-"""Finds the user's own line among the frames of libraries, and opens PyTorch's Python functions to a mode."""
+"""Tells the user's code from that of libraries, and finds the user's own line among the frames."""
 
 import functools
 import os
@@ -8,15 +8,17 @@ import sys
 import sysconfig
 import tempfile
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from types import FrameType, FunctionType
+from types import FrameType
 from typing import Any
+
+from stagebench_kernels import errors
 
 USER, PACKAGE, LIBRARY = range(3)
 
-_KERNELS = Path(__file__).resolve().parent
-_RUNNER = _KERNELS.with_name("stagebench")
+_KERNELS = Path(errors.__file__).resolve().parent
+_RUNNER = Path(__file__).resolve().parent
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _LIBRARIES = ("torch", "numpy", "scipy", "numba", "triton", "greenlet", "rich", "_pytest", "hypothesis")
 
@@ -25,7 +27,7 @@ _LIBRARIES = ("torch", "numpy", "scipy", "numba", "triton", "greenlet", "rich", 
 def is_ours(filename: str) -> bool:
     """Whether it is a file of the kernels or the engines."""
     path = Path(filename).resolve()
-    return path.is_relative_to(_KERNELS) or path.is_relative_to(_RUNNER / "training")
+    return any(map(path.is_relative_to, (_KERNELS, _RUNNER / "training", _RUNNER / "user_code.py")))
 
 
 @functools.cache
@@ -91,21 +93,3 @@ def _closest_to_user(frames: Iterable[tuple[FrameType, int]]) -> str:
     lines = [(frame.f_code.co_filename, line) for frame, line in frames]
     filename, line = min(lines, key=lambda entry: origin(entry[0]), default=(__file__, 0))
     return "" if origin(filename) == LIBRARY else describe_line(filename, line)
-
-
-def body_of(function: Any) -> Callable[..., Any]:
-    """A copy of a Python function that does not hand itself to the active mode, which then sees its calls."""
-    never = {name: lambda *_: False for name in function.__globals__ if name.startswith("has_torch_function")}
-    body = FunctionType(function.__code__, function.__globals__ | never, None, function.__defaults__)
-    body.__kwdefaults__ = function.__kwdefaults__
-    return body
-
-
-def keywords_of(function: Any, kwargs: dict[str, Any] | None) -> dict[str, Any]:
-    """Of the call that a mode was handed. Every mode needs it: `F.l1_loss` does not hand over its weight."""
-    if isinstance(function, FunctionType) and function.__name__ == "l1_loss":
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        arguments = next((frame.f_locals for frame in frames if frame.f_code is function.__code__), {})
-        if arguments.get("weight") is not None:
-            return {**(kwargs or {}), "weight": arguments["weight"]}
-    return kwargs or {}
