@@ -4,10 +4,12 @@ INSTALLED := .venv/installed
 CXX_SOURCES := $(shell find csrc -type f)
 PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest -q
+CONFIGURE := cmake -GNinja -S . -DSTAGEBENCH_CUDA=OFF -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python \
+  -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: run test test-libraries lint types bench bench-once bench-check bench-baseline sanitize test-neon test-sixteen-lanes release-check \
-  gpu-check gpu-check-dry
+  build-apple gpu-check gpu-check-dry
 
 run: $(INSTALLED)
 	$(BIN)/python -m stagebench.run --compiled
@@ -45,9 +47,8 @@ bench-baseline: .venv/dev
 # A copy of the kernels, built with the sanitizers, comes first on the path. CPython itself leaks at exit.
 SANITIZED := build/sanitize/path/stagebench_kernels
 sanitize: .venv/dev
-	cmake -GNinja -S . -B build/sanitize -DCMAKE_BUILD_TYPE=None -DSTAGEBENCH_CUDA=OFF \
-	  -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" \
-	  -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
+	$(CONFIGURE) -B build/sanitize -DCMAKE_BUILD_TYPE=None \
+	  -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 	cmake --build build/sanitize
 	rm -rf $(SANITIZED) && mkdir -p $(SANITIZED) && cp -r kernels/. build/sanitize/_native*.so $(SANITIZED)
 	PYTHONPATH=$(dir $(SANITIZED)) OMP_NUM_THREADS=1 ASAN_OPTIONS=detect_leaks=0 \
@@ -68,6 +69,11 @@ test-sixteen-lanes: .venv/dev
 	cmake -GNinja -S tests/emulated -B build/sixteen-lanes
 	cmake --build build/sixteen-lanes
 	$(EMULATED) --server build/sixteen-lanes/server
+
+# Compiles and links the whole module for Apple silicon, on any machine. It runs nothing.
+build-apple: .venv/apple
+	$(CONFIGURE) -B build/apple --toolchain scripts/apple_silicon.cmake
+	cmake --build build/apple
 
 # With the machine's own Python and packages, since it may have no network.
 gpu-check:
@@ -94,6 +100,10 @@ $(INSTALLED): pyproject.toml setup.py constraints.txt CMakeLists.txt $(CXX_SOURC
 
 .venv/libraries: .venv/dev
 	$(PIP_INSTALL) --group libraries
+	touch $@
+
+.venv/apple: .venv/dev
+	$(PIP_INSTALL) --group apple
 	touch $@
 
 .venv/bench: .venv/libraries

@@ -78,13 +78,13 @@ STAGEBENCH_INLINE Vec log(Vec x) {
   const Vec series = ((z * (2.0f / 9) + 2.0f / 7) * z + 2.0f / 5) * z + 2.0f / 3;
   const Vec finite = __builtin_convertvector(power, Vec) * 0.693147181f + (s * z * series + (s + s));
   const Vec special = x == 0.0f ? splat(-kInfinity) : (x > 0.0f ? x : splat(__builtin_nanf("")));
-  return (x > 0.0f) & (x < kInfinity) ? finite : special;
+  return ((x > 0.0f) & (x < kInfinity)) ? finite : special;
 }
 
 // The second term puts back what rounding 1 + x lost.
 STAGEBENCH_INLINE Vec log1p(Vec x) {
   const Vec sum = x + 1.0f;
-  return log(sum) + ((sum > 0.0f) & (sum < kInfinity) ? (x - (sum - 1.0f)) / sum : Vec{});
+  return log(sum) + (((sum > 0.0f) & (sum < kInfinity)) ? (x - (sum - 1.0f)) / sum : Vec{});
 }
 
 STAGEBENCH_INLINE Vec with_sign_of(Vec sign, Vec magnitude) {

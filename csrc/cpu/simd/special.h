@@ -5,6 +5,10 @@
 
 #include "cpu/simd/math.h"
 
+#if defined(__APPLE__)
+extern "C" float lgammaf_r(float, int*);  // Apple's math.h hides it unless _REENTRANT is defined
+#endif
+
 namespace stagebench::STAGEBENCH_ISA {
 
 template <class Function>
@@ -24,7 +28,7 @@ STAGEBENCH_INLINE Vec atan2(Vec y, Vec x) {
   Vec angle = (t - t * series) + (far ? splat(0.785398163f) : Vec{});
   angle = abs(y) > abs(x) ? 1.570796327f - angle : angle;
   angle = (IntVec)x < 0 ? 3.141592654f - angle : angle;
-  return (x != x) | (y != y) ? x + y : with_sign_of(y, angle);
+  return ((x != x) | (y != y)) ? x + y : with_sign_of(y, angle);
 }
 
 STAGEBENCH_INLINE Vec other_leg(Vec x) { return sqrt((1.0f - x) * (1.0f + x)); }

@@ -29,7 +29,7 @@ struct Nest {
       const Offsets inner = step[2];
       Offsets at{first.source + i * step[0].source + j * step[1].source + k * inner.source,
                  first.other + i * step[0].other + j * step[1].other + k * inner.other};
-      for (const Offsets* const stop = to + smaller(count[2] - k, end - to); to < stop; ++to) {
+      for (const Offsets* const stop = to + smaller<int64_t>(count[2] - k, end - to); to < stop; ++to) {
         *to = at;
         at.source += inner.source, at.other += inner.other;
       }
