@@ -437,7 +437,7 @@ def test_a_replay_that_has_frozen_its_step_is_caught(replays, monkeypatch, capsy
         return table[1].clone()
 
     monkeypatch.setattr(window.Window, "current", current)
-    match_the_loop(on_gpu())
+    match_the_loop(on_gpu(loss=annealed), loss=annealed)
     assert one_line(capsys) == "a CUDA graph, which is slower: its replay differs from the step"
     assert replays.call_count == 1
 

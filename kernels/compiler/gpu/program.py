@@ -22,7 +22,7 @@ from ..ir.graph import Instruction, is_wide
 from . import tiles
 from .plan import Kernel, Plan
 
-_OPTIONS = {"num_warps": 4, "num_stages": 3}
+_OPTIONS = {"num_warps": 4, "num_stages": 3}  # with 8 warps, Triton 3.6 made a kernel that left its memory
 
 Buffers = Mapping[int, Tensor]  # each [runs, elements], with adjacent elements
 

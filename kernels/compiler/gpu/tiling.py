@@ -15,7 +15,7 @@ from .chains import chain_code, literal, pointer
 _ELEMENTS = 1024  # of an elementwise tile
 _ROW_ELEMENTS = 2048  # of a tile of whole rows
 _LONGEST_ROW = 8192
-_PRODUCT = 64, 64, 32  # the most rows, columns and depth of a product's tile
+_PRODUCT = 64, 64, 32  # the most rows, columns and depth of a product's tile; timed on an H100
 _FEW_ENTRIES = 8
 _LARGEST_TABLE = 1024  # rows, beyond which a product with a one-hot matrix is slower than atomics
 
@@ -76,7 +76,10 @@ def _operands(instruction: Instruction) -> tuple[Any, ...]:
 def _blocks(outer: int, m: int, n: int, k: int) -> tuple[int, list[int]]:
     """A product's number of tiles, and their sizes. `tl.dot` takes no side below 16."""
     sizes = [_fitted(length, most, 16) for length, most in zip((m, n, k), _PRODUCT, strict=True)]
-    return outer * _count(m, sizes[0]) * _count(n, sizes[1]), sizes
+    tiles = outer * _count(m, sizes[0]) * _count(n, sizes[1])
+    if tiles == 1:  # no other tile hides the wait for its loads, so it makes fewer
+        sizes[2] = _fitted(k, 2 * _PRODUCT[2], 16)
+    return tiles, sizes
 
 
 def _product(instruction: Instruction, precision: Precision) -> Tiled:

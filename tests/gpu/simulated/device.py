@@ -1,7 +1,7 @@
 """A device that calls itself cuda, and computes on the CPU. It cannot be taken out of a process again.
 
 It is PyTorch's spare backend, since autograd cannot go backward on fake CUDA tensors without a driver. As
-on a GPU, its tensors do not mix with the CPU's. It counts launches, and tells of each wait for the host.
+on a GPU, its tensors do not mix with the CPU's. It tells of each wait for the host.
 Unlike on a GPU, moving a module to it unties tied weights.
 """
 
@@ -44,8 +44,6 @@ class Runtime:
     generator = torch.Generator()
     capture: Capture | None = None
     sync_debug_mode = 0
-    launches = 0
-    waits = 0
 
 
 def launch(kernel, written):
@@ -53,14 +51,12 @@ def launch(kernel, written):
     if Runtime.capture is not None:
         Runtime.capture.launches.append(kernel)
         Runtime.capture.undo += [(tensor, tensor.clone()) for tensor in written]
-    Runtime.launches += 1
     return kernel()
 
 
 def wait():
     if Runtime.capture is not None:
         raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
-    Runtime.waits += 1
     if Runtime.sync_debug_mode:
         warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
 

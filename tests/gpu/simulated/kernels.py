@@ -73,7 +73,6 @@ def _fill(targets, compute):
             target.copy_(results[index].view(target.shape))
 
     launch(kernel, [])
-    Runtime.launches -= 1
 
 
 def _attend(call, real=triton_backend.forward):
@@ -90,7 +89,7 @@ def _attend_backward(call, out, saved, grad_out, with_bias, real=triton_backend.
 
 
 def _generated(graph, full_batch, precision, real=generated._program):
-    """The launches are counted, and the CPU's plan of the same graph gives the results."""
+    """The launches are checked, and the CPU's plan of the same graph gives the results."""
     program, plan = real(graph, full_batch, precision), build_plan(graph, precision=precision)
     on_gpu, batches = program.plan.graph, program.plan.batches
 

@@ -36,7 +36,6 @@ class Graph:
 
     def replay(self):
         assert self.workspace is self.stream.workspace, "the graph uses a workspace that has been freed"
-        Runtime.launches += len(self.launches)
         with torch.no_grad():
             for kernel in self.launches:
                 kernel()
@@ -49,7 +48,6 @@ def capturing(graph, pool=None, stream=None, capture_error_mode="global"):
         yield
     finally:
         Runtime.capture = None
-        Runtime.launches -= len(capture.launches)
         for tensor, values in reversed(capture.undo):
             tensor.copy_(values)
     graph.launches, graph.stream, graph.workspace = capture.launches, stream, stream.workspace
