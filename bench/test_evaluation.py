@@ -13,7 +13,7 @@ def run_study(engine, epochs, seeds):
     track = graph_track({"x": F.normalize(x, p=1), "y": y, "edge_index": edges})
     arms = Arm("plain", lambda: Gcn(False, True, 0.0)), Arm("dropout", lambda: Gcn(False, True, 0.5))
     forget_plans()
-    study = Study("full_batch", track, *arms, grid={"lr": [0.01]}, epochs=epochs)
+    study = Study("full_batch", track, *arms, grid={"lr": [0.01]}, epochs=epochs, eval_every=1)
     return study.run(engine=engine, out=None, seeds=seeds, quiet=True)
 
 

@@ -70,7 +70,11 @@ def job_size(race):
 
 
 def test_the_main_job(race):
-    native = main_job.measure([*job_size(race), "--compiled"])
+    """The tracked figures are under stage2, whose runs are the same on every machine."""
+    native = main_job.measure([*job_size(race), "--protocol", "stage2"])
+    strict = main_job.measure([*job_size(race), "--compiled"])
+    race.record("the main job: strict over stage2", strict["wall_s"] / native["wall_s"], at_most=1.6)
+    race.note("the main job under strict: share of time outside the kernels", strict["outside"])
     race.record("the main job: seconds", native["wall_s"])
     race.record("the main job: share of time outside the kernels", native["outside"], at_most=0.07)
     race.record("the main job: share of core time outside the kernels", native["outside_per_core"])

@@ -23,7 +23,8 @@ def test_the_standard_suite(race, tmp_path, monkeypatch):
     command = [sys.executable, "-m", "stagebench.run", "study.py", "--engine", "native", *size]
     seconds = race({"suite": partial(subprocess.run, command, cwd=tmp_path, check=True)}, 1, warm_up=False)
     report = json.loads((tmp_path / "results/lion/report.json").read_text())
-    doubts = [each["message"] for each in report["warnings"] if each["code"] == "still_improving"]
+    warnings = [each for task in report["tasks"] for each in task["warnings"]]
+    doubts = [each["message"] for each in warnings if each["code"] == "still_improving"]
     race.record("the standard suite with Lion: seconds", seconds["suite"], at_most=120)
     race.record(
         "the standard suite with Lion: runs", sum(task["runtime"]["runs"] for task in report["tasks"])

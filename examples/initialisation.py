@@ -22,5 +22,5 @@ study = Study(
     "initialisation",
     digits_track(),
     baseline=Arm("default", default),
-    idea=Arm("orthogonal", orthogonal, copy_init=False),  # or it would start from the baseline's weights
+    idea=Arm("orthogonal", orthogonal),
 )

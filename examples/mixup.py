@@ -21,5 +21,4 @@ study = Study(
     baseline=Arm("plain", lambda data: MlpTiny(data.inputs, data.outputs)),
     idea=Arm("mixup", loss=mixup),
     epochs=30,
-    margin=0.01,
 )

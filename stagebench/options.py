@@ -19,7 +19,7 @@ FIRST_TUNING_SEED = 1_000_000
 class Options:
     engine: str = "compiled"
     out: str | os.PathLike[str] | None = None
-    seeds: int | str = 8
+    seeds: int | str | None = None  # None is enough for the correction in use
     protocol: str | None = None  # None leaves it to the study
     controls: bool = False
     threads: int | None = None
@@ -35,7 +35,9 @@ class Options:
         check_choice("precision", self.precision, PRECISIONS)
         if self.protocol is not None:
             check_choice("protocol", self.protocol, PROTOCOLS)
-        if self.seeds != "auto" and (type(self.seeds) is not int or not 1 <= self.seeds <= MOST_SEEDS):
+        if self.seeds not in (None, "auto") and (
+            type(self.seeds) is not int or not 1 <= self.seeds <= MOST_SEEDS
+        ):
             raise InputError(f"seeds takes a whole number from 1 to {MOST_SEEDS} or auto, not {self.seeds!r}")
         if self.threads is not None:
             check_count("threads", self.threads)

@@ -23,16 +23,15 @@ def _parser() -> Parser:
         metavar="STUDY",
         help=f"a .py file with a study or a suite, or one of {', '.join(NAMES)} (default: these)",
     )
-    add("--compiled", action="store_true", help="give each arm the fastest engine that is right for it")
-    add("--engine", metavar="eager|vmap|native", help="use this engine or fail (default: eager)")
+    add("--compiled", action="store_true", help="the default: each arm gets the fastest engine that is right")
+    add("--engine", metavar="eager|vmap|native", help="use this engine or fail")
     add("--out", default="results", metavar="DIR", help="each study writes to DIR/<name> (default: results)")
     add(
         "--seeds",
-        default="8",
         metavar="N|auto",
-        help="auto adds seeds until the verdict is clear (default: 8)",
+        help="auto adds seeds until the verdict is clear (default: 8, or what several ideas need)",
     )
-    add("--protocol", metavar="stage2|strict", help="default: stage2 for a built-in study, strict for yours")
+    add("--protocol", metavar="stage2|strict", help="default: strict, unless the study says otherwise")
     add(
         "--set",
         action="extend",
@@ -59,10 +58,8 @@ def _parser() -> Parser:
 def _options(flags: argparse.Namespace) -> Options:
     if flags.compiled and flags.engine is not None:
         raise InputError("give either --compiled or --engine, not both")
-    # Ray and a GPU are only asked for to be fast, so with them the plain loop is not the default.
-    fast = flags.compiled or flags.ray is not None or flags.device == "cuda"
-    engine = flags.engine if flags.engine is not None else "compiled" if fast else "eager"
-    seeds = int(flags.seeds) if flags.seeds.isdecimal() else flags.seeds
+    engine = Options.engine if flags.engine is None else flags.engine
+    seeds = int(flags.seeds) if flags.seeds and flags.seeds.isdecimal() else flags.seeds
     given = {option.name: getattr(flags, option.name) for option in dataclasses.fields(Options)}
     given.update(engine=engine, seeds=seeds)
     return Options(**given)
@@ -97,10 +94,7 @@ def main(argv: list[str]) -> int:
     _import_runner()  # only now, so that --help and a wrong flag are answered at once
     from stagebench.runner.batch import Batch
 
-    batch = Batch([*flags.studies, *late] or NAMES, assignments, options)
-    if flags.engine is None and options.engine == "eager":
-        print("Training in a plain PyTorch loop. Add --compiled to run on the fast kernels.", file=sys.stderr)
-    return batch.run(flags.dry_run)
+    return Batch([*flags.studies, *late] or NAMES, assignments, options).run(flags.dry_run)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import numbers
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -19,7 +20,7 @@ Grid = Mapping[str, Sequence[Any]]
 MOST_CONFIGS = 100_000  # of an arm
 DEFAULT_GRID = {"lr": (0.001, 0.003, 0.01)}
 SWITCHABLE = ("groups", "schedule", "after_step", "procedure")
-TRAINING_PARTS = ("model", "loss", "optimizer", *SWITCHABLE, "source", "epochs")
+TRAINING_PARTS = ("model", "loss", "optimizer", *SWITCHABLE, "source", "epochs", "steps")
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,14 +28,13 @@ class Arm:
     """One way to train. What an arm leaves out it takes from the baseline, and the loss from the track.
 
     model, loss, optimizer, groups, schedule, after_step, procedure: as in `stagebench.train`. Besides the
-        grid's keys, these functions may name `seed`, `data` (the seed's `Splits`) and `source`.
-        False switches off the baseline's groups, schedule, after_step or procedure.
+        grid's keys, these functions may name `seed`, `source` and `data`, the seed's `Splits` without its
+        test split. False switches off the baseline's groups, schedule, after_step or procedure.
     grid: values to tune; each key adds to the study's grid or replaces its values there.
     source: an arm to train first on the same seed, at its best config, such as a teacher or a model to
         prune. A function that names `source` gets that finished run. Its training counts as this arm's cost.
-    copy_init: start from the baseline's initial parameters wherever name and shape match. An idea about
-        initialisation turns this off.
-    epochs: a budget of its own, in place of the study's.
+    copy_init: if true, start from the baseline's initial parameters wherever name and shape match.
+    epochs, steps: a budget of its own, in place of the study's.
     run: in place of all these but the grid, `run(seed, **config)` trains in any way, and returns
         `{"validation": ..., "test": ...}`. Each call has a process of its own.
     """
@@ -50,8 +50,9 @@ class Arm:
     procedure: Callable[..., Any] | Literal[False] | None = None
     grid: Grid = field(default_factory=dict)
     source: "Arm | None" = None
-    copy_init: bool = True
+    copy_init: bool | None = None  # None is false, unless `--set copy_init=true` is given
     epochs: int | None = None
+    steps: int | None = None
     run: Callable[..., Mapping[str, Any]] | None = None
 
     def __post_init__(self) -> None:
@@ -71,8 +72,7 @@ class Arm:
             raise InputError(f"the source of arm {self.name!r} must be an Arm, not {self.source!r}")
         if self.source is not None and self.source.run is not None:
             raise InputError(f"arm {self.source.name!r} has `run`, so it leaves no model to be a source")
-        if self.epochs is not None:
-            check_count(f"the epochs of arm {self.name!r}", self.epochs)
+        _check_budget(self, f"arm {self.name!r}")
         if self.run is not None and self.own_parts:
             raise InputError(
                 f"arm {self.name!r} trains itself with `run`, so its {self.own_parts[0]} would be ignored"
@@ -110,7 +110,9 @@ class StudySpec:
     idea: Arm | Sequence[Arm]
     _: KW_ONLY
     grid: Grid = field(default_factory=DEFAULT_GRID.copy)
-    epochs: int = 12
+    epochs: int | None = None
+    steps: int | None = None
+    select: Literal["best", "last"] | None = None
     batch_size: int = 64
     metric: Callable[..., torch.Tensor | float] | None = None
     metric_name: str | None = None
@@ -131,9 +133,11 @@ class StudySpec:
             object.__setattr__(self, "track", _no_track(self.name, self.higher_is_better))
         if not isinstance(self.track, Track):
             raise InputError(f"a study's track must be a Track, not a {type(self.track).__name__}")
-        for count in ("epochs", "batch_size"):
-            if type(getattr(self, count)) is not int or getattr(self, count) < 1:
-                raise InputError(f"{count} must be a whole number from 1 up, not {getattr(self, count)!r}")
+        if type(self.batch_size) is not int or self.batch_size < 1:
+            raise InputError(f"batch_size must be a whole number from 1 up, not {self.batch_size!r}")
+        _check_budget(self, "the study")
+        if self.select is not None:
+            check_choice("select", self.select, ("best", "last"))
         if self.margin is not None and (not isinstance(self.margin, int | float) or not 0 < self.margin <= 1):
             raise InputError(
                 f"margin must be a share from above 0 to 1, such as 0.05 for 5%, not {self.margin!r}"
@@ -251,6 +255,16 @@ def _check_name(kind: str, name: Any) -> None:
         )
     if name.casefold() == "index.html":
         raise InputError(f"a {kind} cannot be named index.html: that page lists the folder's studies")
+
+
+def _check_budget(part: Arm | StudySpec, owner: str) -> None:
+    if part.epochs is not None and part.steps is not None:
+        raise InputError(f"give {owner} epochs or steps, not both")
+    for unit in ("epochs", "steps"):
+        if (count := getattr(part, unit)) is not None:
+            if not isinstance(count, numbers.Integral) or isinstance(count, bool) or int(count) < 1:
+                raise InputError(f"{unit} must be a whole number from 1 up, but {owner} has {count!r}")
+            object.__setattr__(part, unit, int(count))  # JSON takes no NumPy integer
 
 
 def _no_track(name: str, higher_is_better: bool | None) -> Track:

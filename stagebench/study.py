@@ -24,13 +24,16 @@ class Study(StudySpec):
 
     track: None where every arm has `run`; the study then says `higher_is_better`.
     grid: values to tune for every arm: lr, wd, clip, batch_size, and any keyword that its functions name.
+    epochs, steps: the budget, in one unit or the other. Without one, it doubles until the arms level off.
+    select: test each run's "best" model on validation, or its "last". The default is "best", unless an arm
+        has a hook, a procedure, or a loss or schedule that depends on how long the run is.
     metric, metric_name, higher_is_better: replace the track's.
     margin: the smallest effect that matters, as a share of the baseline's loss, or of its error where the
         metric is a share. The default is 0.02, and under stage2 0.05 of the mean.
     controls: arms that `--controls` compares with the idea.
     math_check: a function without arguments that returns a dict of figures, `passed` among them.
     model_name, limitations: text for the report.
-    eval_every: validate every so many steps, in place of after each epoch.
+    eval_every: validate every so many steps, in place of 25 times at most.
     metrics: further `metric(model, *split)` by name. They are reported, and decide nothing.
     """
 
@@ -41,7 +44,7 @@ class Study(StudySpec):
         *,
         engine: str = "compiled",
         out: str | os.PathLike[str] | None = "results",
-        seeds: int | str = 8,
+        seeds: int | str | None = None,
         protocol: str | None = None,
         controls: bool = False,
         threads: int | None = None,

@@ -29,6 +29,7 @@ class SavedRun:
     seed: int
     config: dict[str, Any]
     source: str | None
+    epochs: int | None  # the budget that it tried, where the study's was found
     compared: bool  # whether the report's verdict rests on it
     result: dict[str, Any]
 
@@ -77,17 +78,20 @@ def saved_runs(folder: Path, bench: BenchReport | None) -> list[SavedRun]:
     places = {seed: place for place, seed in enumerate(bench.protocol.seeds)} if bench else {}
     task, runs = bench.study if bench else folder.resolve().name, []
     for key, result in _stored(folder).items():
-        seed, name, items, source = json.loads(key)
-        arm, config = arms.get(name), dict(items)
+        seed, name, items, source, *budget = json.loads(key)
+        arm, config, epochs = arms.get(name), dict(items), budget[0] if budget else None
         # The value tells the report's run from one of a later attempt that never finished.
         compared = (
             arm and seed in places and (arm.best_cfg, arm.per_seed[places[seed]]) == (config, result["value"])
         )
-        runs.append(SavedRun(task, name, seed, config, source and source[0], bool(compared), result))
+        runs.append(SavedRun(task, name, seed, config, source and source[0], epochs, bool(compared), result))
     if lacking := len(arms) * len(places) - len({(run.arm, run.seed) for run in runs if run.compared}):
         print_note(f"{lacking} of the runs that the report compares are not among the saved runs in {folder}")
     order = {name: place for place, name in enumerate(arms)}
-    return sorted(runs, key=lambda run: (order.get(run.arm, len(order)), run.arm, str(run.config), run.seed))
+    return sorted(
+        runs,
+        key=lambda run: (order.get(run.arm, len(order)), run.arm, run.epochs or 0, str(run.config), run.seed),
+    )
 
 
 def _stored(folder: Path) -> dict[str, Any]:

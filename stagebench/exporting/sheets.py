@@ -49,13 +49,14 @@ def write_curves(runs: Sequence[SavedRun], file: TextIO) -> None:
 def _identity(runs: Sequence[SavedRun]) -> tuple[list[str], Callable[[SavedRun], list[Any]]]:
     """The columns that tell the runs apart, and a function that gives a run's cells in them."""
     keys = list(dict.fromkeys(key for run in runs for key in run.config))
+    found = any(run.epochs for run in runs)
 
     def cells(run: SavedRun) -> list[Any]:
         # A setting of None must differ from one that the arm does not have.
         config = ["None" if (value := run.config.get(key, "")) is None else value for key in keys]
-        return list(map(_cell, [run.task, run.arm, run.seed, *config, run.compared]))
+        return list(map(_cell, [run.task, run.arm, run.seed, *config, *[run.epochs] * found, run.compared]))
 
-    return ["task", "arm", "seed", *(f"config.{key}" for key in keys), "compared"], cells
+    return ["task", "arm", "seed", *(f"config.{key}" for key in keys), *["epochs"] * found, "compared"], cells
 
 
 def _cell(value: Any) -> Any:

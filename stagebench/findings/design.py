@@ -57,10 +57,12 @@ def _check_selection(report: ReportReading, arm: ArmReading) -> None:
         # A race ends among the configs with the most seeds, and a near-tie goes to the other arm's config.
         seeds = [len(entry.results.get("per_seed").items()) for entry in arm.sweep]
         rivals = [entry for entry, count in zip(arm.sweep, seeds, strict=True) if count == max(seeds)]
-        other = report.ideas[0] if arm in report.controls else report.baseline
-        if chosen and arm is not other and _agree(choice, other.choice or {}):
-            rivals = [entry for entry in rivals if _agree(entry.cfg, other.choice or {})] or chosen
     best = rivals[best_index([entry.mean for entry in rivals], report.higher_is_better)]
+    if chosen and not report.rule.reference and arm is not report.baseline:
+        other = (report.ideas[0] if arm in report.controls else report.baseline).choice or {}
+        moved = [key for key in {*choice, *best.cfg} if choice.get(key) != best.cfg.get(key)]
+        if all(choice.get(key) == other.get(key) for key in moved):
+            return
     if not any(entry.mean == best.mean for entry in chosen):
         score = f"mean {figure(chosen[0].mean, 'diverged')}" if chosen else "not in the sweep"
         arm.choice_field.note(

@@ -34,7 +34,7 @@ _TESTED = {
     "best": "Each run was tested at its best point on validation.",
     "last": "Each run was tested as it ended.",
 }
-SEEDS_ALONE = "covers the seeds alone, not the luck of the test data"
+SEEDS_ALONE = "covers the seeds alone, not the luck of test data that they share"
 DOUBTS = {
     "still_improving": "training had not clearly levelled off",
     "untuned": "an arm was not tuned",
@@ -92,14 +92,14 @@ def _since(c: Comparison) -> str:
 def budget_text(bench: BenchReport) -> str:
     """Such as "12 epochs (wide: 24 epochs)". Scripts have none."""
     protocol = bench.protocol
-    if protocol.epochs is None and protocol.steps is None:
-        return ""
     names = {"baseline": bench.baseline.name, "idea": bench.idea.name}
     own = ", ".join(
         f"{names.get(key) or key.partition(':')[2]}: {counted(count, unit)}"
         for unit, budgets in (("epoch", protocol.arm_epochs), ("step", protocol.arm_steps))
         for key, count in budgets.items()
     )
+    if not protocol.steps and not protocol.epochs:
+        return own and f"each arm's own budget ({own})"
     shared = counted(protocol.steps, "step") if protocol.steps else counted(protocol.epochs or 0, "epoch")
     return f"{shared} ({own})" if own else shared
 

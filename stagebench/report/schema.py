@@ -14,6 +14,7 @@ from stagebench.statistics.sequential import Look
 from stagebench.statistics.summary import Values, std_of
 
 Config = dict[str, Any]
+Covered = Literal["seeds", "seeds and their data", "seeds and test rows"]
 # With its fields that are at their default too, as `compare --json` prints it.
 _WHOLE = PlainSerializer(dataclasses.asdict)
 
@@ -155,7 +156,7 @@ class Protocol(_Part):
     arm_steps: dict[str, int] = {}
     budgets_tried: list[int] = []
     select: Literal["best", "last"] | None = None
-    noise: Literal["seeds", "seeds and their data", "seeds and test rows"] | None = None
+    noise: Covered | None = None
 
 
 class ReportWarning(_Part):

@@ -137,7 +137,7 @@ def _packed(worker: Worker) -> bytes:
             with contextlib.suppress(ValueError):  # known under another name than its own
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        return cloudpickle.dumps((study, options))
+        return cloudpickle.dumps((study, options, worker.scoring))
 
 
 def _not_sent(*arguments: Any) -> Any:
@@ -178,5 +178,7 @@ def _train_on_worker(shipment: _Shipment, job: StudyJob, splits: Splits) -> tupl
 def _unpacked(shipment: _Shipment) -> tuple[Worker, Inputs]:
     if shipment.version != __version__:
         raise InputError(f"it has stagebench {__version__}, and the driver has {shipment.version}")
-    study, options = pickle.loads(_ray().get(shipment.packed))
-    return Worker(study, options), Inputs(Path())
+    study, options, scoring = pickle.loads(_ray().get(shipment.packed))
+    worker = Worker(study, options)
+    worker.scoring = scoring  # it follows from the data of several seeds
+    return worker, Inputs(Path())

@@ -12,9 +12,9 @@ from stagebench.runner.inheritance import inherited_by
 from stagebench.runner.preflight import SEED, check_study
 from stagebench.runner.printout import new_table, plain_text
 from stagebench.runner.progress import Display
+from stagebench.runner.selection import validation_count
 from stagebench.runner.study_protocol import Protocol
-from stagebench.runner.suite_session import check_options, in_task
-from stagebench.runner.worker import Worker
+from stagebench.runner.suite_session import in_task, suite_options
 from stagebench.spec import Arm, StudySpec, SuiteSpec
 from stagebench.training.interface import Job, Rehearsal, expand_grid, rehearse
 
@@ -23,26 +23,26 @@ class DryRun:
     """A study that has passed its checks, and the arms that it would train."""
 
     def __init__(self, study: StudySpec, options: Options) -> None:
-        self.protocol = Protocol(study, options)
-        self.worker = Worker(self.protocol.study, options, Display(study.name).say)
+        self.protocol = Protocol(study, options, Display(study.name).say)
+        self.worker = self.protocol.worker
+        self.trials = check_study(self.worker, [*self.protocol.main_arms, *self.protocol.controls])
         self.planned = self.protocol.planned_runs()
-        self.trials = check_study(self.worker, list(self.planned))
+        self.epochs = self.worker.budgets[1] if self.worker.budgets else self.protocol.study.epochs
         self.arms = [arm for arm in self.protocol.study.arms if arm in self.planned and not arm.run]
 
     def rehearse(self, arm: Arm, watch: Callable[..., None] | None = None) -> Rehearsal:
-        """At the arm's first config, on its source's trial run."""
+        """At the arm's first config, on its source's trial run. A budget to be found is the second to try."""
         worker, job = self.worker, Job(expand_grid(arm.grid)[0], SEED)
         with worker.blame(arm):
-            [(recipe, jobs)] = worker.recipes(
-                arm, {SEED: self.trials[arm.source]} if arm.source else {}, [job]
-            )
+            sources = {SEED: self.trials[arm.source]} if arm.source else {}
+            [(recipe, jobs)] = worker.recipes(arm, sources, [job], self.epochs)
             return rehearse(recipe, jobs[0], watch=watch, **worker.engine_options(arm))
 
 
 def plan_table(study: StudySpec | SuiteSpec, options: Options) -> RenderableType:
     if isinstance(study, StudySpec):
         return _plan(study, options)[0]
-    check_options(study, options)
+    options = suite_options(study, options)
     plans = []
     for task in study.studies:
         with in_task(task):
@@ -58,14 +58,16 @@ def _plan(study: StudySpec, options: Options) -> tuple[RenderableType, int, floa
     dry = DryRun(study, options)
     protocol, study = dry.protocol, dry.protocol.study
     sources = {arm.source for arm in dry.arms}
-    seeds = len({*protocol.first_tuning_seeds, *range(protocol.looks[0])})
+    seeds = len({*protocol.plan.seeds[: protocol.plan.first], *range(protocol.looks[0])})
     rows = []
     for arm in dry.arms:
         runs, rehearsal = dry.planned[arm] + (seeds if arm in sources else 0), dry.rehearse(arm)
         started = time.perf_counter()
-        dry.worker.evaluator(arm).metric(dry.trials[arm].evaluated, SEED, "validation")
-        steps = dry.trials[arm].steps_per_epoch
-        validations = math.ceil((arm.epochs or study.epochs) * steps / (study.eval_every or steps))
+        dry.worker.evaluator(arm).validated(dry.trials[arm].evaluated, SEED)
+        steps, epochs = arm.steps or (None if arm.epochs else study.steps), arm.epochs or dry.epochs or 1
+        validations = validation_count(steps or epochs)
+        if study.eval_every:
+            validations = math.ceil((steps or epochs * dry.trials[arm].steps_per_epoch) / study.eval_every)
         scoring = (time.perf_counter() - started) * (validations if protocol.strict else 1)
         seconds = math.ceil(runs / rehearsal.parallel) * rehearsal.seconds + runs * scoring
         rows.append((arm.name, rehearsal.engine, runs, seconds))
@@ -78,6 +80,8 @@ def _plan(study: StudySpec, options: Options) -> tuple[RenderableType, int, floa
     table = new_table(["arm", "engine"], ["runs", "estimated time"], cells)
     caveats = {
         "a best lr on a grid's edge, or a near-tie between configs, adds runs": protocol.strict,
+        f"this is for {dry.epochs} epochs; the budget doubles until the arms level off, "
+        f"to {max(dry.worker.budgets, default=0):,} at most": bool(dry.worker.budgets),
         f"--seeds auto may go on to {protocol.looks[-1]} seeds": len(protocol.looks) > 1,
         "the times are for this machine alone": options.ray is not None,
         "an arm with `run` was not called, so its time is left out": any(arm.run for arm in dry.planned),

@@ -1,11 +1,11 @@
-"""Scores a run: at its end, or under the strict protocol at the point that was best on validation."""
+"""Scores a run: at its end, or at the point that was best on validation."""
 
 import contextlib
 import copy
 import dataclasses
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,11 +13,14 @@ import torch
 from torch import nn
 
 from stagebench.options import FIRST_TUNING_SEED
-from stagebench.runner.blame import blame
+from stagebench.runner import blocks
+from stagebench.runner.blame import StudyError, blame
 from stagebench.runner.runs import VERSIONS, Result, plain
 from stagebench.runner.seeding import DataOf
+from stagebench.runner.selection import Select
 from stagebench.spec import Arm, StudySpec
 from stagebench.statistics.summary import finite_or_none
+from stagebench.tracks.supervised import accuracy_of, predict
 from stagebench.training.interface import Handle, MetricWatcher, Run, exploded, natively, seeded
 from stagebench_kernels import _native
 from stagebench_kernels.errors import InputError
@@ -26,85 +29,131 @@ from stagebench_kernels.errors import InputError
 # alone, the first that does not tune, draws the report's validation curve.
 CURVE_SEED = 4
 
+Metric = Callable[..., Any]
+Columns = tuple[torch.Tensor, ...]
+
+
+class Scoring(NamedTuple):
+    """What all arms of a study have in common."""
+
+    select: Select
+    blocks: blocks.Blocks | None
+
+
+class Weights:
+    """A copy of the parameters and buffers of a run's two models, far cheaper than one of the models."""
+
+    def __init__(self, model: nn.Module, evaluated: nn.Module) -> None:
+        self.models = model, evaluated
+        self._values = [tensor.detach().clone() for tensor in self._tensors()]
+
+    def put_back(self) -> bool:
+        """Returns whether the models still have such tensors."""
+        tensors = self._tensors()
+        if [tensor.shape for tensor in tensors] != [values.shape for values in self._values]:
+            return False
+        for tensor, values in zip(tensors, self._values, strict=True):
+            if tensor.layout is torch.strided and not torch.equal(tensor, values):
+                tensor.data.copy_(values)
+        return True
+
+    def _tensors(self) -> list[torch.Tensor]:
+        return [
+            tensor
+            for model in dict.fromkeys(self.models)
+            for tensor in (*model.parameters(), *model.buffers())
+        ]
+
 
 @dataclass
 class Point:
-    """The state at a validation. Only the best so far has `test` and `models`, where they are needed."""
+    """The state at a validation. Only the best so far has the last three, where they are needed."""
 
     step: int
     validation: float
     of_model: weakref.ref[nn.Module]
     best: bool = False
-    test: dict[str | None, float] | None = None  # by metric; None is the one that decides
+    weights: Weights | None = None
+    test: dict[str, Any] | None = None  # the fields of a `Result`
     models: tuple[nn.Module, nn.Module] | None = None  # copies of the trained and the evaluated model
 
 
 class Scored(NamedTuple):
-    run: Run  # with the model that was tested, if the evaluator keeps models
+    run: Run  # with the model that was tested, if the run is a source or has a signature
     result: Result
 
 
 @dataclass(frozen=True)
 class Evaluator:
-    """Every model of a seed meets the same random draws."""
+    """Every model of a seed meets the same random draws.
+
+    The best point's weights are put back and tested once. That misses what a model keeps outside its
+    parameters and buffers, so `at_once` tests each best point as it comes instead.
+    """
 
     study: StudySpec
     arm: Arm
     data: DataOf
     device: str
+    scoring: Scoring
     is_source: bool = False
+    at_once: bool = False
     observing: bool = False  # whether it is called from within a run
 
     def watches(self, seed: int) -> bool:
-        return self.study.protocol == "strict" or (seed == CURVE_SEED and not self.is_source)
+        draws_curve = self._is_tested(seed) and (self.study.protocol == "strict" or seed == CURVE_SEED)
+        return self.scoring.select == "best" or draws_curve
 
     def measures(self, seed: int) -> bool:
         compared = self.arm in (self.study.baseline, *self.study.ideas)
         return self.study.signature is not None and compared and self._is_tested(seed)
 
     def observe(self, run: Handle) -> Point | None:
-        """The engines call this after each epoch, or every `eval_every` steps."""
         if not self.watches(run.seed):
             return None
         # A procedure's last point is compared with a later one in PyTorch, so it must round alike.
         is_last = bool(self.arm.procedure) and run.step >= run.steps
         with contextlib.nullcontext() if is_last else natively(run, "validation"):
-            point = Point(
-                run.step, self.metric(run.evaluated, run.seed, "validation"), weakref.ref(run.model)
-            )
-        if self.study.protocol != "strict":
+            point = Point(run.step, self.validated(run.evaluated, run.seed), weakref.ref(run.model))
+        if self.scoring.select == "last":
             return point
         best = _best_of(run.observations)
         if best is not None:
             # Points before a procedure replaced the model do not show the idea, so they do not count.
             if best.of_model() is run.model and not self._beats(point.validation, best.validation):
                 return point
-            best.best, best.models = False, None
+            best.best, best.weights, best.models = False, None, None
         point.best = True
-        if self._is_tested(run.seed):
-            with natively(run, "test"):
-                point.test = self.tested(run.evaluated, run.seed)
-        if self.is_source or self.measures(run.seed):
+        if not self.at_once and (self._is_tested(run.seed) or self.is_source):
+            point.weights = Weights(run.model, run.evaluated)
+        if self.at_once and self._is_tested(run.seed):
+            point.test = self.tested(run.evaluated, run.seed)
+        if self.at_once and (self.is_source or self.measures(run.seed)):
             point.models = copy.deepcopy((run.model, run.evaluated))
         return point
 
-    def score(self, run: Run) -> Scored:
+    def score(self, run: Run) -> Scored | None:
+        """None if the best point cannot be brought back, and the run must be trained again `at_once`."""
         points, steps = list(filter(None, run.observations)), run.steps_per_epoch
-        best, best_epoch = _best_of(run.observations), None
+        best = None if run.diverged else _best_of(run.observations)
+        if best is not None and self._changed_since(run, points[-1].validation):
+            best = None
+        if best is not None and best is not points[-1]:
+            if best.weights is not None and not self._brings_back(best.weights, best.validation, run.seed):
+                return None
+            if models := best.weights.models if best.weights else best.models:
+                run = dataclasses.replace(run, model=_evaluating(models[0]), evaluated=_evaluating(models[1]))
         if run.diverged:
-            values: dict[str | None, float] = {None: math.nan}
-        elif best is not None and not self._changed_since(run, points[-1].validation):
-            if best.models is not None:
-                run = dataclasses.replace(run, model=best.models[0].eval(), evaluated=best.models[1].eval())
-            values, best_epoch = best.test or {None: best.validation}, max(1, math.ceil(best.step / steps))
+            scores: dict[str, Any] = {"value": None}
         elif self._is_tested(run.seed):
-            values = self.tested(run.evaluated, run.seed)
+            scores = (best and best.test) or self.tested(run.evaluated, run.seed)
         else:
-            values = {None: self.metric(run.evaluated, run.seed, "validation")}
-        value = finite_or_none(values[None])
+            scores = {
+                "value": finite_or_none(best.validation if best else self.validated(run.evaluated, run.seed))
+            }
         epochs = [run.losses[start : start + steps] for start in range(0, len(run.losses), steps)]
         result = Result(
-            value=value,
+            **scores,
             engine=run.engine,
             isa=_native.active_isa(),
             costs=dataclasses.asdict(run.cost),
@@ -112,31 +161,70 @@ class Evaluator:
             validation_curve=[point.validation for point in points],
             validation_steps=[point.step for point in points],
             epoch_steps=steps,
-            best_epoch=best_epoch,
-            metrics={name: finite_or_none(figure) for name, figure in values.items() if name is not None},
+            best_epoch=max(1, math.ceil(best.step / steps)) if best else None,
             model=type(run.model).__name__,
-            measured=self.measure(run) if value is not None and self.measures(run.seed) else None,
+            measured=self.measure(run) if scores["value"] is not None and self.measures(run.seed) else None,
             versions=VERSIONS,
         )
         return Scored(dataclasses.replace(run, observations=[]), result)
 
-    def tested(self, model: nn.Module, seed: int, checked: bool = False) -> dict[str | None, float]:
-        return {name: self.metric(model, seed, "test", checked, name) for name in (None, *self.study.metrics)}
+    def validated(self, model: nn.Module, seed: int, checked: bool = False) -> float:
+        return self._metric(model, seed, self.data(seed).validation, checked)
+
+    def tested(self, model: nn.Module, seed: int, checked: bool = False) -> dict[str, Any]:
+        """The fields of a `Result` that come from the test split. `checked` tries only the user's metrics."""
+        study, data = self.study, self.data(seed)
+        value = finite_or_none(self._metric(model, seed, data.test, checked))
+        metrics = {name: self._metric(model, seed, data.test, checked, name) for name in study.metrics}
+        if checked or value is None:
+            return {"value": value, "metrics": {name: finite_or_none(each) for name, each in metrics.items()}}
+        for name in self._side_metrics(seed).keys() - metrics.keys():
+            with contextlib.suppress(StudyError):  # nobody asked for it, and the model may not suit it
+                metrics[name] = self._metric(model, seed, data.test, name=name)
+        scores = {"value": value, "metrics": {name: finite_or_none(each) for name, each in metrics.items()}}
+        if self.scoring.blocks is not None and seed < blocks.MOST_SEEDS:
+
+            def on_rows(mask: torch.Tensor) -> float:
+                return self._metric(model, seed, tuple(column[mask] for column in data.test))
+
+            scores["leave_outs"] = blocks.leave_outs(on_rows, self.scoring.blocks.of(data), value)
+        has_targets = data.has_labels or (study.metric and study.track.constant)
+        if study.protocol == "strict" and has_targets and len(data.test) == 2:
+            inputs, targets = data.test
+            order = torch.randperm(len(targets), generator=torch.Generator().manual_seed(seed))
+            with contextlib.suppress(StudyError):
+                scores["on_shuffled"] = finite_or_none(self._metric(model, seed, (inputs, targets[order])))
+        return scores
+
+    def measure(self, run: Run) -> dict[str, Any]:
+        assert self.study.signature is not None
+        measure, data = self.study.signature.measure, self.data(run.seed)
+        moved: dict[str, Any] = {s: self._moved(getattr(data, s)) for s in ("train", "validation", "test")}
+        with self._blame("the signature", measure), seeded(run.seed, "evaluation", self.device):
+            return plain(measure(run, dataclasses.replace(data, **moved)), "what `measure` returns")
 
     def _is_tested(self, seed: int) -> bool:
         return seed < FIRST_TUNING_SEED and not self.is_source
 
-    def metric(
-        self, model: nn.Module, seed: int, split: str, checked: bool = False, name: str | None = None
+    def _side_metrics(self, seed: int) -> Mapping[str, Metric]:
+        """A classifier's accuracy beside its loss, or the reverse."""
+        study, track = self.study, self.study.track
+        own = {"accuracy": _accuracy} if self.data(seed).has_labels and not track.side_metrics else {}
+        deciding = study.metric_name or getattr(study.metric, "__name__", track.metric_name)
+        return {name: metric for name, metric in {**own, **track.side_metrics}.items() if name != deciding}
+
+    def _metric(
+        self, model: nn.Module, seed: int, split: Columns, checked: bool = False, name: str | None = None
     ) -> float:
         """`checked` watches for shapes that broadcast, which is slower. `name` picks a further metric."""
         study = self.study
-        metric = (
-            (study.metric or study.track.metric or study.track.loss) if name is None else study.metrics[name]
-        )
+        if name is None:
+            metric = study.metric or study.track.metric or study.track.loss
+        else:
+            metric = {**self._side_metrics(seed), **study.metrics}[name]
 
         def call(gradients: contextlib.AbstractContextManager[Any]) -> Any:
-            columns = self._columns(seed, split)
+            columns = self._moved(split)
             watcher = MetricWatcher(len(columns[0])) if checked else contextlib.nullcontext()
             with seeded(seed, "evaluation", self.device, self.observing), gradients, watcher:
                 return metric(model, *columns)
@@ -161,16 +249,8 @@ class Evaluator:
                 raise InputError(f"a metric is one number, but this {found}")
             return float(value.item() if hasattr(value, "item") else value)
 
-    def measure(self, run: Run) -> dict[str, Any]:
-        assert self.study.signature is not None
-        measure = self.study.signature.measure
-        moved: dict[str, Any] = {s: self._columns(run.seed, s) for s in ("train", "validation", "test")}
-        with self._blame("the signature", measure), seeded(run.seed, "evaluation", self.device):
-            figures = measure(run, dataclasses.replace(self.data(run.seed), **moved))
-            return plain(figures, "what `measure` returns")
-
-    def _columns(self, seed: int, split: str) -> tuple[torch.Tensor, ...]:
-        return tuple(column.to(self.device, copy=True) for column in getattr(self.data(seed), split))
+    def _moved(self, split: Columns) -> Columns:
+        return tuple(column.to(self.device, copy=True) for column in split)
 
     def _blame(self, what: str, function: Any) -> contextlib.AbstractContextManager[None]:
         return blame(f"{what} of arm {self.arm.name!r}", function, self.arm.model)
@@ -180,12 +260,31 @@ class Evaluator:
             return math.isfinite(value)
         return value > best if self.study.prefers_higher else value < best
 
+    def _brings_back(self, weights: Weights, validation: float, seed: int) -> bool:
+        return weights.put_back() and math.isclose(
+            self.validated(_evaluating(weights.models[1]), seed), validation, rel_tol=1e-4
+        )
+
     def _changed_since(self, run: Run, last_validation: float) -> bool:
         """Whether a procedure did something after its last step, such as pruning, that must be tested."""
         if self.arm.procedure is None:
             return False
-        now = self.metric(run.evaluated, run.seed, "validation")
+        now = self.validated(run.evaluated, run.seed)
         return math.isfinite(now) and not math.isclose(now, last_validation, rel_tol=1e-5)
+
+
+def _accuracy(model: nn.Module, x: torch.Tensor, y: torch.Tensor, *others: torch.Tensor) -> float:
+    scores = predict(model, x)
+    if scores.shape[-1] <= max(1, int(y.max())):
+        raise InputError("the model gives no score for each class")
+    return accuracy_of(scores, y)
+
+
+def _evaluating(model: nn.Module) -> nn.Module:
+    """A module's own `eval` need not expect a second call, nor return the module."""
+    if model.training:
+        model.eval()
+    return model
 
 
 @contextlib.contextmanager

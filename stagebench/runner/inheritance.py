@@ -1,6 +1,5 @@
-"""What an arm takes from the baseline: the parts that it leaves out, and its initial parameters."""
+"""What an arm takes from the baseline: the parts that it leaves out, and on request its initial weights."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +17,8 @@ def inherited_by(arm: Arm, study: StudySpec) -> list[str]:
     parts = {*TRAINING_PARTS} - {*arm.own_parts}
     if arm in with_sources([study.baseline])[1:]:  # the baseline's training leans on it, so it is no pattern
         parts &= {"model"}
+    if arm.epochs or arm.steps:
+        parts -= {"epochs", "steps"}
     if callable(arm.optimizer):  # groups are for the built-in optimisers
         parts -= {"groups"}
     return [
@@ -44,52 +45,22 @@ def completed(study: StudySpec) -> StudySpec:
 
 
 @torch.no_grad()
-def copy_initial_values(baseline: nn.Module, model: nn.Module, trained: nn.Module | None = None) -> list[str]:
+def copy_initial_values(baseline: nn.Module, model: nn.Module, trained: nn.Module | None = None) -> bool:
     """Copies the parameters whose name and shape match. Buffers stay: a mask may be the whole idea.
 
-    So do parameters that the model took from `trained`, its source's model. Returns the names of those
-    whose own values looked deliberate.
+    So do parameters that the model took from `trained`, its source's model. Returns whether any changed.
     """
     originals = dict(baseline.named_parameters(remove_duplicate=False))
     taken = dict(trained.named_parameters(remove_duplicate=False)) if trained is not None else {}
-    copied = []
+    changed = False
     for name, parameter in model.named_parameters():
         original = originals.get(name)
         if original is None or original.shape != parameter.shape or _other_layer(baseline, model, name):
             continue
         if name not in taken or not torch.equal(taken[name].to(parameter), parameter):
-            copied.append((name, parameter, original))
-    # Where the same layers drew the same numbers for a later parameter, a difference is no accident.
-    same_layers = [type(m) for m in model.modules() if list(m.parameters())][1:] == [
-        type(m) for m in baseline.modules() if list(m.parameters())
-    ][1:]
-    deliberate, in_step = [], False
-    for name, parameter, original in reversed(copied):
-        if torch.equal(parameter, original.to(parameter)):
-            in_step |= same_layers and not _is_constant(parameter)
-        elif in_step or _other_distribution(parameter, original):
-            deliberate.append(name)
-        parameter.copy_(original)
-    return deliberate[::-1]
-
-
-def erased_initialisation(arm: str) -> str:
-    return (
-        f"Arm {arm!r} seems to set initial values on purpose, but they were replaced by the baseline's. "
-        f"To keep them, give it copy_init=False."
-    )
-
-
-def _is_constant(values: torch.Tensor) -> bool:
-    return bool(values.min() == values.max()) and (values.numel() > 1 or values.item() in (0, 1))
-
-
-def _other_distribution(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Whether two different tensors cannot be two draws of one initialiser."""
-    if _is_constant(first) or _is_constant(second):
-        return True
-    ratio = float(first.norm()) / float(second.norm())
-    return first.numel() >= 8 and abs(math.log(ratio)) > 0.05 + 5 / math.sqrt(first.numel())
+            changed |= not torch.equal(parameter, original.to(parameter))
+            parameter.copy_(original)
+    return changed
 
 
 def _other_layer(baseline: nn.Module, model: nn.Module, name: str) -> bool:

@@ -26,7 +26,8 @@ class Ledger:
         saved = self.saved.results if self.saved else {}
         unseen = {job.key: job for job in jobs if job.key not in self.results}
         missing = [job for key, job in unseen.items() if key not in saved]
-        self._display.begin(len(missing), len(unseen) - len(missing))
+        epochs = max((job.candidate.epochs or 0 for job in missing), default=0)
+        self._display.begin(len(missing), len(unseen) - len(missing), epochs)
         for key, job in unseen.items():
             if key in saved:
                 self._enter(job, saved[key], self._earlier)

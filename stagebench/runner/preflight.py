@@ -5,12 +5,12 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from stagebench.runner import scripts
+from stagebench.runner import leaks, scripts
 from stagebench.runner.blame import StudyError
-from stagebench.runner.grids import probing_configs
 from stagebench.runner.reporting import judged
 from stagebench.runner.saving.digests import data_digest
 from stagebench.runner.seeding import make_data
+from stagebench.runner.spaces import probing_configs
 from stagebench.runner.worker import Worker
 from stagebench.spec import Arm
 from stagebench.training.interface import Job, Run, expand_grid
@@ -31,6 +31,8 @@ def check_study(worker: Worker, arms: Sequence[Arm]) -> dict[Arm, Run]:
     runs: dict[Arm, Run] = {}
     for arm in arms:
         _try_arm(worker, arm, runs)
+    leaks.check_initial_weights(worker, arms)
+    leaks.check_test_unread(worker, runs)
     if study.signature is not None:
         _try_signature(worker, runs)
     return runs
@@ -51,7 +53,7 @@ def _try_arm(worker: Worker, arm: Arm, runs: dict[Arm, Run]) -> None:
         runs[arm.source] = _trial(worker, arm.source, runs, whole=True)  # the arm may need a real one
         runs[arm] = _trial(worker, arm, runs, whole=False)
     if not runs[arm].diverged:
-        worker.evaluator(arm).metric(runs[arm].evaluated, SEED, "validation", checked=True)
+        worker.evaluator(arm).validated(runs[arm].evaluated, SEED, checked=True)
         worker.evaluator(arm).tested(runs[arm].evaluated, SEED, checked=True)
 
 

@@ -11,13 +11,21 @@ from rich.table import Table
 from rich.text import Text
 
 from stagebench.command import printable
-from stagebench.report import suites
+from stagebench.report import prose, suites
 from stagebench.report.schema import BenchReport, Report, ReportWarning, SuiteReport
 from stagebench.report.tested_arms import Arms
 from stagebench.statistics import Comparison
 from stagebench.statistics.power import ALPHA
 from stagebench.statistics.verdicts import BETTER, PRACTICAL, WORSE
-from stagebench.statistics.wording import config_text, counted, figure, next_step, overall_evidence, signed
+from stagebench.statistics.wording import (
+    WITHHELD,
+    config_text,
+    counted,
+    figure,
+    next_step,
+    overall_evidence,
+    signed,
+)
 
 _UNWRAPPED = 200  # the width for a file or a pipe
 _COLOURS: dict[str, str] = {BETTER: "green", WORSE: "red"}
@@ -47,7 +55,8 @@ def closing_table(report: Report, arms: Arms, folder: Path | None) -> Renderable
     title = _title(
         bench.study,
         {idea.name: PRACTICAL[c.verdict] for idea, c in bench.ranking},
-        f"{bench.metric}, {bench.metric_direction}; {bench.protocol.name}",
+        f"{bench.metric}, {bench.metric_direction}; {bench.protocol.name}"
+        + (f", {budget}" if (budget := prose.budget_text(bench)) else ""),
         [bench],
     )
     return Group("", title, table, *_ending(_remarks(bench), bench.warnings, folder))
@@ -92,10 +101,17 @@ def _cells(first: Sequence[str], c: Comparison | None) -> list[Text]:
         return list(map(plain_text, first))
     p = f"{c.p_value:.2g}" if c.p_holm is None else f"{c.p_holm:.2g} (Holm)"
     figures = [*first, signed(c.delta_mean), f"{c.idea_wins}/{c.n_pairs}", p]
-    return [*map(plain_text, figures), plain_text(c.verdict, _COLOURS.get(c.verdict, ""))]
+    return [
+        *map(plain_text, figures),
+        plain_text("no verdict" if c.withheld else c.verdict, _COLOURS.get(c.verdict, "")),
+    ]
 
 
 def _remarks(bench: BenchReport) -> Iterator[str]:
+    for code in dict.fromkeys(c.withheld for c in bench.comparisons if c.withheld):
+        yield f"no verdict, since {WITHHELD[code]}"
+    if bench.protocol.noise == "seeds":
+        yield f"the verdict {prose.SEEDS_ALONE}"
     if advice := next_step(bench.comparison):
         yield advice
     if bench.comparison.alpha != ALPHA:

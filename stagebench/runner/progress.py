@@ -48,11 +48,16 @@ class Display:
         if not self._quiet:
             self.say(line)
 
-    def begin(self, new: int, saved: int) -> None:
+    def begin(self, new: int, saved: int, epochs: int = 0) -> None:
+        """`epochs` is a budget that is being tried."""
+        if epochs:
+            self._bar.update(self._task, description=f"{self._study}, {epochs} epochs")
         self._requested += new + saved
         self._bar.update(self._task, total=max(self._bar.tasks[0].total or 0, self._requested), advance=saved)
         if new and not self._quiet and not self._console.is_interactive:
-            self._console.out(f"{self._study}: training {new} runs", highlight=False)
+            self._console.out(
+                f"{self._study}: training {new} runs" + f" of {epochs} epochs" * bool(epochs), highlight=False
+            )
 
     def advance(self, runs: float) -> None:
         self._bar.advance(self._task, runs)

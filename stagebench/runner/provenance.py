@@ -18,6 +18,7 @@ class Provenance:
     inputs: Inputs
     files: Sequence[str] = ()
     settings: Mapping[str, dict[str, Any]] = field(default_factory=dict)  # by study name
+    is_built_in: bool = False
 
 
 def of_command(
@@ -25,14 +26,13 @@ def of_command(
 ) -> Provenance:
     argument = f"./{origin.argument}" if origin.argument.startswith("-") else origin.argument
     words = ["python", "-m", "stagebench.run", argument]
-    words += ["--compiled"] if options.engine == "compiled" else ["--engine", options.engine]
-    for flag, value in options.chosen("seeds", "protocol", "device", "precision").items():
+    for flag, value in options.chosen("engine", "seeds", "protocol", "device", "precision").items():
         words += [f"--{flag}", str(value)]
     words += ["--controls"] * options.controls
     for key, text in assigned.items():
         words += ["--set", f"{key}={text}"]
     file = f"stagebench/studies/{origin.path.name}" if origin.is_built_in else origin.argument
-    return Provenance(shlex.join(words), origin.inputs, [file], settings)
+    return Provenance(shlex.join(words), origin.inputs, [file], settings, origin.is_built_in)
 
 
 def of_call(options: Options) -> Provenance:

@@ -2,25 +2,22 @@
 
 import functools
 import platform
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
-
-import torch
 
 from stagebench.report import prose, schema
 from stagebench.report.schema import MechanismSignature, Report, SweepEntry
 from stagebench.report.tested_arms import COSTS, ArmOutcome, Arms
-from stagebench.runner import scripts
+from stagebench.runner import blocks, scripts
 from stagebench.runner.blame import blame
-from stagebench.runner.inheritance import erased_initialisation, inherited_by
+from stagebench.runner.inheritance import inherited_by
 from stagebench.runner.ledger import Ledger
 from stagebench.runner.provenance import Provenance
-from stagebench.runner.runs import Result, plain
-from stagebench.runner.seeding import DataOf
-from stagebench.runner.study_protocol import Evidence, Protocol, values_of
+from stagebench.runner.runs import Result, plain, values_of
+from stagebench.runner.study_protocol import Evidence, Protocol
 from stagebench.spec import Arm, Signature, StudySpec
-from stagebench.statistics import Pair, best_index
+from stagebench.statistics import best_index
 from stagebench.statistics.sequential import looks_taken
 from stagebench.statistics.summary import complete
 from stagebench.training.interface import seeded
@@ -32,7 +29,6 @@ _MOST_CRASHES_NAMED = 5
 def study_report(
     protocol: Protocol,
     evidence: Evidence,
-    data: DataOf,
     provenance: Provenance,
     ledger: Ledger,
     math_check: dict[str, Any],
@@ -41,39 +37,16 @@ def study_report(
     study, options = protocol.study, protocol.options
     outcome = functools.partial(_arm_outcome, protocol, evidence, ledger)
     arms = Arms(outcome(study.baseline), [*map(outcome, study.ideas)], [*map(outcome, protocol.controls)])
-    seeds, staged = list(range(arms.baseline.n)), options.seeds == "auto"
-    pairs = [Pair(arms.baseline.per_seed, arm.per_seed) for arm in arms.ideas]
-    pairs += [Pair(arm.per_seed, arms.ideas[0].per_seed) for arm in arms.controls]
-    given = {arm.name: arm for arm in protocol.given.arms}
-    inherits = {key: inherited_by(given[arm.name], protocol.given) for key, arm in arms.by_key().items()}
-    budgets = {arm.name: arm.epochs for arm in study.arms if arm.epochs}
-    trains = any(arm.run is None for arm in study.arms)
-    fixed_data = trains and all(map(torch.equal, data(0).test, data(1).test))
     bench = arms.compared(
-        pairs,
+        evidence.pairs,
         protocol.rule,
-        schema.Protocol(
-            name=study.protocol,  # type: ignore[arg-type]
-            seeds=seeds,
-            tuning_seeds=list(evidence.tuning_seeds),
-            epochs=study.epochs if trains else None,
-            batch_size=study.batch_size if trains else None,
-            precision=options.precision if trains else None,
-            eval_every=study.eval_every,
-            arm_epochs={key: budgets[arm.name] for key, arm in arms.by_key().items() if arm.name in budgets},
-            inherits={key: parts for key, parts in inherits.items() if parts},
-            grids={key: arm.grid for key, arm in arms.by_key().items()},
-            settings=provenance.settings.get(study.name, {}),
-            stopping_rule=prose.STOPPING_RULE if staged else "",
-            looks=looks_taken(pairs[: len(arms.ideas)], protocol.rule) if staged else [],
-            noise="seeds" if fixed_data or not trains else "seeds and their data",
-        ),
+        _followed(protocol, evidence, arms, provenance),
         study=study.name,
         track=study.track.name,
         model=study.model_name or evidence.compared[study.baseline.name][0].model or study.baseline.name,
         metric=study.metric_name or (_name_of(study.metric) if study.metric else study.track.metric_name),
         math_check=math_check,
-        constant_prediction=constant_prediction(study, data, seeds),
+        constant_prediction=protocol.constant_prediction(arms.baseline.n),
         runtime=arms.runtime(
             isa=", ".join(sorted({result.isa for _, result in ledger.results.values()} - {""})) or None,
             device=options.device,
@@ -86,29 +59,48 @@ def study_report(
             ray=options.ray is not None,
         ),
     )
-    limits = " ".join(
-        [study.limitations, *doubts(protocol, evidence), *_crashes(ledger), *reuse_notes(ledger)]
-    ).strip()
+    limits = " ".join([study.limitations, *_crashes(ledger), *reuse_notes(ledger)]).strip()
     return prose.build_report(bench, provenance.how_to_run, provenance.files, limits), arms
 
 
-def doubts(protocol: Protocol, evidence: Evidence) -> Iterator[str]:
-    """What only the runner can know against the comparison, for the terminal and the report."""
-    if protocol.split_by_luck(evidence.sweeps):
-        yield (
-            f"The arms were compared at different configs, which {len(evidence.tuning_seeds)} tuning seeds "
-            f"could not tell apart, so some of their difference may be the configs'."
-        )
-    baseline = values_of(evidence.compared[protocol.study.baseline.name])
-    for arm in (*protocol.given.ideas, *(protocol.given.controls if protocol.controls else ())):
-        results = evidence.compared[arm.name]
-        if any(result.erased_init for result in results):
-            yield erased_initialisation(arm.name)
-        elif arm.copy_init and arm.model and None not in baseline and values_of(results) == baseline:
-            yield (
-                f"Arm {arm.name!r} started from the baseline's initial values and gave its very results. "
-                f"If it is about initialisation, give it copy_init=False."
-            )
+def _followed(protocol: Protocol, evidence: Evidence, arms: Arms, provenance: Provenance) -> schema.Protocol:
+    study, options, found = protocol.study, protocol.options, evidence.found
+    given, completed = ({arm.name: arm for arm in each.arms} for each in (protocol.given, study))
+    inherits = {key: inherited_by(given[arm.name], protocol.given) for key, arm in arms.by_key().items()}
+    by_key = {key: completed[arm.name] for key, arm in arms.by_key().items()}
+    trains, staged = any(arm.run is None for arm in study.arms), options.seeds == "auto"
+    return schema.Protocol(
+        name=study.protocol,  # type: ignore[arg-type]
+        seeds=list(range(arms.baseline.n)),
+        tuning_seeds=list(evidence.tuning_seeds),
+        epochs=(found.epochs if found else study.epochs) if trains else None,
+        steps=study.steps if trains else None,
+        budgets_tried=found.tried if found else [],
+        select=protocol.worker.scoring.select if trains else None,
+        noise=_noise(protocol, evidence),
+        batch_size=study.batch_size if trains else None,
+        precision=options.precision if trains else None,
+        eval_every=study.eval_every,
+        arm_epochs={key: arm.epochs for key, arm in by_key.items() if arm.epochs},
+        arm_steps={key: arm.steps for key, arm in by_key.items() if arm.steps},
+        inherits={key: parts for key, parts in inherits.items() if parts},
+        grids={key: arm.grid for key, arm in arms.by_key().items()},
+        settings=provenance.settings.get(study.name, {}),
+        stopping_rule=prose.STOPPING_RULE if staged else "",
+        looks=looks_taken(evidence.pairs[: len(study.ideas)], protocol.rule) if staged else [],
+    )
+
+
+def _noise(protocol: Protocol, evidence: Evidence) -> schema.Covered:
+    """What the test covers. An arm that diverged on every seed has no say in that."""
+    worker, arms = protocol.worker, protocol.main_arms
+    finished = [[r for r in evidence.compared[arm.name] if r.value is not None] for arm in arms]
+    if worker.scoring.blocks and all(any(result.leave_outs for result in runs) for runs in finished if runs):
+        return "seeds and test rows"
+    on_track = protocol.study.has_track and all(
+        arm.run is None or scripts.wants_data(arm.run) for arm in arms
+    )
+    return "seeds and their data" if on_track and blocks.has_own_test(worker.data) else "seeds"
 
 
 def _crashes(ledger: Ledger) -> Iterator[str]:
@@ -136,14 +128,6 @@ def checked_math(study: StudySpec) -> dict[str, Any]:
         return plain(study.math_check(), "what it returns")
 
 
-def constant_prediction(study: StudySpec, data: DataOf, seeds: Iterable[int]) -> float | None:
-    constant = study.track.constant
-    if constant is None or study.metric is not None:  # the track's figure is in the track's metric
-        return None
-    with blame(f"the constant prediction of track {study.track.name!r}", constant):
-        return fmean(float(constant(data(seed))) for seed in seeds)
-
-
 def judged(signature: Signature, baseline: list[Any], idea: list[Any]) -> MechanismSignature:
     if not idea:
         return MechanismSignature(prediction=signature.prediction, observed={}, confirmed=False)
@@ -160,6 +144,7 @@ def judged(signature: Signature, baseline: list[Any], idea: list[Any]) -> Mechan
 def _arm_outcome(protocol: Protocol, evidence: Evidence, ledger: Ledger, arm: Arm) -> ArmOutcome:
     study, options = protocol.study, protocol.options
     sweep, compared = evidence.sweeps[arm.name], evidence.compared[arm.name]
+    selects_best = protocol.worker.scoring.select == "best"
     slowest = min(compared, key=lambda result: _SLOWEST_FIRST.index(result.engine))
     signature = None
     if study.signature is not None and arm in study.ideas:
@@ -170,11 +155,15 @@ def _arm_outcome(protocol: Protocol, evidence: Evidence, ledger: Ledger, arm: Ar
     finished = [result for result in compared if result.value is not None] or compared
     counted = {cost: [n for r in finished if (n := r.costs.get(cost)) is not None] for cost in COSTS}
     further = dict.fromkeys(name for result in compared for name in result.metrics)
+    if not arm.run:  # runs of an earlier release lack a classifier's accuracy
+        further = {name: None for name in further if all(name in result.metrics for result in finished)}
+    leave_outs = [result.leave_outs for result in compared]
     return ArmOutcome.of(
         values_of(compared),
         name=arm.name,
         best_cfg=sweep.best.config,
-        best_epochs=[result.best_epoch for result in compared] if protocol.strict and not arm.run else [],
+        best_epochs=[result.best_epoch for result in compared] if selects_best and not arm.run else [],
+        leave_outs=leave_outs if any(leave_outs) else [],
         sweep=[SweepEntry.of(candidate.config, values_of(results)) for candidate, results in sweep.trials],
         mechanism_signature=signature,
         engine=slowest.engine,

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,14 +19,16 @@ VERSIONS = {"stagebench": __version__, "torch": str(torch.__version__), "numpy":
 
 @dataclass(frozen=True)
 class Candidate:
-    """An arm at one config, with its source at the source's own."""
+    """An arm at one config, with its source at the source's own. `epochs` is a budget that is being found."""
 
     arm: str
     config: Mapping[str, Any]
     source: "Candidate | None" = None
+    epochs: int | None = None
 
     def identity(self) -> list[Any]:
-        return [self.arm, sorted(self.config.items()), self.source and self.source.identity()]
+        budget = [self.epochs] if self.epochs else []
+        return [self.arm, sorted(self.config.items()), self.source and self.source.identity(), *budget]
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Result:
     best_epoch: int | None = None
     measured: dict[str, Any] | None = None
     engine_note: str | None = None
-    erased_init: bool = False  # whether `copy_init` replaced initial values that looked deliberate
+    erased_init: bool = False  # in formats 1 and 2: `copy_init` replaced values that looked deliberate
     versions: dict[str, str] = field(default_factory=dict)  # of the packages that trained it
     trusted: bool = False  # whether only the user's word says that it belongs to this study
     validation_steps: list[int] = field(default_factory=list)  # of the curve's points; older runs lack them
@@ -63,6 +65,13 @@ class Result:
     metrics: dict[str, float | None] = field(default_factory=dict)  # the further ones, on test
     model: str | None = None  # its class
     crash: str | None = None  # why an arm's own `run` counts as diverged
+    leave_outs: list[float | None] = field(default_factory=list)  # `value` without each block of test rows
+    on_shuffled: float | None = None  # `value` with the test targets in a random order
+    reseeded: int | None = None  # the seed that an arm's own `run` gave PyTorch, if not the run's
+
+
+def values_of(results: Sequence[Result]) -> list[float | None]:
+    return [result.value for result in results]
 
 
 def plain(figures: Any, what: str) -> dict[str, Any]:

@@ -43,7 +43,7 @@ def takes(script: Script, keyword: str) -> bool:
 
 def check_call(arm: Arm, has_track: bool) -> None:
     assert arm.run is not None
-    names = [*arm.grid, *["data"] * (has_track and _wants_data(arm.run))]
+    names = [*arm.grid, *["data"] * (has_track and wants_data(arm.run))]
     with blame(
         f"arm {arm.name!r} cannot be called as run({', '.join(['seed', *(f'{n}=...' for n in names)])})",
         arm.run,
@@ -63,7 +63,7 @@ def run_scripts(
         while waiting or running:
             while waiting and len(running) < cores:
                 job, script = waiting.pop()
-                offered = {"data": data(job.seed)} if data and _wants_data(script) else {}
+                offered = {"data": data(job.seed)} if data and wants_data(script) else {}
                 running.append(_Call(job, script, {**offered, **job.candidate.config}))
             wait([call.pipe for call in running], _POLL_S)
             for call in [call for call in running if call.pipe.poll() or not call.process.is_alive()]:
@@ -76,7 +76,7 @@ def run_scripts(
             call.end()
 
 
-def _wants_data(script: Script) -> bool:
+def wants_data(script: Script) -> bool:
     return "data" in keyword_names(script, 1)
 
 
@@ -167,4 +167,5 @@ def _result(returned: Any, job: StudyJob) -> Result | StudyError:
     if validation is None or test is None:
         return _crashed(NOT_FINITE)
     value = test if job.seed < FIRST_TUNING_SEED else validation
-    return Result(value, ENGINE, "", versions=VERSIONS, metrics=figures)
+    reseeded = None if torch.initial_seed() == job.seed else torch.initial_seed()
+    return Result(value, ENGINE, "", versions=VERSIONS, metrics=figures, reseeded=reseeded)

@@ -24,7 +24,7 @@ from stagebench.runner.provenance import Provenance, of_call
 from stagebench.runner.saving.resumption import SavedRuns
 from stagebench.runner.saving.store import Store, writing
 from stagebench.runner.study_protocol import Protocol
-from stagebench.runner.worker import Execute, Worker
+from stagebench.runner.worker import Execute
 from stagebench.spec import StudySpec
 from stagebench.training.interface import resolve_device
 from stagebench_kernels.errors import InputError
@@ -86,20 +86,18 @@ class Session:
     ) -> None:
         """Takes up the saved runs, before any of the study's functions can change what they refer to."""
         started = time.perf_counter()
-        self._protocol = protocol = Protocol(study, options)
         self._options, self._provenance = options, provenance
         self._folder = options.folder_of(study.name)
         self._display = display = Display(study.name, quiet)
+        self._protocol = protocol = Protocol(study, options, display.say)
         if options.controls and not study.controls:
             display.say("this study has no controls to run")
         if options.precision != "fp32" and any(arm.run for arm in study.arms):
             display.say(f"an arm with `run` keeps its own precision, not {options.precision}")
-        self._worker, self._ledger = Worker(protocol.study, options, display.say), Ledger(display)
+        self._worker, self._ledger = protocol.worker, Ledger(display)
         if self._folder is not None:
             store = stack.enter_context(contextlib.closing(Store(self._folder)))
-            self._ledger.saved = SavedRuns(
-                store, study, _settings(protocol), provenance, self._worker.data, display
-            )
+            self._ledger.saved = SavedRuns(store, protocol, provenance, display)
             if options.resume:
                 self._ledger.saved.resume(options.trust_saved)
         self._seconds = time.perf_counter() - started
@@ -109,7 +107,7 @@ class Session:
         if saved is None or not saved.is_resumed or self._options.controls:
             check_study(self._worker, [*protocol.main_arms, *protocol.controls])
         self._math_check = reporting.checked_math(protocol.study)
-        reporting.constant_prediction(protocol.study, self._worker.data, [0])
+        protocol.constant_prediction(1)
         self._seconds += time.perf_counter() - started
 
     def run(self) -> StudyResult:
@@ -124,10 +122,10 @@ class Session:
             with self._display.showing(sum(protocol.planned_runs().values())):
                 evidence = protocol.carry_out(functools.partial(ledger.obtain, execute=execute))
 
-            for doubt in (*reporting.doubts(protocol, evidence), *reporting.reuse_notes(ledger)):
-                self._display.mention(doubt)
+            for note in reporting.reuse_notes(ledger):
+                self._display.mention(note)
             facts = self._provenance, ledger, self._math_check, time.perf_counter() - started
-            report, arms = reporting.study_report(protocol, evidence, worker.data, *facts)
+            report, arms = reporting.study_report(protocol, evidence, *facts)
             if folder is not None:
                 with writing(folder):
                     write_report(report, arms, folder)
@@ -152,17 +150,3 @@ def called_from_python(options: Options) -> Iterator[Provenance]:
     provenance = of_call(options)
     with contextlib.nullcontext() if options.out is None else provenance.inputs.watching():
         yield provenance
-
-
-def _settings(protocol: Protocol) -> dict[str, Any]:
-    """What a saved run depends on, besides code and data. More seeds or controls only add runs."""
-    study, arms = protocol.study, protocol.given.arms
-    of_arms = {f"{key} of {arm.name!r}": values for arm in arms for key, values in arm.grid.items()}
-    grids = {**study.grid, **of_arms}
-    own = {key: getattr(study, key) for key in ("epochs", "batch_size", "margin", "protocol")}
-    machine = {"engine": protocol.options.engine, "device": protocol.options.device}
-    # Only where they are set, so that runs saved without them still fit.
-    own |= protocol.options.chosen("precision") | (
-        {"eval_every": study.eval_every} if study.eval_every else {}
-    )
-    return {**grids, **own, **machine, "higher_is_better": study.prefers_higher}

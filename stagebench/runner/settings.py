@@ -7,13 +7,14 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from stagebench.runner.grids import COMMON_KEYS
+from stagebench.runner.spaces import COMMON_KEYS
 from stagebench.spec import Arm, StudySpec, SuiteSpec, with_arms
 from stagebench_kernels.errors import InputError
 
 Definition = StudySpec | SuiteSpec | Callable[..., StudySpec | SuiteSpec]
 
-_FIELDS = ("epochs", "batch_size", "margin")
+# Each with a value of its type. All but the batch size may also be none.
+_FIELDS = {"epochs": 1, "steps": 1, "batch_size": 1, "margin": 1.0, "select": "best", "eval_every": 1}
 _WORDS = {"true": True, "false": False, "none": None}
 _KINDS = {bool: "true or false", int: "a whole number", float: "a finite number"}
 
@@ -60,19 +61,28 @@ def _applied(study: StudySpec, texts: Mapping[str, str]) -> tuple[StudySpec, dic
     listed = {"batch_size"} if "," in texts.get("batch_size", "") else set()  # several sizes are a grid
     shared_keys = {*COMMON_KEYS, *study.grid, *listed}
     grid_keys = shared_keys.union(*(arm.grid for arm in study.arms))
-    # The margin of a loss or of the data is not the verdict's.
-    taken = listed | ({"margin"} & {*grid_keys, *of_data})
-    fields = _changed({name: getattr(study, name) for name in _FIELDS if name not in taken}, texts)
+    # The margin or the steps of a loss or of the data are not the study's.
+    taken = listed | ({"margin", "steps", "select", "eval_every"} & {*grid_keys, *of_data})
+    settable = _FIELDS.keys() - taken
+    fields = {
+        key: None if text.lower() == "none" else _parse(key, text, _FIELDS[key])
+        for key, text in texts.items()
+        if key in settable
+    }
+    if fields.keys() & {"epochs", "steps"}:  # a budget in one unit replaces that in the other
+        fields = {"epochs": None, "steps": None} | fields
+    copies = _parse("copy_init", texts["copy_init"], False) if "copy_init" in texts else None
     grids = {key: _parse_list(key, text) for key, text in texts.items() if key in grid_keys}
     shared = {key: values for key, values in grids.items() if key in shared_keys}
 
     def regrid(arm: Arm) -> Arm:
+        grid = {key: grids.get(key, values) for key, values in arm.grid.items()}
         return dataclasses.replace(
-            arm, grid={key: grids.get(key, values) for key, values in arm.grid.items()}
+            arm, grid=grid, copy_init=copies if arm.copy_init is None else arm.copy_init
         )
 
     study = with_arms(study, regrid, track=track, grid={**study.grid, **shared}, **fields)
-    return study, of_data, {*grid_keys, *of_data, *fields}
+    return study, of_data, {*grid_keys, *of_data, *settable, "copy_init"}
 
 
 def _defaults(function: Callable[..., Any], skip: int = 0) -> dict[str, Any]:

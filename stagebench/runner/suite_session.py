@@ -15,6 +15,7 @@ from stagebench.runner import cluster, printout
 from stagebench.runner.provenance import Provenance
 from stagebench.runner.saving.store import writing
 from stagebench.runner.session import Reported, Session, StudyResult
+from stagebench.runner.study_protocol import default_seeds
 from stagebench.spec import StudySpec, SuiteSpec
 from stagebench.statistics.across_tasks import check_size
 from stagebench_kernels.errors import InputError
@@ -34,7 +35,7 @@ class SuiteResult(Reported):
 
 
 def run_suite(suite: SuiteSpec, options: Options, provenance: Provenance, quiet: bool = False) -> SuiteResult:
-    check_options(suite, options)
+    options = suite_options(suite, options)
     folder = options.folder_of(suite.name)
     options, sessions, results = dataclasses.replace(options, out=folder), {}, {}
     with contextlib.ExitStack() as stack:
@@ -58,13 +59,17 @@ def run_suite(suite: SuiteSpec, options: Options, provenance: Provenance, quiet:
     return SuiteResult(report, results, folder)
 
 
-def check_options(suite: SuiteSpec, options: Options) -> None:
+def suite_options(suite: SuiteSpec, options: Options) -> Options:
+    """All tasks get the same seeds."""
     if isinstance(options.seeds, str):
         raise InputError(
             "a suite takes a fixed number of seeds, not auto: stopping each task when it looks clear would "
             "make the overall p too small"
         )
-    check_size(len(suite.studies), len(suite.studies) * options.seeds)
+    tasks = len(suite.studies)
+    seeds = options.seeds or max(default_seeds(study, tasks) for study in suite.studies)
+    check_size(tasks, tasks * seeds)
+    return dataclasses.replace(options, seeds=seeds)
 
 
 @contextlib.contextmanager

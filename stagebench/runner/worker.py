@@ -3,7 +3,9 @@
 import collections
 import contextlib
 import copy
+import functools
 import json
+import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,13 +14,17 @@ import torch
 from torch import nn
 
 from stagebench.options import Options
-from stagebench.runner import scripts
+from stagebench.runner import blocks, budget
 from stagebench.runner.blame import blame
-from stagebench.runner.evaluation import Evaluator, Scored
-from stagebench.runner.inheritance import copy_initial_values, erased_initialisation
+from stagebench.runner.evaluation import Evaluator, Scored, Scoring
+from stagebench.runner.inheritance import copy_initial_values
 from stagebench.runner.runs import VERSIONS, Candidate, Result, StudyJob
+from stagebench.runner.script_blocks import run_scripts
 from stagebench.runner.seeding import data_of
+from stagebench.runner.selection import next_validation, select_of
+from stagebench.runner.spaces import probing_configs
 from stagebench.spec import SWITCHABLE, Arm, StudySpec
+from stagebench.tracks.track import Splits
 from stagebench.training.interface import (
     Findings,
     Job,
@@ -26,8 +32,10 @@ from stagebench.training.interface import (
     Run,
     call_with,
     keyword_names,
+    parameters_of,
     run_jobs,
     seed_all,
+    seeded,
 )
 from stagebench_kernels.errors import InputError
 
@@ -50,9 +58,26 @@ class Worker:
         self._arms = {arm.name: arm for arm in study.arms}
         self._sources: dict[str, Scored] = {}  # trained again rather than loaded: a saved run holds no model
         self._notes: dict[str, dict[str, None]] = collections.defaultdict(dict)  # by arm, in order
-        # An arm's phases share their trial steps, at each batch size.
-        self._findings: dict[tuple[Arm, int], Findings] = collections.defaultdict(Findings)
-        self._erased: set[tuple[Arm, str]] = set()  # each job by its repr
+        # An arm's rounds share their trial steps, at each batch size, until the budget changes.
+        self._findings: dict[tuple[Arm, int], tuple[int, Findings]] = {}
+        self._sealed = weakref.WeakKeyDictionary[Splits, Splits]()
+        self._tested_at_once: set[Arm] = set()
+
+    @functools.cached_property
+    def scoring(self) -> Scoring:
+        study, cut = self.study, None
+        if study.protocol == "strict" and study.has_track:
+            has_scripts = any(arm.run for arm in study.arms)
+            cut = blocks.shared_blocks(self.data, blocks.SCRIPT_BLOCKS if has_scripts else blocks.BLOCKS)
+        return Scoring(select_of(study), cut)
+
+    @functools.cached_property
+    def budgets(self) -> list[int]:
+        """The epochs to try in turn. None are needed if every compared arm has a budget, or a script."""
+        study = self.study
+        if study.epochs or study.steps or all(arm.run or arm.epochs or arm.steps for arm in study.arms):
+            return []
+        return budget.budgets(-(-len(self.data(0).train[0]) // study.batch_size))
 
     def execute(self, jobs: Sequence[StudyJob], advance: Advance) -> Finished:
         trained = [job for job in jobs if self._arms[job.candidate.arm].run is None]
@@ -61,55 +86,61 @@ class Worker:
                 yield job, scored.result
         calls = [(job, run) for job in jobs if (run := self._arms[job.candidate.arm].run) is not None]
         data = self.data if self.study.has_track else None
-        yield from scripts.run_scripts(calls, data, self.options.cores, advance)
+        yield from run_scripts(calls, data, self.scoring.blocks, self.options.cores, advance)
 
-    def recipes(self, arm: Arm, sources: Sources, jobs: Sequence[Job]) -> list[tuple[Recipe, dict[int, Job]]]:
-        """A recipe for each batch size among the jobs, with the jobs that it serves, by position."""
-        recipe = self._recipe(arm, sources)
+    def recipes(
+        self, arm: Arm, sources: Sources, jobs: Sequence[Job], epochs: int | None = None
+    ) -> list[tuple[Recipe, dict[int, Job]]]:
+        """A recipe for each batch size among the jobs, with the jobs that it serves, by position.
+
+        Where the budget is yet to be found, `epochs` is the one to try, by default the first.
+        """
+        recipe = self._recipe(arm, sources, epochs)
         if not any("batch_size" in job.config for job in jobs):
             return [(recipe, dict(enumerate(jobs)))]
-        if "batch_size" in recipe.keys(len(self.data(jobs[0].seed).train)):
-            self._announce(
-                f"a function of arm {arm.name!r} names batch_size, so the grid's values go to it alone, and "
-                f"the batches keep {recipe.batch_size} rows; to tune the batches, rename that parameter"
-            )
-            return [(recipe, dict(enumerate(jobs)))]
+        is_named = "batch_size" in recipe.keys(len(self.data(jobs[0].seed).train))
         by_size: dict[Any, dict[int, Job]] = {}
         for position, (config, seed) in enumerate(jobs):
-            rest = {key: value for key, value in config.items() if key != "batch_size"}
-            by_size.setdefault(config["batch_size"], {})[position] = Job(rest, seed)
+            passed = {key: value for key, value in config.items() if is_named or key != "batch_size"}
+            by_size.setdefault(config["batch_size"], {})[position] = Job(passed, seed)
         return [(replace(recipe, batch_size=size), served) for size, served in by_size.items()]
 
-    def _recipe(self, arm: Arm, sources: Sources) -> Recipe:
+    def _recipe(self, arm: Arm, sources: Sources, epochs: int | None) -> Recipe:
         assert arm.model is not None and arm.loss is not None and arm.optimizer is not None
-
-        def extras(seed: int) -> dict[str, Any]:
-            # A copy of the source, so that what one run does to it cannot reach the next.
-            return {"data": self.data(seed)} | ({"source": copy.deepcopy(sources[seed])} if sources else {})
+        study = self.study
 
         def initialise(model: nn.Module, job: Job) -> None:
-            baseline = self._initial_baseline(arm, job, extras)
-            trained = sources[job.seed].model if sources else None
-            if baseline is not None and copy_initial_values(baseline, model, trained):
-                self._erased.add((arm, repr(job)))
-                self._announce(erased_initialisation(arm.name))
+            if sources and not model.training:  # it is the source's, which comes in evaluation mode
+                model.train()
+            if arm.copy_init and (baseline := self._initial_baseline(arm, job, sources)) is not None:
+                copy_initial_values(baseline, model, sources[job.seed].model if sources else None)
 
+        steps = arm.steps or (None if arm.epochs else study.steps)
         return Recipe(
             arm.model,
             lambda seed: self.data(seed).train,
             arm.loss,
-            epochs=arm.epochs or self.study.epochs,
-            batch_size=self.study.batch_size,
+            epochs=1 if steps else arm.epochs or study.epochs or epochs or self.budgets[0],
+            steps=steps,
+            batch_size=study.batch_size,
             optimizer=arm.optimizer,
             **{part: getattr(arm, part) for part in SWITCHABLE},
-            extras=extras,
-            initialise=initialise if arm.copy_init else None,
-            observe_every=self.study.eval_every,
+            extras=functools.partial(self._extras, sources),
+            initialise=initialise if arm.copy_init or sources else None,
+            observe_every=study.eval_every or functools.partial(next_validation, steps is None),
             precision=self.options.precision,
         )
 
+    def _extras(self, sources: Sources, seed: int) -> dict[str, Any]:
+        # A copy of the source, so that what one run does to it cannot reach the next.
+        source = {"source": copy.deepcopy(sources[seed])} if sources else {}
+        if (data := self.data(seed)) not in self._sealed:
+            self._sealed[data] = data.for_training()
+        return {"data": self._sealed[data], **source}
+
     def evaluator(self, arm: Arm, is_source: bool = False) -> Evaluator:
-        return Evaluator(self.study, arm, self.data, self.options.device, is_source)
+        at_once = arm in self._tested_at_once
+        return Evaluator(self.study, arm, self.data, self.options.device, self.scoring, is_source, at_once)
 
     def engine_options(self, arm: Arm) -> dict[str, Any]:
         def announce(line: str) -> None:
@@ -121,16 +152,50 @@ class Worker:
     def run_jobs(
         self, arm: Arm, recipe: Recipe, jobs: Sequence[Job], **overrides: Any
     ) -> Generator[tuple[int, Run], None, None]:
-        findings = self._findings[arm, recipe.batch_size]
+        epochs, findings = self._findings.get((arm, recipe.batch_size), (0, Findings()))
+        findings = findings if epochs == recipe.epochs else Findings()
+        self._findings[arm, recipe.batch_size] = recipe.epochs, findings
         return run_jobs(recipe, jobs, findings=findings, **self.engine_options(arm) | overrides)
 
     def blame(self, arm: Arm) -> contextlib.AbstractContextManager[None]:
         """The engines report the user's mistakes as InputErrors. Any other error is ours."""
         return blame(f"arm {arm.name!r}", arm.model, catching=InputError)
 
-    def _initial_baseline(
-        self, arm: Arm, job: Job, extras: Callable[[int], Mapping[str, Any]]
-    ) -> nn.Module | None:
+    def initial_model(self, arm: Arm, job: Job, sources: Sources, stream: int | None = None) -> nn.Module:
+        """The global generators are seeded with `stream`, by default the job's seed, and not restored."""
+        assert arm.model is not None
+        offered = {**job.config, "seed": job.seed, **self._extras(sources, job.seed)}
+        seed_all(job.seed if stream is None else stream, torch.device("cpu"))
+        return call_with(arm.model, offered)
+
+    def copying_matters(self, arm: Arm) -> bool:
+        """Whether `copy_init` may change what the arm starts from."""
+        if arm.model is None or arm is self.study.baseline:
+            return False
+        if "source" in keyword_names(arm.model, 0):
+            return True
+        with blame(f"arm {arm.name!r}", arm.model), seeded(0, "copying"):
+            return any(
+                copy_initial_values(baseline, self.initial_model(arm, job, {}))
+                for job in (Job(config, 0) for config in probing_configs(arm.grid))
+                if (baseline := self._initial_baseline(arm, job, {})) is not None
+            )
+
+    def takes_decay(self, arm: Arm) -> bool:
+        """Whether a config of the arm may have `wd`. For an optimiser of its own, building it shows that."""
+        if arm.run is not None:
+            return "wd" in keyword_names(arm.run, 1)
+        if not callable(arm.optimizer) or "wd" in (each.name for each in parameters_of(arm.optimizer)):
+            return True
+        [(recipe, jobs)] = self.recipes(arm, {}, [Job({**probing_configs(arm.grid)[0], "wd": 0.0}, 0)])
+        recipe = replace(recipe, procedure=lambda run: None)
+        with contextlib.suppress(InputError):
+            return bool(
+                list(self.run_jobs(arm, recipe, [jobs[0]], engine="eager", announce=lambda line: None))
+            )
+        return False
+
+    def _initial_baseline(self, arm: Arm, job: Job, sources: Sources) -> nn.Module | None:
         """The baseline's model as it starts on this seed, or None if the arm's is that already."""
         baseline = self.study.baseline
         if baseline.model is None:
@@ -144,9 +209,7 @@ class Worker:
             return None
         if "source" in named and arm.source is not baseline.source:
             return None
-        offered = {**config, "seed": job.seed, **extras(job.seed)}
-        seed_all(job.seed, torch.device("cpu"))
-        return call_with(baseline.model, offered)
+        return self.initial_model(baseline, Job(config, job.seed), sources)
 
     def _train(
         self, jobs: Sequence[StudyJob], advance: Advance | None, as_sources: bool
@@ -161,24 +224,35 @@ class Worker:
                     yield job, Scored(run, Result(None, result.engine, result.isa, versions=VERSIONS))
             if group := [job for job in group if job.seed not in diverged]:
                 with self.blame(arm):
-                    yield from self._train_group(self.evaluator(arm, as_sources), group, sources, advance)
+                    again = yield from self._train_group(
+                        self.evaluator(arm, as_sources), group, sources, advance
+                    )
+                    if again:
+                        yield from self._train_group(self.evaluator(arm, as_sources), again, sources, None)
 
     def _train_group(
         self, evaluator: Evaluator, jobs: list[StudyJob], sources: dict[int, Scored], advance: Advance | None
-    ) -> Generator[tuple[StudyJob, Scored], None, None]:
-        arm, pairs = evaluator.arm, [Job(job.candidate.config, job.seed) for job in jobs]
-        for recipe, served in self.recipes(arm, {seed: each.run for seed, each in sources.items()}, pairs):
+    ) -> Generator[tuple[StudyJob, Scored], None, list[StudyJob]]:
+        """Returns the jobs that must be trained again, since their best point could not be brought back."""
+        arm, pairs, again = evaluator.arm, [Job(job.candidate.config, job.seed) for job in jobs], []
+        finished = {seed: each.run for seed, each in sources.items()}
+        for recipe, served in self.recipes(arm, finished, pairs, jobs[0].candidate.epochs):
             if any(evaluator.watches(job.seed) for job in jobs):
                 recipe = replace(recipe, observe=replace(evaluator, observing=True).observe)
             its_jobs, its_pairs = [jobs[position] for position in served], list(served.values())
             with contextlib.closing(self.run_jobs(arm, recipe, its_pairs, progress=advance)) as runs:
                 for index, run in runs:
-                    job, is_erased = its_jobs[index], (arm, repr(its_pairs[index])) in self._erased
-                    run, result = evaluator.score(replace(run, config=dict(job.candidate.config)))
+                    job = its_jobs[index]
+                    if (scored := evaluator.score(replace(run, config=dict(job.candidate.config)))) is None:
+                        self._tested_at_once.add(arm)
+                        again.append(job)
+                        continue
+                    run, result = scored
                     if sources:  # whose figure includes their own sources'
                         result.costs["training_flops"] += sources[job.seed].result.costs["training_flops"]
                     note = "\n".join(self._notes[arm.name]) or None
-                    yield job, Scored(run, replace(result, engine_note=note, erased_init=is_erased))
+                    yield job, Scored(run, replace(result, engine_note=note))
+        return again
 
     def _trained_sources(self, source: Candidate | None, seeds: set[int]) -> dict[int, Scored]:
         if source is None:
@@ -191,9 +265,8 @@ class Worker:
 
 
 def _grouped(jobs: Sequence[StudyJob]) -> list[list[StudyJob]]:
-    """Jobs that one recipe serves: those of one arm and one source."""
+    """Jobs that one recipe serves: those of one arm, source and budget."""
     groups: dict[str, list[StudyJob]] = {}
     for job in jobs:
-        source = job.candidate.source
-        groups.setdefault(json.dumps([job.candidate.arm, source and source.identity()]), []).append(job)
+        groups.setdefault(json.dumps(replace(job.candidate, config={}).identity()), []).append(job)
     return list(groups.values())

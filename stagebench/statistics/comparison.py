@@ -70,7 +70,7 @@ class Pair(NamedTuple):
 
 def paired_leave_outs(baseline: Sequence[Values], idea: Sequence[Values]) -> np.ndarray | None:
     """A `Pair`'s, from each arm's by seed. A run that has none is an empty row."""
-    if not any(baseline) and not any(idea):
+    if not any(baseline) or not any(idea):
         return None
     blocks = max(map(len, [*baseline, *idea]))
     rows = [(b or [None] * blocks, i or [None] * blocks) for b, i in zip(baseline, idea, strict=False)]

@@ -52,7 +52,9 @@ def untuned(label: str, configs: Sequence[Mapping[str, Any]]) -> str:
 
 def grid_edge(label: str, configs: Sequence[Mapping[str, Any]], key: str, best: Any) -> str:
     tried = sorted({config[key] for config in configs if _is_number(config.get(key))})
-    if len(tried) < 3 or not _is_number(best) or best not in (tried[0], tried[-1]):
+    # A config without a weight decay has the optimiser's own, which is below those that the tuner adds.
+    edges = tried[-1:] + tried[:1] * (key != "wd" or all(key in config for config in configs))
+    if len(tried) < 3 or not _is_number(best) or best not in edges:
         return ""
     return (
         f"{label} is best at {config_text({key: best})}, the {'smallest' if best == tried[0] else 'largest'} "

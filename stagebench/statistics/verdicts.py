@@ -11,7 +11,7 @@ NO_EFFECT: Verdict = "no measurable effect"
 UNCLEAR: Verdict = "no significant win"
 PRACTICAL = {BETTER: "helps", WORSE: "harms", NO_EFFECT: "no_effect", UNCLEAR: "inconclusive"}
 # Why a comparison gives no verdict, whatever its figures.
-Withheld = Literal["learned_nothing", "not_levelled", "too_few_rows"]
+Withheld = Literal["learned_nothing", "one_run", "not_levelled", "too_few_rows"]
 DIRECTIONS = {False: "lower is better", True: "higher is better"}
 
 

@@ -17,7 +17,8 @@ _P_NAMES = {
 }
 WITHHELD = {
     "learned_nothing": "neither arm learned anything",
-    "not_levelled": "training had not levelled off at the longest budget that is tried unasked",
+    "one_run": "each arm gives the same on every seed, so that the seeds are one run",
+    "not_levelled": "training had not levelled off at the longest budget that is tried without `epochs`",
     "too_few_rows": "the test split has too few independent rows for its luck to be measured",
 }
 
@@ -80,7 +81,7 @@ def next_step(c: Comparison) -> str:
     if c.withheld:
         return ""
     sentences = []
-    if c.rows_se is not None:
+    if c.rows_se is not None and (c.rows_se or c.seeds_se):
         sizes = f"standard error {figure(c.rows_se)} from the rows, {figure(c.seeds_se)} from the seeds"
         source = "test rows, which more seeds cannot shrink" if c.limited_by_rows else "seeds"
         sentences.append(f"Most of the noise is from the {source} ({sizes}).")

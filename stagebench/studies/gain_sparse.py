@@ -126,7 +126,6 @@ def study(edges: int = 51, group_order: int = 4, label_bias: bool = False) -> St
             judge,
         ),
         epochs=15,
-        protocol="stage2",
         model_name="transformer_tiny",
         limitations="At 51 edges on 32 positions the sparsity count almost never binds, and without the "
         "label bias the gains do not reach the model, so a win is a win for sparsity. The controls show "

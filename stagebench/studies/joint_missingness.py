@@ -121,7 +121,7 @@ def study(missingness_lr: float = 0.1) -> Study:
         ),
         math_check=math_check,
         grid={"lr": [0.003, 0.01, 0.03], "wd": [0.0, 1e-4]},
-        protocol="stage2",
+        epochs=12,
         model_name="mlp_tiny",
         limitations="The generator drops labels by the very rule that the idea assumes. The baseline's "
         "entropy predicts missingness too, so the signature shows that the effect exists, not that it helps.",

@@ -161,7 +161,6 @@ def study(
         ),
         math_check=math_check,
         epochs=8,
-        protocol="stage2",
         model_name="rnn_small",
         limitations="A network's flat directions keep γ at 1 or above, so a target below 1 is out of reach "
         "and the guard acts as a decay. Only the parameters are perturbed, not Adam's moments, and a few "

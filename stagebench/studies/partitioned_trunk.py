@@ -155,7 +155,7 @@ def study(probe_epochs: int = 4, clustering: str = "mst", smallest_gap: float = 
         idea,
         controls=[
             Arm("random partition", procedure=partition_at_random, source=idea),
-            Arm("widened trunk", widened, source=idea),
+            Arm("widened trunk", widened, source=idea, copy_init=True),
         ],
         signature=Signature(
             "Fewer pairs of tasks share a trunk and have a negative gradient cosine, and the clusters found "
@@ -163,7 +163,7 @@ def study(probe_epochs: int = 4, clustering: str = "mst", smallest_gap: float = 
             measure,
             judge,
         ),
-        protocol="stage2",
+        epochs=12,
         model_name="mlp_tiny",
         limitations="Each cluster adds a trunk, so the idea has more parameters than the baseline; the "
         "widened control matches them. The task groups are planted by the generator.",

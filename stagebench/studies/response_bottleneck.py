@@ -114,7 +114,7 @@ def study(backbone: str = "transformer_tiny", bottleneck: int = 4) -> Study:
         "response_bottleneck",
         sequence,
         Arm("no bottleneck", plain),
-        Arm("response bottleneck", squeezed, loss=loss, grid={"alpha": [0.2]}),
+        Arm("response bottleneck", squeezed, loss=loss, grid={"alpha": [0.2]}, copy_init=True),
         signature=Signature(
             "When the middle input is nudged, the forecast's change correlates with q's at 0.7 or more, and "
             "q explains at least 10% of the variance of held-out targets.",
@@ -124,7 +124,6 @@ def study(backbone: str = "transformer_tiny", bottleneck: int = 4) -> Study:
         math_check=math_check,
         grid={"lr": [0.001, 0.003, 0.006]},
         epochs=8,
-        protocol="stage2",
         model_name=backbone,
         limitations="q is trained on the observed next value, not on counterfactual rollouts. The bottleneck "
         "also shrinks the forecasting head, so a difference need not come from the auxiliary loss; "

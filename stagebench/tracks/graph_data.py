@@ -75,7 +75,13 @@ def graph_track(source: Any, *, groups: Any = None, metric: str = "loss", name: 
     def on_nodes(score: Callable[..., Any]) -> Callable[..., Any]:
         return functools.partial(_score_nodes, score, data.info["x"], data.info["edge_index"])
 
-    return replace(track, loss=on_nodes(track.loss), metric=track.metric and on_nodes(track.metric))
+    side_metrics = {name: on_nodes(score) for name, score in track.side_metrics.items()}
+    return replace(
+        track,
+        loss=on_nodes(track.loss),
+        metric=track.metric and on_nodes(track.metric),
+        side_metrics=side_metrics,
+    )
 
 
 def _score_nodes(

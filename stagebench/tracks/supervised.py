@@ -22,9 +22,14 @@ def supervised_track(name: str, data: Splits | Callable[..., Splits], task: str,
         return Track(name, data, mse, metric_name="MSE", constant=constant_mse)
     track = Track(name, data, cross_entropy, metric_name="cross-entropy", constant=constant_cross_entropy)
     if metric == "loss":
-        return track
+        return replace(track, side_metrics={"accuracy": accuracy})
     return replace(
-        track, metric=accuracy, metric_name=metric, higher_is_better=True, constant=constant_accuracy
+        track,
+        metric=accuracy,
+        metric_name=metric,
+        higher_is_better=True,
+        constant=constant_accuracy,
+        side_metrics={track.metric_name: cross_entropy},
     )
 
 
@@ -75,13 +80,17 @@ def mse(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
 
 def cross_entropy(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
     """Labels are [n] or [n, positions]; the model gives a score per class for each."""
-    scores = _scores(model, x, y)
+    _check_scores(scores := predict(model, x), y)
     return F.cross_entropy(scores, y) if y.ndim == 1 else F.cross_entropy(scores.flatten(0, -2), y.flatten())
 
 
 def accuracy(model: nn.Module, x: Tensor, y: Tensor) -> float:
+    return accuracy_of(predict(model, x), y)
+
+
+def accuracy_of(scores: Tensor, y: Tensor) -> float:
     """NaN for scores that are not finite, so that such a run counts as diverged."""
-    scores = _scores(model, x, y)
+    _check_scores(scores, y)
     if scores.isnan().any() or not scores.amax(-1).isfinite().all():
         return float("nan")
     return int((scores.argmax(-1) == y).sum()) / y.numel()
@@ -104,11 +113,9 @@ def _label_counts(data: Splits) -> Tensor:
     return torch.bincount(data.train[1].flatten(), minlength=data.outputs)
 
 
-def _scores(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    scores = predict(model, x)
+def _check_scores(scores: Tensor, y: Tensor) -> None:
     if scores.shape[:-1] != y.shape:
         raise InputError(
             f"the model gives {list(scores.shape)}, but labels of shape {list(y.shape)} need a score per "
             f"class: [{', '.join(map(str, y.shape))}, classes]"
         )
-    return scores

@@ -1,14 +1,20 @@
 """A track: the data of a study, with the loss and the metric that go with it."""
 
+import contextlib
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, NoReturn, Self
 
 import torch
 
 from stagebench.training.data import as_tensor
 from stagebench.training.recipe import check_takes_model
 from stagebench_kernels.errors import InputError
+
+SEALED = (
+    "training never sees the test split, or the verdict would mean nothing: use data.train or data.validation"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,11 +52,42 @@ class Splits:
         """How many numbers a model predicts: one per class, or one per column of the second tensor."""
         if self.classes is not None:
             return self.classes
+        if isinstance(self.test, _Sealed) and self.test.outputs is not None:
+            return self.test.outputs
         if len(self.train) < 2:
             raise InputError("`outputs` needs targets, but the training split has only one tensor")
         if self.train[1].is_floating_point():
             return _width(self.train[1])
         return 1 + max(int(split[1].max()) for split in (self.train, self.validation, self.test))
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether the second tensor looks like a classifier's targets: whole numbers, and no mask."""
+        if len(self.train) < 2 or len(self.test) < 2 or (labels := self.test[1]).dtype is not torch.int64:
+            return False
+        return (
+            labels.ndim == 1 or bool((labels > 1).any()) or (self.classes is not None and len(self.test) == 2)
+        )
+
+    def for_training(self) -> Self:
+        """A copy whose test split cannot be read."""
+        sealed, outputs = copy.copy(self), None
+        with contextlib.suppress(InputError, IndexError):
+            outputs = self.outputs
+        vars(sealed).update(test=_Sealed(outputs), test_groups=None)
+        return sealed
+
+
+@dataclass(frozen=True)
+class _Sealed:
+    """Stands for a test split, and keeps the one thing about it that a model's shape may need."""
+
+    outputs: int | None
+
+    def _refuse(self, *index: Any) -> NoReturn:
+        raise InputError(SEALED)
+
+    __iter__ = __getitem__ = __len__ = _refuse
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +99,7 @@ class Track:
     loss: `loss(model, *batch)`, a scalar tensor; an arm may bring its own.
     metric: `metric(model, *split)`, a number, on a whole split in evaluation mode. The default is `loss`.
     constant: `constant(splits)`, the test metric of the best constant prediction; it exposes a collapsed arm.
+    side_metrics: what a ready-made track reports beside its metric, wherever the model suits them.
     """
 
     name: str
@@ -72,6 +110,7 @@ class Track:
     metric_name: str = "loss"
     higher_is_better: bool = False
     constant: Callable[[Splits], float] | None = None
+    side_metrics: Mapping[str, Callable[..., torch.Tensor | float]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not isinstance(self.data, Splits) and not callable(self.data):

@@ -14,7 +14,7 @@ from stagebench.training.handle import Handle, Run, natively
 from stagebench.training.jobs import run_jobs
 from stagebench.training.mistakes import describe_error
 from stagebench.training.process import borrowed, resolve_device, torch_threads
-from stagebench.training.recipe import Job, Recipe, call_with, check_rate, expand_grid, keyword_names
+from stagebench.training.recipe import Job, Recipe, call_with, expand_grid, keyword_names, parameters_of
 from stagebench.training.rehearsal import Rehearsal, rehearse
 from stagebench.training.state import derive_key
 from stagebench.training.streams import Streams, seed_all

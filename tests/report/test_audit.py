@@ -183,6 +183,24 @@ def test_junk_in_any_place_gives_findings_and_no_crash(junk):
             assert "error" in {finding.severity for finding in findings}, keys
 
 
+def in_blocks(name, level, seed):
+    plain, noise = arm(name, level, seed=seed), np.random.default_rng(seed).normal(0, 0.003, 5)
+    return arm(name, level, seed=seed, leave_outs=[value + noise for value in plain.per_seed])
+
+
+@pytest.mark.parametrize("changed", [0.9, None, "x", [], [[]], 1e308])
+@pytest.mark.parametrize("depth", [0, 1, 2])
+def test_the_figures_follow_from_the_leave_outs_too(changed, depth):
+    report = own(outcome(baseline=in_blocks("relu", 0.4, 1), ideas=[in_blocks("gelu", 0.3, 2)]))
+    assert codes(report) == [] and report["bench_report"]["comparison"]["rows_se"] > 0
+    parent, keys = report["bench_report"]["idea"], ["leave_outs", 0, 0][: depth + 1]
+    for key in keys[:-1]:
+        parent = parent[key]
+    parent[keys[-1]] = changed
+    # A seed without leave-outs is allowed, and here all seeds have the same.
+    assert codes(report) or (depth and changed in (None, []))
+
+
 @pytest.mark.parametrize("key", ["metric_direction", "idea", "comparison"])
 def test_a_missing_part_is_a_type_error(key):
     bench = own(outcome())["bench_report"]

@@ -1,5 +1,6 @@
 """Verdicts that would mislead, and the settings that make a budget fair."""
 
+import csv
 import functools
 
 import pytest
@@ -7,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from stagebench import Arm, InputError, Study, digits_track
+from stagebench import Arm, InputError, Study, digits_track, export
 from stagebench.findings import audit_report
 from stagebench.options import Options
 from stagebench.runner.dry_run import plan_table
 from stagebench.runner.printout import as_text
-from tests.runner.tiny import bench_of, mlp, mse, tiny_study
+from tests.runner.tiny import bench_of, mlp, mse, tiny_study, without_runtime
 
 linear = functools.partial(nn.Linear, 3, 1)
 
@@ -116,10 +117,81 @@ def test_a_batch_size_in_a_grid_is_the_study_s_own(engine):
         sweep(grid={"batch_size": [4, 0.5]})
 
 
-def test_a_function_that_names_batch_size_keeps_it(capsys):
-    idea = Arm("ghost", lambda batch_size: mlp(), grid={"batch_size": [4]})
-    bench = bench_of(tiny_study(idea=idea))
-    assert bench["comparison"]["per_seed_diffs"] == [0, 0] and "keep 16 rows" in capsys.readouterr().err
+def test_a_batch_size_that_a_function_names_reaches_it_and_changes_the_batches_too():
+    seen = []
+    idea = Arm("ghost", lambda batch_size: seen.append(batch_size) or mlp(), grid={"batch_size": [4]})
+    expected = bench_of(tiny_study(batch_size=4))["baseline"]["full"]["per_seed"]
+    assert bench_of(tiny_study(idea=idea))["idea"]["per_seed"] == expected and set(seen) == {4}
+
+
+@pytest.mark.parametrize(
+    ("budget", "count", "last", "words"),
+    [
+        ({"epochs": 25}, 25, 50, "25 epochs"),
+        ({"epochs": 200}, 25, 400, "200 epochs"),
+        ({"epochs": 200, "eval_every": 2}, 200, 400, "200 epochs"),
+        ({"epochs": None, "steps": 101}, 25, 101, "101 steps"),
+        ({"idea": Arm("own", steps=7)}, 7, 7, "2 epochs (own: 7 steps)"),
+    ],
+)
+def test_a_given_budget_is_kept_and_named_and_a_run_is_validated_25_times_at_most(budget, count, last, words):
+    report = result_of(tiny_study(**budget)).report
+    steps = report["bench_report"]["idea"]["curve"]["steps"]
+    assert (len(steps), steps[-1]) == (count, last) and steps == sorted(set(steps)) and steps[0] <= 4
+    assert f"after {words}" in report["verdict"] and "budgets_tried" not in report["bench_report"]["protocol"]
+
+
+def test_a_budget_that_never_suffices_gives_no_verdict():
+    slow = {"optimizer": "sgd", "grid": {"lr": [1e-6]}}
+    arms = {"baseline": Arm("slow", linear, **slow), "idea": Arm("less slow", grid={"lr": [2e-6]})}
+    result = result_of(tiny_study(**arms, epochs=None), seeds=6)
+    bench = result.report["bench_report"]
+    assert (result.verdict, bench["comparison"]["withheld"]) == ("inconclusive", "not_levelled")
+    assert bench["comparison"]["p_value"] < 0.05 and bench["protocol"]["budgets_tried"][::7] == [50, 6400]
+    assert "had not levelled off" in result.report["verdict"] and not audit_errors(result)
+
+
+def audit_errors(result):
+    return [finding for finding in audit_report(result.report) if finding.severity == "error"]
+
+
+def one_cycle(model, lr, steps):
+    optimizer = torch.optim.Adam(model.parameters())
+    return optimizer, torch.optim.lr_scheduler.OneCycleLR(optimizer, lr, total_steps=steps)
+
+
+@pytest.mark.parametrize(
+    ("parts", "select"),
+    [
+        ({"optimizer": "sgd"}, "best"),
+        ({"schedule": lambda step, steps: min(1, step / 3)}, "best"),
+        ({"schedule": lambda step, steps: 1 - step / steps}, "last"),
+        ({"optimizer": one_cycle}, "last"),
+        ({"loss": lambda model, x, y, progress: progress * mse(model, x, y)}, "last"),
+        ({"after_step": lambda model: None}, "last"),
+        ({"procedure": lambda run: run.train()}, "last"),
+    ],
+)
+def test_both_arms_are_tested_as_they_end_if_either_depends_on_its_end(parts, select):
+    bench = bench_of(tiny_study(idea=Arm("idea", **parts)))
+    assert bench["protocol"]["select"] == select
+    assert {"best_epochs" in arm for arm in (bench["baseline"]["full"], bench["idea"])} == {select == "best"}
+
+
+def test_a_found_budget_resumes_to_the_same_report_and_exports(tmp_path, capsys):
+    study = tiny_study(epochs=None, grid={"lr": [0.01, 0.03]}, controls=[Arm("control", optimizer="adamw")])
+    first, again = (result_of(study, out=tmp_path, resume=resume, controls=True) for resume in (False, True))
+    runtime = again.report["bench_report"]["runtime"]
+    assert (
+        without_runtime(again.report) == without_runtime(first.report)
+        and runtime["runs_reused"] == runtime["runs"]
+    )
+    assert export.main([str(first.folder), "--format", "csv"]) == 0
+    rows = list(csv.DictReader(capsys.readouterr().out.splitlines()))
+    protocol = first.report["bench_report"]["protocol"]
+    assert sorted({int(row["epochs"]) for row in rows}) == protocol["budgets_tried"]
+    assert [int(row["epochs"]) for row in rows if row["compared"] == "true"] == [protocol["epochs"]] * 6
+    assert "the budget doubles until the arms level off" in as_text(plan_table(study, Options()))
 
 
 def test_false_switches_off_what_none_inherits():

@@ -59,7 +59,7 @@ def test_a_change_is_named_and_the_saved_runs_wait_for_its_undoing(tmp_path, res
     assert "because the settings (epochs: 2 -> 3) changed" in resume(edited(), "--set", "epochs=3")
     assert "because the settings (width: 8 -> 4) changed" in resume(edited(), "--set", "width=4")
     assert "because the settings (lr: [0.01, 0.03] -> [0.01]) changed" in resume(edited(), "--set", "lr=0.01")
-    assert "(engine: eager -> compiled)" in resume(edited(), "--compiled")
+    assert "(engine: compiled -> eager) changed. Add --compiled to" in resume(edited(), "--engine", "eager")
     assert "because the code changed" in resume(write_study(tmp_path / "copy.py", ("nn.Tanh", "nn.GELU")))
     assert resume(edited(), "--seeds", "2") == 4
     assert resume(write_study(tmp_path / "copy.py"), "--seeds", "2") == 8
@@ -354,3 +354,15 @@ def test_an_installed_packages_objects_are_not_asked_and_its_upgrade_is_reported
     nn.init.zeros_(teacher.weight)
     with pytest.raises(InputError, match="a value that the code refers to changed"):
         bench()
+
+
+def test_other_groups_of_test_rows_are_other_data(tmp_path):
+    def study(size):
+        rows = (torch.ones(8, 3), torch.ones(8, 1))
+        return tiny_study(
+            track=Track("t", Splits(rows, rows, rows, test_groups=torch.arange(8) // size), mse)
+        )
+
+    bench_of(study(1), out=tmp_path)
+    with pytest.raises(InputError, match="the data changed"):
+        bench_of(study(2), out=tmp_path, resume=True)

@@ -26,8 +26,8 @@ def test_a_users_file_gets_its_reports_and_a_closing_table(tmp_path, capsys):
     assert {"report.html", "bench_report.json"} < {
         path.name for path in (tmp_path / "results/tiny").iterdir()
     }
-    assert bench["runtime"]["engine"] == {"baseline": "eager", "idea": "eager"}
-    assert "--compiled" in err and "training 8 runs" in err
+    assert bench["runtime"]["engine"] == {"baseline": "native", "idea": "native"}
+    assert "training 8 runs" in err
     assert bench["comparison"]["verdict"] in out and "warning underpowered" in out and "training" not in out
 
 
@@ -65,7 +65,7 @@ def test_a_slower_engine_is_announced_once_with_the_users_line(tmp_path, capsys)
 def test_a_dry_run_counts_the_runs_and_writes_nothing(tmp_path, capsys):
     assert main([write_study(tmp_path / "idea.py"), "--dry-run"]) == 0
     rows = {words[0]: words[1:] for line in capsys.readouterr().out.splitlines() if (words := line.split())}
-    assert rows["relu"][:2] == rows["tanh"][:2] == ["eager", "12"]
+    assert rows["relu"][:2] == rows["tanh"][:2] == ["native", "12"]
     assert rows["total"][0] == "24"
     assert not (tmp_path / "results").exists()
 
@@ -84,9 +84,14 @@ def test_a_dry_run_counts_the_runs_and_writes_nothing(tmp_path, capsys):
         ("idea.py --seeds 0", "or auto"),
         ("idea.py --seeds many", "or auto"),
         ("idea.py --threads 0", "threads"),
-        ("idea.py --set epoch=1", "choose from batch_size, clip, epochs, lr, margin, rows, wd, width"),
+        (
+            "idea.py --set epoch=1",
+            "choose from batch_size, clip, copy_init, epochs, eval_every, lr, margin, rows",
+        ),
         ("idea.py --set epochs", "KEY=VALUE"),
         ("idea.py --set epochs=1.5", "whole number"),
+        ("idea.py --set epochs=1 steps=1", "epochs or steps, not both"),
+        ("idea.py --set select=first", "choose from best, last"),
         ("idea.py --set margin=5", "0.05 for 5%"),
         ("idea.py --set epochs=0", "from 1 up"),
         ("idea.py --set lr=fast", "lr must be a finite number"),

@@ -31,7 +31,7 @@ def run(tmp_path, monkeypatch, capsys):
     write_study(tmp_path / "idea.py")
 
     def run(*flags, status=0):
-        assert main(["idea.py", "--seeds", "2", *flags]) == status
+        assert main(["idea.py", "--seeds", "2", "--engine", "eager", *flags]) == status
         return capsys.readouterr().err
 
     return run

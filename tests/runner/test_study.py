@@ -107,7 +107,7 @@ def test_strict_tunes_on_validation_and_tests_the_best_epoch():
     assert bench["baseline"]["full"]["per_seed"] == [9, 9]
     assert bench["baseline"]["full"]["best_epochs"] == [2, 2]
     assert bench["mechanism_signature"]["observed"]["idea"] == [{"weight": 2}] * 2
-    assert bench["comparison"]["p_method"] == "exact"
+    assert bench_of(drifting_study(select="last"))["idea"]["per_seed"] == [1, 1]
     assert bench_of(drifting_study(), protocol="stage2")["idea"]["per_seed"] == [1, 1]
 
 
@@ -117,7 +117,7 @@ def test_the_best_epoch_follows_the_metrics_direction():
     assert bench["metric_direction"] == "higher is better"
 
 
-def test_strict_tests_what_a_procedure_made_and_not_an_epoch_before_it():
+def test_even_the_best_point_is_none_from_before_a_procedure_changed_the_model():
     def halve_at_the_end(run):
         run.train()
         run.model.weight.data /= 8
@@ -130,7 +130,7 @@ def test_strict_tests_what_a_procedure_made_and_not_an_epoch_before_it():
         run.train()
 
     ideas = [Arm("shrunk", procedure=halve_at_the_end), Arm("replaced", procedure=replace_late)]
-    bench = bench_of(drifting_study(idea=ideas))
+    bench = bench_of(drifting_study(idea=ideas, select="best"))
     assert bench["idea"]["per_seed"] == [4.5**2] * 2
     assert bench["other_ideas"][0]["per_seed"] == [2**2] * 2
 
@@ -142,10 +142,10 @@ def deeper():
     return model
 
 
-@pytest.mark.parametrize("copy_init", [True, False])
-def test_an_added_layer_keeps_the_pairing_unless_the_arm_opts_out(copy_init):
+@pytest.mark.parametrize("copy_init", [True, False, None])
+def test_an_arm_keeps_its_own_initial_weights_unless_it_asks_for_the_baselines(copy_init):
     bench = bench_of(tiny_study(idea=Arm("deeper", deeper, copy_init=copy_init), protocol="stage2"))
-    assert (bench["idea"]["per_seed"] == bench["baseline"]["full"]["per_seed"]) == copy_init
+    assert (bench["idea"]["per_seed"] == bench["baseline"]["full"]["per_seed"]) == bool(copy_init)
 
 
 def test_initial_values_skip_buffers_other_kinds_of_layer_and_a_sources_weights():
@@ -179,6 +179,16 @@ def test_a_source_is_that_arms_run_on_the_same_seed_and_its_cost_counts(protocol
     flops = bench["runtime"]["training_flops"]
     assert flops["idea"] == 2 * flops["baseline"] > 0
     assert "unequal_cost" in [warning["code"] for warning in bench["warnings"]]
+
+
+def test_an_heir_trains_in_training_mode_though_its_source_comes_in_evaluation_mode():
+    def loss(model, x, y):
+        assert model.training
+        return mse(model, x, y)
+
+    baseline = Arm("relu", mlp)
+    heir = Arm("heir", lambda source: source.model, loss=loss, source=baseline)
+    assert bench_of(tiny_study(baseline=baseline, idea=heir))["idea"]["mean"] > 0
 
 
 def test_a_teacher_of_the_baseline_serves_the_idea_too():
@@ -322,38 +332,6 @@ def test_a_metric_over_all_pairs_of_rows_may_broadcast():
         return ((scores - scores[:, 0]).sign() == (y - y[:, 0]).sign()).float().mean()
 
     assert 0 < bench_of(tiny_study(metric=concordance, higher_is_better=True))["idea"]["mean"] <= 1
-
-
-@pytest.mark.parametrize(
-    ("layer", "initialiser", "warned"),
-    [
-        (2, nn.init.zeros_, True),
-        (0, nn.init.orthogonal_, True),
-        (0, lambda weight: weight, False),
-    ],
-)
-def test_an_erased_initialisation_is_announced(capsys, layer, initialiser, warned):
-    def model():
-        built = mlp(nn.Tanh)
-        initialiser(built[layer].weight)
-        return built
-
-    report = tiny_study(idea=Arm("b", model)).run(engine="eager", out=None, seeds=2, quiet=True).report
-    assert ("copy_init=False" in report["limitations"]) == warned
-    assert capsys.readouterr().err.count("copy_init=False") == warned
-
-
-def test_other_draws_of_one_initialiser_do_not_look_deliberate_but_another_scale_does():
-    torch.manual_seed(0)
-    assert not any(copy_initial_values(mlp(), deeper()) for _ in range(200))
-    scaled = deeper()
-    scaled[0].weight.data *= 10
-    assert copy_initial_values(mlp(), scaled) == ["0.weight"]
-
-
-def test_identical_arms_point_to_copy_init():
-    report = tiny_study(idea=Arm("b", deeper)).run(engine="eager", out=None, seeds=2, quiet=True).report
-    assert "very results" in report["limitations"] and "copy_init=False" in report["limitations"]
 
 
 def test_type_checkers_see_every_public_name():

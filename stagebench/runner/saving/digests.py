@@ -34,8 +34,12 @@ _IMPORTERS = {"import_module", "__import__"}
 _SORTING_STEPS = 50  # how far to look into a set's members to put them in order
 
 
-def data_digest(splits: Splits) -> str:
-    return References(splits.train, splits.validation, splits.test, splits.classes, splits.info).digest
+def data_digest(splits: Splits, with_groups: bool = False) -> str:
+    """Format 2 knew no groups of test rows."""
+    groups = [splits.test_groups] if with_groups and splits.test_groups is not None else []
+    return References(
+        splits.train, splits.validation, splits.test, splits.classes, splits.info, *groups
+    ).digest
 
 
 class References:

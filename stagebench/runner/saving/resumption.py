@@ -15,38 +15,35 @@ from typing import Any
 from stagebench.runner.progress import Display
 from stagebench.runner.provenance import Provenance
 from stagebench.runner.runs import Result, StudyJob
+from stagebench.runner.saving import upgrades
 from stagebench.runner.saving.digests import References, data_digest
 from stagebench.runner.saving.inputs import InputFile, combined, user_modules
-from stagebench.runner.saving.store import FACTS, RUNS, Store
-from stagebench.runner.seeding import DataOf
+from stagebench.runner.saving.store import FACTS, FORMAT_VERSION, RUNS, Store
+from stagebench.runner.selection import select_of
+from stagebench.runner.study_protocol import Protocol
 from stagebench.spec import StudySpec
 from stagebench.training.interface import namespace
 from stagebench_kernels.errors import InputError
 
 _DATA, _FILE = "data of seed ", "file "
-_FORMAT_1_VERSIONS = {"stagebench": "0.1.0"}  # the only release that wrote it
 
 
 class SavedRuns:
     """A study file is known by its text. A script or a notebook, by what its functions refer to."""
 
-    def __init__(
-        self,
-        store: Store,
-        study: StudySpec,
-        settings: Mapping[str, Any],
-        provenance: Provenance,
-        data: DataOf,
-        display: Display,
-    ) -> None:
+    def __init__(self, store: Store, protocol: Protocol, provenance: Provenance, display: Display) -> None:
+        study = protocol.given
         inputs, keywords = provenance.inputs, provenance.settings.get(study.name, {})
-        self._store, self._study, self._inputs, self._data = store, study, inputs, data
+        self._store, self._study, self._inputs, self._data = store, study, inputs, protocol.worker.data
+        self._protocol, self._is_built_in = protocol, provenance.is_built_in
+        self._earlier_files: dict[str, Any] = {}  # that runs of an earlier format have used
         self._display = display
         self._digested: set[int] = set()
         self.results: dict[str, Result] = {}
         self.is_resumed = False
         # Before any of the study's functions has run, and has had the chance to change what they refer to.
         references = _references(study)
+        settings = _settings(protocol)
         self.packages = _versions(references.packages)
         self._states = [references.digest]
         outside = {f"{name}={os.environ[name]}" for name in inputs.words & os.environ.keys()}
@@ -73,11 +70,14 @@ class SavedRuns:
         if not count:
             self._display.mention("no saved runs to resume, starting afresh")
             return
-        facts, unchecked = self._store.read(FACTS), self._store.format == 1
-        if changes := self._changes(facts, unchecked):
+        facts, runs, version = self._store.read(FACTS), self._store.read(RUNS), self._store.format
+        unchecked, damaged = version == 1, count - len(runs)
+        if version < FORMAT_VERSION:
+            facts = self._upgraded(facts, runs)
+        if changes := self._changes(facts, version):
             raise InputError(
                 f"the {count} saved runs cannot be reused, because {changes}. "
-                f"Undo that, or leave out --resume to set them aside and start afresh"
+                f"{self._remedy(facts, changes)}, or leave out --resume to set them aside and start afresh"
             )
         if unchecked and not trusted:
             raise InputError(
@@ -85,17 +85,44 @@ class SavedRuns:
                 f"data cannot be checked. If neither has changed since, add --trust-saved (trust_saved=True "
                 f"in Python); else leave out --resume to set them aside and start afresh"
             )
-        added: dict[str, Any] = {"versions": _FORMAT_1_VERSIONS, "trusted": True} if unchecked else {}
+        if version < FORMAT_VERSION:
+            self._earlier_files = {name: file for name, file in facts.items() if name.startswith(_FILE)}
+            if dropped := len(runs) - len(runs := upgrades.runs_of(runs, version, self._protocol)):
+                self._display.say(
+                    f"{dropped} runs will be trained again, to score them on blocks of test rows"
+                )
         try:
-            self.results = {key: Result(**run, **added) for key, run in self._store.read(RUNS).items()}
+            self.results = {key: Result(**run) for key, run in runs.items()}
         except TypeError as error:
             raise InputError(f"{self._store.path} is damaged ({error}): move it away") from None
-        if damaged := count - len(self.results):
+        if damaged:
             self._display.say(f"{self._store.path} is damaged: {damaged} of its runs will be trained again")
         self._display.mention(f"resuming with {len(self.results)} saved runs")
         if not unchecked:
             self._states = list(dict.fromkeys([facts["values"][0], *self._states]))
-            self.is_resumed = True
+        self.is_resumed = version == FORMAT_VERSION
+
+    def _upgraded(self, facts: Mapping[str, Any], runs: Mapping[str, Any]) -> dict[str, Any]:
+        settings = upgrades.settings_of(
+            facts.get("settings", {}), runs, self._facts["settings"], self._protocol
+        )
+        is_same = self._is_built_in and facts.get("source") == upgrades.RELEASED_SOURCES.get(self._study.name)
+        return {**facts, "settings": settings} | ({"source": self._facts["source"]} if is_same else {})
+
+    def _remedy(self, old: Mapping[str, Any], changes: str) -> str:
+        before = old.get("settings", {})
+        is_all = changes.startswith("the settings") and " and the data" not in changes
+        flags = is_all and upgrades.way_back(before, self._changed_settings(before), self._protocol)
+        if not flags:
+            return "Undo that"
+        return f"Add {flags} to bring them back" + " (in Python, those keywords)" * (
+            self._facts["source"] is None
+        )
+
+    def _changed_settings(self, before: Mapping[str, Any]) -> list[str]:
+        """No run depends on the margin."""
+        after = self._facts["settings"]
+        return sorted(key for key in {*before, *after} - {"margin"} if before.get(key) != after.get(key))
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -117,7 +144,7 @@ class SavedRuns:
             way_back = f"to use them again, give --resume --out {shlex.quote(str(out))}"
             self._display.say(f"the file of {count} earlier runs is set aside in {out}; {way_back}")
         seeds = {json.loads(key)[0] for key in self.results}
-        facts = self._facts | {"values": self._states} | self._news(seeds)
+        facts = self._earlier_files | self._facts | {"values": self._states} | self._news(seeds)
         self._store.write(facts, {key: vars(result) for key, result in self.results.items()}, afresh=True)
 
     def add(self, job: StudyJob, result: Result) -> None:
@@ -126,21 +153,22 @@ class SavedRuns:
         self._store.write(self._news({job.seed}), {job.key: vars(result)})
 
     def _news(self, seeds: set[int]) -> dict[str, Any]:
-        facts: dict[str, Any] = {f"{_DATA}{s}": data_digest(self._data(s)) for s in seeds - self._digested}
+        facts: dict[str, Any] = {
+            f"{_DATA}{s}": data_digest(self._data(s), with_groups=True) for s in seeds - self._digested
+        }
         self._digested |= seeds
         return facts | {
             f"{_FILE}{path!a}": file and vars(file) for path, file in self._inputs.take_news().items()
         }
 
-    def _changes(self, old: Mapping[str, Any], unchecked: bool) -> str:
+    def _changes(self, old: Mapping[str, Any], version: int) -> str:
         """What differs between the study that the store has runs of and this one."""
         new, changes = self._facts, []
         before, after = old.get("settings", {}), new["settings"]
-        before = before | {"margin": after["margin"]}  # no run depends on it
-        if keys := sorted(key for key in {*before, *after} if before.get(key) != after.get(key)):
+        if keys := self._changed_settings(before):
             listed = "; ".join(f"{key}: {before.get(key)} -> {after.get(key)}" for key in keys)
             changes.append(f"the settings ({listed})")
-        if unchecked:
+        if version == 1:
             return "".join(f"{change} changed" for change in changes)
 
         files = [InputFile(**file) for name, file in old.items() if name.startswith(_FILE) and file]
@@ -154,7 +182,8 @@ class SavedRuns:
             changes.insert(0, "the code")
         digests = {int(name.removeprefix(_DATA)): d for name, d in old.items() if name.startswith(_DATA)}
         if not all(file.is_code for file in files) or any(
-            data_digest(self._data(seed)) != digest for seed, digest in digests.items()
+            data_digest(self._data(seed), with_groups=version > 2) != digest
+            for seed, digest in digests.items()
         ):
             changes.append("the data")
         # A file's values follow from its text, and may hold the time of day. Not so those from elsewhere.
@@ -166,6 +195,19 @@ class SavedRuns:
         return f"{' and '.join(changes)} changed{where}" if changes else ""
 
 
+def _settings(protocol: Protocol) -> dict[str, Any]:
+    """What a saved run depends on, besides code and data. More seeds or controls only add runs."""
+    study, arms, options = protocol.study, protocol.given.arms, protocol.options
+    of_arms = {f"{key} of {arm.name!r}": values for arm in arms for key, values in arm.grid.items()}
+    own = {key: getattr(study, key) for key in ("epochs", "batch_size", "margin", "protocol")}
+    own |= {"select": select_of(study), "engine": options.engine, "device": options.device}
+    # Only where they are set, so that runs saved without them still fit.
+    copying = [arm.name for arm in arms if arm.copy_init]
+    optional = {"steps": study.steps, "eval_every": study.eval_every, "copy_init": copying}
+    own |= options.chosen("precision") | {key: value for key, value in optional.items() if value}
+    return {**study.grid, **of_arms, **own, "higher_is_better": study.prefers_higher}
+
+
 def _references(study: StudySpec) -> References:
     """The data function is left out, since what it returns is digested."""
     measure = study.signature and study.signature.measure
@@ -173,6 +215,7 @@ def _references(study: StudySpec) -> References:
     for arm in study.arms:
         # A part that a later release adds leaves the digest alone, as long as the arm does not use it.
         parts = vars(arm) | {"grid": None, "source": arm.source and arm.source.name}
+        parts["copy_init"] = arm.copy_init is not False  # as in format 2; the settings tell the rest
         roots.append({name: part for name, part in parts.items() if part is not None})
     return References(*roots)
 

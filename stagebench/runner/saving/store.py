@@ -16,7 +16,9 @@ from typing import Any
 from stagebench_kernels.errors import InputError
 
 FILE_NAME = "runs.sqlite"
-FORMAT_VERSION = 2  # format 1 has the same two tables, without the checksums
+FORMAT_VERSION = (
+    3  # format 1 has the same two tables, without the checksums; see upgrades.py for their values
+)
 FACTS, RUNS = "facts", "runs"
 _COLUMNS = {FACTS: "name TEXT PRIMARY KEY, value TEXT", RUNS: "job TEXT PRIMARY KEY, result TEXT"}
 

@@ -1,0 +1,145 @@
+"""Picks each arm's config. Every decision follows from the results alone, so a resumed study decides alike.
+
+Each round is one request for all arms' runs, since on a GPU a large request costs what a small one does.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from stagebench.runner.race import Race, give
+from stagebench.runner.runs import Candidate, Result, StudyJob
+from stagebench.runner.spaces import Space
+from stagebench.spec import Arm, with_sources
+from stagebench.statistics import Rule
+
+Obtain = Callable[[Sequence[StudyJob]], list[Result]]
+Trial = tuple[Candidate, list[Result]]  # with a result for each seed that it got
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """An arm's configs, each with its results on the first tuning seeds. Empty if there was only one."""
+
+    trials: list[Trial]
+    best: Candidate
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Every config gets the `first` of the `seeds`. Without `races`, the grids are taken as they are."""
+
+    seeds: range
+    first: int
+    races: bool = True
+
+
+class Tuner:
+    """For one budget: `epochs` where it was found, and None where the study gives it."""
+
+    def __init__(
+        self, spaces: Mapping[str, Space], rule: Rule, plan: Plan, obtain: Obtain, epochs: int | None = None
+    ) -> None:
+        self._spaces, self._rule, self._plan, self._obtain, self._epochs = spaces, rule, plan, obtain, epochs
+        self._races: dict[Arm, Race] = {}  # a source comes before its heirs
+        self._settled: set[Arm] = set()
+
+    def tune(self, arms: Sequence[Arm], anchor: Arm, narrow: bool = True) -> dict[str, Sweep]:
+        """The sweeps of the arms and of their sources. Arms of earlier calls keep their configs.
+
+        The arms get as many trials as the `anchor` that they are compared with, and its config where luck
+        alone would part them. Without `narrow`, no config gets more than the first seeds.
+        """
+        waiting = [arm for arm in with_sources(arms) if arm not in self._races]
+        equal = list(dict.fromkeys([anchor, *arms]))
+        while waiting:
+            ready = [arm for arm in waiting if arm.source not in waiting]
+            waiting = [arm for arm in waiting if arm not in ready]
+            self._races |= {arm: Race(self._spaces[arm.name], self._rule, self._plan.first) for arm in ready}
+            self._measure(equal)
+            while self._plan.races and (self._widen(equal) or (narrow and self._narrow(equal))):
+                self._measure(equal)
+        self._settled |= self._races.keys()
+        return {arm.name: self._sweep(arm) for arm in with_sources(arms)}
+
+    @property
+    def _open(self) -> dict[Arm, Race]:
+        return {arm: race for arm, race in self._races.items() if arm not in self._settled}
+
+    def _measure(self, equal: Sequence[Arm]) -> None:
+        """Obtains what the races want, and chooses anew. A source's new choice starts its heirs again."""
+        sources = None
+        while sources != (sources := [self._source_of(arm) for arm in self._races]):
+            wanted = [
+                (
+                    race,
+                    entry,
+                    [
+                        StudyJob(self._candidate(arm, entry.config), s)
+                        for s in self._plan.seeds[: entry.seeds]
+                    ],
+                )
+                for arm, race in self._races.items()
+                # A single config needs no tuning runs, but stage2 reports them.
+                if len(race.entries) > 1 or (arm in equal and not self._plan.races)
+                for entry in race.entries
+            ]
+            results = iter(self._obtain([job for _, _, jobs in wanted for job in jobs]))
+            for race, entry, jobs in wanted:
+                race.record(entry, [next(results) for _ in jobs])
+            for race in self._open.values():
+                race.choice = race.leader(inner_ties=self._plan.races)
+            for race, anchor in self._followers(equal) if self._plan.races else ():
+                if tie := race.tie_with(anchor):
+                    race.choice = tie.choice
+
+    def _followers(self, equal: Sequence[Arm]) -> list[tuple[Race, Race]]:
+        anchor = self._races.get(equal[0])
+        return [(race, anchor) for arm, race in self._open.items() if anchor and arm in equal[1:]]
+
+    def _widen(self, equal: Sequence[Arm]) -> bool:
+        """Each arm goes past its own edges. Those that need not catch up in trials."""
+        races, anchor = self._open, self._races.get(equal[0])
+        grown = []
+        for arm, race in races.items():
+            wanted = race.space.beyond(race.configs, race.choice.config)
+            if anchor is not None and arm in equal[1:]:
+                wanted += race.space.borrowed(race.configs, race.choice.config, anchor.choice.config)
+            grown += [arm] * race.add(wanted)
+        trials = max(
+            len(self._races[arm].entries if arm in self._races else self._spaces[arm.name].opening())
+            for arm in equal
+        )
+        for arm in [arm for arm in equal if arm in races and arm not in grown]:
+            # A weight decay that the anchor never tried would pass for the arm's own merit.
+            decay = arm is equal[0] or (anchor is not None and len({c.get("wd") for c in anchor.configs}) > 1)
+            race = races[arm]
+            grown += [arm] * race.add(race.space.spare(race.configs, race.choice.config, decay), up_to=trials)
+        return bool(grown)
+
+    def _narrow(self, equal: Sequence[Arm]) -> bool:
+        most = len(self._plan.seeds)
+        ties = [
+            tie for race, anchor in self._followers(equal) if (tie := race.tie_with(anchor)) and tie.matters
+        ]
+        raced = [race.narrow(most) for race in self._open.values() if len(race.entries) > 1]
+        return any([*raced, *[give(min(2 * tie.seeds, most), tie.entries) for tie in ties]])
+
+    def _candidate(self, arm: Arm, config: Mapping[str, object]) -> Candidate:
+        takes_budget = arm.run is None and not arm.epochs and not arm.steps
+        return Candidate(arm.name, config, self._source_of(arm), self._epochs if takes_budget else None)
+
+    def _source_of(self, arm: Arm) -> Candidate | None:
+        return self._candidate(arm.source, self._races[arm.source].choice.config) if arm.source else None
+
+    def _sweep(self, arm: Arm) -> Sweep:
+        race = self._races[arm]
+        trials = [
+            (self._candidate(arm, entry.config), entry.results) for entry in race.entries if entry.results
+        ]
+        return Sweep(trials, self._candidate(arm, race.choice.config))
+
+
+def results_of(candidates: Sequence[Candidate], seeds: range, obtain: Obtain) -> dict[str, list[Result]]:
+    """By arm name, from one request."""
+    results = iter(obtain([StudyJob(candidate, seed) for candidate in candidates for seed in seeds]))
+    return {candidate.arm: [next(results) for _ in seeds] for candidate in candidates}
