@@ -13,7 +13,7 @@ from stagebench_kernels.attention import cpu, triton_backend
 from stagebench_kernels.compiler.cpu.binding import Binding, as_column, differentiate
 from stagebench_kernels.compiler.cpu.plan import build_plan
 from stagebench_kernels.stacked import draws, recurrent
-from tests.gpu.simulated.device import Runtime, launch, on_host
+from tests.gpu.simulated.device import launch, on_host
 
 
 def _draw(out, keys, call, count, keep, kept_value, KIND, **_):
