@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
-import numpy as np
-
 from .across_tasks import Task, share_noise
-from .levelling import halves
 from .margin import yardstick
 from .summary import Values, complete, mean_of
 from .wording import config_text, figure, too_few_pairs
@@ -76,16 +74,24 @@ def wide_margin(baseline: Values, idea: Values, higher_is_better: bool, margin: 
 def still_improving(
     label: str, steps: Sequence[float], curve: Sequence[float], higher_is_better: bool, margin: float
 ) -> str:
-    """Whether the second half of training moved the validation curve by the margin, in the metric's unit."""
+    """Whether, at its late pace, as much training again would move the validation curve by the margin.
+
+    `margin` is in the metric's unit. The pace is from the best stretch before the last quarter to the last
+    stretch, so noise lowers it.
+    """
     if len(curve) == 1:
         return f"{label} was validated only once, so a longer run may change the verdict"
-    sign = -1 if higher_is_better else 1
-    [before], [after] = halves(steps, sign * np.array([curve]))
-    if before <= after + margin:
+    width, sign = max(1, len(curve) // 8), 1 if higher_is_better else -1
+    early = min(max(width, sum(step <= 0.75 * steps[-1] for step in steps)), len(curve) - 1)
+    before = sign * max(
+        sign * fmean(curve[end - width : end]) for end in range(early, width - 1, -max(1, width // 4))
+    )
+    last, late = fmean(curve[-width:]), 1 - steps[early - 1] / (steps[-1] or 1)
+    if sign * (last - before) <= margin * late:
         return ""
     return (
-        f"{label} went from {figure(sign * before)} to {figure(sign * after)} on validation in the second "
-        f"half of its training, so a longer run may change the verdict"
+        f"{label} went from {figure(before)} to {figure(last)} on validation over the last {late:.0%} of its "
+        f"training, so a longer run may change the verdict"
     )
 
 

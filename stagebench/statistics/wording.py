@@ -82,9 +82,12 @@ def next_step(c: Comparison) -> str:
         return ""
     sentences = []
     if c.rows_se is not None and (c.rows_se or c.seeds_se):
-        sizes = f"standard error {figure(c.rows_se)} from the rows, {figure(c.seeds_se)} from the seeds"
-        source = "test rows, which more seeds cannot shrink" if c.limited_by_rows else "seeds"
-        sentences.append(f"Most of the noise is from the {source} ({sizes}).")
+        seeds, rows = f"the seeds ({figure(c.seeds_se)})", f"the test rows ({figure(c.rows_se)})"
+        sentences.append(
+            f"The standard error is larger from {rows}, which more seeds cannot shrink, than from {seeds}."
+            if c.limited_by_rows
+            else f"The standard error is larger from {seeds} than from {rows}."
+        )
     if c.verdict == UNCLEAR and c.seeds_needed is not None and c.seeds_needed > c.n_pairs:
         sentences.append(
             f"About {c.seeds_needed:,} seeds would detect a change of {margin_text(c)} with 80% power."

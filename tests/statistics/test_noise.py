@@ -51,7 +51,7 @@ def test_where_only_the_rows_vary_it_is_students_test_on_the_blocks():
     expected = stats.ttest_1samp(blocks, 0)
     assert (c.p_value, c.p_exact, c.p_method) == (pytest.approx(expected.pvalue), 2 / 256, "seeds-and-rows")
     assert c.ci95 == pytest.approx(expected.confidence_interval())
-    assert "from the test rows, which more seeds cannot shrink" in next_step(c)
+    assert "which more seeds cannot shrink" in next_step(c)
 
 
 @settings(max_examples=150)
