@@ -20,6 +20,7 @@ _REACH = 1.5  # standard errors by which a config may be better than it looks
 _MOST_CONCEDED = 5  # margins
 _LUCK = 4  # standard errors of the anchor's own gap between the two configs
 _DIFFERENT = 0.01  # the level at which two arms count as preferring different configs
+_SUGGESTIVE = 0.2  # and that at which more seeds are to find out
 
 
 @dataclass(eq=False)
@@ -123,13 +124,16 @@ class Race:
         # Luck that a seed and a config give both arms alike cancels in the contrast. Where the anchor is
         # erratic at the other config, only this arm's own gap shows the difference.
         own_gap, their_gap = np.diff([entry.losses[:seeds] for entry in four], axis=0)[::2]
-        for gap in (own_gap + their_gap, own_gap):
-            if noise_of(gap.tolist(), None).p_value(float(gap.mean())) < _DIFFERENT:
-                # On two seeds, an accuracy often has the very same gap by chance.
-                return Tie(own, four, seeds, True) if seeds == self._first_seeds else None
+        p = min(
+            noise_of(gap.tolist(), None).p_value(float(gap.mean())) for gap in (own_gap + their_gap, own_gap)
+        )
+        if p < _DIFFERENT:  # on two seeds, an accuracy often has the very same gap by chance
+            return Tie(own, four, seeds, True) if seeds == self._first_seeds else None
         cost, margin = _gap(shared, own).mean, self.margin()
         is_luck = cost <= max(_MOST_CONCEDED * margin, _LUCK * _gap(mirrored, theirs).se)
-        return Tie(shared if is_luck else own, four, seeds, cost > margin)
+        # Even a cost below the margin can be significant in the comparison, if the seeds agree on it.
+        matters = cost > margin or (p < _SUGGESTIVE and cost > margin / 4)
+        return Tie(shared if is_luck else own, four, seeds, matters)
 
     def _moved(self, entry: Entry, to: Entry, keys: list[str]) -> Entry | None:
         """The entry that has the other's values for these keys, if it was tried."""

@@ -271,3 +271,13 @@ def test_weight_decays_that_the_user_listed_are_shared_and_not_extended():
     ideas = [Arm("new", optimizer="adamw", grid={"wd": [0, 0.2]}), Arm("other", optimizer="sgd")]
     evidence, _, _ = carry_out(score, idea=ideas)
     assert [values_of(evidence, arm, "wd") for arm in ("relu", "new", "other")] == [[0, 0.2]] * 3
+
+
+def test_an_idea_keeps_a_config_that_is_better_by_less_than_the_margin_where_the_seeds_agree():
+    def score(arm, config, seed):
+        liked = {"relu": 0.003, "tanh": 0.01}[arm]
+        mean = 1 if config["lr"] == liked else 1.015 if config["lr"] in (0.003, 0.01) else 2
+        return mean + random.Random(repr((arm, config["lr"], seed))).gauss(0, 0.002)
+
+    evidence, _, _ = carry_out(score, grid={"lr": [*RATES, 0.03]})
+    assert [evidence.sweeps[arm].best.config["lr"] for arm in ("relu", "tanh")] == [0.003, 0.01]
