@@ -15,6 +15,7 @@ from stagebench.statistics import Rule
 from stagebench.statistics.noise import noise_of
 from stagebench.statistics.summary import as_losses
 
+_MOST_TIED = 64  # configs that are looked at; each look goes through the whole grid
 _REACH = 1.5  # standard errors by which a config may be better than it looks
 # To share the anchor's config, an arm gives up this much at most, whichever is more:
 _MOST_CONCEDED = 5  # margins
@@ -73,9 +74,8 @@ class Race:
         best = [entry for entry, mean in means.items() if mean == lowest]
         if not inner_ties or len(best) == 1 or lowest == math.inf:
             return best[0]
-        return next(
-            (entry for entry in best[:64] if not self.space.beyond(self.configs, entry.config)), best[0]
-        )
+        inner = (entry for entry in best[:_MOST_TIED] if not self.space.beyond(self.configs, entry.config))
+        return next(inner, best[0])
 
     def margin(self) -> float:
         values = [result.value for result in self.leader().results]
@@ -103,16 +103,12 @@ class Race:
         return give(min(2 * leader.seeds, most_seeds), [leader, *doubtful])
 
     def tie_with(self, anchor: "Race") -> "Tie | None":
-        """Where this arm's leader is not the anchor's choice, but nothing shows that their tastes differ."""
+        """Where this arm's leader is not the anchor's choice, and luck may be the reason."""
         own, theirs = self.leader(), anchor.choice
         keys = [
             key
-            for key in {key for config in self.configs for key in config}
-            if all(
-                any(c.get(key) == e.config.get(key) for c in r.configs)
-                for r, e in ((self, theirs), (anchor, own))
-            )
-            and any(key in config for config in anchor.configs)
+            for key in self._keys() & anchor._keys()
+            if self._has_tried(key, theirs) and anchor._has_tried(key, own)
         ]
         shared, mirrored = self._moved(own, theirs, keys), anchor._moved(theirs, own, keys)
         if shared is None or mirrored is None or shared is own:
@@ -135,6 +131,12 @@ class Race:
         matters = cost > margin or (p < _SUGGESTIVE and cost > margin / 4)
         return Tie(shared if is_luck else own, four, seeds, matters)
 
+    def _keys(self) -> set[str]:
+        return {key for config in self.configs for key in config}
+
+    def _has_tried(self, key: str, like: Entry) -> bool:
+        return any(config.get(key) == like.config.get(key) for config in self.configs)
+
     def _moved(self, entry: Entry, to: Entry, keys: list[str]) -> Entry | None:
         """The entry that has the other's values for these keys, if it was tried."""
         kept = {key: value for key, value in entry.config.items() if key not in keys}
@@ -142,6 +144,8 @@ class Race:
 
 
 class Tie(NamedTuple):
+    """The arm's `choice` for now, and whether it `matters` enough to spend more seeds on."""
+
     choice: Entry
     entries: tuple[Entry, ...]  # of both arms, whose next seeds could break it
     seeds: int

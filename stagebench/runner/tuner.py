@@ -6,7 +6,7 @@ Each round is one request for all arms' runs, since on a GPU a large request cos
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from stagebench.runner.race import Race, give
+from stagebench.runner.race import Entry, Race, give
 from stagebench.runner.runs import Candidate, Result, StudyJob
 from stagebench.runner.spaces import Space
 from stagebench.spec import Arm, with_sources
@@ -70,14 +70,7 @@ class Tuner:
         sources = None
         while sources != (sources := [self._source_of(arm) for arm in self._races]):
             wanted = [
-                (
-                    race,
-                    entry,
-                    [
-                        StudyJob(self._candidate(arm, entry.config), s)
-                        for s in self._plan.seeds[: entry.seeds]
-                    ],
-                )
+                (race, entry, self._jobs(arm, entry))
                 for arm, race in self._races.items()
                 # A single config needs no tuning runs, but stage2 reports them.
                 if len(race.entries) > 1 or (arm in equal and not self._plan.races)
@@ -97,7 +90,7 @@ class Tuner:
         return [(race, anchor) for arm, race in self._open.items() if anchor and arm in equal[1:]]
 
     def _widen(self, equal: Sequence[Arm]) -> bool:
-        """Each arm goes past its own edges. Those that need not catch up in trials."""
+        """Each arm goes past its own edges. Those that have none to pass catch up in trials."""
         races, anchor = self._open, self._races.get(equal[0])
         grown = []
         for arm, race in races.items():
@@ -123,6 +116,10 @@ class Tuner:
         ]
         raced = [race.narrow(most) for race in self._open.values() if len(race.entries) > 1]
         return any([*raced, *[give(min(2 * tie.seeds, most), tie.entries) for tie in ties]])
+
+    def _jobs(self, arm: Arm, entry: Entry) -> list[StudyJob]:
+        candidate = self._candidate(arm, entry.config)
+        return [StudyJob(candidate, seed) for seed in self._plan.seeds[: entry.seeds]]
 
     def _candidate(self, arm: Arm, config: Mapping[str, object]) -> Candidate:
         takes_budget = arm.run is None and not arm.epochs and not arm.steps
