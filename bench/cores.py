@@ -3,7 +3,7 @@
     python -m bench.cores [STUDY ...] [--cores 64]
 
 A wave is the runs of one arm in one phase, and waves follow each other. Within one, the Python thread gets
-each run going in turn, and the scheduler's own rule lends out the idle cores. Lent cores are taken to help
+each run going in turn, and the executor's own rule lends out the idle cores. Lent cores are taken to help
 perfectly, up to what a plan can use, so the figures are upper bounds.
 """
 
@@ -16,10 +16,10 @@ from unittest import mock
 
 from stagebench.runner import worker
 from stagebench.studies import NAMES
-from stagebench.training.scheduler import helpers_for
+from stagebench.training.executor import helpers_for
 from stagebench_kernels import _native
 
-KERNEL_CALLS = ("train", "differentiate", "evaluate")
+KERNEL_CALLS = ("train", "differentiate")
 
 
 @dataclass

@@ -18,7 +18,7 @@ from stagebench_kernels.resources import usable_cores
 # The command as a user starts it, but for stopwatches around the kernels' calls and PyTorch's audit.
 _WATCHED = """
 import os, runpy, sys, time
-from stagebench.training import replay
+from stagebench.training.checks import audit
 from stagebench_kernels import _native
 
 log = os.open(sys.argv.pop(1), os.O_WRONLY | os.O_APPEND)
@@ -33,10 +33,10 @@ def watch(owner, name, kind):
 
     setattr(owner, name, watched)
 
-for name in ("train", "differentiate", "evaluate"):
+for name in ("train", "differentiate"):
     watch(_native, name, b"kernels")
-for name in ("at_start", "at_end", "audit_update", "checkpoint", "confirm_divergence"):
-    watch(replay.Replay, name, b"audit")
+for name in ("before_steps", "before_update", "after_stage"):
+    watch(audit.Audit, name, b"audit")
 runpy.run_module("stagebench.run", run_name="__main__")
 """
 

@@ -17,8 +17,8 @@ from stagebench import permutation_test
 from stagebench.profiling.forms import OURS
 from stagebench.profiling.peak import fma_peak
 from stagebench.training.engines.native.execution import profile
+from stagebench.training.interface import rehearse
 from stagebench.training.recipe import Job, Recipe
-from stagebench.training.rehearsal import rehearse
 from stagebench_kernels.resources import usable_cores
 
 ROUNDS = 60

@@ -9,7 +9,7 @@ import transformers
 
 from bench import unstacked
 from stagebench import train
-from stagebench.training.admission import Admission
+from stagebench.training.select_engine import Selector
 from tests.libraries import public_code  # noqa: F401  (it lets transformers import torchvision)
 
 
@@ -72,18 +72,18 @@ def test_a_public_model_on_eager(race):
 
 
 def test_choosing_a_public_models_engine(race, monkeypatch):
-    seconds, admit = [], Admission.admit
+    seconds, select = [], Selector.select
 
     def timed(*arguments):
         start = time.perf_counter()
-        admitted = admit(*arguments)
+        selection = select(*arguments)
         seconds[-1] += time.perf_counter() - start
-        return admitted
+        return selection
 
     def job():
         seconds.append(0.0)
         train(llama, (TOKENS,), next_token, epochs=1, batch_size=16)
 
-    monkeypatch.setattr(Admission, "admit", timed)
+    monkeypatch.setattr(Selector, "select", timed)
     race.repeat(job, rounds=3)
     race.record("a tiny Llama: seconds to choose its engine, at most", max(seconds), at_most=1)

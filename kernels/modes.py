@@ -1,10 +1,12 @@
-"""What every `TorchFunctionMode` needs in order to see a call whole."""
+"""What every `TorchFunctionMode` needs in order to see a call whole, and to go through its arguments."""
 
 import sys
 import traceback
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
+
+Leaf = TypeVar("Leaf")
 
 
 def body_of(function: Any) -> Callable[..., Any]:
@@ -23,3 +25,23 @@ def keywords_of(function: Any, kwargs: dict[str, Any] | None) -> dict[str, Any]:
         if arguments.get("weight") is not None:
             return {**(kwargs or {}), "weight": arguments["weight"]}
     return kwargs or {}
+
+
+def mapped(function: Callable[[Any], Any], item: Any) -> Any:
+    """The same arguments, with the function applied to each that is no container."""
+    kind = type(item)
+    if kind is tuple or kind is list:
+        return kind([mapped(function, each) for each in item])
+    if kind is dict:
+        return {name: mapped(function, each) for name, each in item.items()}
+    if kind is slice:
+        return slice(*mapped(function, (item.start, item.stop, item.step)))
+    return function(item)
+
+
+def leaves(item: Any, kind: type[Leaf] | tuple[type, ...]) -> list[Leaf]:
+    if issubclass(own := type(item), kind):
+        return [item]
+    if issubclass(own, (tuple, list, dict)):
+        return [leaf for each in (item.values() if own is dict else item) for leaf in leaves(each, kind)]
+    return leaves((item.start, item.stop, item.step), kind) if own is slice else []

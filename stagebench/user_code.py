@@ -20,7 +20,18 @@ USER, PACKAGE, LIBRARY = range(3)
 _KERNELS = Path(errors.__file__).resolve().parent
 _RUNNER = Path(__file__).resolve().parent
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
-_LIBRARIES = ("torch", "numpy", "scipy", "numba", "triton", "greenlet", "rich", "_pytest", "hypothesis")
+_LIBRARIES = (
+    "torch",
+    "numpy",
+    "scipy",
+    "numba",
+    "triton",
+    "greenlet",
+    "rich",
+    "typing_extensions.py",
+    "_pytest",
+    "hypothesis",
+)
 
 
 @functools.cache

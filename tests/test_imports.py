@@ -15,6 +15,7 @@ LAYERS = [
     ["stagebench_kernels", "stagebench.version", "stagebench.studies"],  # the last has only their names
     ["stagebench_kernels.attention", "stagebench_kernels.permutation"],
     ["stagebench_kernels.compiler", "stagebench.user_code"],
+    ["stagebench_kernels.stacked", "stagebench.flops"],
     ["stagebench.command", "stagebench.statistics", "stagebench.gain", "stagebench.models"],
     ["stagebench.training", "stagebench.tables", "stagebench.findings"],
     ["stagebench.tracks", "stagebench.report", "stagebench.options"],

@@ -1,1 +1,1 @@
-"""Kernels for a stack of models on a GPU, each beside its reference. The first axis is the stack's."""
+"""What a stack of models computes with: batching rules, CUDA graphs, and kernels beside their references."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from stagebench.flops import PASSES, attention_flops
 from stagebench_kernels.attention import Pattern, backends, dense, handover, sparse_attention
 from stagebench_kernels.attention.autograd import attend_on
 from stagebench_kernels.attention.call import Call
@@ -71,8 +72,8 @@ class Form:
     bytes_per_pair: Callable[[Problem], int]  # a rough bound, to leave out what would not fit
 
     def flops(self, problem: Problem) -> int:
-        """Two products forward and four backward, each with a multiply-add per pair and column."""
-        return 12 * self.pairs(problem) * problem.setup.columns
+        """Of the forward and the backward pass."""
+        return PASSES * attention_flops(self.pairs(problem), problem.setup.columns, problem.setup.columns)
 
 
 def _masked(problem: Problem) -> Attend:

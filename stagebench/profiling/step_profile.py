@@ -1,19 +1,23 @@
 """Where each arm's training step spends its time, on one core."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+import torch
+
+from stagebench.flops import forward_flops
 from stagebench.options import Options
 from stagebench.profiling.measuring import traced
 from stagebench.profiling.peak import fma_peak
 from stagebench.runner.batch import Batch
 from stagebench.runner.dry_run import DryRun
 from stagebench.spec import Arm
-from stagebench.training.conditions import Departure
+from stagebench.training.checks.checkpoint import Checkpoint
+from stagebench.training.checks.conditions import Departure
 from stagebench.training.engines.native import execution as native
-from stagebench.training.state import RunState
+from stagebench.training.run import RunState
 from stagebench.training.trainer import Lane
 
 _TIMED_FLOPS = 2e9  # for each stretch of native steps
@@ -88,8 +92,8 @@ def _profile(dry: DryRun, arm: Arm, peak: float, with_graphs: bool) -> ArmProfil
 
 def _operator_times(lane: Lane) -> list[native.OperatorTime]:
     if lane.engine == "native":
-        assert lane.profile is not None and lane.admitted.replay is not None
-        with suppress(Departure), lane.admitted.replay.checkpoint():
+        assert lane.profile is not None
+        with suppress(Departure), Checkpoint(lane.state):
             steps = int(min(max(_TIMED_FLOPS / max(lane.profile.flops, 1), 8), 200))
             return native.profile(lane.state, steps)
     return _pytorch_times(lane.state)
@@ -103,11 +107,21 @@ def _pytorch_times(state: RunState) -> list[native.OperatorTime]:
         for _ in range(_TIMED_EAGER_STEPS):
             state.compute_loss(state.batch()).backward(inputs=trained)
 
+    events, flops = traced(passes, record_shapes=True), Counter[str]()
+    for event in events.key_averages(group_by_input_shape=True):
+        if event.key in _MATRIX_PRODUCTS:
+            flops[event.key] += event.count * _flops(event.key.removeprefix("aten::"), event.input_shapes)
     return [
         native.OperatorTime(
             event.key,
             1e-6 * event.self_cpu_time_total / _TIMED_EAGER_STEPS,
-            event.flops // _TIMED_EAGER_STEPS if event.key in _MATRIX_PRODUCTS else 0,
+            flops[event.key] // _TIMED_EAGER_STEPS,
         )
-        for event in traced(passes, with_flops=True).key_averages()
+        for event in events.key_averages()
     ]
+
+
+def _flops(name: str, shapes: list[list[int]]) -> int:
+    operands = [torch.empty(shape, device="meta") for shape in shapes[: 3 if "add" in name else 2]]
+    result = operands[-2].new_empty(*operands[-2].shape[:-1], operands[-1].shape[-1])
+    return forward_flops(name, lambda position, _: operands[position], result)

@@ -21,7 +21,7 @@ from stagebench.runner.selection import Select
 from stagebench.spec import Arm, StudySpec
 from stagebench.statistics.summary import finite_or_none
 from stagebench.tracks.supervised import accuracy_of, predict
-from stagebench.training.interface import Handle, MetricWatcher, Run, exploded, natively, seeded
+from stagebench.training.interface import Handle, MetricWatcher, Run, exploded, seeded
 from stagebench_kernels import _native
 from stagebench_kernels.errors import InputError
 
@@ -111,10 +111,7 @@ class Evaluator:
     def observe(self, run: Handle) -> Point | None:
         if not self.watches(run.seed):
             return None
-        # A procedure's last point is compared with a later one in PyTorch, so it must round alike.
-        is_last = bool(self.arm.procedure) and run.step >= run.steps
-        with contextlib.nullcontext() if is_last else natively(run, "validation"):
-            point = Point(run.step, self.validated(run.evaluated, run.seed), weakref.ref(run.model))
+        point = Point(run.step, self.validated(run.evaluated, run.seed), weakref.ref(run.model))
         if self.scoring.select == "last":
             return point
         best = _best_of(run.observations)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stagebench.training.streams import capture
+from stagebench.training.process import capture
 from stagebench_kernels.errors import InputError
 
 from .supervised import logits_of

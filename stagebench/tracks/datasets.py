@@ -11,8 +11,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset
 
 from stagebench.command import print_note
-from stagebench.training.process import borrowed
-from stagebench.training.streams import Streams, seed_all
+from stagebench.training.process import Streams, borrowed, seed_all
 from stagebench_kernels.errors import InputError
 
 from .copies import find_copies

@@ -8,8 +8,8 @@ from typing import Any, NoReturn, Self
 
 import torch
 
-from stagebench.training.data import as_tensor
 from stagebench.training.recipe import check_takes_model
+from stagebench.training.run import as_tensor
 from stagebench_kernels.errors import InputError
 
 SEALED = (

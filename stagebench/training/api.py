@@ -1,16 +1,42 @@
-"""`stagebench.train`."""
+"""`stagebench.train`, and `run_jobs` behind it, which hands each run of a recipe over as it finishes."""
 
 import contextlib
+import dataclasses
+import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+import sys
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
-from stagebench.training.handle import Run
-from stagebench.training.jobs import run_jobs
-from stagebench.training.recipe import MOST_RUNS, Job, Recipe, axes_of, check_count, expand_grid, listed
+from stagebench.training.checks.memory import Memory
+from stagebench.training.engines.protocol import Mismatch, Unconfirmed
+from stagebench.training.executor import Entangled, Executor
+from stagebench.training.guard.snapshot import Snapshot
+from stagebench.training.handle import Run, carry_out
+from stagebench.training.process import Streams, borrowed, resolve_device, separate_recurrent_weights
+from stagebench.training.recipe import (
+    ENGINES,
+    MOST_RUNS,
+    Job,
+    Recipe,
+    axes_of,
+    check_count,
+    expand_grid,
+    listed,
+)
+from stagebench.training.select_engine import Findings, Selector
+from stagebench.training.start import Starter
+from stagebench.training.trainer import Lane, Trainer
+from stagebench_kernels import resources
 from stagebench_kernels.errors import InputError
+
+Finished = Generator[tuple[int, Run], None, None]
+
+_ONE_AT_A_TIME = "training one run at a time: they share `{}`, and change it"
+_MOST_SHARED_BYTES = 1 << 24  # that are compared whenever a run is about to wait
 
 
 def train(
@@ -97,3 +123,107 @@ def _checked_seeds(seeds: Any, configs: int) -> list[int]:
         if seed >= 2**32:  # PyTorch's CPU generator reads no more bits than that
             raise InputError(f"a seed must be below 2**32, not {seed}")
     return [int(seed) for seed in seeds]
+
+
+def run_jobs(
+    recipe: Recipe,
+    jobs: Sequence[Job],
+    *,
+    engine: str = "compiled",
+    device: str | torch.device = "cpu",
+    threads: int | None = None,
+    progress: Callable[[float], None] | None = None,
+    announce: Callable[[str], None] | None = None,
+    kept_runs: int = 1,
+    findings: Findings | None = None,
+    rehearsed: type[Lane] | None = None,
+) -> Finished:
+    """Yields (index into jobs, run). Only a bounded number of runs is under way; closing it stops them.
+
+    `progress` gets increments that add up to 1 for each run. `announce` gets one line for each distinct
+    reason for a slower engine; by default it goes to stderr. `kept_runs` is how many finished runs the caller
+    holds at once, for the memory estimate. Calls with the same `findings` audit each kind of step only once.
+    `rehearsed` takes the steps in `Lane`'s place, on the engine that a large job would get.
+    """
+    if engine not in ENGINES:
+        raise InputError(f"unknown engine {engine!r}: use one of {', '.join(ENGINES)}")
+    if engine == "native" and str(device).startswith("cuda"):
+        raise InputError("the native engine runs on the CPU; on cuda use vmap, eager or compiled")
+    device = resolve_device(device)
+    if threads is not None:
+        check_count("threads", threads)
+    recipe.check(configs := {id(job.config): job.config for job in jobs}.values())
+    once = functools.cache(announce or (lambda line: print(f"stagebench: {line}", file=sys.stderr)))
+    memory, findings = Memory(device, kept_runs), findings or Findings()
+    findings.rates.update(job.config["lr"] for job in jobs if job.config.get("lr"))
+    reported = dict.fromkeys(range(len(jobs)), 0.0)  # the progress of each job that has not finished
+
+    def report(index: int, fraction: float) -> None:
+        if progress and (increment := min(fraction, 1.0) - reported[index]) > 0:
+            reported[index] += increment
+            progress(increment)
+
+    def attempts() -> Finished:
+        """The unfinished runs start again whenever the way that they were trained turns out to be unsound."""
+        functions = recipe.after_step, recipe.optimizer, recipe.procedure, recipe.schedule
+        shared = (
+            [] if engine == "eager" else [*functions, *(x for config in configs for x in config.values())]
+        )
+        # A hook whose state cannot be compared may count on seeing one run after another.
+        if (alone := bool(opaque := _shared(*shared[:1]).opaque)) and len(jobs) > 1:
+            once(f"training one run at a time: the hook uses {opaque}, whose state cannot be checked")
+        # Beside a GPU the CPU only builds models, for which more threads cost more than they save.
+        cores = int(threads or (resources.usable_cores() if device.type == "cpu" else 1))
+        while reported:
+            executor = Executor(cores, Streams(device), memory.available, functools.partial(_shared, *shared))
+            executor.alone = alone
+            selector = Selector(recipe, engine, executor, findings, once, None if rehearsed else len(jobs))
+            trainer = Trainer(recipe, selector, executor, memory, once, rehearsed or Lane)
+            try:
+                for index, run in _schedule(trainer, {index: jobs[index] for index in reported}, report):
+                    report(index, 1.0)
+                    del reported[index]
+                    if executor.entangled and reported:
+                        once(_ONE_AT_A_TIME.format(executor.entangled))
+                    yield index, run
+            except Entangled as name:
+                alone = True
+                once(_ONE_AT_A_TIME.format(name))
+            except Mismatch as mismatch:
+                findings.mismatch = str(mismatch)
+
+    return attempts()  # so that the arguments are checked at once
+
+
+def _shared(*roots: Any) -> Snapshot:
+    """All that the user's functions among these can name, before any of them has run."""
+    return Snapshot(roots, foresees=True, all_values=True, most_bytes=_MOST_SHARED_BYTES)
+
+
+def _schedule(trainer: Trainer, jobs: dict[int, Job], report: Callable[[int, float], None]) -> Finished:
+    starter, executor = Starter(trainer), trainer.executor
+
+    def body(index: int) -> tuple[int, Run]:
+        attempt = functools.partial(carry_out, starter, jobs[index], functools.partial(report, index))
+        try:
+            return index, attempt("")
+        except Unconfirmed as unconfirmed:
+            distrust = str(unconfirmed)
+        return index, attempt(distrust)
+
+    # Around the native engine PyTorch gets one thread, so that no result depends on the thread count.
+    threads = 1 if trainer.selector.fastest == "native" else executor.threads
+    stacks = trainer.selector.fastest == "vmap"
+    finished = executor.run(functools.partial(body, index) for index in jobs)
+    try:
+        for _ in jobs:
+            separately = separate_recurrent_weights(executor.streams.device) if stacks else nullcontext()
+            with borrowed(executor.streams, threads), separately:
+                (index, run), seconds = next(finished)
+            for layer in run.model.modules():
+                if isinstance(layer, torch.nn.RNNBase):
+                    layer.flatten_parameters()
+            yield index, dataclasses.replace(run, cost=dataclasses.replace(run.cost, wall_s=seconds))
+    finally:
+        with borrowed(executor.streams, threads):
+            executor.close()

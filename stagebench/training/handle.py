@@ -3,8 +3,8 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stagebench.training import optimizers, succession
-from stagebench.training.engines.native.forward import NativeForward
-from stagebench.training.engines.vmap.forward import StackedForward
+from stagebench.training.checks.mistakes import reported
 from stagebench.training.guard.reach import Opaque
-from stagebench.training.mistakes import reported
+from stagebench.training.guard.watch import Refused
+from stagebench.training.optimizers import build
+from stagebench.training.optimizers import state as optimizer_state
+from stagebench.training.process import Stream
 from stagebench.training.recipe import (
     Job,
     Recipe,
@@ -26,13 +27,13 @@ from stagebench.training.recipe import (
     named_by,
     parameters_of,
 )
+from stagebench.training.run import Hook, RunState, derive_key
 from stagebench.training.start import Starter, bind_loss, check_model, clip_of
-from stagebench.training.state import Hook, RunState, derive_key
-from stagebench.training.streams import Stream
 from stagebench.training.trainer import Usage
 from stagebench.training.updates.numbers import Number
-from stagebench.training.updates.tape import Unrecordable
 from stagebench_kernels.errors import InputError
+
+_SETTINGS = {"lr": ("lr", "initial_lr"), "wd": ("weight_decay",)}  # what grid keys are called in an optimiser
 
 
 @dataclass(frozen=True)
@@ -82,15 +83,13 @@ class Handle(Opaque):
         self._starter, self._recipe, self._offered = starter, recipe, dict(offered)
         self._state, self._stream, trainer = state, stream, starter.trainer
         self._lane = trainer.lane_type(trainer, state, usage)
-        self._streams = trainer.scheduler.streams
+        self._streams = trainer.executor.streams
         self._evaluated: nn.Module | None = None
         self._report: Callable[[float], None] | None = None  # only the main run has one
-        forward = StackedForward if state.device.type == "cuda" else NativeForward
-        self._forward = forward(state, trainer.findings.forward, trainer.scheduler, trainer.announce)
         self._training = False
         self._spawned = 0
         self._observed_at = -1
-        self._built_with = succession.settings_of(state.optimizer)
+        self._built_with = optimizer_state.settings_of(state.optimizer)
 
     @property
     def seed(self) -> int:
@@ -159,10 +158,8 @@ class Handle(Opaque):
         self._check_idle("train")
         factors = self._lr_factors(steps, epochs, lr_factor)
         if len(factors) and not self.diverged:
-            self._training = True
-            with self._streams.using(self._stream), torch.enable_grad():
+            with self._streams.using(self._stream), torch.enable_grad(), self._stage():
                 self._advance(factors)
-            self._training = False
         if self.diverged and self._report is not None:
             raise _Diverged
 
@@ -171,7 +168,7 @@ class Handle(Opaque):
         self._check_idle("fork")
         state = self._state
         memo: dict[int, Any] = {}
-        model, optimizer = succession.copy_together(state.model, state.optimizer, memo)
+        model, optimizer = optimizer_state.copy_together(state.model, state.optimizer, memo)
         copied = dataclasses.replace(
             state, model=model, optimizer=optimizer, losses=[*state.losses], compiled=None, update=None
         )
@@ -206,7 +203,7 @@ class Handle(Opaque):
         """
         self._check_idle("replace")
         check_model(model).to(self.data[0].device)
-        origins = succession.find_origins(dict(self.model.named_parameters()), model, source)
+        origins = optimizer_state.find_origins(dict(self.model.named_parameters()), model, source)
         self._state.model = model
         self._rebuild_optimizer(origins)
 
@@ -221,7 +218,7 @@ class Handle(Opaque):
         self._state.clip = clip_of(self._offered)
         named = keyword_names(recipe.optimizer, 1) if callable(recipe.optimizer) else list(values)
         if not values.keys().isdisjoint(["lr", "wd", *named]):
-            self._rebuild_optimizer()
+            self._rebuild_optimizer(given={name for key in values for name in _SETTINGS.get(key, (key,))})
 
     def _next_observation(self) -> int:
         every = self._recipe.observe_every or self.steps_per_epoch
@@ -233,23 +230,25 @@ class Handle(Opaque):
 
     def _check_unrecorded(self, name: str) -> None:
         if type(self._state.step) is Number:
-            raise Unrecordable(f"it reads `run.{name}`")
+            raise Refused(f"it reads `run.{name}`")
 
     def _offspring(
         self, recipe: Recipe, offered: Mapping[str, Any], state: RunState, stream: Stream
     ) -> "Handle":
         return Handle(self._starter, recipe, self.config, offered, state, self._lane.usage, stream)
 
-    def _rebuild_optimizer(self, origins: succession.Origins | None = None) -> None:
+    def _rebuild_optimizer(
+        self, origins: optimizer_state.Origins | None = None, given: Set[str] = frozenset()
+    ) -> None:
         if origins is None:
             origins = {id(parameter): (parameter, ...) for parameter in self.model.parameters()}
         state, old = self._state, self._state.optimizer
         kinds = list(map(type, state.own_optimizers))
         self._starter.equip(self._recipe, state, self._offered)
-        built_with, self._built_with = self._built_with, succession.settings_of(state.optimizer)
+        built_with, self._built_with = self._built_with, optimizer_state.settings_of(state.optimizer)
         if state.schedulers is not None:
             state.schedulers.catch_up(state.step)
-        succession.carry_state(old, state.optimizer, origins, built_with)
+        optimizer_state.carry_state(old, state.optimizer, origins, built_with, given)
         if list(map(type, state.own_optimizers)) != kinds:
             state.needs = None
 
@@ -266,8 +265,6 @@ class Handle(Opaque):
         if factors.shape not in ((), (steps,)):
             raise InputError(f"lr_factor must be one number or {steps}, one per step, not {factors.size}")
         factors = _checked(np.full(steps, factors), self.step)
-        if self._state.lr_factors is not None:
-            factors *= self._state.lr_factors[self.step : self.step + steps]
         if (schedule := self._recipe.schedule) is not None:
             named, planned = named_by(schedule, 2, self._offered), range(self.step, self.step + steps)
             with reported(schedule):
@@ -276,14 +273,24 @@ class Handle(Opaque):
                 )
         return factors
 
-    def _advance(self, factors: np.ndarray) -> None:
-        state, lane, recipe = self._state, self._lane, self._recipe
-        if recipe.procedure is not None and not succession.is_current(state.optimizer, self.model):
+    @contextmanager
+    def _stage(self) -> Iterator[None]:
+        """It also ends on an error, which a procedure may catch."""
+        state, recipe = self._state, self._recipe
+        if recipe.procedure is not None and not optimizer_state.is_current(state.optimizer, self.model):
             self._rebuild_optimizer()
-        state.hook = None if recipe.after_step is None else self._bound_hook(recipe.after_step)
-        optimizers.set_mode(state.optimizer, "train")
-        lane.admit()
-        observed = self._report is not None and recipe.observe is not None
+        build.set_mode(state.optimizer, "train")
+        self._training, state.hook = True, recipe.after_step and self._bound_hook(recipe.after_step)
+        try:
+            yield
+        finally:
+            self._training, state.hook = False, None  # which refers back to this handle
+            build.set_mode(state.optimizer, "eval")
+
+    def _advance(self, factors: np.ndarray) -> None:
+        state, lane = self._state, self._lane
+        lane.begin_stage()
+        observed = self._report is not None and self._recipe.observe is not None
         end = state.step + len(factors)
         while state.step < end and not state.diverged:
             due = self._next_observation() if observed else end + 1
@@ -292,14 +299,12 @@ class Handle(Opaque):
             if self._report is not None:
                 self._report(state.step / state.steps)
             if state.step == due:
-                optimizers.set_mode(state.optimizer, "eval")
+                build.set_mode(state.optimizer, "eval")
                 self._observe()
-                optimizers.set_mode(state.optimizer, "train")
+                build.set_mode(state.optimizer, "train")
                 if state.step < end and not state.diverged:
                     lane.recheck()
-        lane.finish_stage()
-        optimizers.set_mode(state.optimizer, "eval")
-        state.hook = None  # it refers back to this handle
+        lane.end_stage()
 
     def _bound_hook(self, after_step: Callable[..., Any]) -> Hook:
         first = [parameter.name for parameter in parameters_of(after_step)[:1]]
@@ -313,28 +318,19 @@ class Handle(Opaque):
                 self.observations.append(self._recipe.observe(self))
 
 
-def natively(run: Handle, key: Hashable) -> AbstractContextManager[None]:
-    """For `observe`: plans answer the calls of `run.evaluated` that the last block with this key made too."""
-    return (
-        run._forward.answering(run.evaluated, key)
-        if run._lane.engine == run._forward.engine
-        else nullcontext()
-    )
-
-
 def carry_out(starter: Starter, job: Job, report: Callable[[float], None], distrust: str) -> Run:
-    """One whole run. It is called in a coroutine, and leaves the run's `wall_s` to the scheduler."""
+    """One whole run. It is called in a coroutine, and leaves the run's `wall_s` to the executor."""
     trainer, stream = starter.trainer, Stream()
     recipe = trainer.recipe
-    trainer.scheduler.streams.use(stream)
+    trainer.executor.streams.use(stream)
     with reported():
         offered = {**(recipe.extras(job.seed) if recipe.extras else {}), **job.config, "seed": job.seed}
         state = starter.start(recipe, job, offered, starter.data(job, offered))
         trainer.memory.require(state)
-        usage = Usage(trainer.admission.fastest, distrust)
+        usage = Usage(trainer.selector.fastest, distrust)
         run = Handle(starter, recipe, dict(job.config), offered, state, usage, stream)
         run._report = report
-        rates = state.schedulers is None and optimizers.scheduled_rates(state.optimizer)
+        rates = state.schedulers is None and build.scheduled_rates(state.optimizer)
         with suppress(_Diverged):
             if recipe.procedure is None:
                 run.train()
@@ -342,7 +338,7 @@ def carry_out(starter: Starter, job: Job, report: Callable[[float], None], distr
                 call_with(recipe.procedure, offered, run)
         if run._observed_at != run.step:
             run._observe()
-    if rates and rates == optimizers.scheduled_rates(state.optimizer) and run.step >= run.steps:
+    if rates and rates == build.scheduled_rates(state.optimizer) and run.step >= run.steps:
         trainer.announce(
             "the optimiser has a learning-rate scheduler, but its rate never changed: "
             "return `(optimizer, scheduler)` to have it stepped"

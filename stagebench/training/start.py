@@ -11,14 +11,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from stagebench.training.data import as_columns
-from stagebench.training.guard.reach import Foreseen
-from stagebench.training.lookahead import Lookahead
-from stagebench.training.mistakes import reported
-from stagebench.training.optimizers import build_optimizer
+from stagebench.training.checks.mistakes import reported
+from stagebench.training.guard.reach import Reach
+from stagebench.training.optimizers.build import build_optimizer
+from stagebench.training.process import capture, seed_all
 from stagebench.training.recipe import Job, Recipe, call_with, keyword_names, named_by
-from stagebench.training.state import BatchOrder, Loss, RunState, derive_key
-from stagebench.training.streams import capture, seed_all
+from stagebench.training.run import BatchOrder, Loss, RunState, as_columns, derive_key
 from stagebench.training.trainer import Trainer
 from stagebench_kernels.errors import InputError
 from stagebench_kernels.precision import Precision
@@ -31,13 +29,13 @@ class Starter:
     """Leaves the global generators where the run's training is to draw from."""
 
     def __init__(self, trainer: Trainer) -> None:
-        recipe, self._device = trainer.recipe, trainer.scheduler.streams.device
+        recipe, self._device = trainer.recipe, trainer.executor.streams.device
         self.trainer = trainer
-        self._lookahead = Lookahead()
         self._data = recipe.data if callable(recipe.data) else as_columns(recipe.data, self._device)
         self._made: OrderedDict[Any, tuple[Tensor, ...]] = OrderedDict()
         self._made_bytes = 0
-        self._callers = Foreseen(recipe.make_model).arrays  # what a model might be built around
+        reach = Reach([recipe.make_model], foresees=True)
+        self._callers = [*reach.tensors, *reach.arrays]  # what a model might be built around
         self._callers_storage = {_storage(array) for array in self._callers}
         self._trained: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._watched: set[int] = set()
@@ -95,15 +93,13 @@ class Starter:
     def equip(self, recipe: Recipe, state: RunState, offered: Mapping[str, Any]) -> None:
         """Gives the run a new optimiser, with its schedulers."""
         state.optimizer, state.schedulers, own_lr = build_optimizer(recipe, state, offered)
-        rates = self.trainer.findings.rates
+        rates = self.trainer.selector.findings.rates
         if own_lr and rates and not min(rates) / _FAR**2 < own_lr < max(rates) * _FAR:
             name = type(state.own_optimizers[0]).__name__
             self.trainer.announce(
                 f"the grid's lr replaces the rate {own_lr:g} that {name} has of its own, and comes nowhere "
                 f"near it; if it wants that rate, use the grid {{'lr': [{own_lr!r}]}}"
             )
-        if state.schedulers and self.trainer.admission.engines:
-            self._lookahead.apply(recipe, state)
 
     def _own(self, model: nn.Module, data: tuple[Tensor, ...]) -> nn.Module:
         """The model, or a copy if training it would write to the caller's tensors or to the data."""

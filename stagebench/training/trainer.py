@@ -1,64 +1,54 @@
-"""Advances a run on the engine that admitted it, and keeps account of what that costs."""
+"""Advances a run on the engine that was selected for it, and keeps account of what that costs."""
 
+import enum
+import functools
 import math
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from stagebench.training.admission import FASTEST_FIRST, Admission, Admitted
-from stagebench.training.bad_rows import check_rows
-from stagebench.training.checkpoint import Checkpoint
-from stagebench.training.conditions import Departure, Departures, Following
-from stagebench.training.engines.eager import Eager
-from stagebench.training.explosions import exploded
-from stagebench.training.guard.reach import Foreseen
-from stagebench.training.inspection import StepProfile
-from stagebench.training.memory import Memory
-from stagebench.training.needs import known_needs, take_first_step
-from stagebench.training.plain_step import PlainStep
+from stagebench.training.checks.bad_rows import check_rows
+from stagebench.training.checks.conditions import Departure, Departures, Following
+from stagebench.training.checks.explosions import exploded
+from stagebench.training.checks.inspection import StepProfile
+from stagebench.training.checks.memory import Memory
+from stagebench.training.engines import eager
+from stagebench.training.engines.protocol import Unconfirmed
+from stagebench.training.executor import Entangled, Executor
+from stagebench.training.optimizers.needs import known_needs, take_first_step
+from stagebench.training.optimizers.step import PlainStep
 from stagebench.training.process import torch_threads
 from stagebench.training.recipe import Recipe
-from stagebench.training.replay import Unconfirmed
-from stagebench.training.scheduler import Entangled
-from stagebench.training.state import RunState
-from stagebench.training.update_recorder import Attempts, UpdateRecorder
+from stagebench.training.run import RunState, groups_of
+from stagebench.training.select_engine import FASTEST_FIRST, FastEngine, Selection, Selector
+from stagebench.training.updates.attempts import Attempts
 from stagebench.user_code import definition_line
 from stagebench_kernels.errors import InputError, Unsupported
 
 _FLOPS_PER_CHUNK = {"cpu": 4e10, "cuda": 1e12}  # about a second between two reports of progress
 _EAGER_STEPS_PER_CHUNK = 500
 _FLOPS_WORTH_A_THREAD = 2e7  # below this, handing one step to the pool takes as long as the step
-_FREE_READMISSIONS = 8
+_BYTES_PER_STEP = 1 << 20  # that the guard compares in less time than a fast engine saves
+_FREE_RESELECTIONS = 8
 _MOST_SETTLINGS = 2  # for the full batch, and for the short one
-_STEPS_BETWEEN_CHECKPOINTS = 1000  # at least; a divergence is confirmed from the latest
 
 
+@dataclass(eq=False)
 class Trainer:
     """What the runs of one call share."""
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        admission: Admission,
-        memory: Memory,
-        announce: Callable[[str], None],
-        lane_type: "type[Lane]",
-    ) -> None:
-        self.recipe = recipe
-        self.admission = admission
-        self.memory = memory
-        self.announce = announce
-        self.lane_type = lane_type
-        self.scheduler, self.findings = admission.scheduler, admission.findings
-        self.rows_tried = WeakIdKeyDictionary()  # by data, the profiles of the steps
-        if admission.engines:
-            self.recorder = UpdateRecorder(recipe, self.scheduler, self.findings.updates)
-            # A hook with state of its own may count on seeing one run after another.
-            self.scheduler.alone |= Foreseen(recipe.after_step).keeps_state
+    recipe: Recipe
+    selector: Selector
+    executor: Executor
+    memory: Memory
+    announce: Callable[[str], None]
+    lane_type: "type[Lane]"
+    # By data, the profiles of the steps that its rows were checked for.
+    rows_tried: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
 
 
 @dataclass(eq=False)
@@ -71,146 +61,145 @@ class Usage:
     largest_activations: int = 0
 
 
+class Pace(enum.Enum):
+    """Who takes a run's next step."""
+
+    EAGER = "PyTorch"
+    SETTLING = "PyTorch, until the step's Python state has settled and an engine is selected again"
+    STEPWISE = "a fast engine computes the gradients, and Python makes the update"
+    WHOLE = "a fast engine, for many steps at a time. An update of the user's is recorded"
+
+
 class Lane:
-    """A run, or a fork, on its way through the engines."""
+    """A run, or a fork, on its way through the engines. Its `pace` follows from its `selection`."""
 
     def __init__(self, trainer: Trainer, state: RunState, usage: Usage) -> None:
         self.trainer, self.state, self.usage = trainer, state, usage
-        self.admitted = Admitted()
-        self.profile: StepProfile | None = None
-        self._admission, self._scheduler = trainer.admission, trainer.scheduler
-        self._readmissions = 0
-        self._settlings = 0  # in a row
-        self._attempts = Attempts()  # to record its update
+        self.selection = Selection()
+        self.profile: StepProfile | None = None  # on eager, the first step gives it
+        self._selector, self._executor = trainer.selector, trainer.executor
+        # Each of these counts setbacks of one kind, to end what does not pay.
+        self._attempts = Attempts(state, trainer.executor)
         self._departures = Departures()
-        self._checkpoint: Checkpoint | None = None
-        self._factors: list[np.ndarray] = []  # of the steps since the checkpoint
+        self._reselections = 0
+        self._settlings = 0  # in a row
+
+    @property
+    def pace(self) -> Pace:
+        if self.selection.fast is None:
+            return Pace.EAGER if self.selection.until is None else Pace.SETTLING
+        return Pace.STEPWISE if self.state.has_own_update and self._attempts.given_up else Pace.WHOLE
 
     @property
     def engine(self) -> str:
-        return self.admitted.engine.name
+        return self.selection.engine
 
     @property
     def chunk_size(self) -> int:
-        if self.engine == "eager" or self.profile is None:
+        if self.selection.fast is None or self.profile is None:
             return min(self.state.order.steps_per_epoch * 10, _EAGER_STEPS_PER_CHUNK)
         return max(int(_FLOPS_PER_CHUNK[self.state.device.type] / max(self.profile.flops, 1e5)), 1)
 
     @property
     def uses_pool(self) -> bool:
         """Whether other runs train on other cores beside this one."""
-        if self.engine != "native" or self.profile is None or self._scheduler.alone:
+        if self.engine != "native" or self.profile is None or self._executor.alone:
             return False
-        stepwise = self.state.has_own_update and self.state.update is None
-        return not stepwise or (self._scheduler.threads > 1 and self.profile.flops >= _FLOPS_WORTH_A_THREAD)
+        is_large = self._executor.threads > 1 and self.profile.flops >= _FLOPS_WORTH_A_THREAD
+        return is_large or self.pace is Pace.WHOLE
 
-    def admit(self) -> None:
-        """Needed whenever the user's code may have changed the step."""
-        state, self._checkpoint = self.state, None
-        # The user may have kept a tensor that the Python replaces, and a tape would write to.
-        if not state.step or (state.update and state.update.rebinds):
-            self._attempts.earliest = state.step + 1
-        if self.admitted.snapshot and not self.admitted.change(state, thorough=True):
-            return
-        self.trainer.memory.require_before_first_step(state)
-        if state.needs_unknown:
-            state.needs = known_needs(state.own_optimizers, self.trainer.findings.needs)
-        self.profile = None
-        if self.usage.distrust:
-            self._refuse(self.usage.distrust, state.loss.where)
-            return
-        try:
-            admitted = self._admission.admit(state, self._check, self._settlings < _MOST_SETTLINGS)
-        except InputError:
-            if not state.step or not exploded(state.model, lambda: state.compute_loss(state.batch())):
-                raise
-            admitted = Admitted(until=state.step + 1)
-        self._settlings = 0 if admitted.snapshot else self._settlings + (admitted.until is not None)
-        self._enter(admitted)
+    def begin_stage(self) -> None:
+        """After a procedure's own code, which may have changed anything."""
+        if self.trainer.recipe.procedure is not None:
+            self._attempts.begin_stage()
+        if (fast := self.selection.fast) and not fast.change(self.state):
+            fast.audit.forget_checkpoint()
+        else:
+            self._select()
 
     def advance(self, factors: np.ndarray) -> None:
         """One step for each lr factor, or fewer if the run diverges."""
         state, end = self.state, self.state.step + len(factors)
         while state.step < end and not state.diverged:
-            remaining, until = factors[state.step - end :], self.admitted.until
-            if until is not None:
-                self._plain_steps(remaining[: until - state.step])
-                if state.step == until and not state.diverged:
-                    self.admit()
+            remaining, fast, until = factors[state.step - end :], self.selection.fast, self.selection.until
+            if until is not None and state.step >= until:
+                self._select()
+            elif fast is None:
+                self._plain_steps(remaining if until is None else remaining[: until - state.step])
             elif self._is_off_path:
                 self._follow_path()
-            elif self.admitted.sees_rates(state) and (remaining != 1).any():
+            elif (remaining != 1).any() and fast.sees(groups_of(*state.own_optimizers)):
                 self._refuse("the step can read the learning rate, which changes by step", state.loss.where)
-            elif self.engine == "eager" or (state.has_own_update and self._attempts.ended):
+            elif self.pace is Pace.STEPWISE:
                 self._plain_steps(remaining)
-            elif state.has_own_update:
-                self._recorded_steps(remaining)
             else:
-                self._fused_steps(remaining)
+                self._whole_steps(fast, remaining)
 
     def recheck(self) -> None:
         """After the user's code has run between two steps."""
-        if change := self.admitted.change(self.state):
-            self._readmit(change)
+        if change := self._change():
+            self._reselect(change)
 
-    def finish_stage(self) -> None:
-        if self.admitted.until is not None and not self.state.diverged:
+    def end_stage(self) -> None:
+        state, until = self.state, self.selection.until
+        if until is not None and state.step >= until and not state.diverged:
+            self._select()
+        if self.pace is Pace.SETTLING and not state.diverged:
             self.usage.engine = "eager"
-        if self.engine == "vmap":  # even if no stack has had a step to take
-            self._commit()
-        if self.admitted.replay and not self.state.diverged:
-            self.admitted.replay.at_end()
-        self._checkpoint = None
+        if (fast := self.selection.fast) is not None:
+            self._commit()  # even if no stack has had a step to take
+            if not state.diverged and not fast.change(state):
+                fast.audit.after_stage()
 
-    @property
-    def _is_off_path(self) -> bool:
-        gives_up = self._departures.frequent and self._admission.picks
-        return self.engine == "native" and (gives_up or self._departures.lasting)
+    def _select(self) -> None:
+        state, self.profile = self.state, None
+        self.trainer.memory.require_before_first_step(state)
+        if state.needs_unknown:
+            state.needs = known_needs(state.own_optimizers)
+        if self.usage.distrust:
+            self._refuse(self.usage.distrust, state.loss.where)
+            return
+        try:
+            selection = self._selector.select(state, self._check, self._settlings < _MOST_SETTLINGS)
+        except InputError:
+            if not state.step or not exploded(state.model, lambda: state.compute_loss(state.batch())):
+                raise
+            selection = Selection(until=state.step + 1)
+        self._settlings = 0 if selection.fast else self._settlings + (selection.until is not None)
+        self._enter(selection)
 
-    @property
-    def _stacks_whole_steps(self) -> bool:
-        """With Python between the steps, building a stack for each costs more than it saves."""
-        return self.engine == "vmap" and self._admission.picks
+    def _reselect(self, change: str) -> None:
+        self._reselections += 1
+        if self._selector.picks and self._reselections > _FREE_RESELECTIONS + self.state.step // 8:
+            self._refuse(f"{change} changes between most steps", self.trainer.recipe.update_line)
+        else:
+            self._select()
 
-    def _enter(self, admitted: Admitted) -> None:
-        self.admitted, self._checkpoint, self.state.update = admitted, None, None
+    def _refuse(self, reason: str, where: str) -> None:
+        self._enter(self._selector.refuse(Unsupported(reason, where)))
+
+    def _fall_back(self, refusal: Unsupported) -> None:
+        self._enter(self._selector.fall_back(self.selection.reasons, self.engine, refusal))
+
+    def _enter(self, selection: Selection) -> None:
+        self.selection, self.state.update = selection, None
         if self.engine != "vmap":  # a stack may yet turn out too small
             self._commit()
 
     def _commit(self) -> None:
-        engine, announce = self.engine, self.trainer.announce
-        if self.admitted.reasons:
-            announce(self.admitted.note)
-        if self.admitted.until is None:
-            self.usage.engine = max(self.usage.engine, engine, key=FASTEST_FIRST.index)
-            if self.state.loss.precision == "bf16" and (
-                cause := self.admitted.engine.bf16_obstacle(self.state)
-            ):
-                announce(f"bf16 gains no speed, as {cause}; the operands are rounded all the same")
-
-    def _refuse(self, reason: str, where: str) -> None:
-        self._enter(self._admission.refuse(Unsupported(reason, where)))
-
-    def _fall_back(self, refusal: Unsupported) -> None:
-        self._enter(Admitted(reasons=(*self.admitted.reasons, f"not {self.engine}: {refusal}")))
-
-    def _readmit(self, change: str) -> None:
-        self._readmissions += 1
-        if self._admission.picks and self._readmissions > _FREE_READMISSIONS + self.state.step // 8:
-            self._refuse(f"{change} changes between most steps", self.trainer.recipe.update_line)
-        else:
-            self.admit()
-
-    def _follow_path(self) -> None:
-        if self._departures.frequent and self._admission.picks:
-            self._refuse("Python's path changes from step to step", self._departures.where)
-        else:
-            self._departures.switch()
-            self.admitted = Admitted()
-            self.admit()
+        """Announces the selection, and counts its engine as used."""
+        selection, announce = self.selection, self.trainer.announce
+        if selection.reasons:
+            announce(selection.note)
+        if selection.until is None:
+            self.usage.engine = max(self.usage.engine, self.engine, key=FASTEST_FIRST.index)
+            if self.state.loss.precision == "bf16":
+                fast = selection.fast
+                if cause := fast.engine.bf16_obstacle(self.state) if fast else "eager computes in fp32":
+                    announce(f"bf16 gains no speed, as {cause}; the operands are rounded all the same")
 
     def _check(self, profile: StepProfile) -> None:
-        state, task, self.profile = self.state, self._scheduler.task, profile
+        state, task, self.profile = self.state, self._executor.task, profile
         self.usage.largest_activations = max(self.usage.largest_activations, profile.activation_bytes)
         task.bytes = max(task.bytes, self.trainer.memory.require(state, profile.activation_bytes))
         tried = self.trainer.rows_tried.setdefault(state.data[-1], set())
@@ -218,102 +207,115 @@ class Lane:
             tried.add(kind)
             check_rows(state, profile)
 
-    def _recorded_steps(self, factors: np.ndarray) -> None:
-        """As far as the tapes go, and else one plain step."""
-        state = self.state
-        known = state.update and state.update.formulas
-        try:
-            steps = self.trainer.recorder.steps_recorded(state, self.admitted, self._attempts, factors)
-        except Unsupported as refusal:
-            state.update, self._attempts.ended = None, True
-            if self._stacks_whole_steps:
-                self._fall_back(refusal)
-            else:
-                self.trainer.announce(f"Python runs between the steps: {refusal}")
-            return
-        if not steps or state.update.formulas is not known:
-            self._checkpoint = None
-        self._fused_steps(factors[:steps]) if steps else self._plain_steps(factors[:1])
+    def _change(self) -> str:
+        return self.selection.fast.change(self.state) if self.selection.fast else ""
 
-    def _fused_steps(self, factors: np.ndarray) -> None:
-        state, replay = self.state, self.admitted.replay
-        assert replay is not None
-        if self._checkpoint is None or state.step - self._checkpoint.step >= _STEPS_BETWEEN_CHECKPOINTS:
-            self._checkpoint, self._factors = replay.checkpoint(), []
-        since, first = self._checkpoint, state.step
+    @property
+    def _is_off_path(self) -> bool:
+        gives_up = self._departures.frequent and self._selector.picks
+        return self.engine == "native" and (gives_up or self._departures.lasting)
+
+    def _follow_path(self) -> None:
+        if self._departures.frequent and self._selector.picks:
+            self._refuse("Python's path changes from step to step", self._departures.where)
+        else:
+            self._departures.switch()
+            self._select()
+
+    def _whole_steps(self, fast: FastEngine, factors: np.ndarray) -> None:
+        """As many as the engine can take, or else one plain step."""
+        state = self.state
         try:
-            losses = self.admitted.engine.train(state, factors)
+            steps = self._attempts.steps_recorded(fast, factors) if state.has_own_update else len(factors)
+        except Unsupported as refusal:
+            self._go_stepwise(fast, refusal)
+            return
+        if not steps:
+            self._plain_steps(factors[:1])
+            return
+        tapes = state.update.table(factors[:steps]).choices.tolist() if state.update else []
+        try:
+            with self._undisturbed(fast):
+                losses = fast.audit.train(factors[:steps])
         except Unsupported as refusal:
             self._fall_back(refusal)
-            return
         except Departure:
-            self._checkpoint = None
             self._plain_steps(factors[:1])
         else:
             self._commit()
-            self._require_undisturbed()
-            tapes = state.update.table(factors).choices[: len(losses)].tolist() if state.update else []
-            self._bill([len(state.update.tapes[tape].parts) for tape in tapes] or [1] * len(losses))
+            self._bill([len(state.update.tapes[x].parts) for x in tapes[: len(losses)]] or [1] * len(losses))
             self._record(losses.tolist())
-        self._factors.append(factors[: state.step - first])
-        if state.diverged:
-            replay.confirm_divergence(since, np.concatenate(self._factors))
+
+    def _go_stepwise(self, fast: FastEngine, refusal: Unsupported) -> None:
+        """With Python between the steps, each needs a new stack, and the guard's comparison."""
+        refusal = Unsupported(refusal.reason, refusal.where or self.trainer.recipe.update_line)
+        is_slow = fast.snapshot.value_bytes > _BYTES_PER_STEP + fast.step.kind.profile.flops / 10
+        if self._selector.picks and (self.engine == "vmap" or is_slow):
+            self._fall_back(refusal)
+        else:
+            self.trainer.announce(f"Python runs between the steps: {refusal}")
 
     def _plain_steps(self, factors: np.ndarray) -> None:
-        """Returns early if the step has changed."""
+        """Python makes their updates. Returns early if the step has changed."""
         state, change = self.state, ""
-        threads = self._scheduler.threads if self.engine == "eager" and self.admitted.until is None else None
+        if self.selection.fast:
+            self.selection.fast.audit.forget_checkpoint()
+        threads = self._executor.threads if self.pace is Pace.EAGER else None
         with torch_threads(threads), PlainStep(state, self._backward) as step:
             for factor in factors.tolist():
-                self._record([self._first_step(step, factor) if state.needs_unknown else step(factor)])
+                self._record([self._first_step(factor) if state.needs_unknown else step(factor)])
                 if state.diverged:
                     break
                 state.after_update()
-                if (change := self.admitted.change(state)) or self._is_off_path:
+                if (change := self._change()) or self._is_off_path:
                     break
         if change:
-            self._readmit(change)
+            self._reselect(change)
 
-    def _first_step(self, step: PlainStep, factor: float) -> float:
-        flops = self.usage.flops
+    def _first_step(self, factor: float) -> float:
+        """Of an optimiser from outside `torch.optim`. It may be taken back, and tried again.
+
+        It gets PyTorch's own gradients: SOAP, say, takes a basis from them that rounding would change.
+        """
+        flops, step = self.usage.flops, PlainStep(self.state, functools.partial(self._backward, exact=True))
 
         def attempt() -> float:
             self.usage.flops = flops
             return step(factor)
 
-        with self._scheduler.without_waiting():  # it is watched, and may be taken back
-            return take_first_step(self.state, attempt, self.trainer.findings.needs)
+        return take_first_step(self.state, attempt)
 
-    def _backward(self, draw: int) -> Tensor:
+    def _backward(self, draw: int, exact: bool = False) -> Tensor:
         state, optimizer = self.state, self.trainer.recipe.optimizer
-        if draw and (change := self.admitted.change(state)):
+        if draw and (change := self._change()):
             self._refuse(f"the optimiser changes {change} before its closure", definition_line(optimizer))
-        if state.needs_graph and self.engine != "eager":
+        if state.needs_graph and self.selection.fast:
             self._refuse("the optimiser differentiates the gradients", definition_line(optimizer))
-        exact = not state.step and state.needs and state.needs.exact
-        if self.profile is None:
-            loss = Eager(inspected=self._check).backward(state, draw)
-        elif self.admitted.replay is None or self._stacks_whole_steps or exact:
-            loss = Eager().backward(state, draw)
+        fast = self.selection.fast
+        if fast is None or exact or (self.engine == "vmap" and self.pace is Pace.WHOLE):
+            loss = eager.backward(state, draw, inspected=None if self.profile else self._check)
         else:
-            self._commit()
-            waits = self.engine != "native" or self.uses_pool
-            try:
-                with nullcontext() if waits else self._scheduler.without_waiting():
-                    loss = self.admitted.replay.confirmed_backward(draw)
-                self._require_undisturbed()
-            except Departure as departure:
-                self._require_undisturbed()
-                loss = self._hand_over(draw, departure)
+            loss = self._fast_backward(fast, draw)
         self._bill([1])
         return loss
 
-    def _hand_over(self, draw: int, departure: Departure) -> Tensor:
+    def _fast_backward(self, fast: FastEngine, draw: int) -> Tensor:
+        self._commit()
+        waits = self.pace is Pace.STEPWISE and (self.engine == "vmap" or self.uses_pool)
+        try:
+            with self._undisturbed(fast) if waits else self._executor.without_waiting():
+                return fast.audit.backward(draw)
+        except Unsupported as refusal:
+            self._fall_back(refusal)
+            return eager.backward(self.state, draw)
+        except Departure as departure:
+            return self._hand_over(fast, draw, departure)
+
+    def _hand_over(self, fast: FastEngine, draw: int, departure: Departure) -> Tensor:
         """PyTorch takes the pass that the plan could not."""
-        assert self.profile is not None
         state = self.state
-        path = Following(self.profile.answers[len(state.order.indices(state.step))], stop=False)
-        loss = Eager(lambda: path).backward(state, draw)
+        path = Following(fast.step.answers[len(state.order.indices(state.step))], stop=False)
+        loss = eager.backward(state, draw, lambda: path)
         if loss.isfinite():
             # With draws of its own, PyTorch would hardly ever take a path that is rare.
             if departure.drawn and path.left_at is None:
@@ -324,21 +326,31 @@ class Lane:
             self.trainer.announce(f"PyTorch takes some steps: {change}")
         return loss
 
-    def _require_undisturbed(self) -> None:
-        """Other runs may have changed what this one's step reads while it waited."""
-        assert self.admitted.snapshot is not None
-        waited = self.uses_pool or (self.engine == "vmap" and self._scheduler.takes_turns)
-        if waited and (name := self.admitted.snapshot.change()):
-            raise Entangled(name)
+    @contextmanager
+    def _undisturbed(self, fast: FastEngine) -> Iterator[None]:
+        """For a block that waits. Other runs may meanwhile change what this one's step or update reads."""
+
+        def check() -> None:
+            update = self.state.update
+            if waits and (name := fast.snapshot.change() or (update and update.places.change())):
+                raise Entangled(name)
+
+        waits = self._executor.takes_turns
+        try:
+            yield
+        except (Departure, Unsupported):
+            check()
+            raise
+        check()
 
     def _bill(self, passes: list[int]) -> None:
         """For the next steps, each with that many forward and backward passes."""
         if self.profile is not None:
             steps = np.arange(len(passes) + 1) + self.state.step
-            rows = int(np.diff(self.state.order.rows_before(steps)) @ passes)
+            rows = int(np.diff(self.state.order.rows_before(steps)) @ np.array(passes))
             self.usage.flops += self.profile.flops * rows / self.profile.rows
 
     def _record(self, losses: Sequence[float]) -> None:
         self.state.losses += losses
         self.state.step += len(losses)
-        self.state.diverged = not math.isfinite(losses[-1])
+        self.state.diverged = not math.isfinite(sum(losses[-1:]))

@@ -1,6 +1,5 @@
 """A stack on a GPU. Without one, `make test-libraries` runs these on the simulated device."""
 
-import contextlib
 import gc
 import weakref
 from unittest import mock
@@ -12,22 +11,13 @@ from torch import nn
 
 from stagebench import Pattern, sparse_attention
 from stagebench.models import Gpt
-from stagebench.training.engines.vmap import (
-    counter_draws,
-    fallback,
-    forward,
-    generated,
-    graphs,
-    optimizer,
-    recurrent,
-    steps,
-    window,
-)
-from stagebench.training.interface import Job, Recipe, natively, run_jobs
+from stagebench.training.engines.vmap import generated, steps, window
 from stagebench_kernels.attention import triton_backend
 from stagebench_kernels.errors import InputError
+from stagebench_kernels.stacked import fallback, graphs, optimizer
+from stagebench_kernels.stacked.batching import counter_draws, recurrent
 from tests.training.plain import assert_losses, assert_states, loop, mlp, mse, short, table
-from tests.training.test_vmap import MODELS, Sequence
+from tests.training.test_vmap import Sequence
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
@@ -165,7 +155,7 @@ def test_generated_kernels_match_the_loop(name, generating, replays, capsys):
 
 
 def test_generated_kernels_follow_a_constant_that_a_procedure_changes(generating):
-    scale = torch.ones(1 << 17, device="cuda")  # too large for the guard to compare
+    scale = torch.ones(1 << 17, device="cuda")
 
     def procedure(run):
         scale.fill_(1.0)
@@ -506,55 +496,3 @@ def test_cached_blocks_count_as_free_memory(monkeypatch):
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 1 << 30)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 1 << 20)
     assert len(on_gpu(epochs=1)) == 2
-
-
-class Counting(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.inner = mlp()
-        self.register_buffer("calls", torch.zeros(()))
-
-    def forward(self, x):
-        return self.inner(x) + self.calls.add_(0.0 if self.training else 1.0)
-
-
-def metrics_of(make_model, metric, stacked, data=DATA):
-    """Each seed is measured on rows of its own."""
-
-    def observe(run):
-        with natively(run, "validation") if stacked else contextlib.nullcontext():
-            return metric(run.evaluated, *(column[run.seed :][:5].cuda() for column in data)).item()
-
-    recipe = Recipe(make_model, data, mse, epochs=2, batch_size=10, observe=observe, observe_every=1)
-    runs = dict(
-        run_jobs(recipe, [Job({"lr": 0.01}, seed) for seed in range(3)], engine="vmap", device="cuda")
-    )
-    return [runs[seed].observations for seed in range(3)]
-
-
-@pytest.mark.parametrize("name", ["gru", "patterns with a bias"])
-def test_a_stack_is_evaluated_at_once(name, capsys):
-    make_model, data = MODELS.get(name) or CASES[name]["make_model"], table(20, 6, 4)
-    with (
-        mock.patch.object(forward, "_evaluate", side_effect=forward._evaluate) as evaluate,
-        mock.patch.object(
-            forward.Planned, "result", autospec=True, side_effect=forward.Planned.result
-        ) as taken,
-    ):
-        assert_losses(metrics_of(make_model, mse, True, data), metrics_of(make_model, mse, False, data))
-    # The first pass is PyTorch's, and in the second the runs join one by one.
-    assert [len(call.args[1]) for call in evaluate.call_args_list][-2:] == [3, 3]
-    assert taken.call_count >= 6 and not capsys.readouterr().err
-
-
-def shrunken(model, x, y):
-    model[0].weight.data.mul_(0.5)
-    return mse(model, x, y)
-
-
-@pytest.mark.parametrize(
-    ("make_model", "metric"),
-    [(mlp, shrunken), (Counting, lambda *arguments: mse(*arguments) + mse(*arguments))],
-)
-def test_a_metric_that_changes_the_model_gets_pytorchs_answers(make_model, metric):
-    assert_losses(metrics_of(make_model, metric, True), metrics_of(make_model, metric, False))

@@ -11,7 +11,7 @@ import torch
 from stagebench.run import main
 from stagebench.studies import NAMES
 from stagebench.training import start
-from stagebench.training.engines.vmap import graphs
+from stagebench_kernels.stacked import graphs
 from tests.studies.small_files import write_small_files
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from stagebench.training.engines.native.engine import step_of
-from stagebench.training.state import BatchOrder, BuiltinOptimizer, Loss, RunState
+from stagebench.training.run import BatchOrder, BuiltinOptimizer, Loss, RunState
 from stagebench_kernels.compiler.cpu.binding import Binding, as_column, differentiate
 from stagebench_kernels.compiler.cpu.plan import build_plan
 from stagebench_kernels.compiler.trace.recording import record

@@ -32,11 +32,11 @@ from torch import Tensor, nn
 from torch.testing._internal import common_methods_invocations as suite
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from stagebench.training.engines.vmap.draws import Draws
-from stagebench.training.engines.vmap.rules import StackingMode
 from stagebench_kernels import _native
 from stagebench_kernels.compiler.cpu.binding import as_column, differentiate
 from stagebench_kernels.errors import Unsupported
+from stagebench_kernels.stacked.batching.draws import Draws
+from stagebench_kernels.stacked.batching.rules import StackingMode
 from tests.native.harness import ROUNDING, bound
 
 LEFT_OUT = ("fft.", "linalg.", "special.", "masked.", "sparse.")

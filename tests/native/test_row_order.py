@@ -1,7 +1,7 @@
 import numpy as np
 from scipy import stats
 
-from stagebench.training.state import BatchOrder
+from stagebench.training.run import BatchOrder
 
 
 def test_every_order_of_the_rows_is_as_likely():

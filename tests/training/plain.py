@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from stagebench import train
-from stagebench.training.plain_step import PlainStep
+from stagebench.training.optimizers.step import PlainStep
 
 ENGINES = ("eager", "vmap", "native")
 

@@ -9,10 +9,10 @@ from torch import nn
 
 from stagebench import Pattern
 from stagebench.models import MlpTiny, RnnSmall, TransformerTiny
-from stagebench.training import rehearsal
+from stagebench.training import interface
 from stagebench.training.engines.native.execution import profile
+from stagebench.training.interface import rehearse
 from stagebench.training.recipe import Job, Recipe
-from stagebench.training.rehearsal import rehearse
 from tests.training.plain import counting_python_steps, mlp, mse, short, table
 
 
@@ -73,7 +73,7 @@ def test_a_rehearsal_names_the_engine_and_skips_most_steps():
 
 def test_a_rehearsal_does_not_project_the_recording_of_an_update(monkeypatch):
     with counting_python_steps() as count:
-        monkeypatch.setattr(rehearsal, "time", types.SimpleNamespace(perf_counter=lambda: count.call_count))
+        monkeypatch.setattr(interface, "time", types.SimpleNamespace(perf_counter=lambda: count.call_count))
         found = rehearse(Recipe(mlp, table(), mse, epochs=100, optimizer=torch.optim.RMSprop), Job({}, 0))
     assert count.call_count and found.seconds == 0
 

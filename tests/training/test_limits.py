@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from stagebench import Pattern
-from stagebench.training.jobs import run_jobs
+from stagebench.training.api import run_jobs
 from stagebench.training.recipe import Job, Recipe
 from stagebench_kernels import resources
 from stagebench_kernels.errors import InputError

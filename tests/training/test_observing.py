@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from stagebench import train
-from stagebench.training.interface import Job, Recipe, natively, run_jobs
+from stagebench.training.interface import Job, Recipe, run_jobs
 from stagebench_kernels.errors import InputError
 from tests.training.plain import assert_losses, loop, mlp, mse, short, table
 
@@ -108,8 +108,7 @@ class FrozenNorm(nn.Sequential):
 @pytest.mark.parametrize("make_model", [Adapted, Rebound, Cached, FrozenNorm])
 def test_a_module_s_own_train_and_eval_are_called_as_in_a_plain_loop(engine, make_model):
     def validate(run):
-        with natively(run, "validation"):
-            return float(mse(run.evaluated, *table()))
+        return float(mse(run.evaluated, *table()))
 
     for run in observed(validate, engine, make_model, seeds=(0, 1), epochs=4):
         torch.manual_seed(run.seed)

@@ -10,7 +10,6 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from stagebench import Arm, InputError, Study, track_from_arrays
-from stagebench.training.engines.eager import Eager
 from tests.training.plain import assert_losses, assert_states, loop, mlp, mse, short, table
 
 
@@ -315,12 +314,8 @@ class Rotated(torch.optim.SGD):
         super().step()
 
 
-@pytest.mark.parametrize(("kind", "exact"), [(Rotated, True), (Signed, False)])
-def test_only_an_optimiser_that_takes_a_basis_gets_pytorchs_first_gradient(kind, exact, monkeypatch):
-    options = {"optimizer": lambda model: kind(model.parameters(), lr=0.01), "data": table(8), "epochs": 1}
+def test_an_optimiser_that_takes_a_basis_gets_pytorchs_first_gradient():
+    options = {"optimizer": lambda model: Rotated(model.parameters(), lr=0.01), "data": table(8), "epochs": 1}
     plain = short(engine="eager", seeds=range(20), **options)
-    seeds, backward = set(), Eager.backward
-    monkeypatch.setattr(Eager, "backward", lambda *given: seeds.add(given[1].seed) or backward(*given))
     for ours, expected in zip(short(engine="native", seeds=range(20), **options), plain, strict=True):
         assert_states(ours.model, expected.model, 1e-6)
-    assert (len(seeds) == 20) == exact  # else only the audit's

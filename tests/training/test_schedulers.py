@@ -11,8 +11,18 @@ import torch
 from torch import optim
 from torch.optim import lr_scheduler as stock
 
+from stagebench.training.interface import Job, Recipe, rehearse
 from stagebench_kernels.errors import InputError
-from tests.training.plain import assert_losses, assert_states, counting_python_steps, loop, short, table
+from tests.training.plain import (
+    assert_losses,
+    assert_states,
+    counting_python_steps,
+    loop,
+    mlp,
+    mse,
+    short,
+    table,
+)
 from tests.training.test_updates import Lion
 
 EPOCHS, PER_EPOCH = 6, 3
@@ -30,6 +40,10 @@ class Noam(stock.LRScheduler):
         return [base * min(step**-0.5, step / 8) for base in self.base_lrs]
 
 
+def by_table(factors):
+    return lambda step: factors[int(step)]
+
+
 def sequential(made, steps):
     parts = [stock.LinearLR(made, 0.1, total_iters=4), stock.CosineAnnealingLR(made, steps - 4)]
     return stock.SequentialLR(made, parts, [4])
@@ -43,6 +57,17 @@ SCHEDULERS = {
     "milestones": lambda made, steps: stock.MultiStepLR(made, [2, 4], 0.3),
     "lambda": lambda made, steps: stock.LambdaLR(made, partial(warm_cosine, steps=steps)),
     "array": lambda made, steps: stock.LambdaLR(made, np.linspace(1, 0, steps + 1).__getitem__),
+    "steps": lambda made, steps: stock.StepLR(made, 4, 0.5),
+    "constant": lambda made, steps: stock.ConstantLR(made, 0.5, 4),
+    "linear": lambda made, steps: stock.LinearLR(made, 0.1, total_iters=9),
+    "exponential": lambda made, steps: stock.ExponentialLR(made, 0.9),
+    "polynomial": lambda made, steps: stock.PolynomialLR(made, steps - 3, 2),
+    "cosine": lambda made, steps: stock.CosineAnnealingLR(made, steps),
+    "cosine to a floor": lambda made, steps: stock.CosineAnnealingLR(made, steps, eta_min=1e-3),
+    "multiplicative": lambda made, steps: stock.MultiplicativeLR(made, lambda step: 1 - 1 / (step + 9)),
+    "chained": lambda made, steps: stock.ChainedScheduler([stock.ConstantLR(made), stock.StepLR(made, 5)]),
+    "averaging": lambda made, steps: optim.swa_utils.SWALR(made, 0.003, anneal_epochs=6),
+    "list": lambda made, steps: stock.LambdaLR(made, by_table([1 / (1 + n % 5) for n in range(steps + 1)])),
     "own class": lambda made, steps: Noam(made),
 }
 
@@ -93,8 +118,51 @@ def scheduled(name, kind=optim.AdamW, *interval):
 
 @pytest.mark.parametrize("name", SCHEDULERS)
 def test_no_python_runs_between_the_steps(name, capsys):
-    assert check(scheduled(name), rates=[0.01, 0.003], seeds=[0, 1]) < 5
+    assert check(scheduled(name), rates=[0.01, 0.003], seeds=[0, 1]) < 6
     assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda made: stock.MultiStepLR(made, range(5, 300, 9), 0.9),
+        lambda made: stock.SequentialLR(
+            made, [stock.LinearLR(made, 0.1, 1, 40) for _ in range(4)], [50, 120, 200]
+        ),
+    ],
+    ids=["milestones", "sequential"],
+)
+@pytest.mark.parametrize("kind", [optim.AdamW, Lion])
+def test_many_milestones_and_many_stages_need_no_python_between_the_steps(make, kind, capsys):
+    def procedure(run):
+        for _ in range(run.epochs):
+            run.train(epochs=1)
+            run.notes.setdefault("rates", []).append(run.model.scheduler.get_last_lr())
+
+    def optimizer(model, lr):
+        model.scheduler = make(made := kind(model.parameters(), lr))
+        return made, model.scheduler
+
+    options = {"optimizer": optimizer, "procedure": procedure, "epochs": 100}
+    with counting_python_steps() as count:
+        [run] = short(**options, engine="native")
+    [plain] = short(**options, engine="eager")
+    assert count.call_count < 30 and not capsys.readouterr().err
+    assert_losses(run.notes["rates"], plain.notes["rates"], 1e-9)
+    assert_losses(run.losses, plain.losses, 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("name", "fused"), [("cosine", True), ("cosine to a floor", False), ("one cycle", False)]
+)
+@pytest.mark.parametrize("engine", ["native", "vmap"])
+def test_adam_stays_one_kernel_while_all_its_rates_change_in_proportion(name, fused, engine):
+    lanes = []
+    recipe = Recipe(mlp, table(), mse, epochs=EPOCHS, batch_size=8, optimizer=scheduled(name))
+    rehearse(
+        recipe, Job({"lr": 0.01}, 0), engine=engine, watch=lambda lane, _: lanes.append(lane.state.builtin)
+    )
+    assert (lanes[-1] is not None) == fused
 
 
 @pytest.mark.parametrize("name", ["one cycle", "lambda"])

@@ -5,9 +5,9 @@ import dataclasses
 import pytest
 import torch
 
-from stagebench.training.engines.vmap.optimizer import fused_step, reference_step, sample_tensors
-from stagebench.training.state import BuiltinOptimizer
+from stagebench.training.run import BuiltinOptimizer
 from stagebench_kernels import _native
+from stagebench_kernels.stacked.optimizer import fused_step, reference_step, sample_tensors
 
 RUNS, STEPS = 5, 4
 

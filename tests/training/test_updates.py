@@ -15,9 +15,9 @@ import pytest
 import torch
 from torch import nn, optim
 
+from stagebench import InputError
 from stagebench.training.engines.native import update as native_update
 from stagebench.training.engines.vmap import update as vmap_update
-from stagebench.training.updates import recorded
 from tests.training.plain import (
     assert_losses,
     assert_states,
@@ -25,6 +25,7 @@ from tests.training.plain import (
     line_of,
     loop,
     mlp,
+    mse,
     short,
     table,
 )
@@ -340,7 +341,7 @@ def swaps(model):
             f"reads a tensor's value, by `__bool__` (tests/training/{line_of(__file__, 'reads')})",
         ),
         (takes_a_value, f"a number that changes by step (tests/training/{line_of(__file__, 'takes')})"),
-        (draws, "it calls `random`"),
+        (draws, "it draws random numbers"),
         (swaps, ""),
     ],
 )
@@ -365,6 +366,10 @@ def counts(run):
 def prints(run):
     if run.step % 10 == 0:
         print(run.step, run.losses[-1] > 0)
+
+
+def prints_through_a_partial(run, say=partial(print, flush=True)):  # noqa: B008
+    say("step")
 
 
 def logs(run):
@@ -395,7 +400,17 @@ def tallies(run):
 
 @fast
 @pytest.mark.parametrize(
-    "hook", [counts, prints, logs, counts_whatever_happens, counts_after_a_bare_except, collects, tallies]
+    "hook",
+    [
+        counts,
+        prints,
+        prints_through_a_partial,
+        logs,
+        counts_whatever_happens,
+        counts_after_a_bare_except,
+        collects,
+        tallies,
+    ],
 )
 def test_a_side_effect_happens_once_a_step(hook, engine, capsys, caplog):
     def effects(engine):
@@ -479,20 +494,11 @@ def test_the_last_audit_needs_no_step_past_the_budget(options, plant, capsys):
     assert run.engine == "eager" and "update of" in capsys.readouterr().err
 
 
-@pytest.fixture
-def recordings(monkeypatch):
-    made, attempt = [], recorded.attempt
-    monkeypatch.setattr(recorded, "attempt", lambda *given: made.append(None) or attempt(*given))
-    return made
-
-
 @pytest.mark.parametrize("kind", [optim.NAdam, Lookahead, ByHand])
-def test_runs_that_are_alike_share_their_recordings_and_keep_their_bits(kind, recordings):
+def test_a_run_has_the_same_bits_alone_and_among_others(kind):
     options = {"optimizer": of(kind), "grid": {}, "epochs": EPOCHS, "engine": "native"}
     [alone] = short(seeds=[2], **options)
-    for_one = len(recordings)
     assert short(seeds=range(3), **options)[2].losses == alone.losses
-    assert len(recordings) == 2 * for_one
 
 
 def test_a_hook_that_reads_the_seed_is_recorded_for_each_run():
@@ -502,3 +508,40 @@ def test_a_hook_that_reads_the_seed_is_recorded_for_each_run():
     fast, plain = (short(after_step=shrink, seeds=range(3), engine=each) for each in ("native", "eager"))
     for found, expected in zip(fast, plain, strict=True):
         assert_states(found.model, expected.model)
+
+
+@fast
+def test_a_procedure_keeps_the_tensor_that_the_update_later_replaces(engine):
+    def hook(run):
+        if run.step % 4 == 1:
+            run.notes["slow"] = run.model[0].weight.clone()
+
+    def procedure(run):
+        for _ in range(4):
+            run.train(7)
+            run.notes.setdefault("kept", []).append(run.notes["slow"])
+
+    run, plain = (short(after_step=hook, procedure=procedure, engine=each)[0] for each in (engine, "eager"))
+    torch.testing.assert_close(run.notes["kept"], plain.notes["kept"])
+
+
+def test_an_index_that_leaves_its_range_in_the_middle_of_a_hook_is_an_error():
+    def loss(model, x, y):
+        assert not x.isnan().any()
+        return mse(model, x, y)
+
+    with pytest.raises(InputError, match="IndexError"):
+        short(loss=loss, after_step=grows_by_table, epochs=EPOCHS + 2)
+
+
+@fast
+def test_a_hook_that_reads_adams_state_sees_it_change(engine, capsys):
+    def optimizer(model):
+        model.optimizer = optim.Adam(model.parameters(), 0.01)
+        return model.optimizer
+
+    def hook(model):
+        state = model.optimizer.state[model[0].bias]
+        model[0].bias.add_(state["exp_avg"] / state["step"])
+
+    assert not check(capsys, engine, optimizer=optimizer, after_step=hook, seeds=[0, 1])

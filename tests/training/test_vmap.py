@@ -1,5 +1,7 @@
 """What the vmap engine can stack, and how it forms its stacks. With a GPU, it runs there too."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -77,13 +79,13 @@ MODELS = {
 @pytest.fixture
 def stacks(monkeypatch):
     """The number of runs in each stack that was served, the audit's aside."""
-    sizes, serve = [], Vmap._serve
+    sizes, serve = [], Vmap._serve_audited
 
     def counted(engine, requests):
-        sizes.extend([len(requests)] * engine._scheduler.takes_turns)
+        sizes.extend([len(requests)])
         return serve(engine, requests)
 
-    monkeypatch.setattr(Vmap, "_serve", counted)
+    monkeypatch.setattr(Vmap, "_serve_audited", counted)
     return sizes
 
 
@@ -285,3 +287,64 @@ def test_a_diverged_run_does_not_end_a_stack_that_checks_its_probabilities(devic
     calm, wild = short(loss=loss, grid={"lr": [0.01, 1e38]}, engine="vmap", device=device)
     assert wild.diverged
     assert_losses(calm.losses, loop(loss=loss)[1])
+
+
+def test_runs_share_a_stack_after_one_of_them_has_taken_a_first_step_alone(stacks):
+    warned = set()
+    runs = short(loss=lambda *given: warned.add("old") or mse(*given), seeds=range(4), engine="vmap")
+    assert stacks == [3, 4]
+    for run in runs:
+        assert_losses(run.losses, loop(seed=run.seed)[1])
+
+
+def test_runs_share_a_stack_although_the_first_fills_a_cache(stacks):
+    ramp = functools.cache(lambda size: torch.arange(size) / size)
+    short(loss=lambda model, x, y: mse(model, x + ramp(4), y), seeds=range(4), engine="vmap")
+    assert stacks == [4]
+
+
+class Reversed(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x, strength):
+        return x.view_as(x)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.strength = inputs[1]
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.strength, None
+
+
+def test_runs_that_differ_only_in_their_backward_pass_do_not_share_a_stack(stacks):
+    def loss(model, x, y, strength):
+        return F.mse_loss(model[1:](Reversed.apply(model[0](x), strength)), y)
+
+    options = {
+        "loss": loss,
+        "grid": {"lr": 0.1, "strength": [-1.0, 0.5]},
+        "seeds": [0, 1],
+        "optimizer": "sgd",
+    }
+    for run, plain in zip(short(**options, engine="vmap"), short(**options, engine="eager"), strict=True):
+        assert_losses(run.losses, plain.losses)
+    assert stacks == [2, 2]
+
+
+def test_a_stack_is_not_led_by_a_run_that_keeps_its_weight_outside_its_module():
+    def make_model(kept):
+        model = mlp()
+        model.scale = (lambda bias=model[2].bias: bias) if kept else lambda: model[2].bias
+        return model
+
+    def procedure(run, kept):
+        run.train(3)
+        if kept:
+            run.train()
+
+    options = {"loss": lambda m, x, y: mse(m, x, y + m.scale()), "grid": {"lr": 0.1, "kept": [False, True]}}
+    with pytest.raises(InputError, match="a reference kept outside its module"):
+        short(make_model, **options, procedure=procedure, seeds=[0, 1], engine="vmap")

@@ -1,18 +1,29 @@
 """The guard goes by what a step does, not by all that it could reach."""
 
+import contextvars
+import dataclasses
+import datetime
+import functools
 import itertools
+import logging
+import os
 import random
+import re
+import sys
 import threading
+import time
 import types
 import warnings
 from collections import OrderedDict
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from stagebench import user_code
-from stagebench.training.guard.reach import Foreseen
+from stagebench.training.guard.reach import Reach
 from tests.training.plain import assert_losses, assert_states, loop, mlp, mse, short, table
 from tests.training.test_guard import Around, around, largest_weights, scaled_by
 
@@ -177,6 +188,55 @@ def counted_by_order():
     return scaled_by(lambda: gains.move_to_end(next(iter(gains))) or next(iter(gains)))
 
 
+def counted_in_a_module_by_a_computed_name():
+    settings = types.ModuleType("settings")
+    settings.calls_2 = []
+    return scaled_by(
+        lambda: getattr(settings, "calls_" + str(2)).append(0) or 1 + len(vars(settings)["calls_2"]) // 5
+    )
+
+
+def counted_in_a_cached_list():
+    calls = functools.cache(lambda: [])
+    return scaled_by(lambda: calls().append(0) or 1 + len(calls()) // 5)
+
+
+def counted_in_a_context():
+    calls = contextvars.ContextVar("calls", default=0)
+    tick = scaled_by(lambda: calls.set(calls.get() + 1) and 1 + calls.get() // 5)
+    return tick | {"make_model": lambda: calls.set(0) and mlp()}
+
+
+def counted_on_pytorchs_own_class():
+    nn.Bilinear.calls = [0]
+    return scaled_by(lambda: nn.Bilinear.calls.append(0) or 1 + len(nn.Bilinear.calls) // 5)
+
+
+def counted_in_an_array_of_objects():
+    calls = np.array([0, None])
+    return scaled_by(lambda: calls.__setitem__(0, calls[0] + 1) or 1 + calls[0] // 5)
+
+
+def counted_through_data_in_a_large_tensor():
+    calls = torch.zeros(1 << 19)
+    return scaled_by(lambda: 1 + calls.data[9:10].add_(1).sum() // 5)
+
+
+def counted_in_another_thread():
+    calls = []
+
+    def count():
+        (thread := threading.Thread(target=lambda: calls.append(0))).start()
+        thread.join()
+        return 1 + len(calls) // 5
+
+    return scaled_by(count)
+
+
+def reseeded():
+    return scaled_by(lambda: torch.manual_seed(0) and torch.rand(()))
+
+
 @pytest.mark.parametrize(
     "build",
     [
@@ -185,6 +245,14 @@ def counted_by_order():
         counted_in_a_module,
         counted_in_a_slot,
         counted_by_order,
+        counted_in_a_module_by_a_computed_name,
+        counted_in_a_cached_list,
+        counted_in_a_context,
+        counted_on_pytorchs_own_class,
+        counted_in_an_array_of_objects,
+        counted_through_data_in_a_large_tensor,
+        counted_in_another_thread,
+        reseeded,
     ],
 )
 def test_state_in_out_of_the_way_places_is_seen(build):
@@ -209,6 +277,74 @@ def test_a_hook_that_reorders_a_dict(engine, kind):
         }
 
     assert_matches_the_loop(build, engine, engine=engine)
+
+
+@pytest.mark.parametrize("engine", ["native", "vmap"])
+@pytest.mark.parametrize("kind", [np.ones, torch.ones])
+def test_a_hook_that_writes_unseen_to_a_large_constant(kind, engine):
+    def build():
+        table = kind(1 << 19)
+        memory = table if kind is np.ones else table.data
+        hook = lambda model: memory.__setitem__(7, 0.5 * float(memory[7]))  # noqa: E731
+        return scaled_by(lambda: table[7:9].sum()) | {"after_step": hook}
+
+    [run] = short(**build(), engine=engine)
+    assert_losses(run.losses, loop(**build())[1])
+
+
+def test_a_run_sees_its_callers_context(engine):
+    (weight := contextvars.ContextVar("weight", default=1)).set(3)
+    assert_matches_the_loop(lambda: scaled_by(weight.get), engine, engine=engine)
+
+
+def test_a_clock_is_read_at_every_step(capsys):
+    [run] = short(**scaled_by(lambda: 1 + 0 * time.perf_counter()))
+    assert run.engine == "eager" and "the step calls `perf_counter`" in capsys.readouterr().err
+
+
+def test_the_watch_leaves_modules_and_attributes_as_they_were():
+    log = []
+    [run] = short(**around(lambda self, h: torch.tanh(h) + 0 * len(sys.argv), log=log))
+    assert run.engine == "native" and run.model.log is log
+    assert type(torch) is type(sys) is types.ModuleType and sys.getprofile() is None
+
+
+SCALE = 1.0
+
+
+def sets_a_global(scale):
+    globals()["SCALE"] = scale
+    return mlp()
+
+
+class ByGlobal(torch.optim.SGD):
+    def step(self):
+        self.param_groups[0]["lr"] = SCALE / 100
+        super().step()
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        {"after_step": lambda model: model[0].bias.add_(SCALE / 100)},
+        {"optimizer": ByGlobal},
+        {"procedure": lambda run: (run.train(2), run.train(lr_factor=SCALE))},
+    ],
+    ids=["hook", "optimiser", "procedure"],
+)
+@pytest.mark.parametrize("engine", ["native", "vmap"])
+def test_runs_that_pass_a_setting_through_a_global_train_one_at_a_time(reader, engine, capsys):
+    options = {"grid": {"lr": 0.01, "scale": [1.0, 3.0, 5.0]}, "seeds": [0, 1], **reader}
+    runs = short(sets_a_global, engine=engine, **options)
+    assert "one run at a time: they share `SCALE`" in capsys.readouterr().err
+    for run, plain in zip(runs, short(sets_a_global, engine="eager", **options), strict=True):
+        assert_states(run.model, plain.model)
+
+
+def test_a_procedure_may_leave_its_result_in_a_shared_list(capsys):
+    results = []
+    short(procedure=lambda run: results.append(run.train() or run.seed), seeds=range(4), engine="vmap")
+    assert sorted(results) == [0, 1, 2, 3] and not capsys.readouterr().err
 
 
 def test_naming_the_global_generator_is_not_sharing_it(capsys):
@@ -268,4 +404,63 @@ def test_a_library_outside_site_packages_is_not_the_users(tmp_path, monkeypatch)
 def test_a_large_library_of_the_users_own_is_not_read_to_its_end():
     library = {}
     exec("".join(f"def f{n}(): return f{n + 1}()\n" for n in range(5000)), library)
-    assert len(Foreseen(library["f0"]).seen.codes) == 500
+    assert len(Reach([library["f0"]], foresees=True).codes) == 500
+
+
+@pytest.mark.parametrize("engine", ["native", "vmap"])
+def test_a_procedure_empties_a_cache_that_the_first_step_filled(engine):
+    def train(engine):
+        drawn = functools.cache(lambda: torch.rand(()))
+
+        def procedure(run):
+            for seed in range(2):
+                run.train(3)
+                drawn.cache_clear()
+                torch.manual_seed(seed)
+                drawn()
+
+        return short(loss=lambda *given: drawn() * mse(*given), procedure=procedure, engine=engine)[0]
+
+    assert_losses(train(engine).losses, train("eager").losses)
+
+
+@pytest.mark.parametrize("engine", ["native", "vmap"])
+def test_a_hook_fills_a_cache_at_a_late_step(engine):
+    def train(engine):
+        anchor = functools.cache(lambda model: model[0].weight.clone())
+
+        def hook(model, step):
+            if step > 5:
+                model[0].weight.lerp_(anchor(model), 0.5)
+
+        return short(after_step=hook, epochs=6, engine=engine)[0]
+
+    assert_states(train(engine).model, train("eager").model)
+
+
+@dataclasses.dataclass
+class Settings:
+    folder: Path = Path("runs")
+    patience: datetime.timedelta = datetime.timedelta(1)
+    layers: re.Pattern = re.compile("weight")
+
+    @functools.cached_property
+    def gain(self):
+        return 2.0
+
+
+@pytest.mark.filterwarnings("ignore:a remark")
+@pytest.mark.parametrize(
+    "factor",
+    [
+        lambda settings=Settings(): settings.gain,  # noqa: B008
+        lambda: warnings.warn("a remark", stacklevel=1) or 1,
+        lambda: logging.getLogger("step").info("a remark") or 1,
+        lambda: float(np.sqrt(np.pi)) * int(os.environ.get("NO_SUCH_NAME", 1)),
+        lambda: 1 + torch.backends.cudnn.enabled + torch.jit.is_scripting(),
+    ],
+    ids=["settings", "warning", "log", "numpy and os", "torch"],
+)
+def test_everyday_python_is_no_obstacle(factor, capsys):
+    assert_matches_the_loop(lambda: scaled_by(factor), "native")
+    assert not capsys.readouterr().err

@@ -26,7 +26,6 @@ class Step:
     data: tuple[Tensor, ...]  # a batch has their types, and rows of their shapes
     # By batch size, what Python's conditions on tensors came to in a real step.
     answers: Mapping[int, Sequence[int]] = field(default_factory=dict)
-    trains: bool = True  # without, the "loss" is any float32 tensor, and the parameters are only read
     buffers_vary: bool = False  # whether one that it only reads is no constant either, as in a stack of runs
     locate: Callable[[], str] = str  # gives the user's line that is running, for a refusal
 
@@ -57,7 +56,7 @@ def record(step: Step, batch_size: int) -> Recording:
 
 def record_sizes(step: Step, batch_sizes: Sequence[int]) -> list[Recording]:
     """The recordings that one run takes turns with. What any of them writes is a constant in none."""
-    if step.trains and any(p._backward_hooks or p._post_accumulate_grad_hooks for p in step.parameters):
+    if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in step.parameters):
         raise Unsupported("a parameter has a gradient hook")
     varying = set(map(address, step.buffers if step.buffers_vary else ()))
     while True:
@@ -84,8 +83,7 @@ def _record(step: Step, buffers: list[Tensor], batch_size: int) -> tuple[Recordi
         batch, clock = tuple(map(stand_ins.stand_in, columns)), stand_ins.stand_in(progress)
         with torch.enable_grad(), recorder:
             result = step.loss(batch, clock)
-        loss, updates = stand_ins.value_of(result), list(map(stand_ins.value_of, buffers))
-        loss = loss.reshape() if step.trains else loss
+        loss, updates = stand_ins.value_of(result).reshape(), list(map(stand_ins.value_of, buffers))
     except Exception as error:
         if recorder.refusal is None:
             raise Unsupported(str(error) or type(error).__name__) from error
@@ -101,7 +99,7 @@ def _record(step: Step, buffers: list[Tensor], batch_size: int) -> tuple[Recordi
         raise recorder.refusal
     if drew or overwritten:
         raise Unsupported("the step changes the random generator or a tensor behind the recorder's back")
-    if loss.dtype != FLOAT or (step.trains and not loss.tracked):
+    if loss.dtype != FLOAT or not loss.tracked:
         raise Unsupported("the loss is no float32 function of the parameters")
     loss, checked = recorder.checks.guarding(loss, trained)
     residents = {value.view.buffer: Resident(value.view, "parameter") for value in trained}

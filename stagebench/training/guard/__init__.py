@@ -1,1 +1,5 @@
-"""The vmap and native engines run a step's Python once, not every time. This checks that nothing is lost."""
+"""A fast engine runs a step's Python once, not every time. The guard asks: did that change Python state?
+
+`reach` lists all that the step touched, `snapshot` compares it and puts it back, and `watch` follows the step
+as it runs. What the guard cannot see into, it refuses.
+"""

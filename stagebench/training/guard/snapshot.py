@@ -1,196 +1,230 @@
-"""The Python state of a step at one moment: whether it has changed since, and how to put it back."""
+"""Python state at one moment: whether it has changed since, and how to put it back."""
 
+import itertools
+import math
 import operator
-import pickle
-import random
-from collections.abc import Hashable, Iterable
+import types
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.modules import module as torch_module
 
-from stagebench.training.guard.access import ABSENT, PLAIN
-from stagebench.training.guard.code import Seen
-from stagebench.training.guard.reach import Reach
-from stagebench.training.guard.sweep import Holder
-from stagebench.training.state import RunState
+from stagebench.training.guard import objects
+from stagebench.training.guard.objects import ABSENT, PLAIN, Contents
+from stagebench.training.guard.reach import BOOKKEEPING, Holder, Reach
+from stagebench.training.guard.values import Saved, saved, size_of, storage_of
+from stagebench.user_code import LIBRARY, origin
 
-# Writes through `.data` or NumPy leave no trace but the values, which are compared up to this size.
-SMALL = 1 << 16
+MOST_BYTES = 1 << 28  # that are compared whenever other code has run. A GPU compares sixteen times as many
 
-
-class _Array(NamedTuple):
-    array: Any
-    marks: tuple[Any, ...]
-    values: Any  # a copy, or None
-    alias: Any  # the tensor's memory, in case `.data` is assigned to
-    raw: tuple[bytes, np.ndarray] | None = None  # the values again, and that memory, for a quick comparison
-
-    def is_unchanged(self) -> bool:
-        if self.marks != _marks(self.array, self.marks[-1] is not None):
-            return False
-        # `startswith` compares with an array's memory, where `==` would need a copy of it.
-        return bool(self.raw and self.raw[0].startswith(self.raw[1].data)) or holds(self.array, self.values)
+_flat = itertools.chain.from_iterable
 
 
-class Snapshot:
-    """The values of parameters and buffers are not state in this sense: engines update them."""
+class Difference(NamedTuple):
+    holder: int
+    position: int | None  # None if the holder has other keys, or another length
+    value: Any  # the new one; or all its keys
 
-    def __init__(self, state: RunState, seen: Seen, further: Iterable[Any] = ()) -> None:
-        hooks = (torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks)
-        roots = (state.model, state.loss.function, *state.loss.keywords.values(), *hooks, *further)
-        self.reach = Reach(roots, seen)
-        self.modules = modules = list(state.model.modules())
-        self.parameters = _registered(module._parameters for module in modules)
-        self.buffers = _registered(module._buffers for module in modules)
-        self._storages = set(map(storage_of, (*self.parameters.values(), *self.buffers.values())))
-        self._arrays: list[_Array] = []
-        self._generators: list[tuple[Any, Any]] = []
-        self.catch_up()
 
-    def catch_up(self) -> None:
-        """Takes in the arrays and generators that have been reached since."""
-        self._arrays += map(self._record, self.reach.arrays[len(self._arrays) :])
-        generators = self.reach.generators[len(self._generators) :]
-        self._generators += [(generator, _generator_state(generator)) for generator in generators]
+class Tripwire:
+    """Stands for a hidden attribute while a step is watched. `watch` gives it methods."""
 
-    def owns(self, array: Any) -> bool:
-        """Whether it is a parameter or a buffer, or a view of one."""
-        if id(array) in self.parameters or id(array) in self.buffers:
-            return True
-        return isinstance(array, Tensor) and storage_of(array) in self._storages
+    __slots__ = ("value",)
 
-    def unwatched(self, sources: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
-        """Those whose values `change` does not compare, large ones from outside the model aside."""
-        reached = self.reach.position
-        return [x for x in sources if self.owns(x[0]) or (id(x[0]) not in reached and x[0].numel() <= SMALL)]
 
-    def array_on_weights(self) -> str:
-        """The name of a NumPy array through which the step could read the changing weights, or nothing."""
-        for array in self.reach.arrays:
-            if isinstance(array, np.ndarray):
-                for tensor in (*self.parameters.values(), *self.buffers.values()):
-                    strided = tensor.layout is torch.strided
-                    if strided and 0 <= array.ctypes.data - tensor.data_ptr() < tensor.nbytes:
-                        return self.reach.name_of(array)
-        return ""
+class Snapshot(Reach):
+    """An array's values count as state, and so do those of the tensors that are given to `keep_values`."""
+
+    def __init__(
+        self,
+        roots: Iterable[Any],
+        foresees: bool = False,
+        all_values: bool = False,
+        most_bytes: int = MOST_BYTES,
+    ) -> None:
+        """With `all_values`, so do those of every tensor."""
+        self.storages: set[int] = set()  # of all its tensors
+        self.value_bytes = 0
+        self._all_values, self._most_bytes = all_values, most_bytes
+        self._marks: list[tuple[Tensor, Any]] = []  # for each tensor: its memory, and `_marks_of` it
+        self._values: dict[int, tuple[Any, Saved]] = {}  # by id
+        self._arrays_kept = 0
+        self._sweep = _Sweep([])
+        super().__init__(roots, foresees)
+
+    def add(self, values: Iterable[Any]) -> None:
+        super().add(values)
+        tensors, arrays = self.tensors[len(self._marks) :], self.arrays[self._arrays_kept :]
+        if tensors or arrays:
+            with torch._C.DisableTorchFunction():
+                self._marks += [(tensor.data, _marks_of(tensor)) for tensor in tensors]
+                self.storages.update(map(storage_of, tensors))
+                for each in (*arrays, *tensors) if self._all_values else arrays:
+                    self.keep_values(each)
+            self._arrays_kept = len(self.arrays)
+
+    def keep_values(self, values: Any) -> Saved | None:
+        """None if the snapshot would be too large."""
+        if id(values) in self._values:
+            return self._values[id(values)][1]
+        self.value_bytes += size_of(values) // (16 if getattr(values, "is_cuda", False) else 1)
+        if self.value_bytes > self._most_bytes:
+            self.opaque = f"`{self.name_of_values(values)}`, which is too large to compare"
+            return None
+        return self._values.setdefault(id(values), (values, saved(values)))[1]
+
+    def constants(self) -> list[Tensor]:
+        return [values for values, _ in self._values.values() if isinstance(values, Tensor)]
 
     def change(self) -> str:
         """The name of something that has changed, or nothing."""
-        reach = self.reach
-        for holder in map(reach.holders.__getitem__, reach.touched()):
-            if keys := _changed_keys(holder):
-                return reach.name_in(holder, keys[0])
-        if any(reach.empty):
-            return reach.name_of(next(filter(None, reach.empty)))
-        for record in self._arrays:
-            if not record.is_unchanged():
-                return reach.name_of(record.array)
-        for generator, saved in self._generators:
-            if pickle.dumps(_generator_state(generator)) != pickle.dumps(saved):
-                return reach.name_of(generator)
-        return ""
+        for difference in self.differences():
+            return self.name_at(difference)
+        return self.other_change() or self.moved_tensor()
+
+    def differences(self) -> Iterator[Difference]:
+        """In the contents of the holders."""
+        for index in self._touched():
+            holder = self.holders[index]
+            yield from self.compare(index, holder.access.read(holder.target))
+
+    def compare(self, index: int, contents: Contents) -> Iterator[Difference]:
+        """Another order is a difference too."""
+        holder, (keys, values) = self.holders[index], contents
+        if holder.access is objects.CLASS:
+            now, before = dict(zip(keys, values, strict=True)), dict(zip(*holder[3:], strict=True))
+            now = {key: before.get(key, ABSENT) if _is_bookkeeping(key, x) else x for key, x in now.items()}
+            keys = tuple([key for key in now if now[key] is not ABSENT])
+            values = tuple(map(now.get, keys))
+        if len(values) != len(holder.values) or not is_same(holder.keys, keys):
+            yield Difference(index, None, keys)
+            return
+        for position, (old, new) in enumerate(zip(holder.values, values, strict=True)):
+            if old is not new and not is_same(old, new):
+                yield Difference(index, position, new)
+
+    def other_change(self) -> str:
+        """Names a container that is no longer empty, or something whose values have changed."""
+        if any(self.empty):
+            return self.name_of(next(filter(None, self.empty)))
+        return next((self.name_of_values(x) for x, copy in self._values.values() if not copy.holds()), "")
+
+    def moved_tensor(self) -> str:
+        """Names one with other memory, another shape or another part in autograd."""
+        pairs = zip(self.tensors, self._marks, strict=True)
+        return next((self.name_of(tensor) for tensor, (_, marks) in pairs if _marks_of(tensor) != marks), "")
 
     def restore(self) -> None:
-        self.reach.restore()
-        for index, record in enumerate(self._arrays):
-            array, versioned = record.array, record.marks[-1] is not None
-            if record.marks != _marks(array, versioned):
-                array.data = record.alias
-                if array.requires_grad != record.marks[1]:
-                    array.requires_grad_() if record.marks[1] else array.detach_()
-            if not holds(array, record.values):
-                (array.data if isinstance(array, Tensor) else array)[...] = record.values
-            self._arrays[index] = record._replace(marks=_marks(array, versioned))
-        for generator, saved in self._generators:
-            _set_generator_state(generator, saved)
+        """What was noted twice gets its earlier contents."""
+        for holder in map(self.holders.__getitem__, reversed(self._touched())):
+            if holder.access.write:
+                holder.access.write(holder.target, (holder.keys, holder.values))
+        for container in filter(None, self.empty):
+            container.clear()
+        for tensor, (memory, marks) in zip(self.tensors, self._marks, strict=True):
+            if _marks_of(tensor) != marks:
+                tensor.data = memory
+                if tensor.requires_grad != marks[0]:
+                    tensor.requires_grad_() if marks[0] else tensor.detach_()
+        for _, copy in reversed(self._values.values()):
+            copy.restore()
 
-    def _record(self, array: Any) -> _Array:
-        if isinstance(array, np.ndarray):
-            small = array.size <= SMALL and array.flags.writeable
-            return _Array(array, (None,), array.copy() if small else None, None)
-        owned = self.owns(array)
-        small = not owned and array.numel() <= SMALL and array.layout is torch.strided
-        marks = _marks(array, not owned and not array.is_inference())
-        if not small:
-            return _Array(array, marks, None, array.data)
-        plain = type(array) is Tensor and array.is_cpu and array.dtype in (torch.float32, torch.int64)
-        memory = array.numpy(force=True) if plain and array.is_contiguous() and not array.is_neg() else None
-        raw = None if memory is None else (memory.tobytes(), memory)
-        return _Array(array, marks, array.detach().clone(), array.data, raw)
+    def array_on(self, tensors: Iterable[Tensor]) -> str:
+        """The name of a NumPy array through which Python could read these tensors unseen, or nothing."""
+        for tensor in tensors if self.arrays else ():
+            if tensor.layout is torch.strided:
+                for array in self.arrays:
+                    low, high = np.lib.array_utils.byte_bounds(array)
+                    if low < tensor.data_ptr() + tensor.nbytes and tensor.data_ptr() < high:
+                        return self.name_of(array)
+        return ""
+
+    def name_at(self, difference: Difference) -> str:
+        holder = self.holders[difference.holder]
+        if difference.position is not None:
+            return self.name_in(
+                holder, holder.keys[difference.position] if holder.keys else difference.position
+            )
+        names = [key for key in (*difference.value, *holder.keys) if type(key) is str]
+        odd = [name for name in names if names.count(name) == 1]
+        return self.name_in(holder, odd[0]) if odd else self.name_of(holder.owner)
+
+    def name_of_values(self, values: Any) -> str:
+        """A view goes by the name of the tensor that it is of."""
+        storage = storage_of(values) if isinstance(values, Tensor) else None
+        return self.name_of(next((each for each in self.tensors if storage_of(each) == storage), values))
+
+    def _touched(self) -> list[int]:
+        if self._sweep.size != len(self.holders):
+            self._sweep = _Sweep(self.holders)
+        return self._sweep.touched()
 
 
-def storage_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
+class _Sweep:
+    """Finds the few holders that no longer hold the very same objects, in a few passes of C over them all."""
+
+    def __init__(self, holders: list[Holder]) -> None:
+        self.size = len(holders)
+        self._writable = [(index, each) for index, each in enumerate(holders) if each.access.write]
+        dicts = [pair for pair in self._writable if pair[1].access in (objects.MAPPING, objects.CLASS)]
+        named = [pair for pair in self._writable if pair[1].access is objects.GLOBALS]
+        swept = {index for index, _ in dicts + named}
+        self._others = [pair for pair in self._writable if pair[0] not in swept]
+        self._dicts = [
+            x.target if x.access is objects.MAPPING else objects.table_of(x.target) for _, x in dicts
+        ]
+        self._lengths = [len(each.keys) for _, each in dicts]
+        self._scopes = [each.target[0] for _, each in named for _ in each.keys]
+        self._names = [name for _, each in named for name in each.keys]
+        self._noted = [
+            *_flat(each.keys for _, each in dicts),
+            *_flat(each.values for _, each in dicts + named),
+        ]
+        self._owners = [index for index, each in dicts + dicts + named for _ in each.keys]
+
+    def touched(self) -> list[int]:
+        if list(map(dict.__len__, self._dicts)) != self._lengths:
+            return [index for index, each in self._writable if not _is_untouched(each)]
+        now = itertools.chain(
+            _flat(map(dict.keys, self._dicts)),
+            _flat(map(dict.values, self._dicts)),
+            map(dict.get, self._scopes, self._names, itertools.repeat(ABSENT)),
+        )
+        found = set(itertools.compress(self._owners, map(operator.is_not, now, self._noted)))
+        return sorted(found.union([index for index, each in self._others if not _is_untouched(each)]))
 
 
-def geometry(tensor: Tensor) -> tuple[Any, ...]:
-    if tensor.layout is not torch.strided:
-        return (id(tensor),)
-    return storage_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
-
-
-def memory_of(tensors: Iterable[Tensor]) -> Hashable:
-    """Equal for two runs' tensors that are laid out alike, and share memory alike."""
-    storages: dict[int, int] = {}
-    return tuple([(storages.setdefault(at, len(storages)), *rest) for at, *rest in map(geometry, tensors)])
-
-
-def holds(array: Any, values: Any) -> bool:
-    if values is None:
+def is_same(old: Any, new: Any) -> bool:
+    """The same object, or one that no code could tell from it but by `is`."""
+    kind = type(new)
+    if old is new or (kind is Tripwire and old is Tripwire.value.__get__(new)):  # type: ignore[attr-defined]
         return True
-    if isinstance(array, np.ndarray):
-        return array.tobytes() == values.tobytes()
-    if array.shape != values.shape:
+    if kind is not type(old):
         return False
-    return torch.equal(array, values) or bool(((array == values) | (array.isnan() & values.isnan())).all())
+    if kind is tuple or kind is torch.Size:
+        return len(old) == len(new) and all(map(is_same, old, new))
+    return (
+        kind in PLAIN and old == new and (kind is not float or math.copysign(1, old) == math.copysign(1, new))
+    )
 
 
-def _marks(array: Any, versioned: bool) -> tuple[Any, ...]:
-    if isinstance(array, np.ndarray):
-        return (None,)
-    address = array.data_ptr() if array.layout is torch.strided else 0
-    return address, array.requires_grad, array._version if versioned else None
-
-
-def _registered(tables: Iterable[dict[str, Any]]) -> dict[int, Tensor]:
-    return {id(tensor): tensor for table in tables for tensor in table.values() if tensor is not None}
-
-
-def _changed_keys(holder: Holder) -> list[Any]:
-    """Another order is a change too."""
+def _is_untouched(holder: Holder) -> bool:
     keys, values = holder.access.read(holder.target)
-    if len(values) == len(holder.values) and keys == holder.keys:
-        if all(map(operator.is_, holder.values, values)):
-            return []
-        triples = zip(keys or range(len(values)), holder.values, values, strict=True)
-        return [key for key, before, now in triples if not is_same(before, now)]
-    before, now = (dict(zip(*pair, strict=False)) for pair in ((holder.keys, holder.values), (keys, values)))
-    return [key for key in before | now if not is_same(before.get(key, ABSENT), now.get(key, ABSENT))] or [
-        "…"
-    ]
+    return len(values) == len(holder.values) and all(
+        map(operator.is_, keys + values, holder.keys + holder.values)
+    )
 
 
-def is_same(before: Any, now: Any) -> bool:
-    return before is now or (type(before) is type(now) and type(now) in PLAIN and before == now)
+def _is_bookkeeping(name: str, value: Any) -> bool:
+    """PyTorch wraps an optimiser's `step` when the class is first used."""
+    is_wrapper = name == "step" and type(value) is types.FunctionType and "hooked" in vars(value)
+    return name in BOOKKEEPING or (is_wrapper and origin(value.__code__.co_filename) == LIBRARY)
 
 
-def _generator_state(generator: Any) -> Any:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes()
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, random.SystemRandom):
-        return None
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state(legacy=False)
-
-
-def _set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif state is not None:
-        generator.setstate(state) if isinstance(generator, random.Random) else generator.set_state(state)
+def _marks_of(tensor: Tensor) -> tuple[Any, ...]:
+    hooked = bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+    if tensor.layout is not torch.strided:
+        return tensor.requires_grad, hooked
+    return tensor.requires_grad, hooked, tensor.data_ptr(), tensor.shape, tensor.stride()

@@ -1,38 +1,42 @@
-"""A step that must leave no trace: what it did to the Python state, and how to take that back."""
+"""Runs a run's own code for a look at it, and takes back whatever that did."""
 
-import random
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any, Self
+from collections.abc import Callable, Iterable
+from typing import Any, Self, TypeVar
 
 import torch
-from torch import Tensor
+from torch import nn
+from torch.nn.modules import module as torch_module
 
-from stagebench.training import streams
-from stagebench.training.guard.code import Seen, watching
-from stagebench.training.guard.snapshot import Snapshot, holds
-from stagebench.training.state import RunState
+from stagebench.training.guard.calls import CallLog
+from stagebench.training.guard.snapshot import Snapshot
+from stagebench.training.guard.values import Saved
+from stagebench.training.guard.watch import Retry, Watch
+from stagebench.training.process import capture
+from stagebench.training.run import RunState, registered
 from stagebench.user_code import USER, describe_line, origin
+from stagebench_kernels.attention.pattern import Pattern
 
+Result = TypeVar("Result")
 
-class Unwatchable(BaseException):
-    """Stops a trial before it touches what could not be put back. The user's `except` must not catch it."""
+_GLOBAL_HOOKS = [
+    table for name, table in vars(torch_module).items() if name.endswith(("ward_hooks", "ward_pre_hooks"))
+]
 
 
 class Trial:
-    """With `values`, the contents of all tensors are saved too, for a step that really computes."""
+    """A `with` block ends by undoing. The values of parameters and buffers are not in the snapshot."""
 
-    def __init__(self, snapshot: Snapshot, device: torch.device, values: bool = False) -> None:
-        self.snapshot = snapshot
-        self._random = streams.capture(device)
-        self._values: dict[int, tuple[Tensor, Tensor]] | None = {} if values else None
-        self._save_values()
-
-    @classmethod
-    def of(cls, state: RunState, seen: Seen, further: Iterable[Any] = ()) -> "Trial":
-        return cls(Snapshot(state, seen, further), state.device, values=True)
+    def __init__(self, state: RunState, further: Iterable[Any] = (), all_values: bool = False) -> None:
+        """`further` are objects that the code gets beside the model and the loss's keywords."""
+        roots = [state.model, state.loss.function, *state.loss.keywords.values(), *_GLOBAL_HOOKS, *further]
+        self.snapshot = Snapshot(roots, all_values=all_values)
+        self.own, self.patterns = registered(state.model), patterns_of(state.model)
+        self._gradients = [(each, each.grad) for each in self.own if isinstance(each, nn.Parameter)]
+        self._weights = Saved(each for each, _ in self._gradients)
+        self._buffers = Saved(each for each in self.own if not isinstance(each, nn.Parameter))
+        self._random = capture(state.device)
 
     def __enter__(self) -> Self:
         return self
@@ -40,48 +44,44 @@ class Trial:
     def __exit__(self, *error: object) -> None:
         self.undo()
 
-    @contextmanager
-    def watching(self, stop_at_opaque: bool = True) -> Iterator[None]:
-        """Notes the state of each function that runs in the block, as it is entered."""
-        reach = self.snapshot.reach
+    def run(self, code: Callable[[CallLog], Result], warm: bool = False) -> Result:
+        """Watches the code, and leaves its effects. Raises Refused.
 
-        def check() -> None:
-            if reach.opaque and stop_at_opaque:
-                raise Unwatchable(reach.opaque)
-
-        def entered(code: types.CodeType, module: dict[str, Any]) -> None:
-            with torch._C.DisableTorchFunction():
-                reach.enter(code, module)
-                self.snapshot.catch_up()
-                self._save_values()
-            check()
-
-        check()
-        with watching(reach.seen, entered), _refusing_scripts() if stop_at_opaque else nullcontext():
-            yield
+        With `warm`, code that has imported or filled a cache runs again, as it would in any later run.
+        """
+        while True:
+            watch = Watch(self.snapshot, "the step")
+            log = CallLog(watch, [*self.own, *self.patterns.values()])
+            try:
+                with watch, log:
+                    result = code(log)
+                if not (warm and watch.warmed):
+                    return result
+                warm = False
+                self.snapshot.add_cached_results()
+            except Retry:
+                pass
+            self.undo()
 
     def effect(self) -> str:
+        """What the code has done that a fast engine would not do."""
         if name := self.snapshot.change():
             return f"the step changes the Python state `{name}`"
-        if random.getstate() != self._random.python:
-            return "the step draws from Python's `random`"
-        if streams.numpy_state() != self._random.numpy:
-            return "the step draws from `numpy.random`"
-        buffers = self.snapshot.buffers
-        for tensor, saved in (self._values or {}).values():
-            writable = id(tensor) in buffers or (
-                id(tensor) not in self.snapshot.parameters and self.snapshot.owns(tensor)
-            )
-            if not writable and not holds(tensor, saved):
-                return f"the step writes to `{self.snapshot.reach.name_of(tensor)}`"
+        if source := self._random.drawn_in_python():
+            return f"the step draws from {source}"
+        if not self._weights.holds():
+            return f"the step writes to `{self.snapshot.name_of_values(self._weights.changed()[0][0])}`"
         return ""
 
-    def undo(self) -> None:
-        self.snapshot.restore()
-        self._random.restore()
-        for tensor, saved in (self._values or {}).values():
-            if not holds(tensor, saved):
-                tensor.data.copy_(saved)
+    def undo(self, harmless: bool = False) -> None:
+        """After `effect` has found it `harmless`, only buffers and draws are left to take back."""
+        if not harmless:
+            self.snapshot.restore()
+            self._weights.restore()
+        self._buffers.restore()
+        self._random.restore(only_tensors=harmless)
+        for parameter, gradient in self._gradients:
+            parameter.grad = gradient
 
     def locate(self, step: Callable[[], Any]) -> str:
         """Repeats the step line by line, and returns the user's line that has the effect."""
@@ -109,33 +109,8 @@ class Trial:
             sys.settrace(previous)
         return found
 
-    def _save_values(self) -> None:
-        if self._values is not None:
-            for array in self.snapshot.reach.arrays:
-                if (
-                    id(array) not in self._values
-                    and isinstance(array, Tensor)
-                    and array.layout is torch.strided
-                ):
-                    self._values[id(array)] = array, array.detach().clone()
 
-
-@contextmanager
-def _refusing_scripts() -> Iterator[None]:
-    """TorchScript runs out of a recorder's sight, and its calls have no frame to be seen by."""
-
-    def refuse(script: Any, *args: Any, **kwargs: Any) -> None:
-        raise Unwatchable(f"`{script.name}` (TorchScript)")
-
-    with ExitStack() as stack:
-        for cls in (torch._C.ScriptFunction, torch._C.ScriptMethod):
-            stack.callback(setattr, cls, "__call__", vars(cls)["__call__"])
-            setattr(cls, "__call__", refuse)  # noqa: B010
-        yield
-
-
-@contextmanager
-def undone(state: RunState) -> Iterator[None]:
-    """Whatever the block does to the run, its tensors included, is taken back. Raises Unwatchable."""
-    with Trial.of(state, Seen()) as trial, trial.watching():
-        yield
+def patterns_of(model: nn.Module) -> dict[tuple[int, str], Pattern]:
+    """The sparse patterns that its layers hold, by the layer's number and the attribute."""
+    layers = enumerate(model.modules())
+    return {(at, name): x for at, layer in layers for name, x in vars(layer).items() if type(x) is Pattern}

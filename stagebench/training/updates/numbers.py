@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from stagebench.training.updates.tape import Unrecordable
+from stagebench.training.guard.watch import Refused
 from stagebench.user_code import user_line
 
 Node = tuple[int, Callable[..., Any], int, int | None]  # result, function, and one or two arguments
@@ -23,6 +23,10 @@ def is_number(value: Any) -> bool:
 def _require(found: Any, expected: Any) -> None:
     if found != expected:
         raise ValueError
+
+
+def _call(number: Any, method: str) -> Any:
+    return getattr(number, method)()
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ class Formula:
                 values[result] = (
                     function(values[first]) if second is None else function(values[first], values[second])
                 )
-        except (ArithmeticError, ValueError, TypeError):
+        except (ArithmeticError, LookupError, ValueError, TypeError):
             return None
         for cell, value in self.writes:
             cells[cell] = values[value]
@@ -80,29 +84,34 @@ class Log:
 
     def apply(self, function: Callable[..., Any], *arguments: Any) -> "Number":
         first, *rest = operands = list(map(self.number, arguments))
-        key = function, first.index, rest[0].index if rest else None
+        key = function, first._index, rest[0]._index if rest else None
         if key not in self._known:
             try:
-                result = self._new(function(*[each.value for each in operands]))
+                result = self._new(function(*[each._value for each in operands]))
             except Exception as error:
-                raise Unrecordable(f"its arithmetic raises {type(error).__name__}") from None
+                raise Refused(f"its arithmetic raises {type(error).__name__}") from None
             self._known[key] = result
-            self._nodes.append((result.index, *key))
+            self._nodes.append((result._index, *key))
         return self._known[key]
 
     def decide(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """The plain result. The formula then holds only at steps that give the same."""
         result = self.apply(function, *arguments)
-        self.apply(_require, result, result.value)
-        return result.value
+        self.apply(_require, result, result._value)
+        return result._value
+
+    def result(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Logged if it is a number, and else decided."""
+        result = self.apply(function, *arguments)
+        return result if is_number(result._value) else self.decide(function, *arguments)
 
     def column(self, number: Any) -> int:
         if type(plain(number)) is not float:
             number = self.apply(float, number)
-        return self._columns.setdefault(self.number(number).index, len(self._columns))
+        return self._columns.setdefault(self.number(number)._index, len(self._columns))
 
     def formula(self, writes: dict[int, Any]) -> Formula:
-        stores = tuple([(cell, self.number(value).index) for cell, value in writes.items()])
+        stores = tuple([(cell, self.number(value)._index) for cell, value in writes.items()])
         parts = tuple(self._reads), tuple(self._nodes), tuple(self._columns), stores
         return Formula(repr(self._constants), *parts, tuple(self._constants))
 
@@ -114,22 +123,29 @@ class Log:
 class Number:
     """No subclass of float, which C code would read unnoticed."""
 
-    __slots__ = ("index", "log", "value")
+    __slots__ = ("_index", "_log", "_value")
 
     def __init__(self, log: Log, index: int, value: Any) -> None:
-        self.log, self.index, self.value = log, index, value
+        self._log, self._index, self._value = log, index, value
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return self.log.decide(type, self)
+        return self._log.decide(type, self)
 
-    def pin(self) -> Any:
-        """Its value. The formula then holds only at steps where it has the same."""
-        self.log.pinned = user_line()
-        return self.log.decide(operator.pos, self)
+    def __getattr__(self, name: str) -> Any:
+        """What the number has, such as `is_integer`. A probe for a special method must find none."""
+        if name.startswith("_") or not hasattr(self._log.decide(type, self), name):
+            raise AttributeError(name)
+        if not callable(getattr(self._value, name)):
+            return self._log.result(getattr, self, name)
+        return lambda *args, **kwargs: (
+            getattr(pin(self), name)(*args, **kwargs)
+            if args or kwargs
+            else self._log.result(_call, self, name)
+        )
 
     def __bool__(self) -> bool:
-        return self.log.decide(bool, self)
+        return self._log.decide(bool, self)
 
     def __divmod__(self, divisor: Any) -> tuple[Any, Any]:
         return operator.floordiv(self, divisor), operator.mod(self, divisor)
@@ -142,16 +158,22 @@ class Number:
     def __array_ufunc__(self, ufunc: Any, method: str, *arguments: Any, **options: Any) -> Any:
         if method != "__call__" or options or not _are_numbers(arguments):
             return NotImplemented
-        return self.log.apply(ufunc, *arguments)
+        return self._log.apply(ufunc, *arguments)
 
     @classmethod
     def __torch_function__(cls, *call: Any, **options: Any) -> Any:
-        """Its presence lets PyTorch accept the number, and pass the call on to the taper."""
+        """Its presence lets PyTorch accept the number, and pass the call on to the tape's recorder."""
         return NotImplemented
 
 
+def pin(number: Number) -> Any:
+    """Its value. The formula then holds only at steps where it has the same."""
+    number._log.pinned = user_line()
+    return number._log.decide(operator.pos, number)
+
+
 def plain(value: Any) -> Any:
-    return value.value if type(value) is Number else value
+    return value._value if type(value) is Number else value
 
 
 def _are_numbers(values: Sequence[Any]) -> bool:
@@ -161,14 +183,14 @@ def _are_numbers(values: Sequence[Any]) -> bool:
 def _method(function: Callable[..., Any], use: Callable[..., Any], order: int = 1) -> Callable[..., Any]:
     def method(*arguments: Any) -> Any:
         known = _are_numbers(arguments)
-        return use(arguments[0].log, function, *arguments[::order]) if known else NotImplemented
+        return use(arguments[0]._log, function, *arguments[::order]) if known else NotImplemented
 
     return method
 
 
 def _pinning(function: Callable[..., Any]) -> Callable[..., Any]:
     def method(number: Number, *options: Any) -> Any:
-        return function(number.pin(), *options)
+        return function(pin(number), *options)
 
     return method
 
@@ -185,20 +207,20 @@ for _function in (float, int, operator.index, hash, str, repr, format):
     setattr(Number, f"__{_function.__name__}__", _pinning(_function))
 
 
-def _logging(function: Callable[..., Any]) -> Callable[..., Any]:
-    use = Log.decide if function.__name__.startswith("is") else Log.apply
+def logging(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, but logged where it gets a Number."""
 
     def logged(*arguments: Any, **options: Any) -> Any:
-        logs = [each.log for each in arguments if type(each) is Number]
+        logs = [each._log for each in arguments if type(each) is Number]
         if options or not logs or not _are_numbers(arguments):
             return function(*arguments, **options)
-        return use(logs[0], function, *arguments)
+        return logs[0].result(function, *arguments)
 
     return logged
 
 
 _MATH = "sqrt pow exp expm1 log log1p log2 log10 sin cos tan tanh atan erf fabs hypot isnan isinf isfinite"
-LOGGED = {function: _logging(function) for function in (getattr(math, name) for name in _MATH.split())}
+LOGGED = {function: logging(function) for function in (getattr(math, name) for name in _MATH.split())}
 
 
 @contextmanager

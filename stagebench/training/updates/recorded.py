@@ -2,23 +2,25 @@
 
 import functools
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from stagebench.training.state import RunState
-from stagebench.training.updates.attempt import Attempt, attempt
+from stagebench.training.guard.watch import Refused, Retry
+from stagebench.training.run import BuiltinOptimizer, RunState
+from stagebench.training.updates.fusion import Fusion, Unfusable
 from stagebench.training.updates.numbers import Formula
-from stagebench.training.updates.places import CLOCKS, Layout, Places, Relearn
-from stagebench.training.updates.tape import Tape, Unrecordable
+from stagebench.training.updates.places import CLOCKS, Places
+from stagebench.training.updates.record import Recording, record
+from stagebench.training.updates.tape import Tape
 
-_TABLE_ENTRIES = 1 << 18
-_TABLES_KEPT = 256
-_RECORDINGS_KEPT = 64
-_MOST_RELEARNINGS = 6
+_TABLE_ENTRIES = 1 << 17
+_ENTRIES_KEPT = 1 << 20  # in all tables
+_MOST_RETRIES = 6
 
 
 class Table(NamedTuple):
@@ -30,31 +32,26 @@ class Table(NamedTuple):
     last_taken: dict[int, list[Any]]  # by tape: the step, the lr factor and the cells, before its last step
 
 
-class _Recorded(NamedTuple):
-    """A run's update, just after one of its recordings."""
-
-    found: Attempt
-    tapes: list[Tape]
-    formulas: tuple[Formula, ...]
-    layout: Layout
-
-
-# By all that was known before a recording: the code that it ran, and its result by what that code can name.
-Recordings = dict[Hashable, tuple[list[Any], dict[Hashable, _Recorded]]]
+tables: dict[Any, Table] = {}  # by all that went into them. A config's runs have the same
 
 
 class RecordedUpdate:
     def __init__(self, state: RunState, trained: list[Tensor]) -> None:
         """`trained` are the parameters that get a gradient."""
         self.tapes: list[Tape] = []
-        self.rebinds = False
-        self.trained = trained
         self.formulas: tuple[Formula, ...] = ()
+        self.rebinds = False
         self.last_taken: dict[Formula, list[Any]] = {}
         self.bound: Any = None  # what an engine keeps for these tapes
+        self.trained, self.fusion = trained, Fusion.of(state, trained)
+        self._lookups = False  # whether recordings have needed those stand-ins
         self._latest: Any = None, None  # a table, which holds until the user's code has run
         self._state, self._roots = state, _roots(state)
         self.places = Places(self._roots, state.hook and state.hook.handle, state.model)
+
+    @property
+    def fused(self) -> BuiltinOptimizer | None:
+        return self.fusion.optimizer if self.fusion else None
 
     def change(self) -> str:
         """Names something that has changed, if the tapes no longer stand for the user's code."""
@@ -62,72 +59,37 @@ class RecordedUpdate:
         same = len(roots) == len(self._roots) and all(map(operator.is_, roots, self._roots))
         return self.places.change() if same else "the hook"
 
-    def record(
-        self, factor: float, loss_change: Callable[[], str], loss: Hashable, known: Recordings
-    ) -> Attempt:
-        """Adds the branch that the next step takes. Raises Unsupported.
-
-        A recording reads no tensor's values, so it serves every run whose Python state is alike, as is its
-        `loss`'s outline.
-        """
+    def record(self, factor: float, loss_change: Callable[[], str]) -> Recording:
+        """Adds the branch that the next step takes. Raises Unsupported."""
         self.bound = None
-        places, reach, key = self.places, self.places.reach, (loss, factor, *self._circumstances())
-        codes, results = known.get(key, ([], {}))
-        for code, module in codes[len(reach.entered) :]:
-            reach.enter(code, module)
-        recorded = results.get(self._outline()) if codes and not reach.has_cache else None
-        if recorded and places.adopt(recorded.layout):
-            found, self.tapes, self.formulas = recorded.found, [*recorded.tapes], recorded.formulas
-        else:
-            found = self._record(factor, loss_change)
-            if len(known) + len(results) >= _RECORDINGS_KEPT:
-                known.clear()
-                results.clear()
-            results[self._outline()] = _Recorded(found, [*self.tapes], self.formulas, places.layout())
-            known[key] = [*reach.entered], results
-        self.rebinds |= found.rebinds
-        return found
-
-    def _outline(self) -> Hashable:
-        """A hook can read the seed from its handle, where no holder shows it."""
-        return self.places.outline(), "seed" in self.places.reach.seen.names and self._state.seed
-
-    def _circumstances(self) -> tuple[Hashable, ...]:
-        """What a recording can depend on, before any of its code has been seen."""
-        state, places, trained = self._state, self.places, set(map(id, self.trained))
-        timetable = (state.schedulers and state.schedulers.timetable) or {}
-        return (
-            places.outline(),
-            *(state.step, state.steps, state.needs, state.schedulers and state.schedulers.interval),
-            tuple([(at, repr(column)) for at, column in timetable.items()]),
-            tuple([id(each) in trained for each in places.tensors[: places.parameters]]),
-            tuple([number for _, number in places.read()]),
-            *(self.formulas, *self.tapes),
-        )
-
-    def _record(self, factor: float, loss_change: Callable[[], str]) -> Attempt:
         try:
-            for _ in range(_MOST_RELEARNINGS):
-                try:
-                    found = attempt(self._state, self.places, self.trained, factor, loss_change)
-                except Relearn:
-                    self.tapes, self.formulas, self.last_taken = [], (), {}
-                    continue
-                self.tapes.append(shared(found.tape))
-                self.formulas += (shared(found.formula),)
-                return found
-            raise Unrecordable("it keeps changing other numbers", "")
-        except Unrecordable as unrecordable:
-            raise unrecordable.refusal from None
+            found = self._record(factor, loss_change, self._lookups)
+        except Refused as refused:
+            raise refused.refusal from None
+        if found.pinned is not None and not self._lookups:
+            cells, fusion = self.places.cells, self.fusion
+            with suppress(Refused):
+                found, self._lookups = self._record(factor, loss_change, lookups=True), True
+            if not self._lookups and (self.places.cells is not cells or self.fusion is not fusion):
+                return self.record(factor, loss_change)
+        self.tapes.append(shared(found.tape))
+        self.formulas += (shared(found.formula),)
+        self.rebinds |= bool(found.rebinds)
+        return found
 
     def forget_latest(self) -> None:
         self.tapes, self.formulas, self.bound = self.tapes[:-1], self.formulas[:-1], None
 
     def table(self, lr_factors: np.ndarray) -> Table:
         """From the run's next step on, as far as the recorded branches go."""
-        key = self.formulas, self._state.step, np.asarray(lr_factors, np.float64).tobytes()
+        key = self.formulas, self._state.step, np.asarray(lr_factors[:_TABLE_ENTRIES], np.float64).tobytes()
         if key != self._latest[0]:
-            self._latest = key, tabulated(*key, *[number for _, number in self.places.read()])
+            numbers = [number for _, number in self.places.read()]
+            if (whole_key := (*key, repr(numbers))) not in tables:
+                if sum(each.numbers.size + len(x[2]) // 8 for x, each in tables.items()) > _ENTRIES_KEPT:
+                    tables.clear()
+                tables[whole_key] = _tabulated(*key, numbers)
+            self._latest = key, tables[whole_key]
         return self._latest[1]
 
     @property
@@ -142,17 +104,32 @@ class RecordedUpdate:
         self.places.write(zip(self.places.cells, table.cells, strict=True))
         self.last_taken |= {self.formulas[choice]: cells for choice, cells in table.last_taken.items()}
 
-    def rewind(self, formula: Formula) -> float:
-        """Sets the numbers back to the last step that took this branch. Returns that step's lr factor."""
-        self._state.step, factor, *numbers = self.last_taken[formula]
-        self.places.write(zip(self.places.cells, numbers, strict=False))  # a later branch may add cells
-        return factor
+    @contextmanager
+    def rewound(self, formula: Formula) -> Iterator[tuple[int, float]]:
+        """Inside, the numbers are those of the last step on this branch. Gives the branch and the factor."""
+        now, numbers = self._state.step, self.places.read()
+        self._state.step, factor, *earlier = self.last_taken[formula]
+        self.places.write(zip(self.places.cells, earlier, strict=False))  # a later branch may add cells
+        try:
+            yield self.formulas.index(formula), factor
+        finally:
+            self._state.step = now
+            self.places.write(numbers)
+
+    def _record(self, factor: float, loss_change: Callable[[], str], lookups: bool) -> Recording:
+        for _ in range(_MOST_RETRIES):
+            try:
+                return record(self._state, self, factor, loss_change, lookups)
+            except Retry as retry:
+                self.fusion = None if isinstance(retry, Unfusable) else self.fusion
+                self.tapes, self.formulas, self.last_taken = [], (), {}
+        raise Refused("it keeps changing other numbers", "")
 
 
 def _roots(state: RunState) -> list[Any]:
     hook = [] if state.hook is None else [state.hook.function, *state.hook.keywords.values()]
+    schedulers = state.schedulers.members if state.schedulers else []
     hooks = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
-    schedulers = state.schedulers.members if state.schedulers and state.schedulers.timetable is None else []
     return [state.model, state.clip, *state.own_optimizers, *schedulers, *hook, *hooks]
 
 
@@ -162,21 +139,18 @@ def shared(recording: Any) -> Any:
     return recording
 
 
-@functools.lru_cache(maxsize=_TABLES_KEPT, typed=True)
-def tabulated(formulas: tuple[Formula, ...], first: int, lr_factors: bytes, *numbers: Any) -> Table:
-    """The numbers do not depend on the seed, so a config's runs share the work."""
+def _tabulated(formulas: tuple[Formula, ...], first: int, lr_factors: bytes, numbers: list[Any]) -> Table:
     width = max([1, *(len(formula.columns) for formula in formulas)])
-    cells, choices, rows, last_taken = [0, 0.0, *numbers], [], [], {}
-    for step, factor in enumerate(np.frombuffer(lr_factors)[: _TABLE_ENTRIES // width].tolist(), first):
-        cells[:CLOCKS] = step, factor
+    factors = np.frombuffer(lr_factors)[: _TABLE_ENTRIES // width].tolist()
+    cells, choices, rows, last_taken = [0, 0.0, *numbers], [], np.zeros((len(factors), width)), {}
+    for elapsed, factor in enumerate(factors):
+        cells[:CLOCKS] = first + elapsed, factor
         before = cells.copy()
         for choice, formula in enumerate(formulas):
             if (row := formula.apply(cells)) is not None:
                 choices.append(choice)
-                last_taken[choice] = before
-                rows.append(row + [0.0] * (width - len(row)))
+                last_taken[choice], rows[elapsed, : len(row)] = before, row
                 break
         else:
             break
-    by_step = np.array(rows, np.float64).reshape(-1, width)
-    return Table(np.array(choices, np.int64), by_step, cells[CLOCKS:], last_taken)
+    return Table(np.array(choices, np.int64), rows[: len(choices)].copy(), cells[CLOCKS:], last_taken)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
 
-from stagebench.training.updates.numbers import Number
-from stagebench.training.updates.tape import Unrecordable
+from stagebench.training.guard.watch import Refused
+from stagebench.training.updates.numbers import Number, plain
 
 _FOREACH: dict[str, Callable[..., Any]] = {
     "norm": torch.linalg.vector_norm,
@@ -38,50 +38,52 @@ class Speller(Protocol):
     def write(self, target: Tensor, source: Any) -> Tensor: ...
 
 
-def spell(taper: Speller, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def spell(recorder: Speller, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = _AUGMENTED.get(function.__name__, function.__name__)
     in_place = name.endswith("_") and not name.endswith("__")
     if name.startswith("_foreach_"):
-        return _for_each(taper, name.removeprefix("_foreach_"), args, kwargs)
+        return _for_each(recorder, name.removeprefix("_foreach_"), args, kwargs)
     if name in _UNTAPED or kwargs.get("inplace") or (name[0] == "_" and name[1] != "_"):
-        raise Unrecordable(f"it calls `{name}`")
+        raise Refused(f"it calls `{name}`")
     if isinstance(function, OpOverload | OpOverloadPacket):  # their names do not say what they change
-        raise Unrecordable(f"it calls `torch.ops.{function}`")
+        raise Refused(f"it calls `torch.ops.{function}`")
     if (out := kwargs.pop("out", None)) is not None:
-        result = taper.call(function, *args, **kwargs)
+        result = recorder.call(function, *args, **kwargs)
         if not isinstance(out, Tensor) or out.shape != result.shape:
-            raise Unrecordable(f"`{name}` resizes its `out`")
-        return taper.write(out, result)
+            raise Refused(f"`{name}` resizes its `out`")
+        return recorder.write(out, result)
     if name == "__setitem__":
-        return _assign(taper, *args)
+        return _assign(recorder, *args)
     if name in ("copy_", "fill_", "zero_"):
-        return taper.write(args[0], (*args, *kwargs.values(), 0)[1])
+        return recorder.write(args[0], (*args, *kwargs.values(), 0)[1])
     if in_place:
         if not hasattr(Tensor, name[:-1]) or not args:
-            raise Unrecordable(f"it calls `{name}`")
-        return taper.write(args[0], taper.call(getattr(Tensor, name[:-1]), *args, **kwargs))
+            raise Refused(f"it calls `{name}`")
+        return recorder.write(args[0], recorder.call(getattr(Tensor, name[:-1]), *args, **kwargs))
     if name in _SCALED and args and isinstance(args[0], Tensor):
-        return _unscaled(taper, name, args, kwargs)
+        return _unscaled(recorder, name, args, kwargs)
     if name == "__rpow__":
-        return taper.apply(torch.pow, *args[::-1])
+        return recorder.apply(torch.pow, *args[::-1])
     if name == "__rdiv__":  # as PyTorch rounds it
-        return taper.apply(Tensor.mul, taper.apply(Tensor.reciprocal, args[0]), args[1])
+        return recorder.apply(Tensor.mul, recorder.apply(Tensor.reciprocal, args[0]), args[1])
     if name in ("clamp", "clip") and args:
         x, bounds = args[0], dict(zip(("min", "max"), args[1:], strict=False)) | kwargs
         for side, bounded in (("min", torch.clamp_min), ("max", torch.clamp_max)):
-            x = x if bounds.get(side) is None else taper.apply(bounded, x, bounds[side])
+            x = x if bounds.get(side) is None else recorder.apply(bounded, x, bounds[side])
         return x
     if "fill_value" in kwargs and len(args) == 1 + (name == "new_full"):
         args = *args, kwargs.pop("fill_value")
     if name in ("full", "full_like", "new_full") and args and type(args[-1]) is Number:
-        return taper.write(taper.apply(function, *args[:-1], type(args[-1].value)(0), **kwargs), args[-1])
-    return taper.apply(function, *args, **kwargs)
+        return recorder.write(
+            recorder.apply(function, *args[:-1], type(plain(args[-1]))(0), **kwargs), args[-1]
+        )
+    return recorder.apply(function, *args, **kwargs)
 
 
-def _for_each(taper: Speller, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+def _for_each(recorder: Speller, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     function = _FOREACH.get(name) or getattr(Tensor, name, None)
     if function is None or not isinstance(args[0], list | tuple):
-        raise Unrecordable(f"it calls `_foreach_{name}`")
+        raise Refused(f"it calls `_foreach_{name}`")
     if name.startswith("addc") and (len(args) == 4 or "scalars" in kwargs):
         args, kwargs = args[:3], {"value": (*args, *kwargs.values())[3]}
 
@@ -90,38 +92,38 @@ def _for_each(taper: Speller, name: str, args: tuple[Any, ...], kwargs: dict[str
         return item[index] if listed else item
 
     return [
-        taper.call(
+        recorder.call(
             function, *[part(each, index) for each in args], **{k: part(v, index) for k, v in kwargs.items()}
         )
         for index in range(len(args[0]))
     ]
 
 
-def _assign(taper: Speller, target: Tensor, index: Any, contents: Any) -> None:
+def _assign(recorder: Speller, target: Tensor, index: Any, contents: Any) -> None:
     if isinstance(index, Tensor) and index.dtype is torch.bool and index.shape == target.shape:
         if isinstance(contents, Tensor) and contents.ndim:
-            raise Unrecordable("it assigns through a mask")
-        taper.write(target, taper.apply(torch.where, index, contents, target))
-    elif (part := taper.apply(Tensor.__getitem__, target, index))._is_view():
-        taper.write(part, contents)
+            raise Refused("it assigns through a mask")
+        recorder.write(target, recorder.apply(torch.where, index, contents, target))
+    elif (part := recorder.apply(Tensor.__getitem__, target, index))._is_view():
+        recorder.write(part, contents)
     else:
-        raise Unrecordable("it assigns through an index")
+        raise Refused("it assigns through an index")
 
 
-def _unscaled(taper: Speller, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _unscaled(recorder: Speller, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if len(args) > _SCALED[name]:  # the old order, with the scale first
         args, kwargs = (args[0], *args[2:]), {"alpha" if _SCALED[name] == 2 else "value": args[1]}
     x, scale = args[0], kwargs.get("alpha", kwargs.get("value"))
     if scale is None or len(args) < _SCALED[name] or (x.itemsize < 4 and type(scale) is not Number):
-        return taper.apply(getattr(Tensor, name), *args, **kwargs)
+        return recorder.apply(getattr(Tensor, name), *args, **kwargs)
     term = args[1]
     if isinstance(term, Tensor):
         wide = torch.promote_types(x.dtype, term.dtype)
-        term = taper.apply(
-            Tensor.mul, term if term.dtype == wide else taper.apply(Tensor.to, term, wide), scale
+        term = recorder.apply(
+            Tensor.mul, term if term.dtype == wide else recorder.apply(Tensor.to, term, wide), scale
         )
     else:
-        term = taper.apply(Tensor.mul, scale, term) if isinstance(scale, Tensor) else term * scale
+        term = recorder.apply(Tensor.mul, scale, term) if isinstance(scale, Tensor) else term * scale
     if len(args) == 3:
-        term = taper.apply(Tensor.mul if name == "addcmul" else Tensor.div, term, args[2])
-    return taper.apply(Tensor.sub if name == "sub" else Tensor.add, x, term)
+        term = recorder.apply(Tensor.mul if name == "addcmul" else Tensor.div, term, args[2])
+    return recorder.apply(Tensor.sub if name == "sub" else Tensor.add, x, term)

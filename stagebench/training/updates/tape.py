@@ -1,23 +1,12 @@
 """An update as plain data: PyTorch calls on tensors that are known by their place, not by their memory."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from stagebench.user_code import user_line
-from stagebench_kernels.errors import Unsupported
-
-Leaf = TypeVar("Leaf")
-
-
-class Unrecordable(BaseException):
-    """Ends the recording of an update. The user's `except` must not catch it."""
-
-    def __init__(self, reason: str, where: str | None = None, name: str = "") -> None:
-        self.name = name  # of the state that has changed, if that is the reason
-        self.refusal = Unsupported(reason, user_line() if where is None else where)
+from stagebench_kernels.modes import leaves, mapped
 
 
 class Ref(int):
@@ -27,7 +16,7 @@ class Ref(int):
         return f"%{int(self)}"
 
 
-class Call(NamedTuple):
+class TapedCall(NamedTuple):
     """A function of PyTorch that changes no argument, or the name of a method of the engine's player:
 
     place(number, shape, dtype), gradient(place, shape, dtype), loss(), number(column, dtype),
@@ -46,12 +35,12 @@ class Tape:
     """Each part follows one evaluation of the gradient. Places count the model's tensors first."""
 
     identity: tuple[Any, ...]
-    parts: tuple[tuple[Call, ...], ...] = field(compare=False)
+    parts: tuple[tuple[TapedCall, ...], ...] = field(compare=False)
     written: frozenset[int] = field(compare=False)  # places
     coarse: bool = field(compare=False)  # whether it rounds to 16 bits
 
     @classmethod
-    def of(cls, parts: list[list[Call]], written: Iterable[int]) -> "Tape":
+    def of(cls, parts: list[list[TapedCall]], written: Iterable[int]) -> "Tape":
         calls = [call for part in parts for call in part]
         # As text, since 1 equals 1.0, and a slice has no hash.
         text = repr([[call[1:] for call in part] for part in parts])
@@ -65,29 +54,7 @@ class Tape:
         return [call.args for part in self.parts for call in part if call.function == method]
 
 
-def mapped(function: Callable[[Any], Any], item: Any) -> Any:
-    """The same arguments, with the function applied to each that is no container."""
-    kind = type(item)
-    if kind is tuple or kind is list:
-        return kind([mapped(function, each) for each in item])
-    if kind is dict:
-        return {name: mapped(function, each) for name, each in item.items()}
-    if kind is slice:
-        return slice(*mapped(function, (item.start, item.stop, item.step)))
-    return function(item)
-
-
-def leaves(item: Any, kind: type[Leaf]) -> Iterator[Leaf]:
-    if issubclass(type(item), kind):
-        yield item
-    elif issubclass(type(item), tuple | list | dict):
-        for each in item.values() if isinstance(item, dict) else item:
-            yield from leaves(each, kind)
-    elif type(item) is slice:
-        yield from leaves((item.start, item.stop, item.step), kind)
-
-
-def play(calls: Iterable[Call], values: dict[int, Tensor], player: Any) -> None:
+def play(calls: Iterable[TapedCall], values: dict[int, Tensor], player: Any) -> None:
     """Adds each result to `values`. `player.run(call, args, kwargs)` makes the calls of PyTorch."""
 
     def resolved(item: Any) -> Any:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from stagebench.training.updates.tape import leaves, mapped
+from stagebench_kernels.modes import leaves, mapped
 
 aten = torch.ops.aten
 _DLPACK_CPU, _DLPACK_SPARE = 1, 12

@@ -7,11 +7,11 @@ import torch
 from triton.runtime.jit import JITFunction
 
 from stagebench.training.engines.vmap import generated
-from stagebench.training.updates.tape import mapped
 from stagebench_kernels import _native
 from stagebench_kernels.attention import cpu, triton_backend
 from stagebench_kernels.compiler.cpu.binding import Binding, as_column, differentiate
 from stagebench_kernels.compiler.cpu.plan import build_plan
+from stagebench_kernels.modes import mapped
 from stagebench_kernels.stacked import draws, recurrent
 from tests.gpu.simulated.device import launch, on_host
 

@@ -8,8 +8,8 @@ from unittest import mock
 import torch
 
 from stagebench import user_code
-from stagebench.training.engines.vmap.draws import Draws
 from stagebench.training.engines.vmap.window import Window
+from stagebench_kernels.stacked.batching.draws import Draws
 from tests.gpu.simulated.device import Capture, Runtime
 
 

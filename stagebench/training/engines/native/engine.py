@@ -1,4 +1,4 @@
-"""Records a run's step, leaves its plans on the run, and runs them on the scheduler's threads."""
+"""Records a run's step, leaves its plans on the run, and runs them on the executor's threads."""
 
 import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -10,44 +10,42 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from stagebench.training.conditions import Following
-from stagebench.training.engines.derandomized import Derandomized
+from stagebench.training.checks.conditions import Following
+from stagebench.training.checks.trial_step import TriedStep
 from stagebench.training.engines.native import execution, update
-from stagebench.training.engines.native.reuse import reused
-from stagebench.training.engines.protocol import Examined, Mode
-from stagebench.training.guard.trial import Trial
-from stagebench.training.scheduler import Scheduler
-from stagebench.training.state import BuiltinOptimizer, RunState, stepped_by
-from stagebench.training.updates.recorded import shared, tabulated
+from stagebench.training.engines.protocol import Mode
+from stagebench.training.executor import Executor
+from stagebench.training.run import RunState, stepped_by
+from stagebench.training.updates.recorded import shared, tables
 from stagebench.training.updates.tape import Tape
 from stagebench.user_code import user_line
 from stagebench_kernels import _native
 from stagebench_kernels.compiler.cpu.binding import Binding, Compiled, as_column
 from stagebench_kernels.compiler.cpu.plan import Plan, build_plan
 from stagebench_kernels.compiler.ir.graph import Graph
-from stagebench_kernels.compiler.trace.recording import Recording, Step, record_sizes
+from stagebench_kernels.compiler.trace.derandomized import Derandomized
+from stagebench_kernels.compiler.trace.recording import Step, record_sizes
 from stagebench_kernels.compiler.trace.stand_ins import require_plain
 from stagebench_kernels.errors import Unsupported
 from stagebench_kernels.precision import Precision, bf16_is_faster
 
 
 @lru_cache(maxsize=128)
-def _plan(graph: Graph, precision: Precision, gradients: bool, isa: str) -> Plan:
-    return build_plan(graph, precision=precision, gradients=gradients)
+def _plan(graph: Graph, precision: Precision, isa: str) -> Plan:
+    """Runs share a plan where their recordings are equal."""
+    return build_plan(graph, precision=precision)
 
 
 def forget_plans() -> None:
     """The next job pays for all of its set-up, as a process's first does."""
-    for cache in (_plan, update.lowered, shared, tabulated):
+    for cache in (_plan, update.lowered, shared):
         cache.cache_clear()
+    tables.clear()
 
 
 def trained_parameters(run: RunState) -> list[Tensor]:
     """Those of a built-in optimiser come first, in its order."""
-    if isinstance(run.optimizer, BuiltinOptimizer):
-        stepped: list[Tensor] = [slot.parameter for slot in run.optimizer.slots.values()]
-    else:
-        stepped = stepped_by(*run.optimizer)
+    stepped = [*(slot.parameter for slot in run.slots.values()), *stepped_by(*run.own_optimizers)]
     wanting = [parameter for parameter in run.model.parameters() if parameter.requires_grad]
     return list({id(parameter): parameter for parameter in stepped + wanting}.values())
 
@@ -55,11 +53,6 @@ def trained_parameters(run: RunState) -> list[Tensor]:
 def step_of(run: RunState) -> Step:
     tensors = trained_parameters(run), list(run.model.buffers()), run.data
     return Step(partial(run.loss, run.model), *tensors, locate=user_line)
-
-
-def bound(recording: Recording, precision: Precision = "fp32", gradients: bool = True) -> Binding:
-    """Runs share a plan where their recordings are identical."""
-    return Binding.of(_plan(recording.graph, precision, gradients, _native.active_isa()), recording)
 
 
 def _compile(run: RunState, answers: Mapping[int, Sequence[int]], mode: Mode = nullcontext) -> Compiled:
@@ -72,11 +65,15 @@ def _compile(run: RunState, answers: Mapping[int, Sequence[int]], mode: Mode = n
 
     step = replace(step_of(run), loss=loss, answers=answers)
     full, short = run.order.batch_size, run.order.rows % run.order.batch_size
+    isa = _native.active_isa()
     try:
         for tensor in run.data:
             require_plain(tensor)
         recordings = record_sizes(step, [size for size in (full, short) if size])
-        bindings = {each.graph.batch_size: bound(each, run.loss.precision) for each in recordings}
+        bindings = {
+            each.graph.batch_size: Binding.of(_plan(each.graph, run.loss.precision, isa), each)
+            for each in recordings
+        }
     except Unsupported as refusal:
         raise Unsupported(refusal.reason, refusal.where or run.loss.where) from refusal
     except (NotImplementedError, IndexError, TypeError) as error:
@@ -88,31 +85,21 @@ def _compile(run: RunState, answers: Mapping[int, Sequence[int]], mode: Mode = n
 class Native:
     name = "native"
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
 
-    def admit(self, state: RunState, step: Examined) -> Hashable:
-        def compile_anew() -> Compiled:
-            trial = Trial(step.snapshot, state.device)
-            try:
-                compiled = _compile(state, step.profile.answers)
-                if effect := trial.effect():
-                    raise Unsupported(effect, state.loss.where)
-            except Unsupported:
-                trial.undo()
-                raise
-            return compiled
-
+    def admit(self, state: RunState, step: TriedStep) -> Hashable:
         state.compiled = None
-        compiled = reused(step.templates, step.snapshot, trained_parameters(state), state.seed, compile_anew)
-        state.compiled, state.sources = (
-            replace(compiled, columns=list(map(as_column, state.data))),
-            compiled.sources,
-        )
-        # Two models may be recorded alike although PyTorch tells them apart.
-        function: Any = state.loss.function
-        plans = [binding.plan for binding in compiled.bindings.values()]
-        return tuple(plans), getattr(function, "__code__", id(type(function))), type(state.model).__qualname__
+        try:
+            compiled = _compile(state, step.answers)
+        except Unsupported:
+            step.snapshot.restore()  # the refusal may have cut the user's code short
+            raise
+        # Such as a buffer that a constant was worked out from.
+        if not all(step.snapshot.keep_values(source) for source, _ in compiled.sources):
+            raise Unsupported(f"the step uses {step.snapshot.opaque}", state.loss.where)
+        state.compiled = replace(compiled, columns=list(map(as_column, state.data)), sources=[])
+        return tuple([binding.plan for binding in compiled.bindings.values()])
 
     def differentiated(self, state: RunState) -> list[Tensor]:
         full, *short = state.compiled.bindings.values()
@@ -127,18 +114,20 @@ class Native:
         update.compiled_parts(state, tape)
         update.require_seen_by_loss(state, tape)
 
-    def train(self, state: RunState, lr_factors: np.ndarray) -> np.ndarray:
+    def train(self, state: RunState, lr_factors: np.ndarray, auditor: Any = None) -> np.ndarray:
         # On this thread, which has the GIL and the cache of tables.
         if state.update and state.update.bound is None:
             state.update.bound = update.bind(state)
         recorded = state.update and (state.update.bound, state.update.table(lr_factors))
-        losses = self._scheduler.offload(execution.train_steps, state, lr_factors, self._scheduler, recorded)
+        losses = self._executor.offload(
+            execution.train_steps, state, state.fused_factors(lr_factors), self._executor, recorded
+        )
         if recorded:
             state.update.advance(lr_factors, losses)
         return losses
 
-    def backward(self, state: RunState, draw: int) -> Tensor:
-        return self._scheduler.offload(execution.backward, state, draw, self._scheduler)
+    def backward(self, state: RunState, draw: int, auditor: Any = None) -> Tensor:
+        return self._executor.offload(execution.backward, state, draw, self._executor)
 
     def bf16_obstacle(self, state: RunState) -> str:
         return "" if bf16_is_faster() else "this CPU lacks AVX512-BF16"

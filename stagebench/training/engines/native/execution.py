@@ -3,16 +3,18 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from stagebench.training.conditions import Departure
+from stagebench.training.checks.conditions import Departure
 from stagebench.training.engines.native.update import BoundUpdate, bind
-from stagebench.training.scheduler import Scheduler
-from stagebench.training.state import BuiltinOptimizer, RunState, derive_key
+from stagebench.training.engines.protocol import Unconfirmed
+from stagebench.training.executor import Executor
+from stagebench.training.run import BuiltinOptimizer, RunState, derive_key
 from stagebench.training.updates.recorded import Table
 from stagebench_kernels import _native
 from stagebench_kernels.compiler.cpu.binding import Compiled, differentiate, lent
@@ -38,8 +40,7 @@ def _naming_bad_data(run: RunState) -> Iterator[None]:
         # A check that fails is an index fault too. PyTorch will tell the two apart.
         if checked := [each.checked for each in run.compiled.bindings.values() if each.checked]:
             raise Departure(any(each.drawn for each in checked)) from None
-        elsewhere = ", there or in the optimiser or hook" if run.update else ""
-        raise InputError(f"{run.loss.where or 'the loss'}: {error}{elsewhere}") from None
+        raise InputError(f"{run.loss.where or 'the loss'}: {error}") from None
 
 
 def _steps(run: RunState, first: int, count: int) -> tuple[Any, ...]:
@@ -55,7 +56,7 @@ def _steps(run: RunState, first: int, count: int) -> tuple[Any, ...]:
 
 
 def _builtin(run: RunState) -> BuiltinOptimizer:
-    return run.optimizer if isinstance(run.optimizer, BuiltinOptimizer) else BuiltinOptimizer("sgd")
+    return run.builtin or BuiltinOptimizer("sgd")
 
 
 def _optimizer(run: RunState, counts: np.ndarray) -> tuple[Any, ...]:
@@ -87,14 +88,14 @@ def _recorded(run: RunState, update: BoundUpdate, table: Table, plans: Iterator[
 def train_steps(
     run: RunState,
     lr_factors: np.ndarray,
-    scheduler: Scheduler,
+    executor: Executor,
     recorded: tuple[BoundUpdate, Table] | None = None,
 ) -> np.ndarray:
     """Whole steps from `run.step` on: a built-in optimiser, a recorded update, or both. Safe on any thread.
 
     Returns their losses, cut after the first that is not finite, before a Departure, or once the job stops.
     """
-    bindings, slots = list(run.compiled.bindings.values()), list(_builtin(run).slots.values())
+    bindings, slots = list(run.compiled.bindings.values()), list(run.slots.values())
     parts = recorded[0].parts if recorded else []
     counts = np.array([slot.count for slot in slots], np.int64)
     optimizer, factors = _optimizer(run, counts), np.ascontiguousarray(lr_factors, np.float64)
@@ -106,8 +107,8 @@ def train_steps(
     try:
         with _naming_bad_data(run), lent(bindings + parts, written) as lent_plans:
             plans = lent_plans[: len(bindings)]
-            while done < len(losses) and not scheduler.stop.is_set():
-                with scheduler.cores(useful) as threads:
+            while done < len(losses) and not executor.stop.is_set():
+                with executor.cores(useful) as threads:
                     chunk = max(1, min(threads * _WORK_PER_CALL // work, 2**18 // run.order.batch_size))
                     span = slice(done, min(done + chunk, len(losses)))
                     steps = _steps(run, run.step + done, span.stop - done)
@@ -117,20 +118,31 @@ def train_steps(
                     )
                 if not np.isfinite(losses[done - 1]):
                     break
-    except Departure:
+    except (Departure, InputError):  # the next call raises it again, once the steps so far are on record
         if not (done := int(np.isfinite(losses).sum())):
             raise
+        if recorded and (done == len(losses) or not _faults_at(run, run.step + done, executor)):
+            raise Unconfirmed("its optimiser or hook uses an index that is out of range") from None
     for slot, count in zip(slots, counts.tolist(), strict=True):
         slot.count = count
     return losses[:done]
 
 
-def backward(run: RunState, draw: int, scheduler: Scheduler) -> Tensor:
+def _faults_at(run: RunState, step: int, executor: Executor) -> bool:
+    """Whether that step's loss has the fault. If not, it came in the middle of the update before."""
+    try:
+        backward(replace(run, step=step), 0, executor)
+    except (Departure, InputError):
+        return True
+    return False
+
+
+def backward(run: RunState, draw: int, executor: Executor) -> Tensor:
     """As `loss.backward()` on the next batch; returns the loss. Each `draw` has its own dropout."""
     compiled: Compiled = run.compiled
     rows = run.order.indices(run.step)
     binding, key = compiled.bindings[len(rows)], _key(run, draw)
-    with _naming_bad_data(run), scheduler.cores(binding.plan.useful_threads) as threads:
+    with _naming_bad_data(run), executor.cores(binding.plan.useful_threads) as threads:
         loss, gradients = differentiate(
             binding, compiled.columns, rows, run.progress(run.step), key, run.step, threads
         )

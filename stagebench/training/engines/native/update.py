@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stagebench.training.guard.snapshot import storage_of
-from stagebench.training.state import RunState
-from stagebench.training.updates.tape import Call, Tape, leaves, mapped, play
+from stagebench.training.guard.values import storage_of
+from stagebench.training.run import RunState
+from stagebench.training.updates.tape import Tape, TapedCall, play
 from stagebench_kernels import _native
 from stagebench_kernels.compiler.cpu.binding import Binding, Compiled
 from stagebench_kernels.compiler.cpu.plan import Plan, plan_of
 from stagebench_kernels.compiler.trace.parts import Carried, PartsRecorder
 from stagebench_kernels.errors import Unsupported
+from stagebench_kernels.modes import leaves, mapped
 
 
 class _Player:
@@ -42,7 +43,7 @@ class _Player:
         coarse = storage_of(target) in self._coarse
         self.recorder.write(target, self.recorder.round_to_bfloat16(source) if coarse else source)
 
-    def run(self, call: Call, args: Any, kwargs: Any) -> Any:
+    def run(self, call: TapedCall, args: Any, kwargs: Any) -> Any:
         assert callable(call.function)
         if call.dtype is torch.float64:
             raise Unsupported(f"`{call.function.__name__}`: a tensor in {call.dtype}")
@@ -103,15 +104,12 @@ def require_seen_by_loss(run: RunState, tape: Tape) -> None:
     compiled: Compiled = run.compiled
     places = run.update.places
     written = {storage_of(places.tensors[place]): places.tensors[place] for place in tape.written}
-    copied = [source for source, _ in compiled.sources]
     for each in (each for binding in compiled.bindings.values() for each in binding.residents):
         if (tensor := written.get(storage_of(each), each)) is not each and not (
             each.is_contiguous() and tensor.is_contiguous() and each.dtype is torch.float32
         ):
-            copied.append(each)
-    for storage in written.keys() & map(storage_of, copied):
-        name = places.reach.name_of(written[storage])
-        raise Unsupported(f"it changes `{name}`, which the loss's plan takes for a constant")
+            name = places.snapshot.name_of(tensor)
+            raise Unsupported(f"it changes `{name}`, of which the loss's plan reads a copy")
 
 
 class BoundUpdate(NamedTuple):

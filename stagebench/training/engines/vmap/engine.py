@@ -1,33 +1,34 @@
-"""Admits a run to a stack, and lets it wait for the others."""
+"""Admits a run to a stack, lets it wait for the others, and has the stack audited."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from stagebench.training.engines.derandomized import WithoutDropout
-from stagebench.training.engines.protocol import Examined, Mode
-from stagebench.training.engines.vmap import serving
-from stagebench.training.engines.vmap.counter_draws import CounterDraws
-from stagebench.training.engines.vmap.fallback import announcing
+from stagebench.training.checks.trial_step import TriedStep
+from stagebench.training.engines.protocol import Auditor, Mismatch, Mode
 from stagebench.training.engines.vmap.kinds import Kind, kind_of, overlap
 from stagebench.training.engines.vmap.payoff import stack_pays
-from stagebench.training.engines.vmap.rules import StackingMode
+from stagebench.training.engines.vmap.serving import Request, Seat, in_halves, serve
 from stagebench.training.engines.vmap.stack import trained_parameters
-from stagebench.training.engines.vmap.uploads import Uploads
 from stagebench.training.engines.vmap.window import step_keys
-from stagebench.training.guard.outline import constants
-from stagebench.training.process import torch_threads
-from stagebench.training.scheduler import LARGEST_WAVE, Entangled, Scheduler
-from stagebench.training.state import RunState
-from stagebench.training.streams import torch_generators
+from stagebench.training.executor import LARGEST_WAVE, Entangled, Executor
+from stagebench.training.guard.trial import patterns_of
+from stagebench.training.guard.values import Saved
+from stagebench.training.process import torch_generators, torch_threads
+from stagebench.training.run import RunState, registered
 from stagebench.training.updates.tape import Tape
-from stagebench_kernels.compiler.trace.recording import changed
+from stagebench_kernels.compiler.trace.derandomized import WithoutDropout
 from stagebench_kernels.errors import Unsupported
+from stagebench_kernels.stacked.batching.counter_draws import CounterDraws
+from stagebench_kernels.stacked.batching.rules import StackingMode
+from stagebench_kernels.stacked.batching.uploads import Uploads
+from stagebench_kernels.stacked.fallback import announcing
 
 _MOST_REMEMBERED = 1024
 _COPIES_OF_AN_ACTIVATION = 3  # itself, its gradient, and what they are made from
@@ -39,48 +40,50 @@ class Vmap:
 
     def __init__(
         self,
-        scheduler: Scheduler,
+        executor: Executor,
         announce: Callable[[str], None],
         must_pay: bool = False,
         runs: int | None = None,
     ) -> None:
         """With `must_pay`, it declines what eager does as fast. Without `runs`, any stack counts as full."""
-        self._scheduler = scheduler
-        self._must_pay = must_pay
-        self._runs = runs
-        self._announce = announce
+        self._executor, self._announce, self._must_pay, self._runs = executor, announce, must_pay, runs
         self._kinds: dict[Hashable, Kind | Unsupported] = {}
         self._steadied: Mode | None = None
+        self._others: list[Request] = []  # in the stack of a run that is being audited
+        self._audited_from = 0  # that run's step
 
-    def admit(self, state: RunState, step: Examined) -> Hashable:
-        snapshot, where = step.snapshot, state.loss.where
-        runs = 1 if self._scheduler.alone else self._runs or LARGEST_WAVE
+    def admit(self, state: RunState, step: TriedStep) -> Hashable:
+        """Runs are of one kind if their steps made the same calls on the same constants."""
+        where, own, trained = state.loss.where, registered(state.model), trained_parameters(state).values()
+        runs = 1 if self._executor.alone else self._runs or LARGEST_WAVE
         # Before the trial, which a step that cannot gain need not pay for.
-        if self._must_pay and not stack_pays(step.profile, snapshot, runs, state.steps):
+        if self._must_pay and not stack_pays(step.kind.profile, len(trained), runs, state.steps):
             raise Unsupported(_SLOWER)
-        if overlap([*snapshot.parameters.values(), *snapshot.buffers.values()]):
+        if overlap(own):
             raise Unsupported("two parameters or buffers share memory", where)
-        key = (step.outline, constants(snapshot), tuple(trained_parameters(state)), state.loss.precision)
-        known = self._kinds.get(key)
-        if known is None or (isinstance(known, Kind) and changed(known.sources)):
+        places = {id(each): place for place, each in enumerate(own)}
+        constants = [each.identity() if isinstance(each, Saved) else each for each in step.constants]
+        order = tuple([places[id(each)] for each in trained])
+        key = step.kind, tuple(constants), order, state.loss.precision
+        seat = state.compiled = Seat(step, patterns_of(state.model))
+        if key not in self._kinds:
             if len(self._kinds) >= _MOST_REMEMBERED:
                 self._kinds.clear()
             try:
                 with announcing(self._announce):
-                    self._kinds[key] = kind_of(state, snapshot)
+                    self._kinds[key] = kind_of(state)
             except Unsupported as refusal:
                 self._kinds[key] = Unsupported(refusal.reason, refusal.where or where)
-        kind = self._kinds[key]
-        if isinstance(kind, Unsupported):
+        if isinstance(kind := self._kinds[key], Unsupported):
             raise Unsupported(*kind.args)
         # The size of its stack decides between vmap and eager, and must not decide a run's draws.
         if self._must_pay and not kind.draws_as_eager:
             raise Unsupported("its random draws would not be the eager loop's", where)
-        state.compiled, state.sources = serving.Seat(kind, snapshot, step.profile), kind.sources
+        seat.kind = kind
         if state.device.type == "cuda":
-            task = self._scheduler.task
+            task = self._executor.task
             task.bytes = max(task.bytes, _COPIES_OF_AN_ACTIVATION * kind.activation_bytes)
-        return key
+        return *key[1:], kind.generated is None
 
     def differentiated(self, state: RunState) -> list[Tensor]:
         return list(itertools.compress(trained_parameters(state).values(), state.compiled.kind.reached))
@@ -88,12 +91,12 @@ class Vmap:
     def admit_tape(self, state: RunState, tape: Tape) -> None:
         """The audit's step shows whether its calls can be batched."""
 
-    def train(self, state: RunState, lr_factors: np.ndarray) -> np.ndarray:
-        """Raises Unsupported, with no step taken, if the stack would not pay."""
-        return self._request(state, lr_factors)
+    def train(self, state: RunState, lr_factors: np.ndarray, auditor: Auditor | None = None) -> np.ndarray:
+        """Raises Unsupported, with no step taken, if the stack would not pay or fails its audit."""
+        return self._request(state, lr_factors, 0, auditor)
 
-    def backward(self, state: RunState, draw: int) -> Tensor:
-        return self._request(state, None, draw)
+    def backward(self, state: RunState, draw: int, auditor: Auditor | None = None) -> Tensor:
+        return self._request(state, None, draw, auditor)
 
     def bf16_obstacle(self, state: RunState) -> str:
         return "" if state.compiled.kind.generated else "vmap computes in fp32"
@@ -108,28 +111,95 @@ class Vmap:
         finally:
             self._steadied = None
 
-    def _request(self, state: RunState, lr_factors: np.ndarray | None, evaluation: int = 0) -> Any:
+    def _request(
+        self, state: RunState, lr_factors: np.ndarray | None, draw: int, auditor: Auditor | None
+    ) -> Any:
         generator = torch_generators(state.device)[-1]
-        request = serving.Request(state, lr_factors, generator.get_state(), evaluation)
-        answer = self._scheduler.stack(self._serve, request.stack_key(), request)
+        request = Request(state, lr_factors, generator.get_state(), draw, auditor)
+        if auditor is not None:
+            answer = self._executor.stack(self._serve_kind, state.compiled.kind, request)
+        elif self._others:
+            answer = self._serve([*self._beside(request), request], self._steadied or nullcontext)[-1]
+        else:
+            [answer] = in_halves([request], lambda alone: self._serve(alone, self._steadied or nullcontext))
         generator.set_state(request.random_state)
         return answer
 
-    def _serve(self, requests: list[serving.Request]) -> list[Any]:
-        if self._scheduler.takes_turns:
-            for request in requests:
-                if name := request.state.compiled.snapshot.change():
-                    raise Entangled(name)
-            seat, factors = requests[0].state.compiled, requests[0].lr_factors
-            steps = 1 if factors is None else len(factors)
-            if (
-                self._must_pay
-                and self._runs
-                and not stack_pays(seat.profile, seat.snapshot, len(requests), steps, seat.kind)
-            ):
-                return [Unsupported(_SLOWER) for _ in requests]
-        with torch_threads(self._scheduler.threads), announcing(self._announce):
-            return serving.serve(requests, self._steadied)
+    def _serve_kind(self, requests: list[Request]) -> list[Any]:
+        """A run that is a step or two ahead, after a first step on eager, lets the others catch up."""
+        for request in requests if self._executor.takes_turns else ():
+            if name := request.state.compiled.step.snapshot.change():
+                raise Entangled(name)
+        spans = {
+            (x.state.step, x.state.step + len(x.lr_factors)) for x in requests if x.lr_factors is not None
+        }
+        starts, stacks = sorted(start for start, _ in spans), dict[Hashable, list[Request]]()
+        answers: dict[int, Any] = {}
+        catch_up = starts[-1] if len(spans) > 1 and starts[-1] - starts[0] in (1, 2) else None
+        for request in requests:
+            if catch_up is not None and request.lr_factors is not None:
+                request = replace(request, lr_factors=request.lr_factors[: catch_up - request.state.step])
+            if request.lr_factors is None or len(request.lr_factors):
+                stacks.setdefault(request.stack_key(), []).append(request)
+        for members in stacks.values():
+            try:
+                if catch_up is None:
+                    self._require_payoff(members)
+                found = in_halves(members, self._serve_audited)
+            except Unsupported as refusal:
+                found = [Unsupported(*refusal.args) for _ in members]
+            answers |= {id(member.state): answer for member, answer in zip(members, found, strict=True)}
+        return [answers.get(id(request.state), np.empty(0)) for request in requests]
+
+    def _require_payoff(self, requests: Sequence[Request]) -> None:
+        seat, factors = requests[0].state.compiled, requests[0].lr_factors
+        size = len(seat.kind.reached), len(requests), 1 if factors is None else len(factors)
+        if self._must_pay and self._runs and not stack_pays(seat.step.kind.profile, *size, seat.kind):
+            raise Unsupported(_SLOWER)
+
+    def _serve_audited(self, requests: Sequence[Request]) -> list[Any]:
+        """A batching rule can be right for the first run alone, so the audit is of a later one."""
+        runs, last = len(requests), requests[-1]
+        if runs == 1:  # as in the audit that admitted it
+            return self._serve(requests, None)
+        try:
+            with self._auditing(last, requests) as auditor:
+                auditor.before_steps(runs)
+                if last.lr_factors is not None and last.state.update:
+                    auditor.before_update(float(last.lr_factors[0]), runs)
+        except Mismatch as mismatch:  # such a stack has taken no step yet
+            raise Unsupported(str(mismatch), last.state.loss.where) from None
+        answers = self._serve(requests, None)
+        for request, losses in zip(requests[::-1], answers[::-1], strict=True):
+            if request.lr_factors is not None and np.isfinite(losses[-1]):
+                with self._auditing(request, requests) as auditor:
+                    auditor.after_steps(request.state.step + len(losses), runs)
+                break
+        return answers
+
+    @contextmanager
+    def _auditing(self, audited: Request, stack: Sequence[Request]) -> Iterator[Auditor]:
+        """Inside, that run's requests are served in the last place of this stack."""
+        assert audited.auditor is not None
+        self._others, self._audited_from = [each for each in stack if each is not audited], audited.state.step
+        try:
+            yield audited.auditor
+        finally:
+            self._others = []
+
+    def _beside(self, request: Request) -> Iterator[Request]:
+        """The same request for the other runs of the audited stack, each at its own step and rate."""
+        shift = request.state.step - self._audited_from
+        for other in self._others:
+            factors = request.lr_factors
+            if other.state.update and factors is not None and other.lr_factors is not None:
+                factors = other.lr_factors[:1]  # which its branch may depend on
+            state = replace(other.state, step=other.state.step + shift) if shift else other.state
+            yield Request(state, factors, other.random_state, request.evaluation)
+
+    def _serve(self, requests: Sequence[Request], audit: Mode | None) -> list[Any]:
+        with torch_threads(self._executor.threads), announcing(self._announce):
+            return serve(requests, audit)
 
 
 @contextmanager

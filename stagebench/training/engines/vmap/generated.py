@@ -6,10 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from stagebench.training.engines.vmap.stack import Evaluation, Stack, registered
-from stagebench.training.state import RunState
+from stagebench.training.engines.vmap.stack import Evaluation, Stack
+from stagebench.training.run import RunState, registered
 from stagebench.user_code import user_line
-from stagebench_kernels.attention.pattern import Pattern
 from stagebench_kernels.compiler.gpu.plan import build_plan
 from stagebench_kernels.compiler.ir.graph import Graph
 from stagebench_kernels.compiler.trace.recording import Step, record_sizes
@@ -35,12 +34,12 @@ def _program(graph: Graph, full_batch: int, precision: Precision) -> Any:
 
 
 class Generated:
-    """Recorded from one run. It serves any stack of runs that take the same step."""
+    """Recorded from one run. It serves all whose steps make the same calls on the same constants."""
 
     def __init__(self, state: RunState) -> None:
         """Raises Unsupported."""
         model, order, exact = state.model, state.order, replace(state.loss, precision="fp32")
-        if any(type(each) is Pattern for module in model.modules() for each in vars(module).values()):
+        if state.compiled.patterns:
             raise Unsupported("each run may have a pattern of its own", state.loss.where)
         step = Step(
             partial(exact, model),
@@ -56,11 +55,14 @@ class Generated:
         if any(each.checked or each.draws for each in recordings):
             raise Unsupported("the step draws random numbers, or tests a tensor", state.loss.where)
         places = {id(tensor): place for place, tensor in enumerate(registered(model))}
-        self.sources = [source for each in recordings for source in each.sources]
         # By batch size: the program, and for each resident a constant or its place among the model's tensors.
         self._programs: dict[int, tuple[Any, list[int | Tensor]]] = {}
         for graph, tensors in ((each.graph, each.tensors) for each in recordings):
-            residents = [places[id(x)] if id(x) in places else self._constant(x, state) for x in tensors]
+            # A constant is copied, since the run that it belongs to may go on to change it.
+            residents = [
+                places[id(x)] if id(x) in places else x.detach().to(state.device, copy=True).contiguous()
+                for x in tensors
+            ]
             self._programs[graph.batch_size] = (
                 _program(graph, order.batch_size, state.loss.precision),
                 residents,
@@ -85,11 +87,6 @@ class Generated:
         losses = given[graph.loss.buffer] = progress.new_empty(runs, graph.buffers[graph.loss.buffer].size)
         program.run(given)
         return losses[:, graph.loss.offset], [gradients.get(id(each)) for each in stack.trained]
-
-    def _constant(self, tensor: Tensor, state: RunState) -> Tensor:
-        """A copy, since the run that it belongs to may go on to change it."""
-        self.sources.append((tensor, tensor.detach().clone()))
-        return self.sources[-1][1].to(state.device).contiguous()
 
 
 def _shared(tensor: Tensor, runs: int) -> Tensor:

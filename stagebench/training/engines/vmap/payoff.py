@@ -5,9 +5,8 @@ some operators several times slower. The estimate leans towards eager. It reads 
 the same engine, and gives the same bits, every time.
 """
 
+from stagebench.training.checks.inspection import StepProfile
 from stagebench.training.engines.vmap.kinds import Kind
-from stagebench.training.guard.snapshot import Snapshot
-from stagebench.training.inspection import StepProfile
 
 # In units of one eager operator's call, with its share of the backward pass.
 _FLOPS = 4e5
@@ -21,11 +20,10 @@ _DRAW = 1.5  # for each run
 
 
 def stack_pays(
-    profile: StepProfile, snapshot: Snapshot, runs: int, steps: int, kind: Kind | None = None
+    profile: StepProfile, parameters: int, runs: int, steps: int, kind: Kind | None = None
 ) -> bool:
     """It takes `steps` at a stretch. Until its `kind` is known, the stacked step counts as the plain one."""
     operations, draws = (kind.operations, kind.draws) if kind else (profile.operations, 0)
-    parameters = len(snapshot.parameters)
     arithmetic = profile.flops / _FLOPS + max(profile.elements, profile.activation_bytes / 4) / _ELEMENTS
     eager = profile.operations + _EAGER_UPDATE * parameters + arithmetic
     shared = _STACKED_CALL * operations + _STACKED_STEP

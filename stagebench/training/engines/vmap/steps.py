@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from stagebench.training.engines.vmap.graphs import Graphs
 from stagebench.training.engines.vmap.optimizer import FusedUpdate
 from stagebench.training.engines.vmap.stack import Stack
 from stagebench.training.engines.vmap.update import StackedUpdate, Tapes
 from stagebench.training.engines.vmap.window import batch_size
-from stagebench.training.state import BuiltinOptimizer, RunState
+from stagebench.training.run import RunState
+from stagebench_kernels.stacked.graphs import Graphs
 
 
 class Steps:
@@ -20,8 +20,8 @@ class Steps:
     def __init__(self, stack: Stack, states: Sequence[RunState], tapes: Tapes | None) -> None:
         self.stack, first = stack, states[0]
         self._updates: list[FusedUpdate | StackedUpdate] = []
-        if isinstance(first.optimizer, BuiltinOptimizer):
-            self._updates.append(FusedUpdate(stack, first.optimizer, first.compiled.kind.reached))
+        if first.builtin is not None:
+            self._updates.append(FusedUpdate(stack, first.builtin, first.compiled.kind.reached))
         if tapes is not None:
             self._updates.append(StackedUpdate(stack, states, tapes))
         written = [tensor for part in (stack, *self._updates) for tensor in part.written]
@@ -37,10 +37,10 @@ class Steps:
         by_run = self._take_windows(states, choices).T
         return [row[: np.isfinite(row).cumprod().sum() + 1] for row in by_run]
 
-    def store(self, states: Sequence[RunState], losses: list[Any]) -> None:
+    def store(self, states: Sequence[RunState], losses: list[Any], runs: slice) -> None:
         """Until now, the runs' own tensors are as they were before `take`."""
         for update in self._updates:
-            update.store(states, losses)
+            update.store(states, losses, runs)
 
     def _take_windows(self, states: Sequence[RunState], choices: list[int]) -> np.ndarray:
         window, losses, diverged = self.stack.window, [], np.zeros(len(states), bool)

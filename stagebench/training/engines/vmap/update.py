@@ -10,8 +10,9 @@ from torch import Tensor
 
 from stagebench.training.engines.vmap.stack import Evaluation, Stack, gather, scatter
 from stagebench.training.engines.vmap.window import upload
-from stagebench.training.state import RunState
-from stagebench.training.updates.tape import Call, Ref, Tape, leaves, play
+from stagebench.training.run import RunState
+from stagebench.training.updates.tape import Ref, Tape, TapedCall, play
+from stagebench_kernels.modes import leaves
 
 
 class Tapes(NamedTuple):
@@ -56,12 +57,12 @@ class _Player:
     def write(self, target: Tensor, source: Tensor) -> None:
         target.copy_(source)
 
-    def run(self, call: Call, args: Any, kwargs: Any) -> Any:
+    def run(self, call: TapedCall, args: Any, kwargs: Any) -> Any:
         assert callable(call.function)
         if call.function.__name__ == "addmm" and call.dtype.itemsize < 4:  # vmap would round three times
             return call.function(*[each.float() for each in args], **kwargs).to(call.dtype)
         result = call.function(*args, **kwargs)
-        if next(leaves((args, kwargs), Tensor), None) is None:  # each run may go on to write its own values
+        if not leaves((args, kwargs), Tensor):  # each run may go on to write its own values
             return self._row.new_empty(result.shape, dtype=result.dtype).copy_(result)
         return result
 
@@ -102,6 +103,8 @@ class StackedUpdate:
 
     def apply(self, choice: int, first: Evaluation, evaluate: Callable[[int], Evaluation]) -> None:
         """A run that has diverged computes on, and `store` takes that back."""
+        if not any(tape.written or len(tape.parts) > 1 for tape in self._tapes.values()):
+            return  # the update is a scheduler's, say, and changes only numbers
         for tensor, saved in zip(self._places.values(), self._last_finite, strict=True):
             self._choose(tensor, saved, out=saved)
         self._finite &= first[0].isfinite()
@@ -118,12 +121,12 @@ class StackedUpdate:
 
             values = torch.func.vmap(one_run)(values, self._places, gradients, losses, numbers)
 
-    def store(self, states: Sequence[RunState], losses: list[np.ndarray]) -> None:
+    def store(self, states: Sequence[RunState], losses: list[np.ndarray], runs: slice) -> None:
         for tensor, saved in zip(self._places.values(), self._last_finite, strict=True):
             self._choose(tensor, saved, out=tensor)
         written = self._own.keys() & {place for tape in self._tapes.values() for place in tape.written}
-        scatter(map(self._own.__getitem__, written), _rows(states, written))
-        for state, factors, own in zip(states, self._lr_factors, losses, strict=True):
+        scatter(map(self._own.__getitem__, written), _rows(states, written), runs)
+        for state, factors, own in zip(states[runs], self._lr_factors[runs], losses[runs], strict=True):
             state.update.advance(factors, own)
 
     def _choose(self, if_finite: Tensor, otherwise: Tensor, out: Tensor) -> None:

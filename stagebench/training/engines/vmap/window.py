@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stagebench.training.state import BatchOrder, RunState
+from stagebench.training.run import BatchOrder, RunState
 
 _MOST_STEPS = 128  # after which the host waits for the losses, and sees whether all runs have diverged
 _MOST_INDICES = 1 << 22

@@ -1,0 +1,1 @@
+"""What is checked about a run: users' mistakes, its memory, a trial of its step, and PyTorch's audit."""
