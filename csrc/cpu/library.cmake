@@ -30,6 +30,9 @@ endforeach()
 list(JOIN operators " " operators)
 file(CONFIGURE OUTPUT generated/each_operator.h CONTENT "#define EACH_OPERATOR(X) ${operators}\n")
 
+# A chain rounds after each step, as PyTorch does, even where several steps share a loop.
+set_source_files_properties(${here}/simd/arithmetic.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+
 function(add_instruction_set name)
   add_library(cpu_${name} OBJECT ${kernel_sources})
   target_include_directories(cpu_${name} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)

@@ -26,6 +26,7 @@ NAMES = [
     "gpt by hand, tied",
     "encoder with dropout",
     "mixup",
+    "rotary attention",
     "sparse",
     "integers",
 ]
@@ -81,7 +82,8 @@ def test_a_damaged_plan_is_refused_or_stays_in_bounds(isa, name, place, change, 
     places = list(integer_places(fields[1:]))[2:]
     holder, index = places[place * 7919 % len(places)]
     old = holder[index]
-    holder[index] = [old + 1, old - 1, 0, -1, old * 2, fields[0] - 1, 2**31, 2**62][change]
+    new = [old + 1, old - 1, 0, -1, old * 2, fields[0] - 1, 2**31, 2**62][change]
+    holder[index] = (new + 2**63) % 2**64 - 2**63
     with contextlib.suppress(ValueError, IndexError):
         run(fields, residents, patterns, columns, threads=threads)
     assert all(map(np.array_equal, columns, real_step(name)[3]))

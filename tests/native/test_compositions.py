@@ -19,6 +19,26 @@ def attention(x, y, _):
     return F.scaled_dot_product_attention(x, y, x, is_causal=True)
 
 
+def rotated(x, y, _):
+    half = x.shape[-1] // 2
+    (a, b), angle = x[..., : 2 * half].chunk(2, -1), y[0, :, :half]
+    return torch.cat(
+        [a * angle.cos() - b * angle.sin(), a * angle.sin() + b * angle.cos(), x[..., 2 * half :]], -1
+    )
+
+
+def normalised_parts(x, y, net):
+    """Rows along two axes that strides cannot merge, as the heads in a packed projection are."""
+    first, second = torch.stack([x, y], 1).unbind(1)
+    gain = net["second"].bias + 1
+    return F.rms_norm(first, gain.shape, gain, eps=0.1) + F.layer_norm(second, gain.shape, eps=0.1)
+
+
+def surprise(x, y, _):
+    labels = torch.arange(x.shape[0] * x.shape[1]) % x.shape[2]
+    return y * F.cross_entropy(x.flatten(0, 1), labels, reduction="none").reshape(*x.shape[:2], 1).tanh()
+
+
 # Each maps two [batch, size, size] values and the model to a third, and keeps magnitudes near 1.
 STEPS = {
     "add": lambda x, y, _: (x + y) * 0.7,
@@ -53,11 +73,19 @@ STEPS = {
     "attention": attention,
     "gru": lambda x, _, net: net["gru"](x)[0],
     "overwrite": overwritten,
+    "swiglu": lambda x, y, _: F.silu(x) * y.tanh(),
+    "twice": lambda x, y, _: (x * y).sin() - (x * y).cos() * -y.tanh(),
+    "rotate": rotated,
+    "norm by hand": lambda x, y, net: net["first"].bias * x * (x * x + 0.1).mean(-1, keepdim=True).rsqrt(),
+    "dot": lambda x, y, _: x + (x * y).mean(1, keepdim=True).tanh(),
+    "normalise parts": normalised_parts,
+    "pre-norm": lambda x, _, net: x + net["second"](F.rms_norm(x, x.shape[-1:], eps=0.1)),
+    "cross-entropy": surprise,
 }
 earlier = st.integers(0, 3)
 
 
-@settings(max_examples=200)
+@settings(max_examples=250)
 @given(
     program=st.lists(st.tuples(st.sampled_from(list(STEPS)), earlier, earlier), min_size=2, max_size=9),
     batch=st.sampled_from([4, 8, 12]),

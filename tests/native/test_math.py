@@ -38,6 +38,7 @@ BOUNDS = {  # the function, its arguments, the relative error in ulps, and the a
     "silu": (F.silu, around_zero(80), 4, 0),
     "log": (torch.log, torch.cat([POSITIVE, torch.linspace(0.5, 2, COUNT)]), 3, 0),
     "log1p": (torch.log1p, torch.cat([POSITIVE, around_zero(0.999)]), 3, 0),
+    "logsigmoid": (F.logsigmoid, around_zero(70), 4, 0),
     "sin": (torch.sin, torch.cat([around_zero(8000), POSITIVE]), 2, 1e-7),
     "cos": (torch.cos, torch.cat([around_zero(8000), POSITIVE]), 2, 1e-7),
     "erf": (torch.erf, around_zero(10), 10, 0),

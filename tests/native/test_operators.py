@@ -61,7 +61,9 @@ def test_products_with_few_columns(isa, m, half_k, n):
 
 
 @settings(max_examples=25)
-@given(queries=st.integers(1, 90), keys=lengths, width=st.integers(1, 40), causal=st.booleans())
+@given(
+    queries=st.integers(1, 150), keys=lengths | st.just(140), width=st.integers(1, 40), causal=st.booleans()
+)
 def test_attention_of_any_size(isa, queries, keys, width, causal):
     def attend(q, k, v):
         return nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
@@ -69,12 +71,34 @@ def test_attention_of_any_size(isa, queries, keys, width, causal):
     assert_function_matches(attend, [(2, 2, queries, width), (2, 2, keys, width), (2, 2, keys, width + 1)])
 
 
+@settings(max_examples=20)
+@given(size=st.integers(4, 9), channels=st.integers(1, 19), taps=st.integers(2, 3), stride=st.integers(1, 3))
+def test_a_rectified_convolution_before_a_pooling(isa, size, channels, taps, stride):
+    def layers(x, weight, bias):
+        return nn.functional.max_pool2d(nn.functional.conv2d(x, weight, bias, 1, 1).relu(), taps, stride)
+
+    assert_function_matches(layers, [(2, 2, size, size + 1), (channels, 2, 3, 3), (channels,)], slices=2)
+
+
 @settings(max_examples=25)
 @given(rows=lengths, width=st.integers(3, 150))
 def test_row_operators_of_any_size(isa, rows, width):
     def along_rows(x, weight, bias):
         normalised = nn.functional.layer_norm(x, (width,), weight, bias)
-        return normalised, x.softmax(1), x.log_softmax(1), x.sum(0), x.sum(1), x.t().contiguous()
+        heads = nn.functional.rms_norm(x.repeat(1, 3).unflatten(1, (3, -1))[:, 1:], (width,), weight)
+        picked = nn.functional.cross_entropy(x * 3, torch.arange(rows) % width, reduction="none")
+        dots = (x * weight).sum(1), (x * x).sum(0)
+        return (
+            normalised,
+            heads,
+            picked,
+            *dots,
+            x.softmax(1),
+            x.log_softmax(1),
+            x.sum(0),
+            x.sum(1),
+            x.t().contiguous(),
+        )
 
     assert_function_matches(along_rows, [(rows, width), (width,), (width,)])
 

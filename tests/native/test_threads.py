@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch import nn
 
+from stagebench.models import Gpt
 from stagebench_kernels import _native
 from stagebench_kernels.attention import Pattern, sparse_attention
-from stagebench_kernels.compiler.cpu import plan
 from stagebench_kernels.compiler.cpu.binding import Binding, as_column, as_floats, evaluate
 from stagebench_kernels.compiler.cpu.plan import build_plan
 from stagebench_kernels.compiler.trace.recording import Step, record
@@ -38,6 +38,16 @@ def sparsely(model, x):
     return weighed(sparse_attention(q, k, v, NEIGHBOURS, dropout_p=0.1))
 
 
+def next_token(model, x):
+    tokens = (x.abs() * 5).long() % 19
+    return nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.roll(-1, 1).flatten())
+
+
+def normed_by_hand(model, x):
+    y = model[0](x)
+    return weighed(model[1].weight * y * y.square().mean(-1, keepdim=True).rsqrt())
+
+
 def images():
     first = nn.Conv2d(3, 34, 3, padding=1), nn.BatchNorm2d(34), nn.ReLU(), nn.MaxPool2d(2)
     return nn.Sequential(*first, nn.Conv2d(34, 32, 2, groups=2), nn.AvgPool2d(1), nn.Flatten())
@@ -51,16 +61,13 @@ def layers():
 CASES = {
     "layers": (layers, plain, (40,)),
     "attention": (lambda: nn.TransformerEncoderLayer(32, 2, 48, batch_first=True), plain, (5, 32)),
+    "modern transformer": (lambda: Gpt(19, 32, layers=1), next_token, (3,)),
+    "norm by hand": (lambda: nn.ModuleList([nn.Linear(4, 50), nn.RMSNorm(50)]), normed_by_hand, (3, 4)),
     "recurrence": (lambda: nn.LSTM(3, 6, batch_first=True), lambda model, x: weighed(model(x)[0]), (4, 3)),
     "sparse attention": (lambda: nn.Linear(4, 24), sparsely, (3, 5, 4)),
     "images": (images, plain, (3, 6, 6)),
     "orderings": (lambda: nn.Linear(40, 50), orderings, (40,)),
 }
-
-
-@pytest.fixture
-def always_divided(monkeypatch):
-    monkeypatch.setattr(plan, "_WORK_PER_PART", 1.0)
 
 
 def trained(binding, data, threads):

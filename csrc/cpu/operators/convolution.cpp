@@ -9,11 +9,9 @@
 namespace stagebench::STAGEBENCH_ISA {
 namespace {
 
-// A tile's sums, one row of b and one broadcast of a have to fit in the registers.
-constexpr int kMaxVectors = kRegisters == 32 ? 4 : 2;
-constexpr int max_rows(int vectors) { return vectors == kMaxVectors ? 6 : 8; }
 constexpr int kFewRows = 4;
 
+constexpr int64_t kRowsWorthPacking = 40;
 constexpr int64_t kRowBlock = 768;
 constexpr int64_t kDepthBlock = 384;
 // Of b. They stay in the first-level cache while the rows pass by, beside a line of the source for each term.
@@ -40,7 +38,7 @@ struct List {
 // Inlined, GCC parks the rows' pointers in vector registers, and fetching them takes a multiply-add's port.
 template <int Height, int Vectors, bool Depthwise, Tile Kind>
 __attribute__((noinline)) void tiles(const Product& p, List rows, List depth, int64_t column,
-                                     const Vec* panel) {
+                                     const float* b) {
   const int last_lanes = smaller<int64_t>(kLanes, p.columns - column - (Vectors - 1) * kLanes);
   for (const Offsets *row = rows.offsets, *end = row + rows.count; row < end; row += Height) {
     Vec sums[Height][Vectors];
@@ -67,12 +65,11 @@ __attribute__((noinline)) void tiles(const Product& p, List rows, List depth, in
       a[i] = p.a + (Depthwise ? column : 0) + row[i].source;
       asm("" : "+r"(a[i]));  // or GCC adds the three parts anew for every term
     }
-    const Vec* b = panel;
-    for (const Offsets *term = depth.offsets, *last = term + depth.count; term < last; ++term, b += Vectors) {
+    for (const Offsets *term = depth.offsets, *last = term + depth.count; term < last; ++term) {
       const int64_t offset = term->source;
       Vec right[Vectors];
 #pragma GCC unroll 4
-      for (int j = 0; j < Vectors; ++j) right[j] = b[j];
+      for (int j = 0; j < Vectors; ++j) right[j] = load(b + term->other + j * kLanes);
 #pragma GCC unroll 8
       for (int i = 0; i < Height; ++i) {
         if constexpr (Depthwise) {
@@ -101,15 +98,21 @@ void panel_of_width(int64_t vectors, const Product& p, List rows, List depth, in
     if (vectors < Vectors)
       return panel_of_width<Vectors - 1, Depthwise, Kind>(vectors, p, rows, depth, column);
   }
-  Vec panel[kPanelFloats / kLanes];
-  for (int64_t k = 0; k < depth.count; ++k) {
-    const float* from = p.b + depth.offsets[k].other + column;
-    for (int j = 0; j < Vectors; ++j) panel[k * Vectors + j] = load(from + j * kLanes);
+  alignas(64) float panel[kPanelFloats];
+  Offsets in_panel[kDepthBlock];
+  const float* b = p.b + column;
+  if (rows.count >= kRowsWorthPacking) {
+    for (int64_t k = 0; k < depth.count; ++k) {
+      in_panel[k] = {depth.offsets[k].source, k * Vectors * kLanes};
+      for (int j = 0; j < Vectors; ++j)
+        store(panel + in_panel[k].other + j * kLanes, load(b + depth.offsets[k].other + j * kLanes));
+    }
+    b = panel, depth.offsets = in_panel;
   }
   constexpr int kHeight = max_rows(Vectors);
   const int64_t rest = rows.count % kHeight <= kFewRows ? rows.count % kHeight : 0, most = rows.count - rest;
-  if (most) tiles<kHeight, Vectors, Depthwise, Kind>(p, {rows.offsets, most}, depth, column, panel);
-  if (rest) tiles<kFewRows, Vectors, Depthwise, Kind>(p, {rows.offsets + most, rest}, depth, column, panel);
+  if (most) tiles<kHeight, Vectors, Depthwise, Kind>(p, {rows.offsets, most}, depth, column, b);
+  if (rest) tiles<kFewRows, Vectors, Depthwise, Kind>(p, {rows.offsets + most, rest}, depth, column, b);
 }
 
 auto panel_for(const Product& p, int64_t vectors, int64_t column) {
@@ -163,7 +166,7 @@ void convolve(const Instruction& instruction, const Frame& frame) {
                 operands_of(instruction) == kPairs, false, bias ? bias.data + to : nullptr,
                 addend ? addend.data + to : nullptr, gate ? gate.data + to : nullptr,
                 instruction.ints[kWindowInts] != 0},
-               pixels, taps);
+               pixels, taps.compacted());
     });
   });
 }

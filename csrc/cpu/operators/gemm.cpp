@@ -6,10 +6,6 @@
 namespace stagebench::STAGEBENCH_ISA {
 namespace {
 
-// A tile's sums, one row of b and one broadcast of a have to fit in the registers.
-constexpr int kMaxVectors = kRegisters == 32 ? 4 : 2;
-constexpr int max_rows(int vectors) { return vectors == kMaxVectors ? 6 : 8; }
-
 // Keeps a panel of b in the first-level cache while the rows of a pass by.
 constexpr int64_t kDepthBlock = 128;
 
@@ -28,7 +24,8 @@ constexpr int64_t kPanel = kMaxVectors * kLanes;
 constexpr int64_t kLine = 16;
 
 // Stretches of kPanel floats that the next panel needs. Tiles fetch them into the second-level cache on the
-// side.
+// side, unless the registers are so few that the fetching loop would spill its sums.
+constexpr bool kFetches = kRegisters == 32;
 struct Ahead {
   const float** next = nullptr;
   const float** last = nullptr;
@@ -84,7 +81,11 @@ void tiles(const Gemm& g, const Panel& panel, int64_t row, int64_t count) {
 
     if (g.addend.data) over(g.addend, [](Vec& sum, float* at, int) { sum += load(at); });
     if (g.relu) over(g.c, [](Vec& sum, float*, int) { sum = at_least(Vec{}, sum); });
-    if (g.gate.data) over(g.gate, [](Vec& sum, float* at, int) { sum = load(at) <= 0.0f ? Vec{} : sum; });
+    if (g.gate.data && g.gate_multiplies) {
+      over(g.gate, [](Vec& sum, float* at, int) { sum *= load(at); });
+    } else if (g.gate.data) {
+      over(g.gate, [](Vec& sum, float* at, int) { sum = load(at) <= 0.0f ? Vec{} : sum; });
+    }
     if (last_lanes == kLanes) {
       over(g.c, [](Vec& sum, float* at, int) { store(at, sum); });
     } else {
@@ -106,7 +107,7 @@ STAGEBENCH_INLINE void stack_tiles(const Gemm& g, const Panel& panel) {
   int64_t whole = g.m / kHeight;
   if (whole > 0 && g.m % kHeight > 0 && g.m % kHeight < kHeight / 2) --whole;
   if (whole > 0 && panel.ahead.next) {
-    tiles<kHeight, Vectors, Kind, Vectors == kMaxVectors>(g, panel, 0, whole);
+    tiles<kHeight, Vectors, Kind, kFetches && Vectors == kMaxVectors>(g, panel, 0, whole);
   } else if (whole > 0) {
     tiles<kHeight, Vectors, Kind>(g, panel, 0, whole);
   }
@@ -148,10 +149,12 @@ Gemm block_of(const Gemm& whole, int64_t row, int64_t rows, int64_t term, int64_
   return block;
 }
 
-// Reads b where it lies.
+// Reads b where it lies. Panels of three vectors split cache lines, which only their low tiles repay.
 void in_place(const Gemm& g) {
+  const bool whole_lines = kMaxVectors == 3 && g.m >= 32;
   for (int64_t column = 0, vectors; column < g.n; column += vectors * kLanes) {
-    stack_of_width(vectors = vectors_at(g, column), g, {column, {g.b.data + column, g.b.stride}});
+    vectors = whole_lines && parts_of(g.n - column, kLanes) > 3 ? 2 : vectors_at(g, column);
+    stack_of_width(vectors, g, {column, {g.b.data + column, g.b.stride}});
   }
 }
 
@@ -210,12 +213,12 @@ void multiply_block(const Gemm& block, const Gemm& next) {
     const int64_t vectors = vectors_at(block, column), width = vectors * kLanes;
     end = column + width;
     AheadList ahead;
-    if (end < block.n) {
+    if (kFetches && end < block.n) {
       ahead.add_panel(block, end);
-    } else if (next.m > 0) {
+    } else if (kFetches && next.m > 0) {
       ahead.add_panel(next, 0);
     }
-    if (next.m > 0) ahead.add_left(next, column, end, block.n);
+    if (kFetches && next.m > 0) ahead.add_left(next, column, end, block.n);
     const Rows b{block.b.data + column, block.b.stride};
     stack_of_width(vectors, block, {column, packed(panel, b, block.k, width), ahead.all()});
   }

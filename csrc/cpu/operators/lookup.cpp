@@ -24,10 +24,7 @@ struct Rows {
   STAGEBENCH_INLINE float* operator[](int64_t row) const { return data + row * stride; }
 
   STAGEBENCH_INLINE float* named_by(const float* place, const Frame& frame) const {
-    const int64_t row = read<int64_t>(place);
-    if (__builtin_expect(row >= 0 && row < count, true)) return (*this)[row];
-    *frame.fault = Fault::kIndexOutOfRange;
-    return data;
+    return (*this)[index_at(place, count, frame)];
   }
 
   void clear(int64_t width) const {

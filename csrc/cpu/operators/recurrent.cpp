@@ -23,11 +23,6 @@ struct Parts {
   STAGEBENCH_INLINE void set(int part, Vec value) const { store(first + part * width, value, lanes); }
 };
 
-// A sigmoid whose error is small beside 1, if not beside a result near 0.
-STAGEBENCH_INLINE Vec gate(Vec x) {
-  return 1.0f / (1.0f + exp2_no_overflow(at_most(splat(127.0f), x * -1.44269504f)));
-}
-
 template <Vec Activation(Vec)>
 STAGEBENCH_INLINE void activate(float* gates, const float* input, const float* recurrent, int64_t first,
                                 int64_t end) {
@@ -39,10 +34,10 @@ STAGEBENCH_INLINE void activate(float* gates, const float* input, const float* r
 // The gates that depend on nothing else go first, in short loops, whose iterations the processor can overlap.
 template <Cell Kind>
 STAGEBENCH_INLINE void open_gates(float* saved, const float* input, const float* recurrent, int64_t width) {
-  if constexpr (Kind == kGru || Kind == kLstm) activate<gate>(saved, input, recurrent, 0, 2 * width);
+  if constexpr (Kind == kGru || Kind == kLstm) activate<sigmoid>(saved, input, recurrent, 0, 2 * width);
   if constexpr (Kind == kLstm) {
     activate<tanh>(saved, input, recurrent, 2 * width, 3 * width);
-    activate<gate>(saved, input, recurrent, 3 * width, 4 * width);
+    activate<sigmoid>(saved, input, recurrent, 3 * width, 4 * width);
   }
 }
 

@@ -9,65 +9,87 @@ namespace {
 // Partial sums restart this often, so that rounding grows far slower than the length.
 constexpr int64_t kRun = 256;
 
-template <int Vectors>
-STAGEBENCH_INLINE void sum_panel(float* to, const float* from, int64_t stride, int64_t rows, int last_lanes,
-                                 bool accumulate) {
+// The terms of a sum: the elements of a matrix or, with `Dot`, their products with those of another.
+template <bool Dot>
+struct Terms {
+  const float *first, *second;
+  int64_t first_stride, second_stride;
+
+  STAGEBENCH_INLINE Terms from(int64_t row, int64_t column) const {
+    return {first + row * first_stride + column, second + row * second_stride + column, first_stride,
+            second_stride};
+  }
+
+  STAGEBENCH_INLINE Vec operator()(int64_t row, int64_t column) const {
+    const Vec term = load(first + row * first_stride + column);
+    return Dot ? term * load(second + row * second_stride + column) : term;
+  }
+};
+
+template <int Vectors, bool Dot>
+STAGEBENCH_INLINE void sum_panel(float* to, Terms<Dot> term, int64_t rows, int last_lanes, bool accumulate) {
   for (int64_t start = 0; start < rows; start += kRun, accumulate = true) {
     Vec even[Vectors] = {}, odd[Vectors] = {};
     const int64_t end = smaller(rows, start + kRun);
     int64_t row = start;
     for (; row + 1 < end; row += 2) {
-      for (int j = 0; j < Vectors; ++j) {
-        even[j] += load(from + row * stride + j * kLanes);
-        odd[j] += load(from + (row + 1) * stride + j * kLanes);
-      }
+      for (int j = 0; j < Vectors; ++j) even[j] += term(row, j * kLanes), odd[j] += term(row + 1, j * kLanes);
     }
     for (int j = 0; j < Vectors; ++j) {
-      if (row < end) even[j] += load(from + row * stride + j * kLanes);
+      if (row < end) even[j] += term(row, j * kLanes);
       if (accumulate) odd[j] += load(to + j * kLanes);
       store(to + j * kLanes, even[j] + odd[j], j + 1 < Vectors ? kLanes : last_lanes);
     }
   }
 }
 
+template <bool Dot>
 void sum_columns(const Instruction& instruction, const Frame& frame) {
-  const auto [x, sums] = tensors<2>(instruction, frame).each;
+  const Tensors<2 + Dot> all = tensors<2 + Dot>(instruction, frame);
+  const Tensor &x = all.each[0], &y = all.each[Dot], &sums = all.each[1 + Dot];
   const int64_t rows = x.shape[1], columns = x.shape[2];
   for (int64_t outer = 0; outer < x.shape[0]; ++outer) {
+    const Terms<Dot> terms{x.at(outer), y.at(outer), x.stride[1], y.stride[1]};
     int64_t column = 0;
     for (; column + 4 * kLanes <= columns; column += 4 * kLanes) {
-      sum_panel<4>(sums.at(outer) + column, x.at(outer) + column, x.stride[1], rows, kLanes, sums.accumulate);
+      sum_panel<4>(sums.at(outer) + column, terms.from(0, column), rows, kLanes, sums.accumulate);
     }
     for (; column < columns; column += kLanes) {
       const int lanes = smaller<int64_t>(kLanes, columns - column);
-      sum_panel<1>(sums.at(outer) + column, x.at(outer) + column, x.stride[1], rows, lanes, sums.accumulate);
+      sum_panel<1>(sums.at(outer) + column, terms.from(0, column), rows, lanes, sums.accumulate);
     }
   }
 }
 
-float sum_long_row(const float* row, int64_t length) {
+template <bool Dot>
+float sum_long_row(Terms<Dot> term, int64_t length) {
   Vec total{};
   for (int64_t start = 0; start < length; start += kRun * kLanes) {
-    Vec part{};
-    for_each_vector(smaller(kRun * kLanes, length - start),
-                    [&](int64_t i, int lanes) { part += first_lanes(load(row + start + i), lanes); });
-    total += part;
+    const int64_t end = smaller(length, start + kRun * kLanes);
+    Vec parts[4] = {};
+    int64_t done = start;
+    for (; done + 4 * kLanes <= end; done += 4 * kLanes) {
+      for (int j = 0; j < 4; ++j) parts[j] += term(0, done + j * kLanes);
+    }
+    for_each_vector(end - done,
+                    [&](int64_t i, int lanes) { parts[0] += first_lanes(term(0, done + i), lanes); });
+    total += (parts[0] + parts[1]) + (parts[2] + parts[3]);
   }
   return sum_lanes(total)[0];
 }
 
+template <bool Dot>
 void sum_each_row(const Instruction& instruction, const Frame& frame) {
-  const Tensors<2> operands = tensors<2>(instruction, frame);
-  const Tensor &x = operands.each[0], &sums = operands.each[1];
-  const int64_t length = x.shape[1], stride = x.stride[0];
-  for_each_vector(x.shape[0], [&](int64_t row, int rows) {
-    const float* first = x.at(row);
+  const Tensors<2 + Dot> all = tensors<2 + Dot>(instruction, frame);
+  const Tensor &x = all.each[0], &y = all.each[Dot], &sums = all.each[1 + Dot];
+  const int64_t length = x.shape[1];
+  const Terms<Dot> terms{x.data, y.data, x.stride[0], y.stride[0]};
+  for_each_vector(x.shape[0], [&](int64_t row, int rows) __attribute__((always_inline)) {
     Vec result{};
     if (rows == 1 || length > kRun * kLanes) {
-      for (int i = 0; i < rows; ++i) result[i] = sum_long_row(first + i * stride, length);
+      for (int i = 0; i < rows; ++i) result[i] = sum_long_row(terms.from(row + i, 0), length);
     } else {
-      result =
-          sum_rows(rows, length, [&](int i, int64_t column) { return load(first + i * stride + column); });
+      result = sum_rows(rows, length, terms.from(row, 0));
     }
     store(sums.data + row, sums.accumulate ? result + load(sums.data + row) : result, rows);
   });
@@ -116,8 +138,11 @@ void cumsum(const Instruction& instruction, const Frame& frame) {
 
 }  // namespace
 
-extern const Operator kSumColumns{"sum_columns", "orI->oI", "or", 0, 0, no_scratch, sum_columns, "oI"};
-extern const Operator kSumRows{"sum_rows", "oR->O", "or", 0, 0, no_scratch, sum_each_row};
+extern const Operator kSumColumns{"sum_columns", "orI->oI", "or", 0, 0, no_scratch, sum_columns<false>, "oI"};
+extern const Operator kDotColumns{"dot_columns", "orI,orI->oI",     "or", 0, 0,
+                                  no_scratch,    sum_columns<true>, "oI"};
+extern const Operator kSumRows{"sum_rows", "oR->O", "or", 0, 0, no_scratch, sum_each_row<false>};
+extern const Operator kDotRows{"dot_rows", "oR,oR->O", "or", 0, 0, no_scratch, sum_each_row<true>};
 extern const Operator kArgmax{"argmax", "or~->o#", "o", 0, 0, no_scratch, argmax};
 extern const Operator kCumsum{"cumsum", "ori~->ori~", "o", 1, 0, same_types, cumsum};
 

@@ -1,4 +1,5 @@
-// Softmax of rows. ints: whether to take its logarithm.
+// Softmax of rows (ints: whether to take its logarithm), and one entry of its logarithm, as a class label
+// picks.
 #include "cpu/simd/math.h"
 #include "cpu/simd/shuffle.h"
 #include "cpu/simd/tensor.h"
@@ -64,9 +65,54 @@ void backward(const Instruction& instruction, const Frame& frame) {
   }
 }
 
+// picked[r] = log_softmax(x[r])[labels[r]]. The softmax itself is weights[r] * scales[r].
+void pick(const Instruction& instruction, const Frame& frame) {
+  const auto [x, labels, picked, weights, scales] = tensors<5>(instruction, frame).each;
+  const int64_t width = x.shape[1], in_stride = x.stride[0], out_stride = weights.stride[0];
+  for_each_vector(x.shape[0], [&](int64_t row, int rows) __attribute__((always_inline)) {
+    const float* in = x.at(row);
+    float* out = weights.at(row);
+    float largest[kLanes], chosen[kLanes] = {};
+    const auto score = [&](int i, int64_t c)
+                           __attribute__((always_inline)) { return load(in + i * in_stride + c); };
+    store(largest, fold_rows(rows, width, -kInfinity, score, [](Vec a, Vec b) { return at_least(a, b); }));
+    Vec sums[kLanes] = {};
+    for (int i = 0; i < rows; ++i) {
+      const Vec offset = splat(largest[i]);
+      Vec sum{};
+      for_each_vector(width, [&](int64_t c, int lanes) __attribute__((always_inline)) {
+        const Vec weight = first_lanes(softmax_weight(score(i, c) - offset), lanes);
+        store(out + i * out_stride + c, weight, lanes);
+        sum += weight;
+      });
+      sums[i] = sum;
+      chosen[i] = in[i * in_stride + index_at(labels.at(row + i), width, frame)];
+    }
+    const Vec total = fold_each(sums, [](Vec a, Vec b) { return a + b; });
+    store(picked.data + row, load(chosen) - load(largest) - log(total), rows);
+    store(scales.data + row, 1.0f / total, rows);
+  });
+}
+
+// dx[r] = dpicked[r] * (one at labels[r] - the softmax)
+void pick_backward(const Instruction& instruction, const Frame& frame) {
+  const auto [dpicked, labels, weights, scales, dx] = tensors<5>(instruction, frame).each;
+  const int64_t width = dx.shape[1];
+  for (int64_t row = 0; row < dx.shape[0]; ++row) {
+    const float gradient = *dpicked.at(row), factor = -gradient * scales.data[row], *in = weights.at(row);
+    float* out = dx.at(row);
+    for_each_vector(width, [&](int64_t c, int lanes) { store(out + c, load(in + c) * factor, lanes); });
+    const int64_t label = index_at(labels.at(row), width, frame);
+    out[label] = in[label] * factor + gradient;
+  }
+}
+
 }  // namespace
 
 extern const Operator kSoftmax{"softmax", "rC->rC", "r", 1, 0, no_scratch, forward};
 extern const Operator kSoftmaxBackward{"softmax_backward", "rC,rC->rC", "r", 1, 0, no_scratch, backward};
+extern const Operator kPickLogSoftmax{"pick_log_softmax", "rC,r#->R,rC,R", "r", 0, 0, no_scratch, pick};
+extern const Operator kPickLogSoftmaxBackward{
+    "pick_log_softmax_backward", "r,r#,rC,R->rC", "r", 0, 0, no_scratch, pick_backward};
 
 }  // namespace stagebench::STAGEBENCH_ISA

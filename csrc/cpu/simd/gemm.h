@@ -29,8 +29,9 @@ struct Gemm {
   const float* bias = nullptr;
   Rows addend = {};
   bool relu = false;
-  Rows gate = {};      // zeroes the result where it is not positive: the gradient of a ReLU
-  bool pairs = false;  // each float of a and b is two terms in bf16
+  Rows gate = {};                // zeroes the result where it is not positive: the gradient of a ReLU
+  bool gate_multiplies = false;  // the gate is a factor instead
+  bool pairs = false;            // each float of a and b is two terms in bf16
 };
 
 void gemm(const Gemm& product);

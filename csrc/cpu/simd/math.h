@@ -15,20 +15,32 @@ STAGEBENCH_INLINE Vec polynomial(Vec x, float lowest, Higher... higher) {
   }
 }
 
-// exp(x) = scale * (1 + excess), where scale is a power of two. Valid for |x| <= 88; at -88 the scale is 0.
+// exp(x) = scale * exp(rest), where scale is a power of two and |rest| <= log(2) / 2.
+struct Reduced {
+  Vec scale;
+  Vec rest;
+};
+
+// Valid for |x| <= 88; at -88 the scale is 0.
+STAGEBENCH_INLINE Reduced reduce_exp(Vec x, Vec halvings = Vec{}) {
+  // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits with an exponent's bias.
+  const Vec rounder = 12582912.0f + 127 - halvings;
+  const Vec biased = x * 1.44269504f + rounder, power = biased - rounder;
+  return {(Vec)((BitVec)biased << 23), (x - power * 0.693359375f) + power * 2.12194440e-4f};
+}
+
+// exp(x) = scale * (1 + excess)
 struct SplitExp {
   Vec scale;
   Vec excess;
 };
 
 STAGEBENCH_INLINE SplitExp split_exp(Vec x, Vec halvings = Vec{}) {
-  // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits with an exponent's bias.
-  const Vec rounder = 12582912.0f + 127 - halvings;
-  const Vec biased = x * 1.44269504f + rounder, power = biased - rounder;
-  const Vec r = (x - power * 0.693359375f) + power * 2.12194440e-4f, square = r * r;
+  const auto [scale, r] = reduce_exp(x, halvings);
+  const Vec square = r * r;
   const Vec upper = square * 1.3933641e-3f + (r * 8.3691485e-3f + 4.1666465e-2f);
   const Vec series = upper * square + (r * 1.6666505e-1f + 0.5f);
-  return {(Vec)((BitVec)biased << 23), series * square + r};
+  return {scale, series * square + r};
 }
 
 // Valid for x <= 88, as in a softmax.
@@ -37,13 +49,25 @@ STAGEBENCH_INLINE Vec exp_no_overflow(Vec x) {
   return split.excess * split.scale + split.scale;
 }
 
+// Valid for |x| <= 1/2.
+STAGEBENCH_INLINE Vec exp2_of_fraction(Vec x) {
+  return polynomial(x, 1.0f, 0.693146978f, 0.24022242f, 0.0555073376f, 0.009671518f, 0.00132647425f);
+}
+
 // Cheaper than exp where an absolute error will do, since the argument is rounded. Valid for x <= 127.
 STAGEBENCH_INLINE Vec exp2_no_overflow(Vec x) {
   constexpr float kRounder = 12582912.0f + 127;
   x = at_least(splat(-127.0f), x);
   const Vec biased = x + kRounder, r = x - (biased - kRounder);
-  return polynomial(r, 1.0f, 0.693146978f, 0.24022242f, 0.0555073376f, 0.009671518f, 0.00132647425f) *
-         (Vec)((BitVec)biased << 23);
+  return exp2_of_fraction(r) * (Vec)((BitVec)biased << 23);
+}
+
+// exp(x) for x <= 0, with an error that is small beside 1, if not beside a result near 0.
+STAGEBENCH_INLINE Vec softmax_weight(Vec x) {
+  constexpr float kRounder = 12582912.0f + 127, kLog2OfE = 1.44269504f;
+  x = at_least(splat(-88.0f), x);
+  const Vec biased = x * kLog2OfE + kRounder;
+  return exp2_of_fraction(x * kLog2OfE + (kRounder - biased)) * (Vec)((BitVec)biased << 23);
 }
 
 // Positive arguments give half the result first, since the scale cannot reach 2^128.
@@ -61,12 +85,28 @@ STAGEBENCH_INLINE Vec expm1_no_overflow(Vec x) {
 
 STAGEBENCH_INLINE Vec expm1(Vec x) { return x > 20.0f ? exp(x) : expm1_no_overflow(x); }
 
-STAGEBENCH_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp_no_overflow(at_most(splat(88.0f), -x))); }
+// exp(x) = scale * (even + odd) / (even - odd), by Pade. It suits functions that divide anyway.
+struct ExpRatio {
+  Vec scale, even, odd;
+};
 
-// e / (e + 2) with e = exp(2x) - 1, which keeps its relative accuracy near zero.
+STAGEBENCH_INLINE ExpRatio exp_ratio(Vec x, float reach) {
+  const auto [scale, r] = reduce_exp(at_least(splat(-reach), at_most(splat(reach), x)));
+  const Vec square = r * r;
+  return {scale, square * 0.1f + 1.0f, r * (square * (1.0f / 120) + 0.5f)};
+}
+
+STAGEBENCH_INLINE Vec sigmoid(Vec x) {
+  const auto [scale, even, odd] = exp_ratio(x, 88.0f);
+  const Vec above = (even + odd) * scale;
+  return above / (above + (even - odd));
+}
+
+// (exp(2x) - 1) / (exp(2x) + 1), in a form that keeps its relative accuracy near zero.
 STAGEBENCH_INLINE Vec tanh(Vec x) {
-  const Vec excess = expm1_no_overflow(at_most(splat(20.0f), x + x));
-  return excess / (excess + 2.0f);
+  const auto [scale, even, odd] = exp_ratio(x + x, 20.0f);
+  const Vec less = scale - 1.0f, more = scale + 1.0f;
+  return (less * even + more * odd) / (more * even + less * odd);
 }
 
 // x = 2^power * m with m in [sqrt(1/2), sqrt(2)), and log m = 2 atanh((m - 1) / (m + 1)).
@@ -87,6 +127,12 @@ STAGEBENCH_INLINE Vec log1p(Vec x) {
   return log(sum) + (((sum > 0.0f) & (sum < kInfinity)) ? (x - (sum - 1.0f)) / sum : Vec{});
 }
 
+// log(1 + e) = 2 atanh(e / (2 + e)) with e = exp(x), from a minimax fit. Valid for x <= 0.
+STAGEBENCH_INLINE Vec log1p_of_exp(Vec x) {
+  const Vec e = exp_no_overflow(x), s = e / (e + 2.0f), z = s * s;
+  return s * polynomial(z, 2.0f, 0.666664124f, 0.400216848f, 0.27999422f, 0.280229449f);
+}
+
 STAGEBENCH_INLINE Vec with_sign_of(Vec sign, Vec magnitude) {
   return (Vec)((BitVec)magnitude | ((BitVec)sign & 0x80000000u));
 }
@@ -103,19 +149,12 @@ STAGEBENCH_INLINE Vec erf(Vec x) {
   return z < 0.1f ? x * 1.128379167f * taylor : with_sign_of(x, 1.0f - 2.0f * normal_tail(x * 1.414213562f));
 }
 
-STAGEBENCH_INLINE Vec gelu(Vec x) {
+STAGEBENCH_INLINE Vec normal_cdf(Vec x) {
   const Vec tail = normal_tail(x);
-  return x * (x > 0.0f ? 1.0f - tail : tail);
+  return x > 0.0f ? 1.0f - tail : tail;
 }
 
-// At -|x| it is exp(-x^2 / 2) times a minimax fit, and the slopes at x and -x add up to 1.
-STAGEBENCH_INLINE Vec gelu_slope(Vec x) {
-  const Vec fit = polynomial(at_most(splat(6.0f), abs(x)), 0.5f, -0.797880634f, 0.249931022f, -0.132562595f,
-                             0.0612443768f, -0.0244101258f, 8.0026639e-3f, -2.0003054e-3f, 3.45986107e-4f,
-                             -3.60402899e-5f, 1.67824302e-6f);
-  const Vec left = fit * exp2_no_overflow(x * x * -0.72134752f);
-  return x > 0.0f ? 1.0f - left : left;
-}
+STAGEBENCH_INLINE Vec normal_density(Vec x) { return exp2_no_overflow(x * x * -0.72134752f - 1.32574806f); }
 
 // To the nearest integer, ties to even.
 STAGEBENCH_INLINE Vec round(Vec x) {

@@ -5,6 +5,11 @@
 
 namespace stagebench::STAGEBENCH_ISA {
 
+// A tile's sums, one row of b and one broadcast of a have to fit in the registers. Without a fused
+// multiply-add, so does a product.
+constexpr int kMaxVectors = kRegisters == 32 ? 4 : kLanes == 8 ? 3 : 2;
+constexpr int max_rows(int vectors) { return smaller(8, kRegisters * 3 / 4 / vectors); }
+
 // How a tile multiplies. With kHalfLast, its last vector has only its lower half of lanes: the same numbers,
 // in half the time where a 512-bit instruction takes two turns.
 enum class Tile { kPlain, kPairs, kHalfLast };

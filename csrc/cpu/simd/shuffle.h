@@ -102,7 +102,10 @@ STAGEBENCH_INLINE Vec fold_rows(int rows, int64_t columns, float identity, Term 
     const IntVec inside = lane_numbers() < lanes;
 #pragma GCC unroll 16
     for (int i = 0; i < kLanes; ++i) {
-      if (i < rows) folds[i] = combine(folds[i], inside ? term(i, column) : splat(identity));
+      if (i < rows)
+        folds[i] = combine(folds[i], lanes == kLanes ? term(i, column)
+                                     : inside        ? term(i, column)
+                                                     : splat(identity));
     }
   });
   return fold_each(folds, combine);

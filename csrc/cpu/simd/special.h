@@ -46,7 +46,7 @@ STAGEBENCH_INLINE Vec asinh(Vec x) {
 STAGEBENCH_INLINE Vec acosh(Vec x) { return area(x, (x - 1.0f) + sqrt(x - 1.0f) * sqrt(x + 1.0f)); }
 
 STAGEBENCH_INLINE Vec log_add_exp(Vec a, Vec b) {
-  return at_least(a, b) + log1p(exp_no_overflow(a == b ? Vec{} : -abs(a - b)));
+  return at_least(a, b) + log1p_of_exp(a == b ? Vec{} : -abs(a - b));
 }
 
 inline double inverse_power(double x, int s) {

@@ -65,6 +65,14 @@ STAGEBENCH_INLINE void write(float* to, T value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
+// An index below `count`. One out of range is a fault, and stands for 0.
+STAGEBENCH_INLINE int64_t index_at(const float* place, int64_t count, const Frame& frame) {
+  const int64_t index = read<int64_t>(place);
+  if (__builtin_expect(index >= 0 && index < count, true)) return index;
+  *frame.fault = Fault::kIndexOutOfRange;
+  return 0;
+}
+
 // For an operator whose first input and last output hold elements of one type.
 inline int64_t same_types(const Instruction& instruction) {
   return instruction.operands[0].integer == instruction.operands[instruction.operand_count - 1].integer

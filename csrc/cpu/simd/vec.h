@@ -39,7 +39,7 @@ typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4)));
 constexpr float kInfinity = __builtin_inff();
 
 template <class T>
-STAGEBENCH_INLINE T smaller(T a, T b) {
+STAGEBENCH_INLINE constexpr T smaller(T a, T b) {
   return b < a ? b : a;
 }
 

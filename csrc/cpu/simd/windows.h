@@ -21,10 +21,28 @@ struct Nest {
 
   int64_t size() const { return count[0] * count[1] * count[2]; }
 
+  // The same offsets in the same order, with as long an innermost loop as there is.
+  Nest compacted() const {
+    Nest nest = *this;
+    for (int turn = 0; turn < 2; ++turn) {
+      const Offsets span{nest.step[2].source * nest.count[2], nest.step[2].other * nest.count[2]};
+      if (nest.count[2] == 1)
+        nest.step[2] = nest.step[1];
+      else if (nest.count[1] > 1 && (span.source != nest.step[1].source || span.other != nest.step[1].other))
+        break;
+      nest.count[2] *= nest.count[1];
+      nest.count[1] = nest.count[0], nest.step[1] = nest.step[0];
+      nest.count[0] = 1;
+    }
+    return nest;
+  }
+
   // Writes `length` of its offsets, from that position on.
   void list(Offsets* to, int64_t position, int64_t length) const {
     if (length == 0) return;
-    int64_t k = position % count[2], j = position / count[2] % count[1], i = position / count[2] / count[1];
+    int64_t i = 0, j = 0, k = 0;
+    if (position)
+      k = position % count[2], j = position / count[2] % count[1], i = position / count[2] / count[1];
     for (const Offsets* const end = to + length; to < end; k = 0) {
       const Offsets inner = step[2];
       Offsets at{first.source + i * step[0].source + j * step[1].source + k * inner.source,
@@ -156,7 +174,7 @@ void for_each_patch(const Window& window, const Tensor& source, const Tensor& we
                           {{y.reach * from_y, y.tap_step * tap_y},
                            {x.reach * from_x, x.tap_step * tap_x},
                            {1, stride_of(weights, 0)}}};
-          visit(pixels, taps);
+          visit(pixels.compacted(), taps);
         });
   });
 }

@@ -1,5 +1,6 @@
 """Runs the passes, and encodes their result as a C++ plan."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,14 +12,18 @@ from ..ir.strides import View
 from ..ops import OPS
 from ..ops.operators import flops
 from ..ops.products import PAIRS
+from ..passes.absorb import absorb_neighbours
 from ..passes.defer import defer_copies
 from ..passes.differentiate import differentiate
 from ..passes.layout import choose_layouts
 from ..passes.messages import fuse_messages
+from ..passes.pooled import shrink_to_pooled
 from ..passes.prune import prune
 from ..passes.round_operands import round_operands
 from ..passes.schedule import Schedule, best_schedule, in_slices
+from ..passes.simplify import simplify
 from ..passes.slice import Access, Scheduled
+from .chains import encoded_chain, in_blocks
 
 _FLOPS_PER_FLOAT_MOVED = 10
 _WORK_PER_PART = 1e6  # some 10 µs: less is not worth another thread's while
@@ -51,11 +56,7 @@ def _settings(graph: Graph, instruction: Instruction) -> tuple[list[int], list[f
     """The ints and reals that the kernel's file describes. Attributes that are shapes are left out."""
     op, inputs, _, attributes, _ = instruction
     if op == "elementwise":
-        ints = [len(instruction.reads)]
-        for function, arguments, output in instruction.attribute("steps"):
-            destination = -1 if output is None else ints[0] + output
-            ints += [_native.elementwise_functions.index(function), *(arguments * 3)[:3], destination]
-        return ints, [x for x in inputs if isinstance(x, float)]
+        return encoded_chain(instruction)
     if op == "integer":
         dtype, numbers = graph.buffers[instruction.writes[0].buffer].dtype, iter(range(len(inputs)))
         ints = [_native.integer_functions.index(instruction.attribute("function"))]
@@ -85,7 +86,9 @@ def _fields(schedule: Schedule, residents: list[int]) -> tuple[Any, ...]:
         return place(view), advance, access.sums_slices, view.shape, strides, is_wide(buffer.dtype), one_slice
 
     def encoded(each: Scheduled) -> tuple[Any, ...]:
-        accesses = each.accesses if OPS[each.instruction.op].axes else each.present()
+        accesses: Sequence[Access | None] = each.accesses if OPS[each.instruction.op].axes else each.present()
+        if each.instruction.op == "elementwise":
+            accesses = in_blocks(each.present())
         operands = [x and operand(x) for x in accesses]
         work = _work_of(each.instruction) / (slices if each.sliced else 1) / _WORK_PER_PART
         return each.instruction.op, operands, *_settings(graph, each.instruction), work
@@ -114,7 +117,7 @@ def build_plan(
 
 def plan_of(source: Graph, slices: int | None = None, precision: Precision = "fp32") -> Plan:
     """The same, for a graph that needs no more gradients."""
-    graph = fuse_messages(source)
+    graph = absorb_neighbours(simplify(shrink_to_pooled(fuse_messages(source))))
     if precision == "bf16":
         graph = round_operands(graph, in_pairs=bf16_is_faster())
     graph = prune(choose_layouts(graph))

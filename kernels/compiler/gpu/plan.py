@@ -10,8 +10,9 @@ import torch
 from ...precision import Precision
 from ..ir.graph import Graph, Instruction
 from ..ops.value import Builder
+from ..passes.chain import chain_elementwise
 from ..passes.differentiate import differentiate
-from ..passes.fuse import chain_elementwise, fuse_epilogues
+from ..passes.fuse import fuse_epilogues
 from ..passes.layout import choose_layouts
 from ..passes.prune import prune
 from .operands import ATTENTION, for_gpu_kernels

@@ -1,5 +1,7 @@
 """The graph. It holds no tensor and no function, so two graphs are equal if they compute the same thing."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -93,6 +95,17 @@ class Graph(NamedTuple):
         """The buffers that outlive the instructions."""
         views = [view for each in self.residents for view in (each.update, each.gradient) if view]
         return {view.buffer for view in (self.loss, *views)}
+
+
+def uses(instructions: Sequence[Instruction]) -> tuple[dict[int, list[int]], dict[int, list[int]]]:
+    """By buffer, the positions of its readers and of its writers."""
+    readers, writers = defaultdict(list), defaultdict(list)
+    for position, instruction in enumerate(instructions):
+        for view in instruction.reads:
+            readers[view.buffer].append(position)
+        for view in instruction.writes:
+            writers[view.buffer].append(position)
+    return readers, writers
 
 
 def is_wide(dtype: torch.dtype) -> bool:

@@ -38,8 +38,8 @@ def _dense_results(q: Value, k: Value, v: Value, *_: Any, **__: Any) -> list[Res
 
 
 def _dense_gradient(call: Call, g: Value, _: None) -> list[Value]:
-    q, k, v, _mask, dropout = call.inputs
-    return g.builder.emit("attention_backward", q, k, v, dropout, call.outputs[1], g, **call.attributes)
+    (q, k, v, _mask, dropout), (output, weights) = call.inputs, call.outputs
+    return g.builder.emit("attention_backward", q, k, v, dropout, weights, g, output, **call.attributes)
 
 
 def _dense_flops(q: Shape, k: Shape, v: Shape, *_: Shape) -> int:

@@ -101,6 +101,8 @@ _DERIVATIVES: dict[str, tuple[Callable[..., Any] | None, ...]] = {
     "relu": (lambda g, y, x: g.apply("gate", y),),
     "gelu": (lambda g, y, x: g * x.apply("gelu_slope"),),
     "silu": (lambda g, y, x: g * x.apply("silu_slope"),),
+    "normal_cdf": (lambda g, y, x: g * x.apply("normal_density"),),
+    "normal_density": (lambda g, y, x: -g * x * y,),
     "gelu_slope": (_gelu_curvature,),
     "silu_slope": (_silu_curvature,),
     "gate": (lambda g, y, a, b: g.apply("gate", b), _flat),

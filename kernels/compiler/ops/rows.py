@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from ..ir.strides import inverse
-from .operators import define
+from ..ir.strides import inverse, merged_shape
+from .operators import Result, define
 from .reductions import mean_over, sum_over
 from .value import Call, Value
 
@@ -20,16 +20,30 @@ def on_rows(x: Value, axis: int, function: Callable[[Value], Value]) -> Value:
 def normalize(x: Value, weight: Value | None, bias: Value | None, eps: float, centre: bool) -> Value:
     """Layer normalisation over the last axis, or without `centre` RMS normalisation."""
     affine = [part and part.flatten() for part in (weight, bias)]
-    return on_rows(x, -1, lambda rows: rows.emit("normalize", *affine, centre=centre, eps=float(eps)))
+    order = (*(axis for axis in x.order if axis != x.rank - 1), x.rank - 1)
+    stored = x.permute(order)
+    # The kernel takes several matrices, such as the heads within a packed projection. Their rows are the
+    # longer axis.
+    lengths = merged_shape(stored.view.resized(-1, 1))
+    matrices = stored.reshape(*lengths, x.shape[-1]) if len(lengths) == 2 else stored.as_rows().unsqueeze(0)
+    swap = (1, 0, 2) if matrices.shape[0] > max(matrices.shape[1], 1) else (0, 1, 2)
+    result = matrices.permute(swap).emit("normalize", *affine, centre=centre, eps=float(eps))
+    return result.permute(swap).reshape(*stored.shape).permute(inverse(order))
+
+
+def _like_rows(x: Value) -> list[Result]:
+    """For its normalised rows, and for one number of each."""
+    order = (0, 1) if x.order.index(0) < x.order.index(1) else (1, 0)
+    return [Result(x.shape, order=(*order, 2)), Result(x.shape[:2], order=order)]
 
 
 def _normalize_gradient(call: Call, g: Value, *_: None) -> list[Value]:
     (x, weight, _bias), (_result, means, scales) = call.inputs, call.outputs
     centre = call.attributes["centre"]
-    if not g.builder.tracking:
-        return g.builder.emit("normalize_backward", g, x, weight, means, scales, centre=centre)
-    by_x, *parts = _by_composition(g, x, weight, call.attributes["eps"], centre)
-    return [by_x, *[sum_over(part, (0,)).select(0, 0) for part in parts]]
+    if not g.builder.tracking:  # the last input is for the fusion pass
+        return g.builder.emit("normalize_backward", g, x, weight, means, scales, None, centre=centre)
+    by_x, *parts = _by_composition(g.as_rows(), x.as_rows(), weight, call.attributes["eps"], centre)
+    return [by_x.reshape(*x.shape), *[sum_over(part, (0,)).select(0, 0) for part in parts]]
 
 
 def _by_composition(g: Value, x: Value, weight: Value | None, eps: float, centre: bool) -> list[Value]:
@@ -44,7 +58,14 @@ def _by_composition(g: Value, x: Value, weight: Value | None, eps: float, centre
     return [(along - mean_over(weighted, (1,)) if centre else along) * scale, g * normal, g]
 
 
-define("normalize", gradient=_normalize_gradient)
+define(
+    "normalize", results=lambda x, *_, **__: [*_like_rows(x), _like_rows(x)[1]], gradient=_normalize_gradient
+)
+define(
+    "normalize_backward",
+    results=lambda g, x, *_, **__: [_like_rows(x)[0], *[Result(x.shape[2:])] * 2],
+    writes_anywhere=True,
+)
 
 
 def normalize_channels(

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..ir.graph import FLOAT, Graph, Instruction, is_integer, is_wide
-from ..ir.strides import View, merged, merged_shape
+from ..ir.strides import Shape, View, merged, merged_shape, through
 from ..ops import OPS
 from ..ops.elementwise import COPIES, FUNCTIONS
 from ..ops.value import Builder
@@ -43,28 +43,44 @@ def _is_covered(instruction: Instruction) -> bool:
     return sum(place.size for _, place in _placed_parts(instruction)) == instruction.attribute("size")
 
 
-def _destinations(graph: Graph, any_strides: bool) -> dict[View, View]:
-    """The outputs that their kernels can write straight into the buffer that is assembled from them."""
+def _destinations(graph: Graph, any_strides: bool) -> dict[View, tuple[View, View]]:
+    """The parts that kernels can write straight into the buffer that is assembled from them: for each, the
+    kernel's output, and where that then lies.
+    """
     reads = Counter(view.buffer for each in graph.instructions for view in each.reads)
-    writers = [
-        x for x in graph.instructions if OPS[x.op].writes_anywhere or (any_strides and x.op in FUNCTIONS)
-    ]
-    movable = {view for each in writers for view in each.writes}
-    movable = {view for view in movable if reads[view.buffer] == 1 and view.buffer not in graph.results}
-    return {
-        part: place
+    movable = {
+        view.buffer: view
         for each in graph.instructions
-        if each.op == "assemble" and _is_covered(each)
-        for part, place in _placed_parts(each)
-        if part in movable and part.shape == place.shape and place.has_adjacent_columns
+        if OPS[each.op].writes_anywhere or (any_strides and each.op in FUNCTIONS)
+        for view in each.writes
+        if not (any_strides and each.op == "normalize_backward")
     }
+    found, results = {}, graph.results
+    for each in graph.instructions:
+        for part, place in _placed_parts(each) if each.op == "assemble" and _is_covered(each) else ():
+            made = movable.get(part.buffer) if isinstance(part, View) else None
+            if not made or reads[made.buffer] > 1 or made.buffer in results or part.shape != place.shape:
+                continue
+            target = place if made == part else None if any_strides else _moved(made, part, place)
+            if target and target.has_adjacent_columns:
+                found[part] = made, target
+    return found
+
+
+def _moved(whole: View, part: View, place: View) -> View | None:
+    """Where the elements of a whole buffer end up, if `part` is another view of them all."""
+    if part.size != whole.size or not part.permuted(part.order).is_contiguous:
+        return None
+    return through(whole, *merged(part.permuted(part.order), place.permuted(part.order)))
 
 
 class _Rewriter(Builder):
     def __init__(self, graph: Graph, any_strides: bool) -> None:
         super().__init__(graph.buffers)
         self._any_strides = any_strides
-        self._destinations = _destinations(graph, any_strides)
+        self._placed = _destinations(graph, any_strides)
+        self._destinations = dict(self._placed.values())
+        self._computed = {each.writes[0].buffer for each in graph.instructions if each.op in FUNCTIONS}
         self._numbers: dict[int, float] = {}  # buffers that hold one known float throughout
         self._packed: dict[View, View] = {}  # so that a weight is packed once, however often it is used
 
@@ -81,6 +97,8 @@ class _Rewriter(Builder):
             self._fold(op, inputs, *instruction.writes)
         elif op == "gemm" and not self._any_strides:
             self._product(instruction)
+        elif op in ("normalize", "normalize_backward") and self._any_strides:
+            self._on_one_matrix(instruction)
         else:
             self._kernel(instruction)
 
@@ -100,14 +118,30 @@ class _Rewriter(Builder):
         outputs = [view and self._destinations.get(view, view) for view in instruction.outputs]
         self.instructions.append(instruction._replace(inputs=tuple(inputs), outputs=tuple(outputs), flows=()))
 
+    def _on_one_matrix(self, instruction: Instruction) -> None:
+        """A GPU's norms take all their rows along one axis."""
+        swapped = instruction.writes[0].order[:2] == (1, 0)
+
+        def as_matrix(view: Any) -> Any:
+            if view is None or len(view.shape) == 1:
+                return view
+            view = view.permuted((1, 0, 2)[: len(view.shape)]) if swapped else view
+            shape = (view.shape[0] * view.shape[1], *view.shape[2:])
+            return view.reshaped(shape) or self._copied_once(view).reshaped(shape)
+
+        inputs, outputs = (tuple(map(as_matrix, side)) for side in (instruction.inputs, instruction.outputs))
+        self._kernel(instruction._replace(inputs=inputs, outputs=outputs))
+
+    def _copied_once(self, view: View) -> View:
+        if view not in self._packed:
+            self._packed[view] = self.copy_of(view)
+        return self._packed[view]
+
     def _pack(self, view: View) -> View:
         """With adjacent columns. What is broadcast along other axes is copied once."""
         if view.has_adjacent_columns or self._any_strides:
             return view
-        once = view.unrepeated(len(view.shape) - 1)
-        if once not in self._packed:
-            self._packed[once] = self.copy_of(once)
-        return self._packed[once].expanded(view.shape)
+        return self._copied_once(view.unrepeated(len(view.shape) - 1)).expanded(view.shape)
 
     def _product(self, instruction: Instruction) -> None:
         """A sum over the rows of both operands, as for a weight's gradient, may be cheaper transposed."""
@@ -122,10 +156,14 @@ class _Rewriter(Builder):
 
     def _assemble(self, instruction: Instruction) -> None:
         if not _is_covered(instruction):
-            self._elementwise("copy", [instruction.inputs[0] or 0], *instruction.writes)
+            self._elementwise("copy", [instruction.inputs[0] or 0], instruction.writes[0])
         for part, place in _placed_parts(instruction):
-            if part not in self._destinations:
-                self._elementwise("copy", [part], place)
+            if part not in self._placed:
+                # In the order in which the part is computed, the copy joins that chain.
+                follows = isinstance(part, View) and part.buffer in self._computed and not self._any_strides
+                self._elementwise(
+                    "copy", [part], place, part.expanded(place.shape).order if follows else None
+                )
 
     def _number(self, x: Any) -> Any:
         return self._numbers.get(x.buffer, x) if isinstance(x, View) else float(x)
@@ -137,13 +175,15 @@ class _Rewriter(Builder):
             function, inputs = "copy", [number]
         self._elementwise(function, inputs, output)
 
-    def _elementwise(self, function: str, inputs: Sequence[Any], output: View) -> None:
+    def _elementwise(
+        self, function: str, inputs: Sequence[Any], output: View, order: Shape | None = None
+    ) -> None:
         if 0 in output.shape:
             return
         dtype, types = self._dtype(output), {self._dtype(x) for x in inputs if isinstance(x, View)}
         only_moves = function == "where" or (function == "copy" and types <= {dtype})
         on_integers = any(map(is_wide, {dtype, *types})) or (is_integer(dtype) and not only_moves)
-        order, inputs = output.order, inputs if on_integers else list(map(self._number, inputs))
+        order, inputs = order or output.order, inputs if on_integers else list(map(self._number, inputs))
         output = self._destinations.get(output, output)  # in its own order still, so that it joins its chain
         operands = [
             x.expanded(output.shape).permuted(order) if isinstance(x, View) else x for x in (*inputs, output)

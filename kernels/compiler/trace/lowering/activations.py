@@ -63,6 +63,8 @@ def gelu(x: Value, approximate: str = "none") -> Value:
 
 @lowers(F.softplus)
 def softplus(x: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
+    if beta == 1 and threshold >= 20:  # beyond that, it rounds to x anyway, and its slope to 1
+        return -(-x).apply("log_sigmoid")
     return (x * beta > threshold).where(x, (x * -beta).apply("log_sigmoid") * (-1.0 / beta))
 
 
