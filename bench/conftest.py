@@ -50,7 +50,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 @pytest.fixture
 def race(benchmark, request: pytest.FixtureRequest) -> Iterator[Race]:
     measured = request.node.stash[MEASURED] = Results()
-    race = Race(benchmark, measured, request.node.nodeid)
+    race = Race(benchmark, measured, request.node.nodeid, request.config.stash[RESULTS])
     yield race
     race.close()
 

@@ -7,16 +7,17 @@ from pathlib import Path
 
 import jinja2
 
-from bench.models import CONVOLUTIONAL, OTHERS, REFERENCE
+from bench.models import CONVOLUTIONAL, MODERN, OTHERS, REFERENCE
 from bench.results import ROOT, Ratio, Results, baseline_path
 
 PAGE = ROOT / "docs" / "performance.md"
-MODELS = REFERENCE | CONVOLUTIONAL | OTHERS
+MODELS = REFERENCE | MODERN | CONVOLUTIONAL | OTHERS
 # The names of the first table's ratios, in its order.
 MAIN_TARGETS = (
-    rf"^({'|'.join(REFERENCE)}): share of peak",
+    rf"^({'|'.join(REFERENCE | MODERN)}): share of peak",
     r"^ten others",
-    rf"^({'|'.join(REFERENCE)}): against the best peer",
+    rf"^({'|'.join(REFERENCE | MODERN)}): against the best peer",
+    r"^all models",
     r"bf16",
     r"^one run of",
     r"full-batch",

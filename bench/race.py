@@ -9,9 +9,10 @@ from bench.results import Ratio, Results
 
 
 class Race:
-    def __init__(self, benchmark: Any, results: Results, source: str) -> None:
+    def __init__(self, benchmark: Any, results: Results, source: str, finished: Results) -> None:
         self._benchmark = benchmark
         self._results = results
+        self._finished = finished
         self._source = source
         self._benchmark_used = False
         self.timed: bool = not benchmark.disabled
@@ -48,6 +49,10 @@ class Race:
         self, name: str, ratio: float, target: float | None = None, at_most: float | None = None
     ) -> None:
         self._results.ratios[name] = Ratio(float(ratio), target, at_most, self._source)
+
+    def earlier(self, name: str) -> float | None:
+        """A ratio that a finished section has recorded."""
+        return self._finished.ratios[name].value if name in self._finished.ratios else None
 
     def note(self, name: str, value: float) -> None:
         self._results.notes[name] = float(value)

@@ -10,7 +10,7 @@ import timeit
 from collections import defaultdict
 from functools import partial
 
-from bench.models import GAIN_SPARSE, OTHERS, REFERENCE
+from bench.models import GAIN_SPARSE, MODERN, OTHERS, REFERENCE
 from bench.test_attention import SHAPES, passes_of, problem_of
 from bench.test_permutation import DRAWS, differences
 from stagebench import permutation_test
@@ -34,7 +34,7 @@ def admitted_run(workload):
 
 def test_steps_and_operators(race):
     """On one core, without set-up, and with a stopwatch after each operator."""
-    workloads = REFERENCE | OTHERS
+    workloads = REFERENCE | MODERN | OTHERS
     for subject, (dense, sparse) in GAIN_SPARSE.items():
         workloads |= {f"{subject}, dense arm": dense, f"{subject}, sparse arm": sparse}
     runs = {name: admitted_run(workload) for name, workload in workloads.items()}

@@ -8,20 +8,20 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from bench.models import CONVOLUTIONAL, OTHERS, REFERENCE
+from bench.models import CONVOLUTIONAL, MODERN, OTHERS, REFERENCE
 from bench.peers import loops
 from bench.peers.processes import Processes, usable_core_numbers
 from bench.throughput import race_the_peak, run_count, share_of_peak, steps_to_last
 from stagebench_kernels import _native
 
-TARGETS = {"MLP": 0.75, "GRU": 0.75, "transformer": 0.75}
+TARGETS = dict.fromkeys(REFERENCE, 0.78) | dict.fromkeys(MODERN, 0.7)
 TARGETS |= {"1-D CNN": 0.35, "LeNet-like": 0.45, "LeNet-5": 0.45, "ResNet": 0.7}
-WITH_TARGETS = REFERENCE | CONVOLUTIONAL
+WITH_TARGETS = REFERENCE | MODERN | CONVOLUTIONAL
 
 
 @pytest.mark.parametrize("name", WITH_TARGETS)
 def test_reference_model(race, name):
-    share, seconds, peak = share_of_peak(race, WITH_TARGETS[name], rounds=4 if name in REFERENCE else 2)
+    share, seconds, peak = share_of_peak(race, WITH_TARGETS[name], rounds=2 if name in CONVOLUTIONAL else 4)
     race.record(f"{name}: share of peak", share, target=TARGETS[name])
     race.note(f"{name}: µs a step, native", seconds * 1e6)
     race.note("machine: peak GFLOP/s", peak / 1e9)
@@ -52,7 +52,7 @@ def test_ten_others(race):
             race.record(f"{name}: against eager per core", theirs / ours, target=1)
             race.note(f"{name}: µs a step, native", ours * 1e6)
     race.record(
-        "ten others: geometric mean of the share of peak", statistics.geometric_mean(shares), target=0.65
+        "ten others: geometric mean of the share of peak", statistics.geometric_mean(shares), target=0.68
     )
 
 
@@ -66,5 +66,6 @@ def test_the_flop_count_agrees_with_pytorch(name):
         FlopCounterMode(display=False) as counter,
     ):
         workload.make_model()(x)
-    masked_out = 2 * (64 * 63 // 2) * 2 * 64 * 2 * len(x) if name == "causal character model" else 0
+    widths = {"causal character model": 64} | {each: int(each.split()[-1]) for each in MODERN}
+    masked_out = 2 * (64 * 63 // 2) * 2 * widths.get(name, 0) * 2 * len(x)
     assert workload.flops == 3 * (counter.get_total_flops() - masked_out)

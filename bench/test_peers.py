@@ -1,15 +1,17 @@
 """Native training against the peers, each in its best form and without its compile time."""
 
+import statistics
 from functools import partial
 from importlib.util import find_spec
 
 import pytest
 
-from bench.models import CONVOLUTIONAL, REFERENCE
+from bench.models import CONVOLUTIONAL, MODERN, REFERENCE
 from bench.peers import in_jax, loops
 from bench.peers.functional import functional
 from bench.peers.processes import Processes, usable_core_numbers
 from bench.throughput import run_count, steps_to_last
+from stagebench_kernels.precision import bf16_is_faster
 
 PEERS = {
     "eager": loops.eager,
@@ -34,7 +36,7 @@ def forms():
         processes.close()
 
 
-def race_against(race, forms, name, workload, entries, target, rounds):
+def race_against(race, forms, name, workload, entries, target, rounds, precision="fp32"):
     """Every (peer, form) must train our model, and runs a first round. The fastest then race native."""
     runs, steps = run_count(race), {"native": steps_to_last(race, workload)}
     wanted, jobs = loops.engine("native", workload, [0], 2)(), {}
@@ -52,7 +54,8 @@ def race_against(race, forms, name, workload, entries, target, rounds):
     peers = seconds_a_step(jobs, 1)
     finalists = {each: jobs[each] for each in jobs if peers[each] < FINALISTS_WITHIN * min(peers.values())}
     peers |= seconds_a_step(
-        {"native": loops.native(workload, range(runs), steps["native"])} | finalists, rounds
+        {"native": loops.native(workload, range(runs), steps["native"], precision=precision)} | finalists,
+        rounds,
     )
     ours = peers.pop("native")
     for label, seconds in peers.items():
@@ -70,13 +73,41 @@ def test_reference_model(race, forms, name):
 
 
 @pytest.mark.skipif(not find_spec("jax"), reason="needs the bench extra")
+@pytest.mark.parametrize(
+    ("width", "precision", "target"), [(32, "fp32", 3), (64, "fp32", 1.6), (64, "bf16", 2)]
+)
+def test_modern_transformer(race, forms, width, precision, target):
+    """The peers stay in fp32."""
+    if precision == "bf16" and not bf16_is_faster():
+        pytest.skip("this CPU has no fast bf16 products")
+    model = f"modern transformer of {width}"
+    name = model if precision == "fp32" else f"{model} in bf16"
+    peers = ["eager", "torch.compile", "JAX vmap", "JAX map"]
+    entries = [(peer, " per core") for peer in peers if race.timed or "compile" not in peer]
+    race_against(race, forms, name, MODERN[model], entries, target, rounds=3, precision=precision)
+
+
+@pytest.mark.skipif(not find_spec("jax"), reason="needs the bench extra")
 @pytest.mark.parametrize("name", CONVOLUTIONAL)
 def test_convolutional_net(race, long, forms, name):
     """Stacking runs makes a grouped convolution, which is slow in both libraries, so each goes alone."""
     workload = CONVOLUTIONAL[name]
     peers = ["eager", "torch.compile", "JAX map", *(CHANNELS_LAST if len(workload.sample) == 3 else ())]
     entries = [(peer, " per core") for peer in peers if race.timed or "compile" not in peer]
-    race_against(race, forms, name, workload, entries, target=1.3, rounds=2)
+    race_against(race, forms, name, workload, entries, target=1.4, rounds=2)
+
+
+def test_all_leads_together(race, long):
+    """Of the sections above, if they have all run."""
+    leads = [race.earlier(f"{name}: against the best peer") for name in REFERENCE | MODERN | CONVOLUTIONAL]
+    if None in leads:
+        pytest.skip("some models have not raced their peers")
+    race.record(
+        "all models: geometric mean of the lead over the best peer",
+        statistics.geometric_mean(leads),
+        target=2.5,
+    )
+    race.record("all models: the least lead over the best peer", min(leads), target=1.4)
 
 
 def test_a_tiny_job(race):
