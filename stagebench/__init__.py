@@ -9,6 +9,7 @@ if TYPE_CHECKING:  # `as` marks a re-export
     from stagebench.gain import Cyclic as Cyclic
     from stagebench.gain import Dihedral as Dihedral
     from stagebench.gain import GainGraph as GainGraph
+    from stagebench.grids import Range as Range
     from stagebench.study import Arm as Arm
     from stagebench.study import Signature as Signature
     from stagebench.study import Study as Study
@@ -38,6 +39,7 @@ if TYPE_CHECKING:  # `as` marks a re-export
 # The public interface, by the module that defines it. Loaded on first use, since most need torch.
 _BY_MODULE = {
     "stagebench.gain": ("Cyclic", "Dihedral", "GainGraph"),
+    "stagebench.grids": ("Range",),
     "stagebench.study": ("Arm", "Signature", "Study", "Suite"),
     "stagebench.tracks.datasets": ("track_from_dataset",),
     "stagebench.tracks.graph_data": ("graph_track",),

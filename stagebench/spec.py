@@ -1,7 +1,6 @@
 """What a study is, as checked data: which arms are compared, on which track, at what budget."""
 
 import functools
-import math
 import numbers
 import re
 from collections import Counter
@@ -11,14 +10,14 @@ from typing import Any, Literal
 
 import torch
 
+from stagebench.grids import MOST_CONFIGS, Grid, checked_grid, listed_configs
 from stagebench.options import PROTOCOLS
 from stagebench.tracks.track import Splits, Track
 from stagebench.training.recipe import check_count, check_takes_model
 from stagebench_kernels.errors import InputError, check_choice
 
-Grid = Mapping[str, Sequence[Any]]
-MOST_CONFIGS = 100_000  # of an arm
 DEFAULT_GRID = {"lr": (0.001, 0.003, 0.01)}
+MOST_TRIALS = 1000
 SWITCHABLE = ("groups", "schedule", "after_step", "procedure")
 TRAINING_PARTS = ("model", "loss", "optimizer", *SWITCHABLE, "source", "epochs", "steps")
 
@@ -77,7 +76,7 @@ class Arm:
             raise InputError(
                 f"arm {self.name!r} trains itself with `run`, so its {self.own_parts[0]} would be ignored"
             )
-        object.__setattr__(self, "grid", _checked_grid(self.grid, f"arm {self.name!r}"))
+        object.__setattr__(self, "grid", checked_grid(self.grid, f"arm {self.name!r}"))
 
     @property
     def own_parts(self) -> list[str]:
@@ -110,6 +109,7 @@ class StudySpec:
     idea: Arm | Sequence[Arm]
     _: KW_ONLY
     grid: Grid = field(default_factory=DEFAULT_GRID.copy)
+    trials: int | None = None
     epochs: int | None = None
     steps: int | None = None
     select: Literal["best", "last"] | None = None
@@ -160,18 +160,21 @@ class StudySpec:
                 f"higher_is_better={self.higher_is_better} would turn the track's {self.track.metric_name} "
                 f"upside down: give the study a `metric` too, or leave it out"
             )
-        if self.eval_every is not None:
-            check_count("eval_every", self.eval_every)
-            object.__setattr__(self, "eval_every", int(self.eval_every))  # JSON takes no NumPy integer
+        for name in ("eval_every", "trials"):
+            if (count := getattr(self, name)) is not None:
+                check_count(name, count)
+                object.__setattr__(self, name, int(count))  # JSON takes no NumPy integer
+        if (self.trials or 0) > MOST_TRIALS:
+            raise InputError(f"{self.trials:,} trials are too many: the limit is {MOST_TRIALS:,}")
         named = isinstance(self.metrics, Mapping) and all(isinstance(name, str) for name in self.metrics)
         if not named or not all(map(callable, self.metrics.values())):
             raise InputError('metrics must be a dict of functions by name, such as {"nll": nll}')
         for metric in (self.metric, *self.metrics.values()):
             check_takes_model("metric", metric)
-        object.__setattr__(self, "grid", _checked_grid(self.grid, "the study"))
+        object.__setattr__(self, "grid", checked_grid(self.grid, "the study"))
         self._check_arms()
         for arm in self.arms:
-            if (configs := math.prod(map(len, {**self.grid, **arm.grid}.values()))) > MOST_CONFIGS:
+            if (configs := listed_configs({**self.grid, **arm.grid})) > MOST_CONFIGS:
                 raise InputError(f"arm {arm.name!r} has {configs:,} configs; the limit is {MOST_CONFIGS:,}")
 
     @property
@@ -297,39 +300,3 @@ def with_arms(study: StudySpec, change: Callable[[Arm], Arm], **fields: Any) -> 
 
     ideas, controls = list(map(changed, study.ideas)), list(map(changed, study.controls))
     return replace(study, baseline=changed(study.baseline), idea=ideas, controls=controls, **fields)
-
-
-def _checked_grid(grid: Any, owner: str) -> dict[str, tuple[Any, ...]]:
-    if not isinstance(grid, Mapping):
-        raise InputError(f'the grid of {owner} must be a dict of lists, such as {{"lr": [0.001, 0.01]}}')
-    checked = {}
-    for key, given in grid.items():
-        values = given.tolist() if hasattr(given, "tolist") else given
-        values = values if isinstance(values, list | tuple | range) else [values]
-        if values[MOST_CONFIGS : MOST_CONFIGS + 1]:
-            raise InputError(f"the grid of {owner} has over {MOST_CONFIGS:,} values for {key!r}")
-        values = tuple(value.tolist() if hasattr(value, "tolist") else value for value in values)
-        if not values:
-            raise InputError(f"the grid of {owner} has no values for {key!r}")
-        for value in values:
-            if not _fits_a_report(value):
-                raise InputError(
-                    f"the grid of {owner} has {value!r} for {key!r}; a report can hold only finite numbers, "
-                    f"strings, booleans, None and tuples of these, so give a name and look the object up in "
-                    f"your function"
-                )
-        for value, count in Counter(map(_hashable, values)).items():
-            if count > 1:
-                raise InputError(f"the grid of {owner} has {value!r} twice for {key!r}")
-        checked[key] = values
-    return checked
-
-
-def _hashable(value: Any) -> Any:
-    return tuple(map(_hashable, value)) if isinstance(value, tuple | list) else value
-
-
-def _fits_a_report(value: Any) -> bool:
-    if isinstance(value, tuple | list):
-        return all(map(_fits_a_report, value))
-    return math.isfinite(value) if isinstance(value, float) else isinstance(value, int | str | None)

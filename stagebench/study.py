@@ -24,6 +24,8 @@ class Study(StudySpec):
 
     track: None where every arm has `run`; the study then says `higher_is_better`.
     grid: values to tune for every arm: lr, wd, clip, batch_size, and any keyword that its functions name.
+        Each key has a list or a `Range`.
+    trials: how many configs each arm tries. The default is the largest grid's, and with a `Range` 24 or more.
     epochs, steps: the budget, in one unit or the other. Without one, it doubles until the arms level off.
     select: test each run's "best" model on validation, or its "last". The default is "best", unless an arm
         has a hook, a procedure, or a loss or schedule that depends on how long the run is.

@@ -14,7 +14,7 @@ FOLDERS = {"stagebench": "stagebench", "stagebench_kernels": "kernels"}
 LAYERS = [
     ["stagebench_kernels", "stagebench.version", "stagebench.studies"],  # the last has only their names
     ["stagebench_kernels.attention", "stagebench_kernels.permutation"],
-    ["stagebench_kernels.compiler", "stagebench.user_code"],
+    ["stagebench_kernels.compiler", "stagebench.user_code", "stagebench.grids"],
     ["stagebench_kernels.stacked", "stagebench.flops"],
     ["stagebench.command", "stagebench.statistics", "stagebench.gain", "stagebench.models"],
     ["stagebench.training", "stagebench.tables", "stagebench.findings"],

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stagebench.command import print_note
-from stagebench.report import charts
+from stagebench.report import charts, search_charts
 from stagebench.report.schema import BenchReport, SuiteReport
 from stagebench.report.tested_arms import ArmOutcome
 from stagebench.runner.saving.store import FILE_NAME
@@ -39,9 +39,11 @@ def panels_of(folder: Path, report: BenchReport | SuiteReport) -> list[Panel]:
 def _of_results(arms: Sequence[ArmOutcome], bench: BenchReport) -> Iterator[Panel]:
     legend = _legend([arm.name for arm in arms])
     yield Panel(charts.paired_chart(arms, bench.protocol.seeds), f"test {bench.metric}", legend)
-    if sweeps := charts.sweep_chart(arms):
-        split = "test" if bench.protocol.name == "stage2" else "validation"
-        yield Panel(sweeps, f"mean {split} {bench.metric}", legend)
+    tuning = [charts.sweep_chart(arms)]
+    if bench.protocol.ranges:
+        tuning = [search_charts.best_so_far(arms, bench.higher_is_better), *search_charts.by_key(arms, bench)]
+    split = "test" if bench.protocol.name == "stage2" else "validation"
+    yield from (Panel(chart, f"mean {split} {bench.metric}", legend) for chart in tuning if chart)
 
 
 def _of_curves(arms: Sequence[ArmOutcome], bench: BenchReport) -> dict[str, Panel]:

@@ -80,7 +80,7 @@ def _agree(first: dict[str, Any], second: dict[str, Any]) -> bool:
 def _check_tuning(report: ReportReading, arm: ArmReading) -> None:
     configs = [entry.cfg for entry in arm.sweep]
     for key, best in (arm.choice or {}).items():
-        if doubt := doubts.grid_edge(arm.label, configs, key, best):
+        if doubt := doubts.grid_edge(arm.label, configs, key, best, report.range_of(arm, key)):
             arm.choice_field.note("grid_edge", doubt)
     if arm.trials == 1 and not configs:
         configs = [arm.choice or {}]

@@ -6,10 +6,12 @@ from typing import Any, Final, get_args
 
 import numpy as np
 
+from stagebench.grids import Range
 from stagebench.statistics import Pair, Rule, best_index
 from stagebench.statistics.comparison import paired_leave_outs
 from stagebench.statistics.margin import MARGIN, REFERENCE_MARGIN
 from stagebench.statistics.verdicts import DIRECTIONS, Withheld
+from stagebench_kernels.errors import InputError
 
 from .fields import Field, shown
 
@@ -65,6 +67,16 @@ class ReportReading:
         if margin is None or margin < 0:
             margin = REFERENCE_MARGIN if reference else MARGIN
         return Rule(bool(self.higher_is_better), margin, reference=reference)
+
+    def range_of(self, arm: ArmReading, key: str) -> Range | None:
+        of_arm = self.bench.get("protocol.ranges").members().get(arm.key)
+        if of_arm is None or (stated := of_arm.members().get(key)) is None:
+            return None
+        try:
+            return Range(*(stated.get(part).value for part in ("low", "high", "log")))
+        except InputError as error:
+            stated.note("type", f"is no range: {error}")
+            return None
 
     def pair(self, reference: ArmReading, idea: ArmReading, stated: Field) -> Pair | None:
         """None where the values cannot be paired. A verdict that is withheld is taken as it stands."""

@@ -79,7 +79,7 @@ def difference_axis(diffs: Sequence[float], margin: float) -> Axis:
 
 def sweep_chart(arms: Sequence[ArmOutcome]) -> Chart | None:
     """Against the learning rate, with a line for each setting of the other keys."""
-    sweeps = [_on_common_ground(arm.sweep) for arm in arms]
+    sweeps = [on_common_ground(arm.sweep) for arm in arms]
     trials = [trial for sweep in sweeps for trial in sweep]
     if not trials or not all(isinstance(trial.cfg.get("lr"), int | float) for trial in trials):
         return None
@@ -100,7 +100,7 @@ def sweep_chart(arms: Sequence[ArmOutcome]) -> Chart | None:
     return chart
 
 
-def _on_common_ground(sweep: Sequence[SweepEntry]) -> list[SweepEntry]:
+def on_common_ground(sweep: Sequence[SweepEntry]) -> list[SweepEntry]:
     """A mean over the first few seeds is moved by their luck, which the configs that had all seeds show."""
     most = max((len(trial.per_seed) for trial in sweep), default=0)
     whole = [trial.per_seed for trial in sweep if len(trial.per_seed) == most and trial.mean is not None]

@@ -10,7 +10,7 @@ from stagebench.findings import BENCH_VERSION
 from stagebench.statistics import wording
 from stagebench.statistics.verdicts import PRACTICAL
 
-from . import charts, prose, suites
+from . import charts, prose, search_charts, suites
 from .schema import Report, SuiteReport
 from .tested_arms import Arms
 
@@ -74,5 +74,9 @@ _PAGES.filters.update(
     scaled=_scaled,
 )
 _PAGES.globals.update(
-    charts=charts, headline=prose.headline, suite_headline=suites.headline, bench_version=BENCH_VERSION
+    charts=charts,
+    search_charts=search_charts,
+    headline=prose.headline,
+    suite_headline=suites.headline,
+    bench_version=BENCH_VERSION,
 )

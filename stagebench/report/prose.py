@@ -110,9 +110,12 @@ def with_doubts(sentence: str, found: Sequence[str]) -> str:
 
 def baseline_phrase(benches: Sequence[BenchReport]) -> str:
     """Tuned means that there was a choice of rates, and that the best was not at the edge."""
-    for baseline in (bench.baseline for bench in benches):
+    for bench in benches:
+        baseline, rates = bench.baseline, bench.protocol.ranges.get("baseline", {}).get("lr")
         configs = [trial.cfg for trial in baseline.sweep] or [baseline.best_cfg]
-        if doubts.untuned("", configs) or doubts.grid_edge("", configs, "lr", baseline.best_cfg.get("lr")):
+        if doubts.untuned("", configs) or doubts.grid_edge(
+            "", configs, "lr", baseline.best_cfg.get("lr"), rates
+        ):
             return "the baseline"
     return "the tuned baseline"
 

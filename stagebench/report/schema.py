@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, model_validator
 
+from stagebench.grids import Range
 from stagebench.statistics import Comparison, mean_of
 from stagebench.statistics.across_tasks import AcrossTasks, Estimate, Overall
 from stagebench.statistics.sequential import Look
@@ -36,7 +37,7 @@ def _plain(value: Any) -> Any:
     """What strict JSON can hold, so that no figure a study returns can cost it its report."""
     if isinstance(value, _Part):
         return value
-    if isinstance(value, Comparison | Look | AcrossTasks | Estimate):
+    if isinstance(value, Comparison | Look | AcrossTasks | Estimate | Range):
         value = vars(value)
     if hasattr(value, "tolist"):
         value = value.tolist()
@@ -136,7 +137,8 @@ class Protocol(_Part):
 
     `epochs` and `batch_size` are null where every arm has `run`, and `epochs` also where there are `steps`.
     `arm_epochs` and `arm_steps` have the arms with their own. `budgets_tried` is there if the budget was
-    found. `noise` is what p and the interval cover.
+    found. `noise` is what p and the interval cover. `grids` has the values that were tried, and `ranges`
+    what was searched.
     """
 
     name: Literal["stage2", "strict"]
@@ -157,6 +159,7 @@ class Protocol(_Part):
     budgets_tried: list[int] = []
     select: Literal["best", "last"] | None = None
     noise: Covered | None = None
+    ranges: dict[str, dict[str, Annotated[Range, _WHOLE]]] = {}
 
 
 class ReportWarning(_Part):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from rich.console import Group, RenderableType
 
+from stagebench.grids import first_config
 from stagebench.options import Options
 from stagebench.runner import scripts
 from stagebench.runner.inheritance import inherited_by
@@ -16,7 +17,7 @@ from stagebench.runner.selection import validation_count
 from stagebench.runner.study_protocol import Protocol
 from stagebench.runner.suite_session import in_task, suite_options
 from stagebench.spec import Arm, StudySpec, SuiteSpec
-from stagebench.training.interface import Job, Rehearsal, expand_grid, rehearse
+from stagebench.training.interface import Job, Rehearsal, rehearse
 
 
 class DryRun:
@@ -32,7 +33,7 @@ class DryRun:
 
     def rehearse(self, arm: Arm, watch: Callable[..., None] | None = None) -> Rehearsal:
         """At the arm's first config, on its source's trial run. A budget to be found is the second to try."""
-        worker, job = self.worker, Job(expand_grid(arm.grid)[0], SEED)
+        worker, job = self.worker, Job(first_config(arm.grid), SEED)
         with worker.blame(arm):
             sources = {SEED: self.trials[arm.source]} if arm.source else {}
             [(recipe, jobs)] = worker.recipes(arm, sources, [job], self.epochs)

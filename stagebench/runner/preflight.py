@@ -5,6 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from stagebench.grids import ranges_in, sampled
 from stagebench.runner import leaks, scripts
 from stagebench.runner.blame import StudyError
 from stagebench.runner.reporting import judged
@@ -66,7 +67,9 @@ def _trial(worker: Worker, arm: Arm, runs: dict[Arm, Run], whole: bool) -> Run:
         return runs[arm.source]
     sources, trials = {SEED: runs[arm.source]} if arm.source else {}, []
     with worker.blame(arm):
-        for recipe, served in worker.recipes(arm, sources, [Job(c, SEED) for c in expand_grid(arm.grid)]):
+        ends = (0, 1) if ranges_in(arm.grid) else (0,)
+        jobs = [Job(config, SEED) for end in ends for config in expand_grid(sampled(arm.grid, [end]))]
+        for recipe, served in worker.recipes(arm, sources, jobs):
             recipe.check([job.config for job in served.values()], columns=len(worker.data(SEED).train))
         configs = probing_configs(arm.grid)[: 1 if whole else None]
         for recipe, served in worker.recipes(arm, sources, [Job(config, SEED) for config in configs]):

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from statistics import median_low
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stagebench.runner.runs import Result
-from stagebench.runner.spaces import Config, Space
+from stagebench.runner.spaces import Config, Space, Tried
 from stagebench.statistics import Rule
 from stagebench.statistics.noise import noise_of
 from stagebench.statistics.summary import as_losses
@@ -54,6 +54,11 @@ class Race:
     @property
     def configs(self) -> list[Config]:
         return [entry.config for entry in self._entries.values()]
+
+    @property
+    def tried(self) -> Tried:
+        firsts = [entry.losses[: self._first_seeds] for entry in self.entries if len(entry.losses)]
+        return Tried(self.configs, [float(np.sum(each / len(each))) for each in firsts], self.choice.config)
 
     def add(self, configs: Iterable[Config], up_to: float = math.inf) -> bool:
         """Those that are new, until the race has so many. Returns whether there were any."""
@@ -130,6 +135,23 @@ class Race:
         # Even a cost below the margin can be significant in the comparison, if the seeds agree on it.
         matters = cost > margin or (p < _SUGGESTIVE and cost > margin / 4)
         return Tie(shared if is_luck else own, four, seeds, matters)
+
+    def liked_by(self, rival: "Race") -> Iterator[Config]:
+        """This arm's leader with the values of each of the rival's configs, its leader first.
+
+        Only keys are moved whose values each arm may take from the other, so that `tie_with` finds both.
+        """
+        own, leader = self.leader().config, rival.leader()
+        keys = [
+            key
+            for key in own.keys() & leader.config.keys()
+            if self.space.allows(key, leader.config[key]) and rival.space.allows(key, own[key])
+        ]
+        measured = [entry for entry in rival.entries if len(entry.losses)]
+        for entry in sorted(measured, key=lambda each: (each is not leader, each.mean)):
+            theirs = {key: entry.config[key] for key in keys if key in entry.config}
+            if all(self.space.allows(*item) for item in theirs.items()):
+                yield {**own, **theirs}
 
     def _keys(self) -> set[str]:
         return {key for config in self.configs for key in config}

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
+from stagebench.grids import ranges_in
 from stagebench.report import prose, schema
 from stagebench.report.schema import MechanismSignature, Report, SweepEntry
 from stagebench.report.tested_arms import COSTS, ArmOutcome, Arms
@@ -69,6 +70,7 @@ def _followed(protocol: Protocol, evidence: Evidence, arms: Arms, provenance: Pr
     inherits = {key: inherited_by(given[arm.name], protocol.given) for key, arm in arms.by_key().items()}
     by_key = {key: completed[arm.name] for key, arm in arms.by_key().items()}
     trains, staged = any(arm.run is None for arm in study.arms), options.seeds == "auto"
+    spaces = protocol.spaces
     return schema.Protocol(
         name=study.protocol,  # type: ignore[arg-type]
         seeds=list(range(arms.baseline.n)),
@@ -85,6 +87,7 @@ def _followed(protocol: Protocol, evidence: Evidence, arms: Arms, provenance: Pr
         arm_steps={key: arm.steps for key, arm in by_key.items() if arm.steps},
         inherits={key: parts for key, parts in inherits.items() if parts},
         grids={key: arm.grid for key, arm in arms.by_key().items()},
+        ranges={key: each for key, arm in by_key.items() if (each := ranges_in(spaces[arm.name].grid))},
         settings=provenance.settings.get(study.name, {}),
         stopping_rule=prose.STOPPING_RULE if staged else "",
         looks=looks_taken(evidence.pairs[: len(study.ideas)], protocol.rule) if staged else [],

@@ -4,17 +4,26 @@ import dataclasses
 import functools
 import inspect
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from stagebench.runner.spaces import COMMON_KEYS
+from stagebench.grids import COMMON_KEYS, Range
 from stagebench.spec import Arm, StudySpec, SuiteSpec, with_arms
 from stagebench_kernels.errors import InputError
 
 Definition = StudySpec | SuiteSpec | Callable[..., StudySpec | SuiteSpec]
 
 # Each with a value of its type. All but the batch size may also be none.
-_FIELDS = {"epochs": 1, "steps": 1, "batch_size": 1, "margin": 1.0, "select": "best", "eval_every": 1}
+_FIELDS = {
+    "epochs": 1,
+    "steps": 1,
+    "batch_size": 1,
+    "margin": 1.0,
+    "select": "best",
+    "eval_every": 1,
+    "trials": 1,
+}
 _WORDS = {"true": True, "false": False, "none": None}
 _KINDS = {bool: "true or false", int: "a whole number", float: "a finite number"}
 
@@ -58,11 +67,13 @@ def _applied(study: StudySpec, texts: Mapping[str, str]) -> tuple[StudySpec, dic
     if callable(track.data) and of_data.keys() & texts.keys():
         track = dataclasses.replace(track, data=functools.partial(track.data, **of_data))
 
-    listed = {"batch_size"} if "," in texts.get("batch_size", "") else set()  # several sizes are a grid
+    listed = (
+        {"batch_size"} if re.search(r",|\.\.", texts.get("batch_size", "")) else set()
+    )  # several sizes are a grid
     shared_keys = {*COMMON_KEYS, *study.grid, *listed}
     grid_keys = shared_keys.union(*(arm.grid for arm in study.arms))
     # The margin or the steps of a loss or of the data are not the study's.
-    taken = listed | ({"margin", "steps", "select", "eval_every"} & {*grid_keys, *of_data})
+    taken = listed | ({"margin", "steps", "select", "eval_every", "trials"} & {*grid_keys, *of_data})
     settable = _FIELDS.keys() - taken
     fields = {
         key: None if text.lower() == "none" else _parse(key, text, _FIELDS[key])
@@ -72,7 +83,7 @@ def _applied(study: StudySpec, texts: Mapping[str, str]) -> tuple[StudySpec, dic
     if fields.keys() & {"epochs", "steps"}:  # a budget in one unit replaces that in the other
         fields = {"epochs": None, "steps": None} | fields
     copies = _parse("copy_init", texts["copy_init"], False) if "copy_init" in texts else None
-    grids = {key: _parse_list(key, text) for key, text in texts.items() if key in grid_keys}
+    grids = {key: _parse_values(key, text) for key, text in texts.items() if key in grid_keys}
     shared = {key: values for key, values in grids.items() if key in shared_keys}
 
     def regrid(arm: Arm) -> Arm:
@@ -114,6 +125,14 @@ def _parse(key: str, text: str, default: Any) -> Any:
         return float(value)
     kind = next(words for kind, words in _KINDS.items() if isinstance(default, kind))
     raise InputError(f"--set {key} takes {kind}, not {text!r}")
+
+
+def _parse_values(key: str, text: str) -> tuple[Any, ...] | Range:
+    """`0.001..0.1` is a range, on a log scale unless it reaches 0."""
+    ends = [_guess(end) for end in text.split("..")]
+    if len(ends) == 2 and all(type(end) in (int, float) for end in ends):
+        return Range(ends[0], ends[1], log=ends[0] > 0)
+    return _parse_list(key, text)
 
 
 def _parse_list(key: str, text: str) -> tuple[Any, ...]:

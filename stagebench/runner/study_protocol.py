@@ -10,12 +10,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
+from stagebench.grids import sampled
 from stagebench.options import FIRST_TUNING_SEED, Options
 from stagebench.runner import budget, pairing
 from stagebench.runner.blame import blame
 from stagebench.runner.inheritance import completed
 from stagebench.runner.runs import Result, StudyJob, values_of
-from stagebench.runner.spaces import Space, spaces_of
+from stagebench.runner.search import DEFAULT_TRIALS, searched, trials_for
+from stagebench.runner.spaces import Config, Space, spaces_of
 from stagebench.runner.tuner import Obtain, Plan, Sweep, Tuner, results_of
 from stagebench.runner.worker import Announce, Worker
 from stagebench.spec import Arm, StudySpec, with_sources
@@ -65,9 +67,20 @@ class Protocol:
         # The ideas come first, since a mistake is most likely in them.
         self.main_arms = [*study.ideas, study.baseline]
         self.controls = list(study.controls) if options.controls else []
+        trials = study.trials or trials_for([arm.grid for arm in with_sources(self.main_arms)])
+        self.plan = replace(self.plan, trials=trials)
+        self.starts: Mapping[str, Config] = {}  # by arm, where its search begins
+
+    @property
+    def spaces(self) -> dict[str, Space]:
+        plan, first = self.plan, self.plan.rounds[0] or DEFAULT_TRIALS  # the last for a control's range
+        return {
+            name: searched(space, plan.trials, first, self.starts.get(name))
+            for name, space in self._grids.items()
+        }
 
     @functools.cached_property
-    def spaces(self) -> dict[str, Space]:
+    def _grids(self) -> dict[str, Space]:
         if not self.strict:
             return {arm.name: Space(arm.grid) for arm in self.study.arms}
         return spaces_of(self.given.ideas, self.study.arms, functools.cache(self.worker.takes_decay))
@@ -105,8 +118,9 @@ class Protocol:
                     arm in arms
                 )
                 continue
-            if arm in arms and len(arm.grid.get("lr", ())) > 1:
+            if arm in arms and len(sampled(arm.grid).get("lr", ())) > 1:
                 trials = max(trials, *(sizes[each] for each in self.main_arms))
+            trials = max(trials, self.plan.trials * (trials > 1))
             tuning = trials * first * (trials > 1)
             if self.worker.budgets and arm in arms:  # two budgets, with more seeds for each one's best
                 tuning = 2 * (max(tuning, first) + budget.SEEDS - first)

@@ -3,17 +3,22 @@
 Each round is one request for all arms' runs, since on a GPU a large request costs what a small one does.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from stagebench.runner.race import Entry, Race, give
 from stagebench.runner.runs import Candidate, Result, StudyJob
-from stagebench.runner.spaces import Space
+from stagebench.runner.spaces import Config, Space
 from stagebench.spec import Arm, with_sources
 from stagebench.statistics import Rule
 
 Obtain = Callable[[Sequence[StudyJob]], list[Result]]
 Trial = tuple[Candidate, list[Result]]  # with a result for each seed that it got
+
+_FEWEST_FIRST = 4  # trials, from which a model of the losses can start
+_ROUNDS = 3  # after the first; a long search has more
 
 
 @dataclass(frozen=True)
@@ -26,11 +31,24 @@ class Sweep:
 
 @dataclass(frozen=True)
 class Plan:
-    """Every config gets the `first` of the `seeds`. Without `races`, the grids are taken as they are."""
+    """Every config gets the `first` of the `seeds`. Without `races`, the openings are taken as they are.
+
+    Each arm gets `trials` configs, or more if some arm's best lies at an edge.
+    """
 
     seeds: range
     first: int
     races: bool = True
+    trials: int = 0
+
+    @property
+    def rounds(self) -> list[int]:
+        """How many configs an arm has after each round: a third at first, and then two or more at a time."""
+        first = (
+            min(max(_FEWEST_FIRST, math.ceil(self.trials / 3)), self.trials) if self.races else self.trials
+        )
+        later = max(1, min(max(_ROUNDS, self.trials // 8), (self.trials - first) // 2))
+        return [first + math.ceil((self.trials - first) * done / later) for done in range(later + 1)]
 
 
 class Tuner:
@@ -56,7 +74,9 @@ class Tuner:
             waiting = [arm for arm in waiting if arm not in ready]
             self._races |= {arm: Race(self._spaces[arm.name], self._rule, self._plan.first) for arm in ready}
             self._measure(equal)
-            while self._plan.races and (self._widen(equal) or (narrow and self._narrow(equal))):
+            while self._plan.races and (
+                self._widen(equal) or (narrow and self._narrow(equal)) or self._cross(equal)
+            ):
                 self._measure(equal)
         self._settled |= self._races.keys()
         return {arm.name: self._sweep(arm) for arm in with_sources(arms)}
@@ -90,7 +110,7 @@ class Tuner:
         return [(race, anchor) for arm, race in self._open.items() if anchor and arm in equal[1:]]
 
     def _widen(self, equal: Sequence[Arm]) -> bool:
-        """Each arm goes past its own edges. Those that have none to pass catch up in trials."""
+        """Each arm goes past its own edges. Those that have none to pass get their next trials."""
         races, anchor = self._open, self._races.get(equal[0])
         grown = []
         for arm, race in races.items():
@@ -102,12 +122,33 @@ class Tuner:
             len(self._races[arm].entries if arm in self._races else self._spaces[arm.name].opening())
             for arm in equal
         )
-        for arm in [arm for arm in equal if arm in races and arm not in grown]:
-            # A weight decay that the anchor never tried would pass for the arm's own merit.
-            decay = arm is equal[0] or (anchor is not None and len({c.get("wd") for c in anchor.configs}) > 1)
-            race = races[arm]
-            grown += [arm] * race.add(race.space.spare(race.configs, race.choice.config, decay), up_to=trials)
+        # The last trials are left for `_cross`.
+        own_trials = self._plan.trials - min(len(equal) - 1, self._plan.trials // 4)
+        for arm, race in [(arm, race) for arm, race in races.items() if arm not in grown]:
+            count, most = len(race.entries), own_trials if arm in equal else self._plan.trials
+            due = min([most, *(each for each in self._plan.rounds if each > count)])
+            goal = due if due > count else trials * (arm in equal)
+            grown += [arm] * race.add(self._spare(arm, equal), up_to=goal)
         return bool(grown)
+
+    def _cross(self, equal: Sequence[Arm]) -> bool:
+        """The last trials go to what the other arm likes best, so that a search's luck is no arm's merit."""
+        if not self._plan.trials or any(arm not in self._races for arm in equal):
+            return False
+        anchor, *others = (self._races[arm] for arm in equal)
+        grown = []
+        for arm in [arm for arm in equal if arm in self._open]:
+            race = self._races[arm]
+            in_turn = itertools.zip_longest(*map(race.liked_by, others if race is anchor else [anchor]))
+            liked = (config for configs in in_turn for config in configs if config is not None)
+            grown += [race.add(itertools.chain(liked, self._spare(arm, equal)), up_to=self._plan.trials)]
+        return any(grown)
+
+    def _spare(self, arm: Arm, equal: Sequence[Arm]) -> Iterator[Config]:
+        race, anchor = self._races[arm], self._races.get(equal[0])
+        # A weight decay that the anchor never tried would pass for the arm's own merit.
+        decay = arm is equal[0] or (anchor is not None and len({c.get("wd") for c in anchor.configs}) > 1)
+        return race.space.spare(race.tried, decay)
 
     def _narrow(self, equal: Sequence[Arm]) -> bool:
         most = len(self._plan.seeds)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from stagebench.grids import first_config
 from stagebench.options import Options
 from stagebench.runner import blocks, budget
 from stagebench.runner.blame import blame
@@ -201,8 +202,8 @@ class Worker:
         if baseline.model is None:
             return None
         config = {
-            key: job.config[key] if job.config.get(key, ...) in values else values[0]
-            for key, values in baseline.grid.items()
+            key: job.config[key] if job.config.get(key, ...) in baseline.grid[key] else first
+            for key, first in first_config(baseline.grid).items()
         }
         named = keyword_names(baseline.model, 0)
         if arm.model is baseline.model and all(config.get(key) == job.config.get(key) for key in named):

@@ -5,12 +5,15 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from stagebench.grids import Range
+
 from .across_tasks import Task, share_noise
 from .margin import yardstick
 from .summary import Values, complete, mean_of
 from .wording import config_text, figure, too_few_pairs
 
 SAME = 1e-6  # relative
+_AS_NO_DECAY = 2e-4
 
 
 def agree(first: Values, second: Values) -> bool:
@@ -48,11 +51,16 @@ def untuned(label: str, configs: Sequence[Mapping[str, Any]]) -> str:
     return ""
 
 
-def grid_edge(label: str, configs: Sequence[Mapping[str, Any]], key: str, best: Any) -> str:
+def grid_edge(
+    label: str, configs: Sequence[Mapping[str, Any]], key: str, best: Any, searched: Range | None = None
+) -> str:
+    """A search gathers around its best, so there the furthest value counts only near the range's end."""
     tried = sorted({config[key] for config in configs if _is_number(config.get(key))})
     # A config without a weight decay has the optimiser's own, which is below those that the tuner adds.
     edges = tried[-1:] + tried[:1] * (key != "wd" or all(key in config for config in configs))
     if len(tried) < 3 or not _is_number(best) or best not in edges:
+        return ""
+    if searched and (not searched.edge_of(best) or (key == "wd" and best == tried[0] < _AS_NO_DECAY)):
         return ""
     return (
         f"{label} is best at {config_text({key: best})}, the {'smallest' if best == tried[0] else 'largest'} "

@@ -17,7 +17,7 @@ from stagebench_kernels.errors import InputError
 ENGINES = ("eager", "vmap", "native", "compiled")
 PRECISIONS = ("fp32", "bf16")
 MOST_RUNS = 1_000_000
-OPTIMIZER_KEYS = {"adam": ("betas", "eps"), "adamw": ("betas", "eps"), "sgd": ("momentum",)}
+OPTIMIZER_KEYS = {"adam": ("betas", "beta2", "eps"), "adamw": ("betas", "beta2", "eps"), "sgd": ("momentum",)}
 _RESERVED_KEYS = ("seed", "progress", "step", "steps", "run", "model")
 _STOCK_LOSSES = ("torch.nn.modules.loss", "torch.nn.functional", "torch._C._nn")
 _EXTRA_KEYS = ("data", "source")
@@ -114,6 +114,8 @@ class Recipe:
         keys = {"lr", "wd", "clip"}
         keys.update(OPTIMIZER_KEYS[self.optimizer] if isinstance(self.optimizer, str) else ())
         keys.update(*(keyword_names(function, given) for function, given in functions if callable(function)))
+        if isinstance(self.optimizer, type) and "betas" in keyword_names(self.optimizer, 1):
+            keys.add("beta2")
         return keys.difference(_RESERVED_KEYS, _EXTRA_KEYS if self.extras else ())
 
     def check(self, configs: Iterable[Mapping[str, Any]], columns: int | None = None) -> None:

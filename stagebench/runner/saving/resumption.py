@@ -52,7 +52,7 @@ class SavedRuns:
             f"{key}={value!r}" for key, value in keywords.items() if settings.get(key, value) != value
         }
         self._facts = {
-            "settings": json.loads(json.dumps({**keywords, **settings})),
+            "settings": json.loads(json.dumps({**keywords, **settings}, default=repr)),
             "source": inputs.source,
             "functions": combined(references.code),
             "tensors": combined(references.tensors),

@@ -62,7 +62,7 @@ def _builtin(rule: str, recipe: Recipe, model: nn.Module, offered: Mapping[str, 
         betas = offered.get("betas", optimizer.betas)
         if not (isinstance(betas, tuple | list) and len(betas) == 2 and all(0 <= beta < 1 for beta in betas)):
             raise InputError(f"betas must be a pair in [0, 1), as in betas=[(0.9, 0.99)], not {betas!r}")
-        optimizer.betas = (float(betas[0]), float(betas[1]))
+        optimizer.betas = _with_beta2((float(betas[0]), float(betas[1])), offered)
     default = (float(offered.get("lr", DEFAULT_LR)), float(offered.get("wd", _DEFAULT_WD[rule])))
     rates = {}
     if (groups := recipe.groups) is not None:
@@ -73,6 +73,17 @@ def _builtin(rule: str, recipe: Recipe, model: nn.Module, offered: Mapping[str, 
         if parameter.requires_grad or may_thaw:
             optimizer.slots[name] = _slot(parameter, *rates.get(id(parameter), default))
     return optimizer
+
+
+def _with_beta2(betas: Any, offered: Mapping[str, Any]) -> Any:
+    """`beta2` is a key of its own, since a range cannot hold pairs."""
+    if "beta2" not in offered:
+        return betas
+    if not isinstance(beta2 := offered["beta2"], numbers.Real) or not 0 <= float(beta2) < 1:
+        raise InputError(f"beta2 must be a number in [0, 1), not {beta2!r}")
+    if not isinstance(betas, tuple | list):
+        raise InputError("beta2 replaces the second of an optimiser's betas, but these have no default")
+    return (betas[0], float(beta2), *betas[2:])
 
 
 def _slot(parameter: nn.Parameter, lr: float, wd: float) -> Slot:
@@ -108,6 +119,8 @@ def _own(recipe: Recipe, state: RunState, offered: Mapping[str, Any]) -> Built:
     own_lr = None
     if isinstance(make, type) and issubclass(make, torch.optim.Optimizer):
         renamed = {"weight_decay": offered["wd"]} if "wd" in offered else {}
+        if "beta2" in offered and "betas" in defaults:
+            renamed["betas"] = _with_beta2(offered.get("betas", defaults["betas"]), offered)
         made = call_with(make, {**offered, **renamed}, model.parameters())
         own_lr = defaults.get("lr") if "lr" in offered else None
     else:
