@@ -2,30 +2,28 @@
 
 import re
 import sys
-from collections import defaultdict
 from pathlib import Path
 
 import jinja2
 
 from bench.models import CONVOLUTIONAL, MODERN, OTHERS, REFERENCE
-from bench.results import ROOT, Ratio, Results, baseline_path
+from bench.results import ROOT, Results, baseline_path
 
 PAGE = ROOT / "docs" / "performance.md"
-MODELS = REFERENCE | MODERN | CONVOLUTIONAL | OTHERS
-# The names of the first table's ratios, in its order.
-MAIN_TARGETS = (
-    rf"^({'|'.join(REFERENCE | MODERN)}): share of peak",
-    r"^ten others",
-    rf"^({'|'.join(REFERENCE | MODERN)}): against the best peer",
-    r"^all models",
-    r"bf16",
+MODELS = REFERENCE | MODERN | CONVOLUTIONAL
+# Beside the table of MODELS and the missed targets, the page shows the ratios of these names, in this order.
+HEADLINES = (
+    r"^(all models|ten others)",
+    r"^(the main job|the standard suite.*): (seconds|against)",
+    r"in bf16: against (our|the best)",
     r"^one run of",
-    r"full-batch",
-    r"^the main job: share of time outside",
-    r"^the standard suite",
+    r"^MLP with",
+    r"^GCN",
+    r"^attention \d+: against the fastest peer$",
+    r"^gain-sparse.*wall-clock saved",
+    r"^gain oracle",
+    r"^permutation.*against (SciPy|NumPy)$",
 )
-TRAINING = ("bench/test_peak.py", "bench/test_peers.py")
-ONLY_TRACKED = "bench/test_kernels.py"
 
 
 def figure(value: float) -> str:
@@ -41,16 +39,16 @@ def best_peer(results: Results, model: str) -> str:
 
 
 def page(results: Results) -> str:
-    """Shows whatever was measured, so a section may be missing or new."""
+    """Shows whatever was measured, so a section may be missing or new. A missed target is listed once."""
     ratios = results.ratios
-    main = {n: r for pattern in MAIN_TARGETS for n, r in ratios.items() if r.goal and re.search(pattern, n)}
-    in_training_table = re.compile(rf"({'|'.join(MODELS)}): (share of peak|against .*)")
-    by_file: dict[str, dict[str, Ratio]] = defaultdict(dict)
-    for name, ratio in ratios.items():
-        file = ratio.source.partition("::")[0]
-        is_shown = name in main or (in_training_table.fullmatch(name) and file in TRAINING)
-        if not is_shown and file != ONLY_TRACKED:
-            by_file[file][name] = ratio
+    missed = {name: ratio for name, ratio in ratios.items() if ratio.met is False}
+    headlines = {
+        name: ratio
+        for pattern in HEADLINES
+        for name, ratio in ratios.items()
+        if name not in missed and re.search(pattern, name)
+    }
+    other_leads = [ratios.get(f"{model}: against eager per core") for model in OTHERS]
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(ROOT / "bench"),
         undefined=jinja2.StrictUndefined,
@@ -61,11 +59,11 @@ def page(results: Results) -> str:
     return environment.get_template("performance.md.jinja").render(
         **vars(results),
         baseline=baseline_path(results.machine).name,
-        main=main,
+        headlines=headlines,
         models=[model for model in MODELS if f"{model}: share of peak" in ratios],
         best_peer=lambda model: best_peer(results, model),
-        missed={name: ratio for name, ratio in ratios.items() if ratio.met is False},
-        by_file=by_file,
+        other_leads=[lead.value for lead in other_leads if lead],
+        missed=missed,
     )
 
 

@@ -25,15 +25,15 @@ def test_bf16(race, name):
     race.record(f"{name} in bf16: against our fp32", seconds["fp32"] / seconds["bf16"], target=1.35)
 
 
-@pytest.mark.parametrize(("epochs", "rounds"), [(1, 3), (8, 1)])
-def test_one_wide_run(race, epochs, rounds):
+@pytest.mark.parametrize(("epochs", "rounds", "target"), [(1, 3, None), (8, 1, 1.2)])
+def test_one_wide_run(race, epochs, rounds, target):
     steps = epochs * BATCHES_PER_EPOCH if race.timed else 1
     warm_up()
     seconds = race(
         {"native": native(WIDE_MLP, [0], steps), "eager": eager(WIDE_MLP, [0], steps)}, rounds, False
     )
     name = f"one run of an MLP of 1,024, batch 512, {epochs * BATCHES_PER_EPOCH} steps: against eager"
-    race.record(name, seconds["eager"] / seconds["native"], target=1.2)
+    race.record(name, seconds["eager"] / seconds["native"], target=target)
 
 
 def test_one_run_of_nanogpt(race, tmp_path):

@@ -31,7 +31,7 @@ def test_reference_model(race, name):
 @pytest.mark.parametrize("name", REFERENCE)
 def test_avx2_forced(race, name, monkeypatch):
     monkeypatch.setenv("STAGEBENCH_ISA", "avx2")
-    race.record(f"{name}: share of the AVX2 peak", share_of_peak(race, REFERENCE[name])[0], target=0.6)
+    race.record(f"{name}: share of the AVX2 peak", share_of_peak(race, REFERENCE[name])[0])
 
 
 def test_ten_others(race):

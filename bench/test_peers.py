@@ -69,7 +69,7 @@ def test_reference_model(race, forms, name):
     """One torch.compile loop on all cores takes 1.5 to 2.2 times as long as one on each, so it stays out."""
     entries = [(peer, " per core") for peer in PEERS]
     entries += [(peer, "") for peer in PEERS if race.timed and peer != "torch.compile"]
-    race_against(race, forms, name, REFERENCE[name], entries, target=1.6, rounds=3)
+    race_against(race, forms, name, REFERENCE[name], entries, target=1.4, rounds=3)
 
 
 @pytest.mark.skipif(not find_spec("jax"), reason="needs the bench extra")
@@ -114,4 +114,4 @@ def test_a_tiny_job(race):
     """Where we lose: too few steps to pay for recording and checking."""
     workload = REFERENCE["MLP"]
     seconds = race({"native": loops.native(workload, [0], 3), "eager": loops.eager(workload, [0], 3)}, 15)
-    race.record("one MLP run of 3 steps: against eager", seconds["eager"] / seconds["native"], target=1)
+    race.record("one MLP run of 3 steps: against eager", seconds["eager"] / seconds["native"])

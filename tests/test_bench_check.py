@@ -54,17 +54,17 @@ def test_the_performance_page_is_that_of_a_saved_baseline():
 
 def test_a_released_baseline_with_few_sections_gives_a_page():
     text = document.page(Results.load(RELEASED))
-    assert "| MLP | 15 | 74.8% |  | 43.3× |  | 1.69× (JAX vmap per core) |" in text
+    assert "| MLP | 15 | 74.8% | 43.3× |  | 1.69× (JAX vmap per core) |" in text
     assert "| attention 32: against the fastest peer | 3.28 | at least 3 |" in text
 
 
-def test_the_page_shows_a_new_section_and_its_miss():
+def test_the_page_lists_each_missed_target_once():
     saved = Results.load(RELEASED)
-    saved.ratios = {"a new kernel: time over Adam's": Ratio(1.5, None, 1.2, "bench/test_new.py::test_it")}
-    saved.captions = {"bench/test_new.py": "What is <new>."}
-    losses, others = document.page(saved).split("## Where we lose")[1].split("## Other figures")
-    assert "| a new kernel: time over Adam's | 1.5 | at most 1.2 |" in losses
-    assert "What is &lt;new&gt;." in others and "at most 1.2, **missed**" in others
+    missed = ["a new kernel: time over Adam's", "MLP with Lion: time over Adam's"]
+    saved.ratios = dict.fromkeys(missed, Ratio(1.5, None, 1.2, "bench/test_new.py::test_it"))
+    results, losses = document.page(saved).split("## Where we lose")
+    for name in missed:
+        assert losses.count(f"| {name} | 1.5 | at most 1.2 |") == 1 and name not in results
 
 
 @pytest.fixture
