@@ -50,7 +50,11 @@ def _parser() -> Parser:
     add("--device", default="cpu", metavar="cpu|cuda", help="cuda trains on the vmap engine (default: cpu)")
     add("--precision", default="fp32", metavar="fp32|bf16", help="of the operands of matrix products")
     add("--resume", action="store_true", help="reuse the runs saved in DIR, and train only what is missing")
-    add("--trust-saved", action="store_true", help="with --resume: reuse runs of stagebench 0.1.0 unchecked")
+    add(
+        "--trust-saved",
+        action="store_true",
+        help="with --resume: reuse runs that now train to another result",
+    )
     add("--ray", metavar="ADDRESS", help="spread the runs over a Ray cluster; local starts one here")
     return parser
 

@@ -66,8 +66,7 @@ class Study(StudySpec):
         options = Options(
             engine, out, seeds, protocol, controls, threads, device, resume, ray, trust_saved, precision
         )
-        with called_from_python(options) as provenance:
-            return run_study(self, options, provenance, quiet)
+        return run_study(self, options, called_from_python(options), quiet)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,5 +81,4 @@ class Suite(SuiteSpec):
         from stagebench.runner.suite_session import run_suite
 
         checked = Options(out=out, **options)
-        with called_from_python(checked) as provenance:
-            return run_suite(self, checked, provenance, quiet)
+        return run_suite(self, checked, called_from_python(checked), quiet)

@@ -83,13 +83,18 @@ def failing_line(error: BaseException) -> str:
 
 def definition_line(function: Any) -> str:
     """Where the user defined a function, or the class of a callable object, or nothing."""
-    while hasattr(function, "__wrapped__") or isinstance(function, functools.partial):
-        function = getattr(function, "__wrapped__", None) or function.func
+    function = unwrapped(function)
     for candidate in (function, getattr(function, "forward", None), type(function).__call__):
         code = getattr(candidate, "__code__", None)
         if code is not None and origin(code.co_filename) != LIBRARY:
             return describe_line(code.co_filename, code.co_firstlineno)
     return ""
+
+
+def unwrapped(function: Any) -> Any:
+    while hasattr(function, "__wrapped__") or isinstance(function, functools.partial):
+        function = getattr(function, "__wrapped__", None) or function.func
+    return function
 
 
 def is_users_line(where: str) -> bool:

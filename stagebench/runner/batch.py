@@ -42,7 +42,8 @@ class Batch:
                     definition = origin.load()
                     with blame(origin.argument, definition):
                         study, settings, known = configure(definition, texts)
-                origin.inputs.loaded(origin.path)
+                    if origin.files:
+                        origin.files.loaded()
             except InputError as error:
                 cause = str(error).removeprefix(f"{origin.argument}: ")
                 problems[cause] = cause if cause in problems else error  # a bad setting fails them all alike

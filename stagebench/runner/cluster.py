@@ -15,14 +15,13 @@ import socket
 import sys
 import uuid
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from stagebench.options import Options
 from stagebench.runner.blame import blame
 from stagebench.runner.runs import Result, StudyJob
-from stagebench.runner.saving.inputs import InputFile, Inputs, user_modules
+from stagebench.runner.saving.inputs import user_modules
 from stagebench.runner.worker import Advance, Execute, Finished, Worker
 from stagebench.tracks.track import Splits
 from stagebench.version import __version__
@@ -37,7 +36,7 @@ _PATIENCE_S = 5
 
 
 @contextlib.contextmanager
-def dispatching(worker: Worker, inputs: Inputs) -> Iterator[Execute]:
+def dispatching(worker: Worker) -> Iterator[Execute]:
     ray = _ray()
     with blame("cannot send the study to Ray's workers"):
         packed = _packed(worker)
@@ -53,7 +52,7 @@ def dispatching(worker: Worker, inputs: Inputs) -> Iterator[Execute]:
                 while pending:
                     for finished in ray.wait(list(pending), timeout=_POLL_S)[0]:
                         advance(1)
-                        yield pending.pop(finished), _received(finished, inputs)
+                        yield pending.pop(finished), _received(finished)
             finally:
                 for unfinished in pending:
                     ray.cancel(unfinished, force=True)
@@ -144,18 +143,16 @@ def _not_sent(*arguments: Any) -> Any:
     raise RuntimeError("this part of the study stays on the driver")
 
 
-def _received(finished: Any, inputs: Inputs) -> Result:
+def _received(finished: Any) -> Result:
     ray = _ray()
     try:
-        result, files = ray.get(finished)
+        return ray.get(finished)
     except ray.exceptions.RayTaskError as error:
         cause = error.cause
         text = str(cause) if isinstance(cause, InputError) else f"{type(cause).__name__}: {cause}"
         raise InputError(f"on a Ray worker: {text}") from None
     except ray.exceptions.RayError as error:
         raise InputError(f"Ray gave up on a run; the finished ones are saved for --resume. {error}") from None
-    inputs.adopt(files)
-    return result
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,20 +162,18 @@ class _Shipment:
     packed: Any = dataclasses.field(compare=False)  # a reference into Ray's object store
 
 
-def _train_on_worker(shipment: _Shipment, job: StudyJob, splits: Splits) -> tuple[Result, list[InputFile]]:
-    """Also returns the files that the worker has used for the first time."""
-    worker, inputs = _unpacked(shipment)
+def _train_on_worker(shipment: _Shipment, job: StudyJob, splits: Splits) -> Result:
+    worker = _unpacked(shipment)
     worker.data = {job.seed: splits}.__getitem__
-    with inputs.watching():
-        [(_, result)] = worker.execute([job], lambda share: None)
-    return result, list(filter(None, inputs.take_news().values()))
+    [(_, result)] = worker.execute([job], lambda share: None)
+    return result
 
 
 @functools.lru_cache(1)
-def _unpacked(shipment: _Shipment) -> tuple[Worker, Inputs]:
+def _unpacked(shipment: _Shipment) -> Worker:
     if shipment.version != __version__:
         raise InputError(f"it has stagebench {__version__}, and the driver has {shipment.version}")
     study, options, scoring = pickle.loads(_ray().get(shipment.packed))
     worker = Worker(study, options)
     worker.scoring = scoring  # it follows from the data of several seeds
-    return worker, Inputs(Path())
+    return worker

@@ -28,6 +28,7 @@ from stagebench_kernels.errors import InputError
 # stage2 has no use for validation data, and scoring it costs a third as much as native training. So one seed
 # alone, the first that does not tune, draws the report's validation curve.
 CURVE_SEED = 4
+_FIRST_STEPS = 4
 
 Metric = Callable[..., Any]
 Columns = tuple[torch.Tensor, ...]
@@ -155,6 +156,7 @@ class Evaluator:
             isa=_native.active_isa(),
             costs=dataclasses.asdict(run.cost),
             train_curve=[sum(epoch) / len(epoch) for epoch in epochs],
+            first_losses=run.losses[:_FIRST_STEPS],
             validation_curve=[point.validation for point in points],
             validation_steps=[point.step for point in points],
             epoch_steps=steps,

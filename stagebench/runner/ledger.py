@@ -58,12 +58,12 @@ class Ledger:
         return (self.saved.packages if self.saved else {}) | VERSIONS
 
     def reused_from(self) -> list[dict[str, Any]]:
-        """The reused runs that were trained under other versions than today's, by those versions."""
+        """The reused runs that were trained under other versions than today's, or are taken on trust."""
         current = self.versions
         counts: Counter[tuple[Any, bool]] = Counter()
         for result in self.reused:
             others = [(name, old) for name, old in result.versions.items() if current.get(name, old) != old]
-            if others:
+            if others or result.trusted:
                 counts[tuple(others), result.trusted] += 1
         return [
             {"runs": n, "versions": dict(old), "trusted": trusted} for (old, trusted), n in counts.items()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from stagebench import studies
 from stagebench.runner.blame import blame
-from stagebench.runner.saving.inputs import Inputs, user_modules
+from stagebench.runner.saving.inputs import StudyFiles, user_modules
 from stagebench.runner.settings import Definition
 from stagebench.spec import StudySpec, SuiteSpec
 from stagebench.studies import NAMES
@@ -29,7 +29,7 @@ class Origin:
 
     argument: str
     path: Path
-    inputs: Inputs
+    files: StudyFiles | None
     modules: dict[str, types.ModuleType] = field(default_factory=dict)
 
     @property
@@ -46,8 +46,7 @@ class Origin:
         sys.modules.update(self.modules)
         sys.path.insert(0, str(self.path.parent))
         try:
-            with self.inputs.watching():
-                yield
+            yield
         finally:
             sys.path.remove(str(self.path.parent))
             own = user_modules().keys() - known
@@ -92,4 +91,4 @@ def locate(argument: str) -> Origin:
     path = built_in if argument in NAMES else Path(argument).absolute()
     if not path.is_file():
         raise InputError(f"there is no file {argument}")
-    return Origin(argument, path, Inputs(path.parent))
+    return Origin(argument, path, None if argument in NAMES else StudyFiles(path))

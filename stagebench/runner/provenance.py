@@ -4,21 +4,19 @@ import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from stagebench.options import Options
 from stagebench.runner.loading import Origin
-from stagebench.runner.saving.inputs import Inputs
+from stagebench.runner.saving.inputs import StudyFiles
 
 
 @dataclass(frozen=True)
 class Provenance:
     how_to_run: str
-    inputs: Inputs
     files: Sequence[str] = ()
     settings: Mapping[str, dict[str, Any]] = field(default_factory=dict)  # by study name
-    is_built_in: bool = False
+    study_files: StudyFiles | None = None  # a script, a notebook or a built-in study is not known by its text
 
 
 def of_command(
@@ -32,14 +30,13 @@ def of_command(
     for key, text in assigned.items():
         words += ["--set", f"{key}={text}"]
     file = f"stagebench/studies/{origin.path.name}" if origin.is_built_in else origin.argument
-    return Provenance(shlex.join(words), origin.inputs, [file], settings, origin.is_built_in)
+    return Provenance(shlex.join(words), [file], settings, origin.files)
 
 
 def of_call(options: Options) -> Provenance:
     """For `Study.run`, in a script or a notebook."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
-    inputs = Inputs(Path(script).parent if script else Path())
     if script is not None and sys.modules["__main__"].__spec__ is None:
-        return Provenance(shlex.join(["python", *sys.argv]), inputs, [sys.argv[0]])
+        return Provenance(shlex.join(["python", *sys.argv]), [sys.argv[0]])
     chosen = options.chosen("engine", "seeds", "protocol", "controls", "device", "precision")
-    return Provenance(f"study.run({', '.join(f'{key}={value!r}' for key, value in chosen.items())})", inputs)
+    return Provenance(f"study.run({', '.join(f'{key}={value!r}' for key, value in chosen.items())})")

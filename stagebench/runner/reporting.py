@@ -117,10 +117,11 @@ def _crashes(ledger: Ledger) -> Iterator[str]:
 def reuse_notes(ledger: Ledger) -> Iterator[str]:
     for group in ledger.reused_from():
         versions = ", ".join(f"{name} {version}" for name, version in group["versions"].items())
-        trust = ", on trust that the study's code and data are the same" * group["trusted"]
+        trained = f"trained with other versions ({versions}) and " * bool(versions)
+        trust = " on trust, although one that was trained again gave another result" * group["trusted"]
         yield (
-            f"{group['runs']} of the {len(ledger.results)} runs were trained with other versions "
-            f"({versions}) and reused{trust}. A fresh start may give other figures."
+            f"{group['runs']} of the {len(ledger.results)} runs were {trained}reused{trust}. "
+            f"A fresh start may give other figures."
         )
 
 

@@ -15,6 +15,10 @@ from stagebench_kernels.errors import InputError
 
 NOT_FINITE = "it returned NaN or infinity"
 VERSIONS = {"stagebench": __version__, "torch": str(torch.__version__), "numpy": np.__version__}
+_CPU = " ".join(
+    str(fact)
+    for fact in map(torch.cpu.get_capabilities().get, ("cpu_name", "l1d_cache_size", "l2_cache_size"))
+)
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,8 @@ class Result:
     leave_outs: list[float | None] = field(default_factory=list)  # `value` without each block of test rows
     on_shuffled: float | None = None  # `value` with the test targets in a random order
     reseeded: int | None = None  # the seed that an arm's own `run` gave PyTorch, if not the run's
+    first_losses: list[float] = field(default_factory=list)  # of a few steps, which rounding hardly moves
+    cpu: str | None = f"{_CPU} {torch.backends.cpu.get_cpu_capability()}"  # what decides PyTorch's rounding
 
 
 def values_of(results: Sequence[Result]) -> list[float | None]:

@@ -12,7 +12,6 @@ import threading
 import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
-from pathlib import Path
 from typing import Any
 
 import threadpoolctl
@@ -21,7 +20,6 @@ import torch
 from stagebench.options import FIRST_TUNING_SEED
 from stagebench.runner.blame import StudyError, blame
 from stagebench.runner.runs import NOT_FINITE, VERSIONS, Result, StudyJob
-from stagebench.runner.saving.inputs import Inputs, watchers
 from stagebench.runner.seeding import DataOf
 from stagebench.spec import Arm
 from stagebench.statistics.summary import finite_or_none
@@ -95,14 +93,12 @@ class _Call:
             raise StudyError(f"cannot start a process for {job}")
 
     def result(self) -> Result:
-        answer, files = None, []
+        answer = None
         with contextlib.suppress(EOFError):
             if self.pipe.poll():
-                answer, files = self.pipe.recv()
+                answer = self.pipe.recv()
         self.process.join(timeout=60)  # it may still be writing its own logs
         self.end()
-        for inputs in watchers():
-            inputs.adopt(files)
         if isinstance(answer, StudyError):
             raise answer
         result = answer or _crashed(_ending(self.process.exitcode or 0))
@@ -138,16 +134,15 @@ def _answer(pipe: Connection, job: StudyJob, script: Script, keywords: Mapping[s
     torch.set_num_threads(1)
     torch.manual_seed(job.seed)  # also for a GPU that the script goes on to use
     seed_all(job.seed, torch.device("cpu"))
-    inputs = Inputs(Path())
     answer: Result | StudyError
     try:
-        with inputs.watching(), blame("its function", script):
+        with blame("its function", script):
             returned = script(job.seed, **keywords)
     except StudyError as crash:
         answer = _crashed(str(crash).removeprefix("its function: "))
     else:
         answer = _result(returned, job)
-    pipe.send((answer, list(filter(None, inputs.take_news().values()))))
+    pipe.send(answer)
 
 
 def _result(returned: Any, job: StudyJob) -> Result | StudyError:

@@ -5,7 +5,6 @@ import functools
 import html
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -84,7 +83,6 @@ class Session:
         quiet: bool,
         stack: contextlib.ExitStack,
     ) -> None:
-        """Takes up the saved runs, before any of the study's functions can change what they refer to."""
         started = time.perf_counter()
         self._options, self._provenance = options, provenance
         self._folder = options.folder_of(study.name)
@@ -116,9 +114,9 @@ class Session:
         with contextlib.ExitStack() as stack:
             execute: Execute = worker.execute
             if self._options.ray is not None:
-                execute = stack.enter_context(cluster.dispatching(worker, self._provenance.inputs))
+                execute = stack.enter_context(cluster.dispatching(worker))
             if ledger.saved is not None:  # only now, so that a study that fails its checks moves nothing
-                stack.enter_context(ledger.saved.in_use())
+                ledger.saved.begin(execute)
             with self._display.showing(sum(protocol.planned_runs().values())):
                 evidence = protocol.carry_out(functools.partial(ledger.obtain, execute=execute))
 
@@ -140,13 +138,10 @@ def run_study(study: StudySpec, options: Options, provenance: Provenance, quiet:
         return session.run()
 
 
-@contextlib.contextmanager
-def called_from_python(options: Options) -> Iterator[Provenance]:
+def called_from_python(options: Options) -> Provenance:
     if LOADING.get():
         raise InputError(
             'the command runs the study itself: put this call under `if __name__ == "__main__":`'
         )
     resolve_device(options.device)
-    provenance = of_call(options)
-    with contextlib.nullcontext() if options.out is None else provenance.inputs.watching():
-        yield provenance
+    return of_call(options)

@@ -14,7 +14,7 @@ from stagebench.training.api import run_jobs
 from stagebench.training.checks.broadcasts import MetricWatcher
 from stagebench.training.checks.explosions import exploded
 from stagebench.training.checks.mistakes import describe_error
-from stagebench.training.guard.objects import attributes_of, bases_of, class_dict, namespace
+from stagebench.training.guard.objects import class_dict, namespace
 from stagebench.training.guard.reach import nested_code
 from stagebench.training.handle import Handle, Run
 from stagebench.training.process import Streams, borrowed, resolve_device, seed_all, torch_threads

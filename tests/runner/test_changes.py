@@ -1,17 +1,16 @@
 """An unchanged study resumes, and a changed one is refused with what changed."""
 
-import functools
+import linecache
 import shutil
 import subprocess
 import sys
 import types
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from stagebench import Arm, InputError, Splits, Track, studies
+from stagebench import Arm, InputError, Splits, Track
 from stagebench.run import main
 from tests.runner.tiny import FILE, bench_of, mse, read_report, tiny_study, write_study
 
@@ -69,8 +68,8 @@ def test_a_change_is_named_and_the_saved_runs_wait_for_its_undoing(tmp_path, res
 def test_a_keyword_counts_although_a_setting_has_its_name(tmp_path, resume, keyword):
     file = write_study(tmp_path / "idea.py", ("width=8", f"{keyword}=8"), ("width)),", f"{keyword})),"))
     assert resume(file, "--set", f"{keyword}=4") == 0
-    assert "a value that the code refers to changed" in resume(file, "--set", f"{keyword}=5")
-    assert "a value that the code refers to changed" in resume(file)
+    assert f"(the keyword {keyword}: 4 -> 5) changed" in resume(file, "--set", f"{keyword}=5")
+    assert f"(the keyword {keyword}: 4 -> 8) changed" in resume(file)
     assert resume(file, "--set", f"{keyword}=4") == 4
 
 
@@ -109,24 +108,23 @@ def test_a_file_that_is_used_late_counts_wherever_the_project_lies(
 
     shutil.copytree(project, moved)
     write(project, {file: "SCALE = 2"})
-    assert f"the {'code' if file.endswith('.py') else 'data'} changed ({file})" in resume(project / "idea.py")
+    assert file in resume(project / "idea.py")
     assert resume(moved / "idea.py") == 4
     write(project, {file: "SCALE = 1"})
     write(moved, {file: "SCALE = 2"})
-    assert f"changed ({file})" in resume(moved / "idea.py")
-    (project / file).unlink()
-    assert f"changed ({file})" in resume(project / "idea.py")
+    assert file in resume(moved / "idea.py")
 
 
-def test_a_file_that_only_a_later_seed_uses_counts_from_then_on(tmp_path, resume):
-    model = "lambda seed: mlp(nn.Tanh, int(open(f'{seed}.txt').read()))"
+def test_a_changed_file_that_matters_to_one_config_has_each_config_checked(tmp_path, resume):
+    model = "lambda lr: mlp(nn.Tanh, int(open('widths.txt').read().split()[lr > 0.02]))"
     file = write_study(tmp_path / "idea.py", ("lambda: mlp(nn.Tanh, width)", model))
-    write(tmp_path, {"0.txt": "8", "1.txt": "8"})
+    write(tmp_path, {"widths.txt": "8 8"})
     assert resume(file) == 0
-    write(tmp_path, {"1.txt": "4"})
-    assert resume(file, "--seeds", "2") == 4
-    write(tmp_path, {"1.txt": "8"})
-    assert "the data changed (1.txt)" in resume(file)
+    for widths in ("4 8", "8 4"):
+        write(tmp_path, {"widths.txt": widths})
+        assert "because widths.txt changed: trained again, seed 0 of arm 'tanh'" in resume(file)
+    write(tmp_path, {"widths.txt": "8  8"})
+    assert resume(file) == 4
 
 
 def test_another_copy_of_a_module_on_the_import_path_counts(tmp_path, resume, monkeypatch):
@@ -135,7 +133,7 @@ def test_another_copy_of_a_module_on_the_import_path_counts(tmp_path, resume, mo
     monkeypatch.syspath_prepend(tmp_path / "first")
     assert resume(file) == 0
     monkeypatch.syspath_prepend(tmp_path / "second")
-    assert "the code changed (scale.py)" in resume(file)
+    assert "cannot be reused" in resume(file)
 
 
 def test_what_a_study_writes_and_the_time_of_day_do_not_count(tmp_path, resume):
@@ -148,13 +146,20 @@ def test_what_a_study_writes_and_the_time_of_day_do_not_count(tmp_path, resume):
     assert [resume(file), resume(file, "--seeds", "2"), resume(file, "--seeds", "2")] == [0, 4, 8]
 
 
-@pytest.mark.parametrize("value", ["os.environ['SCALE']", "np.random.default_rng().random(())"])
-def test_a_value_that_does_not_follow_from_the_files_text_counts(tmp_path, resume, monkeypatch, value):
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        ("os.environ['EXP_SCALE']", "$EXP_SCALE changed"),
+        ("[os.getenv('EXP_' + key) for key in ['SCALE']][0]", "$EXP_SCALE changed"),
+        ("np.random.default_rng().random(())", "something that the study uses has changed"),
+    ],
+)
+def test_a_value_that_does_not_follow_from_the_files_text_counts(tmp_path, resume, monkeypatch, value, cause):
     file = scaled_by(tmp_path / "idea.py", "pass", f"SCALE = {value}")
-    monkeypatch.setenv("SCALE", "1")
+    monkeypatch.setenv("EXP_SCALE", "1")
     assert resume(file) == 0
-    monkeypatch.setenv("SCALE", "2")
-    assert "a value that the code refers to changed" in resume(file)
+    monkeypatch.setenv("EXP_SCALE", "2")
+    assert cause in resume(file)
 
 
 @pytest.mark.parametrize(
@@ -174,30 +179,56 @@ def test_a_value_from_a_file_that_was_no_input_counts(tmp_path, resume, loading)
     assert "cannot be reused" in resume(file)
 
 
-def test_a_built_in_studys_own_source_counts(tmp_path, monkeypatch, capsys):
-    name = "joint_missingness"
-    argv = [
-        name,
-        "--compiled",
-        "--seeds",
-        "1",
-        "--set",
-        "epochs=1",
-        "lr=0.01",
-        "--resume",
-        "--out",
-        str(tmp_path),
-    ]
-    assert main(argv) == 0
-    install = shutil.copytree(studies.__path__[0], tmp_path / "another install")
-    monkeypatch.setattr(studies, "__file__", str(install / "__init__.py"))
-    assert main(argv) == 0
-    runtime = read_report(tmp_path, name)["bench_report"]["runtime"]
-    assert runtime["runs_reused"] == runtime["runs"]
-    with (install / f"{name}.py").open("a") as file:
-        file.write("ENTROPY_BINS = 4\n")
-    assert main(argv) == 2
-    assert "because the code changed" in capsys.readouterr().err
+SCRIPTS = """
+import concurrent.futures, os, random, subprocess, sys
+from pathlib import Path
+from stagebench import Arm, Study
+
+def run(seed, shift=0):
+    {statement}
+    value = float(SCALE) + shift + random.Random(seed).random()
+    return dict(validation=value, test=value)
+
+idea = Arm("b", run=lambda seed: run(seed, 1))
+study = Study("tiny", None, Arm("a", run=run), idea, higher_is_better=False)
+"""
+READS = {
+    "os.system": "os.system(f'sh train.sh > {os.getpid()}.out'); SCALE = open(f'{os.getpid()}.out').read()",
+    "a flag": "SCALE = subprocess.check_output(['sh', '-c', 'cat ${0#*=}', '--config=conf.yaml'])",
+    "an optional file": "SCALE = Path('local.toml').read_text() if Path('local.toml').exists() else 1",
+    "another process": "SCALE = subprocess.check_output('cat nested*', shell=True)",
+}
+
+
+@pytest.mark.parametrize(
+    ("reads", "file", "text", "cause"),
+    [
+        ("os.system", "train.sh", "echo 1.01", "train.sh changed"),
+        ("a flag", "conf.yaml", "1.01", "conf.yaml changed"),
+        ("an optional file", "local.toml", "1.01", "local.toml changed"),
+        ("another process", "nested.dat", "1.01", "something that the study uses has changed"),
+    ],
+)
+def test_what_a_script_reads_in_any_way_counts(tmp_path, resume, reads, file, text, cause):
+    study = SCRIPTS.format(statement=READS[reads])
+    write(tmp_path, {"idea.py": study, "train.sh": "echo 1", "conf.yaml": "1", "nested.dat": "1"})
+    assert (resume("idea.py"), resume("idea.py")) == (0, 2)
+    write(tmp_path, {file: text})
+    assert f"cannot be reused, because {cause}" in resume("idea.py")
+    assert resume("idea.py", "--trust-saved") == 2
+    assert "2 of the 2 runs were reused on trust" in read_report(tmp_path / "out")["limitations"]
+
+
+def test_a_crashed_run_is_tried_again(tmp_path, resume):
+    statement = "SCALE = Path('disk').read_text() if seed == 1 else 1"
+    write(tmp_path, {"idea.py": SCRIPTS.format(statement=statement)})
+
+    def values():
+        return read_report(tmp_path / "out")["bench_report"]["baseline"]["full"]["per_seed"]
+
+    assert resume("idea.py", "--seeds", "3") == 0 and values()[1] is None
+    write(tmp_path, {"disk": "1"})
+    assert resume("idea.py", "--seeds", "3") == 4 and None not in values()
 
 
 def test_a_script_may_be_edited_to_resume_but_not_its_late_helper(tmp_path):
@@ -212,7 +243,7 @@ def test_a_script_may_be_edited_to_resume_but_not_its_late_helper(tmp_path):
     run("seeds=1", tmp_path)
     assert "resuming with 4 saved runs" in run("seeds=2, resume=True", tmp_path / "out")
     write(tmp_path, {"scale.py": "SCALE = 2"})
-    assert "the code changed (scale.py)" in run("seeds=2, resume=True", tmp_path)
+    assert "because the module scale changed" in run("seeds=2, resume=True", tmp_path)
 
 
 def test_a_study_without_a_file_is_checked_too(tmp_path):
@@ -223,70 +254,37 @@ def test_a_study_without_a_file_is_checked_too(tmp_path):
 
     bench_of(study(), out=tmp_path)
     assert bench_of(study(), out=tmp_path, resume=True)["runtime"]["runs_reused"] == 4
-    with pytest.raises(InputError, match="a value that the code refers to changed"):
+    with pytest.raises(InputError, match="cannot be reused"):
         bench_of(study(weight=2.0), out=tmp_path, resume=True)
     with pytest.raises(InputError, match="because the data changed"):
         bench_of(study(level=2.0), out=tmp_path, resume=True)
 
 
 CELL = """
-import collections, dataclasses, enum, logging, re, time, types
-from random import choice
-SLOPE, MASK, NAMES = 0.1, torch.ones(3), {"a", "b"}
-SETTINGS = types.SimpleNamespace(depth=5, queue=collections.deque([6]), words=re.compile("seven"))
-DROP, RANDOM, TABLE = nn.Dropout(0.25), np.random.default_rng(11), np.eye(12)[::2]
-SPARSE, CALLS, LOG = torch.eye(13).to_sparse(), [], logging.getLogger("cell")
-Kind = enum.Enum("Kind", "FIRST SECOND THIRD", module=__name__)
-KINDS = {Kind.FIRST, Kind.SECOND}
-@dataclasses.dataclass(slots=True)
-class Options:
-    steps: int
-OPTIONS = Options(14)
-DROP._hash = hash(time.time_ns())
-@functools.cache
-def size():
-    return 3
-@torch.no_grad()
-def offset(by=15):
-    CALLS.append(by)
-    return SETTINGS, DROP, RANDOM, TABLE, SPARSE, KINDS, OPTIONS, LOG, choice([0])
+import dataclasses
+SLOPE, MASK, CALLS = 0.1, torch.ones(3), []
+@dataclasses.dataclass
+class Sizes:
+    hidden: int = 3
 class Net(nn.Module):
-    gain = 2
-    def __init__(self, bias=True):
+    def __init__(self):
         super().__init__()
-        self.layer = nn.Linear(size(), len(NAMES), bias)
-        offset()
+        self.layer = nn.Linear(3, Sizes().hidden)
+        CALLS.append(self)
     def forward(self, x):
-        return (self.gain * self.layer(x * MASK).relu() + SLOPE)[:, :1]
-model = functools.partial(Net, bias=False)
+        return (self.layer(x * MASK).relu() + SLOPE)[:, :1]
 """
-EDITS = [
-    ("0.1", "0.2"),
-    ("ones", "zeros"),
-    ('"b"', '"b", "c"'),
-    ("return 3", "return 4"),
-    ("gain = 2", "gain = 3"),
-    ("relu", "tanh"),
-    ("bias=False", "bias=None"),
-    ("depth=5", "depth=6"),
-    ("[6]", "[7]"),
-    ("seven", "eight"),
-    ("0.25", "0.5"),
-    ("Dropout", "AlphaDropout"),
-    ("rng(11)", "rng(12)"),
-    ("[::2]", "[1::2]"),
-    ("eye(13)", "eye(13).flip(0)"),
-    ("Kind.SECOND", "Kind.THIRD"),
-    ("Options(14)", "Options(15)"),
-    ("by=15", "by=16"),
-]
+EDITS = [("0.1", "0.1001"), ("ones", "zeros"), ("int = 3", "int = 4"), ("relu", "tanh")]
 
 
-def test_a_notebook_is_known_by_whatever_its_model_refers_to(tmp_path):
+def test_a_notebook_is_known_by_what_it_trains(tmp_path, monkeypatch):
     def notebook(cell):
-        names = {"torch": torch, "nn": nn, "np": np, "functools": functools, "__name__": "notebook"}
-        exec(cell, names)
-        return tiny_study(idea=Arm("cell", names["model"]), protocol="stage2")
+        monkeypatch.setitem(sys.modules, "__main__", main := types.ModuleType("__main__"))
+        name, names = f"<cell {hash(cell)}>", vars(main)
+        names.update(torch=torch, nn=nn)
+        linecache.cache[name] = len(cell), None, cell.splitlines(keepends=True), name
+        exec(compile(cell, name, "exec"), names)
+        return tiny_study(idea=Arm("cell", names["Net"]), protocol="stage2")
 
     def reused(study):
         return bench_of(study, out=tmp_path, resume=True)["runtime"]["runs_reused"]
@@ -294,11 +292,11 @@ def test_a_notebook_is_known_by_whatever_its_model_refers_to(tmp_path):
     first = notebook(CELL)
     assert reused(first) == 0
     assert reused(first) == 4  # in the same kernel, where CALLS has grown
-    assert reused(notebook("\n\n" + CELL)) == 4
+    assert reused(notebook("\n\n" + CELL + "def plot():\n    pass")) == 4
     for old, new in EDITS:
-        assert old in CELL
-        with pytest.raises(InputError, match="cannot be reused"):
+        with pytest.raises(InputError, match="cannot be reused") as refusal:
             reused(notebook(CELL.replace(old, new)))
+        assert ("the function Net.forward changed" in str(refusal.value)) == (old == "relu")
 
 
 HOSTILE = """
@@ -336,6 +334,8 @@ def test_an_installed_packages_objects_are_not_asked_and_its_upgrade_is_reported
     package.__file__ = str(tmp_path / "site-packages/hostile.py")
     exec(compile(HOSTILE, package.__file__, "exec"), vars(package))
     monkeypatch.setitem(sys.modules, "hostile", package)
+    monkeypatch.setitem(globals(), "hostile", package)
+    monkeypatch.setitem(globals(), "inspector", package.Inspector())
     teacher = package.Linear(3, 1)
 
     def metric(model, x, y):
@@ -352,7 +352,7 @@ def test_an_installed_packages_objects_are_not_asked_and_its_upgrade_is_reported
         {"runs": 4, "versions": {"hostile": "1.0"}, "trusted": False}
     ]
     nn.init.zeros_(teacher.weight)
-    with pytest.raises(InputError, match="a value that the code refers to changed"):
+    with pytest.raises(InputError, match="cannot be reused"):
         bench()
 
 

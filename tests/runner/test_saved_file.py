@@ -76,19 +76,20 @@ def test_runs_outlive_an_upgrade_and_the_report_says_so(run, monkeypatch):
     assert (runtime()["runs_reused"], runtime()["reused_from"][0]["runs"]) == (12, 8)
 
 
-def test_format_1_opens_whole_once_it_is_trusted(run):
+def test_format_1_opens_whole(run):
     released = with_released_runs()
-    assert "add --trust-saved" in run("--resume", status=2)
+    write_study(Path("idea.py"), ("nn.Tanh", "nn.GELU"))
+    assert "trained again, seed 1 of arm 'tanh'" in run("--resume", status=2)
+    write_study(Path("idea.py"))
     assert "add --resume" in run("--trust-saved", status=2)
     assert "(epochs: 2 -> 3) changed" in run("--resume", "--trust-saved", "--set", "epochs=3", status=2)
     assert SAVED.read_bytes() == (RELEASED / "runs.sqlite").read_bytes()
 
-    assert "tiny: training" not in run("--resume", "--trust-saved")
+    assert "tiny: training" not in run("--resume")
     report = read_report(Path("results"))
     before = figures(json.loads((RELEASED / "report.json").read_text()))
     for part in ("baseline", "idea", "idea_sweep"):
         assert figures(report)[part] == before[part]
-    assert "on trust" in report["limitations"]
     migrated = saved_runs(SAVED)
     assert migrated.keys() == released.keys() and all(
         released[j].items() <= migrated[j].items() for j in released
@@ -96,18 +97,18 @@ def test_format_1_opens_whole_once_it_is_trusted(run):
     assert saved_runs("results/tiny/set-aside/1/tiny/runs.sqlite") == released
 
     run("--resume", "--seeds", "3")
-    assert runtime()["reused_from"] == [{"runs": 8, "versions": {"stagebench": "0.1.0"}, "trusted": True}]
+    assert runtime()["reused_from"] == [{"runs": 8, "versions": {"stagebench": "0.1.0"}, "trusted": False}]
     write_study(Path("idea.py"), ("nn.Tanh", "nn.GELU"))
     assert "the code changed" in run("--resume", "--trust-saved", status=2)
 
 
-def test_study_run_can_trust_format_1_too(run):
+def test_study_run_can_take_runs_on_trust(run):
     with_released_runs()
     with contextlib.closing(sqlite3.connect(SAVED)) as database, database:  # as a script would have saved it
         database.execute(
             "UPDATE facts SET value = json_remove(value, '$.rows', '$.width') WHERE name = 'settings'"
         )
-    study = tiny_study(protocol="stage2", grid={"lr": [0.01, 0.03]})
+    study = tiny_study(protocol="stage2", grid={"lr": [0.01, 0.03]})  # whose targets have noise
     with pytest.raises(InputError, match="trust_saved=True"):
         bench_of(study, out="results", resume=True)
     assert bench_of(study, out="results", resume=True, trust_saved=True)["runtime"]["runs_reused"] == 8

@@ -25,5 +25,5 @@ def test_anything_but_an_integer_for_each_test_row_is_refused(groups):
         Splits(*PARTS, test_groups=groups)
 
 
-def test_groups_leave_the_digest_of_the_data_alone():
-    assert data_digest(Splits(*PARTS, test_groups=np.arange(4))) == data_digest(Splits(*PARTS))
+def test_groups_are_part_of_the_data():
+    assert data_digest(Splits(*PARTS, test_groups=np.arange(4))) != data_digest(Splits(*PARTS))

@@ -1,202 +1,174 @@
-"""The user's files that a study imports or reads, as Python's audit hooks report them."""
+"""What a study's text shows of its inputs: the user's modules, and the files and variables that they name.
 
+A program can get a value in more ways than its text shows, so this is no proof that a study is unchanged.
+It names what did change, and `replay.py` checks the rest.
+"""
+
+import ast
 import contextlib
-import functools
-import hashlib
+import inspect
 import linecache
 import os
-import stat
+import re
 import sys
-import time
 import traceback
 import types
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from stagebench import user_code
-from stagebench.training.interface import namespace, nested_code
+from stagebench.runner.saving.digests import combined, file_digest
+from stagebench.spec import StudySpec
+from stagebench.training.interface import class_dict, namespace, nested_code
 
-_RUNNER = Path(__file__).parents[1]
-_BUILT_IN_STUDIES = os.path.join(_RUNNER.with_name("studies"), "")
-# What is opened under these is not opened by the study, whoever called them.
-_NOT_THE_STUDY = ("<frozen importlib", linecache.__file__, os.path.join(_RUNNER, ""))
-_SYSTEM_FOLDERS = ("/proc/", "/sys/", "/etc/")
-_PROGRAM_SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".toml")
-_WRITING = os.O_WRONLY | os.O_TRUNC | os.O_APPEND
+_FILE_NAME = re.compile(r"[\w./~-]+\.(?:py|sh|yaml|yml|toml|ini|cfg|json|txt)\b")
+_SHORT = 4  # digits of a variable's digest: enough to name a change, and too few to give a secret away
 
-_watchers: list["Inputs"] = []
+Digests = dict[str, str | None]
 
 
-@dataclass(frozen=True)
-class InputFile:
-    """A file's digest, and enough to find it again from another directory or after the project has moved."""
+class StudyFiles:
+    """The file that the command ran, and the user's modules that it has imported since."""
 
-    path: str
-    digest: str | None
-    is_code: bool
-    from_study: str  # the path from the study's folder
-    searched: str | None  # the path that was looked up: code on sys.path, or data in the working directory
+    def __init__(self, path: Path) -> None:
+        self._folder = path.parent
+        self._earlier = set(user_modules().values()) | {str(path)}
+        self._digests: Digests = {}  # each from when it was first seen, by path
+        self._own, self._modules_seen = file_digest(path), 0
+        self.source: str | None = (
+            None  # of the file's text, under any name, and of what it imports as it loads
+        )
 
+    def loaded(self) -> None:
+        self.source = combined({self._own, *self.digests().values()})
 
-class Inputs:
-    """Each file is digested when it is first used. What the study itself writes is no input."""
+    def digests(self) -> Digests:
+        """Those in the study's folder go by their path from there, so that the project may move."""
+        if self._modules_seen != len(sys.modules):
+            self._modules_seen = len(sys.modules)
+            for file in set(user_modules().values()) - self._earlier - self._digests.keys():
+                self._digests[file] = file_digest(file)
+        folder = os.path.join(self._folder, "")
+        return {file.removeprefix(folder): digest for file, digest in self._digests.items()}
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = os.path.realpath(folder)
-        self._started = time.time()
-        self.files: dict[str, InputFile | None] = {}  # None for an output
-        self._news: set[str] = set()  # the paths that are yet to be saved
-        self.source: str | None = None  # the digest of a study file and of what it imports as it loads
-        self.words: set[str] = set()  # the strings in the code that ran, which may name environment variables
-        self.heard: set[str | None] = set()  # the digests of all that it has read, its own outputs too
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        _install_hook()
-        self._started = time.time()
-        _watchers.append(self)
-        try:
-            yield
-        finally:
-            _watchers.remove(self)
-
-    def add(self, name: str, is_code: bool) -> None:
-        path = os.path.abspath(name)
-        if path in self.files or path.startswith(_SYSTEM_FOLDERS) or not is_study_code(path):
-            return
-        with contextlib.suppress(OSError):
-            status = os.stat(path)
-            if stat.S_ISREG(status.st_mode) and not self._started < status.st_ctime <= time.time():
-                searched = _on_import_path(path) if is_code else None if os.path.isabs(name) else name
-                real = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-                from_study = os.path.relpath(real, self._folder)
-                self.files[path] = InputFile(path, file_digest(path), is_code, from_study, searched)
-                self._news.add(path)
-
-    def add_output(self, name: str) -> None:
-        path = os.path.abspath(name)
-        if self.files.get(path) is not None:
-            self._news.add(path)
-        self.files[path] = None
-
-    def adopt(self, files: Iterable[InputFile]) -> None:
-        """Those that another process used, by this one's copy, which is what a resumption can check."""
-        for file in files:
-            self.add(file.path if file.is_code else file.searched or file.path, file.is_code)
-
-    def renew(self) -> None:
-        """For a suite's next study, whose saved runs must also list what an earlier one used first."""
-        self._news.update(self.files)
-
-    def take_news(self) -> dict[str, InputFile | None]:
-        news, self._news = self._news, set()
-        return {path: self.files[path] for path in news}
-
-    def loaded(self, path: Path) -> None:
-        """The study's own file counts by its text alone, so that it may be renamed, but not replaced."""
-        own = self.files.get(os.path.abspath(path))
-        imported = {file.digest for file in self.files.values() if file and file.is_code}
-        self.source = combined({own.digest if own else file_digest(path), *imported})
-        self.files[os.path.abspath(path)] = None
-
-    def has_changed(self, saved: InputFile) -> bool:
-        """Looks where the study would look for it now."""
-        roots = sys.path if saved.is_code else [os.curdir]
-        places = [os.path.join(root, saved.searched) for root in roots] if saved.searched else []
-        places += [os.path.join(self._folder, saved.from_study), saved.path]
-        found = [os.path.abspath(place) for place in places if os.path.isfile(place)]
-        if used := next(filter(None, map(self.files.get, found)), None):
-            return used.digest != saved.digest
-        return not found or file_digest(found[0]) != saved.digest
-
-    def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "exec":
-            code = arguments[0]
-            if isinstance(code, types.CodeType) and user_code.origin(code.co_filename) == user_code.USER:
-                self.add(code.co_filename, is_code=True)
-                self.words.update(c for part in nested_code(code) for c in part.co_consts if type(c) is str)
-        elif event == "import":
-            if arguments[1] is not None:  # an extension module
-                self.add(arguments[1], is_code=True)
-        elif event == "subprocess.Popen":
-            if _called_by_study():
-                self.heard.add(str(time.time()))  # it may answer anything
-                for word in _words(arguments[1]):
-                    if word.endswith(_PROGRAM_SUFFIXES):
-                        self.add(os.path.join(os.fsdecode(arguments[2] or ""), word), is_code=False)
-        elif not isinstance(name := arguments[event == "os.rename"], int) and _called_by_study():
-            if event == "open" and not arguments[2] & _WRITING:
-                self.add(path := os.fsdecode(name), is_code=False)
-                if self.source is None and os.path.abspath(path) in self.files:  # while the study loads
-                    known = self.files[os.path.abspath(path)]
-                    self.heard.add(known.digest if known else file_digest(path))
-            else:
-                self.add_output(os.fsdecode(name))
+    def changed(self, saved: Digests) -> list[str]:
+        imported = set(self.digests().values())
+        return [
+            name for name, old in saved.items() if old not in {file_digest(self._folder / name), *imported}
+        ]
 
 
-def watchers() -> tuple[Inputs, ...]:
-    return tuple(_watchers)
+class Clues:
+    """Digests of what a study may or may not depend on, under the names that a message gives them."""
 
+    def __init__(self, study: StudySpec) -> None:
+        scopes, self.packages = _reached(_functions_of(study))
+        files = [file for scope in scopes if type(file := scope.get("__file__")) is str]
+        folders, words = {os.curdir, *map(os.path.dirname, files)}, {w for s in scopes for w in _strings(s)}
+        self._fixed = {name: digest for scope in scopes for name, digest in _code_digests(scope)}
+        prefixes = tuple(word for word in words if len(word) > 2 and word.endswith("_"))
+        self._fixed |= {
+            f"${name}": combined([value])[:_SHORT]
+            for name, value in os.environ.items()
+            if name in words or name.startswith(prefixes)
+        }
+        names = {name for word in words for name in _FILE_NAME.findall(word)}
+        self._paths = {n: [os.path.join(f, os.path.expanduser(n)) for f in sorted(folders)] for n in names}
+        self._stamps = {name: _stamp(paths) for name, paths in self._paths.items()}
+        found = {
+            name: set(map(file_digest, filter(os.path.isfile, paths))) for name, paths in self._paths.items()
+        }
+        self._files = {name: combined(each) for name, each in found.items() if each}
 
-def _words(command: Iterable[Any]) -> list[str]:
-    """A shell's command is one argument, with its words inside."""
-    return [word for argument in map(os.fsdecode, command) for word in (argument, *argument.split())]
+    def digests(self) -> Digests:
+        """None marks a file that has changed while the study ran, and so is one of its outputs."""
+        outputs = [name for name, paths in self._paths.items() if _stamp(paths) != self._stamps[name]]
+        return {**self._fixed, **self._files, **dict.fromkeys(outputs)}
 
-
-def is_study_code(file: str) -> bool:
-    return user_code.origin(file) == user_code.USER or file.startswith(_BUILT_IN_STUDIES)
-
-
-def file_digest(path: str | Path) -> str | None:
-    try:
-        with open(path, "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError:
-        return None
-
-
-def combined(texts: Iterable[str | None]) -> str:
-    return hashlib.sha256(repr(sorted(map(str, texts))).encode()).hexdigest()
+    def changed(self, saved: Digests) -> list[str]:
+        """A function counts only if both have it: a notebook gains cells, and a file may be renamed."""
+        now = self.digests()
+        may_appear = [name for name in {*saved, *now} if name.startswith("$") or name in self._paths]
+        names = {*may_appear, *(saved.keys() & now.keys())}
+        return sorted(name for name in names if saved.get(name, "") not in (None, now.get(name, "")))
 
 
 def user_modules() -> dict[str, str]:
     """The files of the imported modules that are neither installed packages nor ours, by module name."""
     files = {name: namespace(module).get("__file__") for name, module in sys.modules.copy().items()}
-    return {
-        name: file
-        for name, file in files.items()
-        if type(file) is str and file.endswith(".py") and os.path.isabs(file)
-        if user_code.origin(file) == user_code.USER
+    return {name: str(file) for name, file in files.items() if _is_users(file)}
+
+
+def _is_users(file: Any) -> bool:
+    is_source = type(file) is str and file.endswith(".py") and os.path.isabs(file)
+    return is_source and user_code.origin(file) == user_code.USER
+
+
+def _stamp(paths: Iterable[str]) -> list[int]:
+    return [os.stat(path).st_mtime_ns for path in paths if os.path.isfile(path)]
+
+
+def _functions_of(study: StudySpec) -> list[Any]:
+    parts = [part for whole in (study, study.track, *study.arms) for part in vars(whole).values()]
+    return [user_code.unwrapped(part) for part in parts if callable(part)]
+
+
+def _reached(values: list[Any]) -> tuple[list[dict[str, Any]], dict[str, str]]:
+    """The user's namespaces that these lead to, and the versions of the packages that those name."""
+    scopes: dict[int, dict[str, Any]] = {}
+    versions: dict[str, Any] = {}
+    while values:
+        scope = _home(values.pop())
+        name = str(scope.get("__name__"))
+        is_notebook = "__file__" not in scope and name not in sys.modules
+        if name == "__main__" or is_notebook or _is_users(scope.get("__file__")):
+            if scope and id(scope) not in scopes:
+                scopes[id(scope)] = scope
+                values += scope.values()
+        elif (package := name.partition(".")[0]) not in sys.stdlib_module_names:
+            versions[package] = namespace(sys.modules.get(package)).get("__version__")
+    return list(scopes.values()), {
+        name: version for name, version in versions.items() if type(version) is str
     }
 
 
-@functools.cache
-def _install_hook() -> None:
-    """Python cannot remove a hook, and calls it as often as `id`, so it must do little."""
-    events = frozenset({"exec", "import", "open", "os.remove", "os.rename", "subprocess.Popen"})
-
-    def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in events:
-            for watcher in tuple(_watchers):
-                with contextlib.suppress(OSError, ValueError):  # a bad path is for its caller to report
-                    watcher.hear(event, arguments)
-
-    sys.addaudithook(hook)
+def _home(value: Any) -> dict[str, Any]:
+    """It goes by `type`, since `isinstance` would run the object's own code."""
+    if type(value) is types.FunctionType:
+        return value.__globals__
+    if issubclass(type(value), types.ModuleType):
+        return namespace(value)
+    module = class_dict(value if issubclass(type(value), type) else type(value)).get("__module__")
+    return namespace(sys.modules.get(module)) if type(module) is str else {}
 
 
-def _called_by_study() -> bool:
-    """Whether the user's code is behind the event, by itself or through a library such as `np.load`."""
-    for frame, _ in traceback.walk_stack(sys._getframe(3)):  # past this function, `hear` and the hook
-        file = frame.f_code.co_filename
-        if file.startswith(_NOT_THE_STUDY):
-            return False
-        if user_code.origin(file) == user_code.USER and file != "<string>":
-            return True
-    return False
+def _definitions(scope: Mapping[str, Any]) -> Iterator[tuple[str, types.CodeType]]:
+    """The functions and methods that were defined in this namespace."""
+    for value in list(scope.values()):
+        for member in class_dict(value).values() if issubclass(type(value), type) else [value]:
+            if type(member) is types.FunctionType and member.__globals__ is scope:
+                yield member.__qualname__, member.__code__
 
 
-def _on_import_path(path: str) -> str | None:
-    roots = [os.path.join(os.path.abspath(root), "") for root in sys.path]
-    return min((path.removeprefix(root) for root in roots if path.startswith(root)), key=len, default=None)
+def _code_digests(scope: Mapping[str, Any]) -> Iterator[tuple[str, str | None]]:
+    """Code that is running now has just gained `resume=True`, so its file counts function by function."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    if _is_users(file := scope.get("__file__")) and all(frame.f_globals is not scope for frame in frames):
+        yield f"the module {scope.get('__name__')}", file_digest(str(file))
+        return
+    for name, code in _definitions(scope):
+        if code.co_name != "<lambda>" and all(frame.f_code is not code for frame in frames):
+            with contextlib.suppress(OSError, SyntaxError):
+                yield f"the function {name}", combined([inspect.getsource(code)])
+
+
+def _strings(scope: Mapping[str, Any]) -> set[str]:
+    """The literals of a file, or of a notebook's functions."""
+    constants = [
+        each for _, code in _definitions(scope) for part in nested_code(code) for each in part.co_consts
+    ]
+    with contextlib.suppress(SyntaxError, ValueError):
+        nodes = ast.walk(ast.parse("".join(linecache.getlines(str(scope.get("__file__"))))))
+        constants += [node.value for node in nodes if isinstance(node, ast.Constant)]
+    return {each for each in constants if type(each) is str}

@@ -1,198 +1,166 @@
 """Decides whether a folder's saved runs belong to a study, and adds to them.
 
+Hashes of the code, the settings and the data come first. Then some of the runs are trained again.
 The versions of stagebench and of other packages are no part of what a study is. Each run keeps its own.
 """
 
-import contextlib
 import dataclasses
+import functools
 import json
-import os
 import shlex
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from stagebench.runner.progress import Display
 from stagebench.runner.provenance import Provenance
-from stagebench.runner.runs import Result, StudyJob
-from stagebench.runner.saving import upgrades
-from stagebench.runner.saving.digests import References, data_digest
-from stagebench.runner.saving.inputs import InputFile, combined, user_modules
+from stagebench.runner.runs import NOT_FINITE, Result, StudyJob
+from stagebench.runner.saving import replay, upgrades
+from stagebench.runner.saving.digests import data_digest
+from stagebench.runner.saving.inputs import Clues
 from stagebench.runner.saving.store import FACTS, FORMAT_VERSION, RUNS, Store
 from stagebench.runner.selection import select_of
 from stagebench.runner.study_protocol import Protocol
-from stagebench.spec import StudySpec
-from stagebench.training.interface import namespace
+from stagebench.runner.worker import Execute
+from stagebench.spec import with_sources
 from stagebench_kernels.errors import InputError
 
-_DATA, _FILE = "data of seed ", "file "
+_DATA = "data of seed "
+_AFRESH = "leave out --resume to set them aside and start afresh"
 
 
 class SavedRuns:
-    """A study file is known by its text. A script or a notebook, by what its functions refer to."""
-
     def __init__(self, store: Store, protocol: Protocol, provenance: Provenance, display: Display) -> None:
-        study = protocol.given
-        inputs, keywords = provenance.inputs, provenance.settings.get(study.name, {})
-        self._store, self._study, self._inputs, self._data = store, study, inputs, protocol.worker.data
-        self._protocol, self._is_built_in = protocol, provenance.is_built_in
-        self._earlier_files: dict[str, Any] = {}  # that runs of an earlier format have used
-        self._display = display
+        self._store, self._protocol, self._display = store, protocol, display
+        self._files, self._clues = provenance.study_files, Clues(protocol.given)
+        self._earlier: dict[str, Any] = {}  # the facts of the runs that are taken up
         self._digested: set[int] = set()
         self.results: dict[str, Result] = {}
         self.is_resumed = False
-        # Before any of the study's functions has run, and has had the chance to change what they refer to.
-        references = _references(study)
-        settings = _settings(protocol)
-        self.packages = _versions(references.packages)
-        self._states = [references.digest]
-        outside = {f"{name}={os.environ[name]}" for name in inputs.words & os.environ.keys()}
-        # A keyword that a setting of its name hides, such as a loss's `margin`, also comes from outside.
-        outside |= {
-            f"{key}={value!r}" for key, value in keywords.items() if settings.get(key, value) != value
-        }
-        self._facts = {
-            "settings": json.loads(json.dumps({**keywords, **settings}, default=repr)),
-            "source": inputs.source,
-            "functions": combined(references.code),
-            "tensors": combined(references.tensors),
-            "read": combined(inputs.heard),
-            "environment": combined(outside),
-        }
-        # Importing a module that is imported already makes no event.
-        imported = user_modules() if references.imports_late and inputs.source is None else {}
-        for file in {*references.files, *(file for name, file in imported.items() if name[:2] != "__")}:
-            inputs.add(file, is_code=True)
+        self.packages = self._clues.packages
+        own, keywords = _settings(protocol), provenance.settings.get(protocol.given.name, {})
+        # A keyword may share its name with a setting, as a loss's `margin` does.
+        hidden = {f"the keyword {k}": v for k, v in keywords.items() if k in own and own[k] != v}
+        self._settings = json.loads(json.dumps({**keywords, **hidden, **own}, default=repr))
 
     def resume(self, trusted: bool) -> None:
-        """Takes up the saved runs, if any. Refuses if they are of another study."""
+        """Takes up the saved runs, if any. Refuses if their hashes are another study's."""
         count = self._store.count()
         if not count:
             self._display.mention("no saved runs to resume, starting afresh")
             return
         facts, runs, version = self._store.read(FACTS), self._store.read(RUNS), self._store.format
-        unchecked, damaged = version == 1, count - len(runs)
+        damaged = count - len(runs)
         if version < FORMAT_VERSION:
-            facts = self._upgraded(facts, runs)
-        if changes := self._changes(facts, version):
-            raise InputError(
-                f"the {count} saved runs cannot be reused, because {changes}. "
-                f"{self._remedy(facts, changes)}, or leave out --resume to set them aside and start afresh"
-            )
-        if unchecked and not trusted:
-            raise InputError(
-                f"the {count} saved runs are from stagebench 0.1.0, whose record of the study's code and "
-                f"data cannot be checked. If neither has changed since, add --trust-saved (trust_saved=True "
-                f"in Python); else leave out --resume to set them aside and start afresh"
-            )
-        if version < FORMAT_VERSION:
-            self._earlier_files = {name: file for name, file in facts.items() if name.startswith(_FILE)}
-            if dropped := len(runs) - len(runs := upgrades.runs_of(runs, version, self._protocol)):
-                self._display.say(
-                    f"{dropped} runs will be trained again, to score them on blocks of test rows"
-                )
+            facts = upgrades.facts_of(facts, runs, self._settings, self._protocol, trusted)
+        self._check_hashes(facts, count)
+        if version < FORMAT_VERSION and (
+            dropped := len(runs) - len(runs := upgrades.runs_of(runs, version, self._protocol))
+        ):
+            self._display.say(f"{dropped} runs will be trained again, to score them on blocks of test rows")
         try:
-            self.results = {key: Result(**run) for key, run in runs.items()}
+            results = {key: Result(**run) for key, run in runs.items()}
         except TypeError as error:
             raise InputError(f"{self._store.path} is damaged ({error}): move it away") from None
+        self.results = {key: run for key, run in results.items() if run.crash in (None, NOT_FINITE)}
         if damaged:
             self._display.say(f"{self._store.path} is damaged: {damaged} of its runs will be trained again")
+        if crashed := len(results) - len(self.results):
+            self._display.mention(f"{crashed} runs that crashed will be tried again")
         self._display.mention(f"resuming with {len(self.results)} saved runs")
-        if not unchecked:
-            self._states = list(dict.fromkeys([facts["values"][0], *self._states]))
-        self.is_resumed = version == FORMAT_VERSION
+        self._earlier, self.is_resumed = facts, version == FORMAT_VERSION
 
-    def _upgraded(self, facts: Mapping[str, Any], runs: Mapping[str, Any]) -> dict[str, Any]:
-        settings = upgrades.settings_of(
-            facts.get("settings", {}), runs, self._facts["settings"], self._protocol
-        )
-        is_same = self._is_built_in and facts.get("source") == upgrades.RELEASED_SOURCES.get(self._study.name)
-        return {**facts, "settings": settings} | ({"source": self._facts["source"]} if is_same else {})
-
-    def _remedy(self, old: Mapping[str, Any], changes: str) -> str:
-        before = old.get("settings", {})
-        is_all = changes.startswith("the settings") and " and the data" not in changes
-        flags = is_all and upgrades.way_back(before, self._changed_settings(before), self._protocol)
-        if not flags:
-            return "Undo that"
-        return f"Add {flags} to bring them back" + " (in Python, those keywords)" * (
-            self._facts["source"] is None
-        )
-
-    def _changed_settings(self, before: Mapping[str, Any]) -> list[str]:
-        """No run depends on the margin."""
-        after = self._facts["settings"]
-        return sorted(key for key in {*before, *after} - {"margin"} if before.get(key) != after.get(key))
-
-    @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Runs may be added inside the block."""
-        self._inputs.renew()
+    def begin(self, execute: Execute) -> None:
+        """Checks the runs that were taken up, and readies the file for more."""
+        suspects = self._clues.changed(self._earlier["clues"]) if "clues" in self._earlier else []
+        changed: dict[str, Result] = {}
+        if (problem := self._failed_replay(execute, suspects)) and self._protocol.options.trust_saved:
+            changed = {key: dataclasses.replace(run, trusted=True) for key, run in self.results.items()}
+            self.results |= changed
+        elif problem:
+            cause = (
+                f"{_listed(suspects)} changed" if suspects else "something that the study uses has changed"
+            )
+            raise InputError(
+                f"the {len(self.results)} saved runs cannot be reused, because {cause}: trained again, "
+                f"{problem}. Undo the change, or {_AFRESH}. If nothing that matters has changed, add "
+                f"--trust-saved (trust_saved=True in Python)"
+            )
         if not self.is_resumed:
-            self._start()
-        try:
-            yield
-        finally:
-            if self._facts["source"] is None:
-                # A notebook goes on from the values as training left them, such as a counter or a cache.
-                self._store.write({"values": [*self._states, _references(self._study).digest]}, {})
-
-    def _start(self) -> None:
-        """Begins a new file, with the runs that were taken over from an earlier format, if any."""
-        if count := self._store.count():
-            out = self._store.set_aside()
-            way_back = f"to use them again, give --resume --out {shlex.quote(str(out))}"
-            self._display.say(f"the file of {count} earlier runs is set aside in {out}; {way_back}")
-        seeds = {json.loads(key)[0] for key in self.results}
-        facts = self._earlier_files | self._facts | {"values": self._states} | self._news(seeds)
-        self._store.write(facts, {key: vars(result) for key, result in self.results.items()}, afresh=True)
+            changed = self.results
+            if count := self._store.count():
+                out = self._store.set_aside()
+                way_back = f"to use them again, give --resume --out {shlex.quote(str(out))}"
+                self._display.say(f"the file of {count} earlier runs is set aside in {out}; {way_back}")
+        facts = {"settings": self._settings, **self._news({json.loads(key)[0] for key in changed})}
+        self._store.write(facts, {k: vars(run) for k, run in changed.items()}, afresh=not self.is_resumed)
 
     def add(self, job: StudyJob, result: Result) -> None:
-        """A run is saved together with the files and the data that it may have used."""
-        result = dataclasses.replace(result, versions=self.packages | result.versions)
-        self._store.write(self._news({job.seed}), {job.key: vars(result)})
+        """A run is saved together with the hashes of the files and the data that it may have used."""
+        self._store.write(self._news({job.seed}), {job.key: vars(self._with_versions(result))})
+
+    def _with_versions(self, result: Result) -> Result:
+        return dataclasses.replace(result, versions=self.packages | result.versions)
 
     def _news(self, seeds: set[int]) -> dict[str, Any]:
-        facts: dict[str, Any] = {
-            f"{_DATA}{s}": data_digest(self._data(s), with_groups=True) for s in seeds - self._digested
-        }
+        data = self._protocol.worker.data
+        facts: dict[str, Any] = {f"{_DATA}{seed}": data_digest(data(seed)) for seed in seeds - self._digested}
         self._digested |= seeds
-        return facts | {
-            f"{_FILE}{path!a}": file and vars(file) for path, file in self._inputs.take_news().items()
-        }
+        outputs = {name: None for name, digest in self._earlier.get("clues", {}).items() if digest is None}
+        facts["clues"] = self._clues.digests() | outputs
+        if self._files:
+            facts["source"] = self._files.source
+            facts["files"] = self._earlier.get("files", {}) | self._files.digests()
+        return facts
 
-    def _changes(self, old: Mapping[str, Any], version: int) -> str:
-        """What differs between the study that the store has runs of and this one."""
-        new, changes = self._facts, []
-        before, after = old.get("settings", {}), new["settings"]
-        if keys := self._changed_settings(before):
-            listed = "; ".join(f"{key}: {before.get(key)} -> {after.get(key)}" for key in keys)
-            changes.append(f"the settings ({listed})")
-        if version == 1:
-            return "".join(f"{change} changed" for change in changes)
-
-        files = [InputFile(**file) for name, file in old.items() if name.startswith(_FILE) and file]
-        files = [file for file in files if self._inputs.has_changed(file)]
-        from_files = old.get("source") is not None and new["source"] is not None
-        same_values = self._states[0] in old.get("values", ())
-        code = "source" if from_files else "functions"
-        if any(file.is_code for file in files) or (
-            old.get(code) != new[code] and (from_files or not same_values)
-        ):
-            changes.insert(0, "the code")
+    def _check_hashes(self, old: Mapping[str, Any], count: int) -> None:
+        changes, flags, files = [], "", self._files
+        edited = files.changed(old.get("files", {})) if files else []
+        if edited or (files and old.get("source") not in (None, files.source)):
+            changes.append("the code" if all(name.endswith(".py") for name in edited) else "a file")
+        before, after = old.get("settings", {}), self._settings
+        # No run depends on the margin.
+        if keys := sorted(key for key in {*before, *after} - {"margin"} if before.get(key) != after.get(key)):
+            changes.append(
+                f"the settings ({'; '.join(f'{k}: {before.get(k)} -> {after.get(k)}' for k in keys)})"
+            )
+            flags = upgrades.way_back(before, keys, self._protocol)
         digests = {int(name.removeprefix(_DATA)): d for name, d in old.items() if name.startswith(_DATA)}
-        if not all(file.is_code for file in files) or any(
-            data_digest(self._data(seed), with_groups=version > 2) != digest
-            for seed, digest in digests.items()
-        ):
+        if any(data_digest(self._protocol.worker.data(seed)) != digest for seed, digest in digests.items()):
             changes.append("the data")
-        # A file's values follow from its text, and may hold the time of day. Not so those from elsewhere.
-        from_elsewhere = any(old.get(fact) != new[fact] for fact in ("tensors", "environment", "read"))
-        if not changes and not same_values and (from_elsewhere or not from_files):
-            changes.append("a value that the code refers to")
-        names = sorted({file.searched or file.from_study for file in files})
-        where = f" ({', '.join(names[:3])}{', ...' * (len(names) > 3)})" if names else ""
-        return f"{' and '.join(changes)} changed{where}" if changes else ""
+        self._digested = set(digests)
+        if changes:
+            remedy = f"Add {flags} to bring them back" if flags and len(changes) == 1 else "Undo that"
+            raise InputError(
+                f"the {count} saved runs cannot be reused, because {' and '.join(changes)} changed"
+                f"{f' ({_listed(edited)})' * bool(edited)}. {remedy}, or {_AFRESH}"
+            )
+
+    def _failed_replay(self, execute: Execute, suspects: Sequence[str]) -> str:
+        """With a suspect, which may matter to a single config, a run of each is checked."""
+        protocol, options = self._protocol, self._protocol.options
+        arms = with_sources([*protocol.main_arms, *protocol.controls])
+        chosen = list(replay.chosen_runs(self.results, arms, of_each_config=bool(suspects)))
+        if not chosen:
+            return ""
+        self._display.mention(f"checking them: {len(chosen)} are trained again")
+
+        def trained(jobs: Sequence[StudyJob]) -> dict[str, Result]:
+            return {job.key: self._with_versions(run) for job, run in execute(jobs, lambda share: None)}
+
+        def train(job: StudyJob) -> Result:
+            return first.pop(job.key, None) or trained([job])[job.key]
+
+        first = trained([job for job, _ in chosen])  # all at once, since one of each is usually enough
+        for job, by_seed in chosen:
+            saved, again = self.results[job.key], functools.partial(train, job)
+            if problem := replay.disagreement(saved, again, by_seed, options, bool(suspects)):
+                return f"{job} {problem}"
+        return ""
+
+
+def _listed(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    return ", ".join(ordered[:3]) + ", ..." * (len(ordered) > 3)
 
 
 def _settings(protocol: Protocol) -> dict[str, Any]:
@@ -206,22 +174,3 @@ def _settings(protocol: Protocol) -> dict[str, Any]:
     optional = {"steps": study.steps, "eval_every": study.eval_every, "copy_init": copying}
     own |= options.chosen("precision") | {key: value for key, value in optional.items() if value}
     return {**study.grid, **of_arms, **own, "higher_is_better": study.prefers_higher}
-
-
-def _references(study: StudySpec) -> References:
-    """The data function is left out, since what it returns is digested."""
-    measure = study.signature and study.signature.measure
-    roots: list[Any] = [study.track.loss, study.track.metric, study.metric, measure, *study.metrics.items()]
-    for arm in study.arms:
-        # A part that a later release adds leaves the digest alone, as long as the arm does not use it.
-        parts = vars(arm) | {"grid": None, "source": arm.source and arm.source.name}
-        parts["copy_init"] = arm.copy_init is not False  # as in format 2; the settings tell the rest
-        roots.append({name: part for name, part in parts.items() if part is not None})
-    return References(*roots)
-
-
-def _versions(packages: set[str]) -> dict[str, str]:
-    """Of the installed packages that the study's functions name."""
-    named = sorted(packages - sys.stdlib_module_names)
-    found = {name: namespace(sys.modules.get(name)).get("__version__") for name in named}
-    return {name: version for name, version in found.items() if type(version) is str}

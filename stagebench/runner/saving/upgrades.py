@@ -13,30 +13,36 @@ from stagebench.options import FIRST_TUNING_SEED
 from stagebench.runner.selection import MOST_VALIDATIONS
 from stagebench.runner.study_protocol import STAGE2_EPOCHS, Protocol
 
-_FORMAT_1 = {"versions": {"stagebench": "0.1.0"}, "trusted": True}  # the only release that wrote it
-# The digests of the built-in studies' files in format 2. They differ from today's in their defaults alone.
-RELEASED_SOURCES = {
-    "gain_sparse": "6f93f11b5977a5503c535576752ef40026db21f5849f24365a4af0d03ff81e41",
-    "joint_missingness": "67cb8faeacaaca83b0b1fb4f2dd372d8b6bb8f5da6f435cba8e88e1fcab8b13f",
-    "lyapunov_guard": "694b5d72a40eb1528c954cd1b1f53e2c906fae520203582e8c3848604e3601bc",
-    "partitioned_trunk": "fd5542f5dcd43169d07312bb8587acebee15d03526e18fdca6fbb99fdeaec9a3",
-    "response_bottleneck": "6926c79b7e31b2abe9efcef03f814593e3be7881dbbfc43933b4d711245fa7d1",
-}
+_VERSIONS = {1: {"stagebench": "0.1.0"}}  # the only release that wrote format 1, which does not say so
 _FLAGS = ("engine", "protocol", "device", "precision")
 _SETTABLE = ("epochs", "steps", "batch_size", "select", "eval_every")
 
 
 def runs_of(saved: Mapping[str, Any], version: int, protocol: Protocol) -> dict[str, Any]:
     """Without those whose test rows are now to be scored in blocks, which takes the model."""
-    added = _FORMAT_1 if version == 1 else {}
+    added = {"versions": _VERSIONS.get(version, {}), "cpu": None}
     return {
-        key: run | added
+        key: added | run
         for key, run in saved.items()
         if not protocol.worker.scoring.blocks or json.loads(key)[0] >= FIRST_TUNING_SEED
     }
 
 
-def settings_of(
+def facts_of(
+    saved: Mapping[str, Any],
+    runs: Mapping[str, Any],
+    now: Mapping[str, Any],
+    protocol: Protocol,
+    trusted: bool,
+) -> dict[str, Any]:
+    """The hashes of format 2 that can still be checked are those of the study's text and of its files."""
+    files = [file for name, file in saved.items() if name.startswith("file ") and file]
+    hashes = {"source": saved.get("source"), "files": {file["from_study"]: file["digest"] for file in files}}
+    settings = _settings_of(saved.get("settings", {}), runs, now, protocol)
+    return {"settings": settings} | (hashes if "functions" in saved and not trusted else {})
+
+
+def _settings_of(
     saved: Mapping[str, Any], runs: Mapping[str, Any], now: Mapping[str, Any], protocol: Protocol
 ) -> dict[str, Any]:
     """A default that has changed counts only where it changes these runs."""
@@ -55,6 +61,7 @@ def settings_of(
     ]
     if all(arm.run for arm in protocol.study.arms):  # scripts choose all this for themselves
         implied = {key: now.get(key) for key in ("select", "epochs")}
+    implied |= {key: value for key, value in now.items() if key.startswith("the keyword ")}  # never saved
     return {**saved, **implied} | ({"copy_init": copying} if copying else {})
 
 
