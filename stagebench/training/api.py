@@ -13,7 +13,7 @@ import torch
 
 from stagebench.training.checks.memory import Memory
 from stagebench.training.engines.protocol import Mismatch, Unconfirmed
-from stagebench.training.executor import Entangled, Executor
+from stagebench.training.executor import Entangled, Executor, Share
 from stagebench.training.guard.snapshot import Snapshot
 from stagebench.training.handle import Run, carry_out
 from stagebench.training.process import Streams, borrowed, resolve_device, separate_recurrent_weights
@@ -137,6 +137,7 @@ def run_jobs(
     kept_runs: int = 1,
     findings: Findings | None = None,
     rehearsed: type[Lane] | None = None,
+    share: Share | None = None,
 ) -> Finished:
     """Yields (index into jobs, run). Only a bounded number of runs is under way; closing it stops them.
 
@@ -170,14 +171,15 @@ def run_jobs(
             [] if engine == "eager" else [*functions, *(x for config in configs for x in config.values())]
         )
         # A hook whose state cannot be compared may count on seeing one run after another.
-        if (alone := bool(opaque := _shared(*shared[:1]).opaque)) and len(jobs) > 1:
+        if (alone := bool(opaque := shared_state(*shared[:1]).opaque)) and len(jobs) > 1:
             once(f"training one run at a time: the hook uses {opaque}, whose state cannot be checked")
         # Beside a GPU the CPU only builds models, for which more threads cost more than they save.
         cores = int(threads or (resources.usable_cores() if device.type == "cpu" else 1))
+        take_shared, runs = functools.partial(shared_state, *shared), share.runs if share else len(jobs)
         while reported:
-            executor = Executor(cores, Streams(device), memory.available, functools.partial(_shared, *shared))
+            executor = Executor(cores, Streams(device), memory.available, take_shared, share)
             executor.alone = alone
-            selector = Selector(recipe, engine, executor, findings, once, None if rehearsed else len(jobs))
+            selector = Selector(recipe, engine, executor, findings, once, None if rehearsed else runs)
             trainer = Trainer(recipe, selector, executor, memory, once, rehearsed or Lane)
             try:
                 for index, run in _schedule(trainer, {index: jobs[index] for index in reported}, report):
@@ -195,7 +197,7 @@ def run_jobs(
     return attempts()  # so that the arguments are checked at once
 
 
-def _shared(*roots: Any) -> Snapshot:
+def shared_state(*roots: Any) -> Snapshot:
     """All that the user's functions among these can name, before any of them has run."""
     return Snapshot(roots, foresees=True, all_values=True, most_bytes=_MOST_SHARED_BYTES)
 
@@ -212,7 +214,7 @@ def _schedule(trainer: Trainer, jobs: dict[int, Job], report: Callable[[int, flo
         return index, attempt(distrust)
 
     # Around the native engine PyTorch gets one thread, so that no result depends on the thread count.
-    threads = 1 if trainer.selector.fastest == "native" else executor.threads
+    threads = 1 if trainer.selector.fastest == "native" else executor.torch_threads
     stacks = trainer.selector.fastest == "vmap"
     finished = executor.run(functools.partial(body, index) for index in jobs)
     try:

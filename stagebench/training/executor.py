@@ -31,6 +31,19 @@ class Entangled(BaseException):
     """Another run changed Python state that this one reads, so runs cannot take turns."""
 
 
+class Indivisible(BaseException):
+    """The runs would train in a stack, whose size changes their rounding, and not all of them are here."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """A job as one of many that processes may divide. PyTorch gets one thread, since more round otherwise."""
+
+    runs: int  # of the whole, whose size decides between vmap and eager
+    is_whole: bool = True
+    cores: Callable[[], int] | None = None  # how many the process may use just now, beyond the job's threads
+
+
 @dataclass(eq=False)
 class Task:
     coroutine: Any
@@ -39,7 +52,14 @@ class Task:
 
 
 class Executor:
-    def __init__(self, threads: int, streams: Streams, memory: int, shared: Callable[[], Snapshot]) -> None:
+    def __init__(
+        self,
+        threads: int,
+        streams: Streams,
+        memory: int,
+        shared: Callable[[], Snapshot],
+        share: Share | None = None,
+    ) -> None:
         """`shared()` takes in the state that the runs' hooks and procedures have in common."""
         self._take_shared, self.shared = shared, shared()
         self.entangled = ""  # names the shared state that a run has changed
@@ -48,6 +68,8 @@ class Executor:
         self._waits = True
         self.task: Task  # the one that is running
         self.threads = threads
+        self.torch_threads = 1 if share else threads
+        self._share = share
         self.streams = streams
         self._memory = memory // 2
         cpu = streams.device.type == "cpu"
@@ -144,6 +166,9 @@ class Executor:
     @contextmanager
     def cores(self, useful: int) -> Iterator[int]:
         """How many threads a call may use: its own, and a share of those that no run has. For any thread."""
+        if self._share and self._share.cores:
+            yield min(useful, self._share.cores())
+            return
         with self._lending:
             helpers = helpers_for(useful, self._sharing, self.threads, self._lent)
             self._lent += helpers
@@ -161,6 +186,8 @@ class Executor:
 
     def stack(self, serve: Serve, key: Hashable, request: Any) -> Any:
         """Waits until no run can go on; `serve` then answers all requests with this key in one call."""
+        if self._share and not self._share.is_whole:
+            raise Indivisible
         if not self._may_wait():
             return _unwrap(serve([request])[0])
         self._stacks.setdefault((serve, key), []).append((self.task, request))

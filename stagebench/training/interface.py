@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from stagebench.training.api import run_jobs
+from stagebench.training.api import run_jobs, shared_state
 from stagebench.training.checks.broadcasts import MetricWatcher
 from stagebench.training.checks.explosions import exploded
 from stagebench.training.checks.mistakes import describe_error
+from stagebench.training.executor import Indivisible, Share
 from stagebench.training.guard.objects import class_dict, namespace
 from stagebench.training.guard.reach import nested_code
+from stagebench.training.guard.snapshot import Snapshot
 from stagebench.training.handle import Handle, Run
 from stagebench.training.process import Streams, borrowed, resolve_device, seed_all, torch_threads
 from stagebench.training.recipe import (

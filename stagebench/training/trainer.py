@@ -260,7 +260,7 @@ class Lane:
         state, change = self.state, ""
         if self.selection.fast:
             self.selection.fast.audit.forget_checkpoint()
-        threads = self._executor.threads if self.pace is Pace.EAGER else None
+        threads = self._executor.torch_threads if self.pace is Pace.EAGER else None
         with torch_threads(threads), PlainStep(state, self._backward) as step:
             for factor in factors.tolist():
                 self._record([self._first_step(factor) if state.needs_unknown else step(factor)])

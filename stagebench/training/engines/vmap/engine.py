@@ -198,7 +198,7 @@ class Vmap:
             yield Request(state, factors, other.random_state, request.evaluation)
 
     def _serve(self, requests: Sequence[Request], audit: Mode | None) -> list[Any]:
-        with torch_threads(self._executor.threads), announcing(self._announce):
+        with torch_threads(self._executor.torch_threads), announcing(self._announce):
             return serve(requests, audit)
 
 
