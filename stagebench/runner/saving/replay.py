@@ -48,8 +48,8 @@ def _candidate(identity: list[Any], arms: Mapping[str, Arm]) -> Candidate | None
         return None
 
     def as_given(key: str, value: Any) -> Any:
-        given = arms[name].grid.get(key, ()) if isinstance(value, list) else ()
-        return next((each for each in given if json.dumps(each) == json.dumps(value)), value)
+        listed = given if isinstance(given := arms[name].grid.get(key), tuple) else ()
+        return next((each for each in listed if json.dumps(each) == json.dumps(value)), value)
 
     return Candidate(name, {key: as_given(key, value) for key, value in items}, source, *budget)
 
