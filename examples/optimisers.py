@@ -22,15 +22,16 @@ class Lion(torch.optim.Optimizer):
                 momentum.lerp_(weight.grad, 0.01)
 
 
-def lion(model, lr):
+def lion(model, lr, wd=0.01):
     """Its authors advise as little as a tenth of AdamW's rate, with as many times the decay."""
-    return Lion(model.parameters(), lr / 10)
+    return Lion(model.parameters(), lr / 10, wd * 10)
 
 
-def muon(model, lr):
+def muon(model, lr, wd=0.01, beta2=0.999):
     hidden = [weight for weight in model.body.parameters() if weight.ndim > 1]
     others = [weight for weight in model.parameters() if not any(weight is each for each in hidden)]
-    return [Muon(hidden, lr, weight_decay=0.01), torch.optim.AdamW(others, lr, weight_decay=0.01)]
+    return [Muon(hidden, lr, wd), torch.optim.AdamW(others, lr, (0.9, beta2), weight_decay=wd)]
 
 
-study = standard_suite("optimisers", idea=[Arm("Muon", optimizer=muon), Arm("Lion", optimizer=lion)])
+def study():
+    return standard_suite("optimisers", idea=[Arm("Muon", optimizer=muon), Arm("Lion", optimizer=lion)])

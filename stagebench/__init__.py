@@ -17,6 +17,7 @@ if TYPE_CHECKING:  # `as` marks a re-export
     from stagebench.tracks.datasets import track_from_dataset as track_from_dataset
     from stagebench.tracks.graph_data import graph_track as graph_track
     from stagebench.tracks.images import image_track as image_track
+    from stagebench.tracks.language import language_track as language_track
     from stagebench.tracks.mnist1d import mnist1d_track as mnist1d_track
     from stagebench.tracks.own import track_from_arrays as track_from_arrays
     from stagebench.tracks.own import track_from_file as track_from_file
@@ -29,6 +30,7 @@ if TYPE_CHECKING:  # `as` marks a re-export
     from stagebench.training.api import train as train
     from stagebench.training.handle import Handle as Handle
     from stagebench.training.handle import Run as Run
+    from stagebench.workloads.ladder import ladder as ladder
     from stagebench.workloads.standard import standard_suite as standard_suite
     from stagebench_kernels.attention import Pattern as Pattern
     from stagebench_kernels.attention import SparseSelfAttention as SparseSelfAttention
@@ -44,6 +46,7 @@ _BY_MODULE = {
     "stagebench.tracks.datasets": ("track_from_dataset",),
     "stagebench.tracks.graph_data": ("graph_track",),
     "stagebench.tracks.images": ("image_track",),
+    "stagebench.tracks.language": ("language_track",),
     "stagebench.tracks.mnist1d": ("mnist1d_track",),
     "stagebench.tracks.own": ("track_from_arrays", "track_from_file", "track_from_function"),
     "stagebench.tracks.real": ("diabetes_track", "digits_track"),
@@ -51,6 +54,7 @@ _BY_MODULE = {
     "stagebench.tracks.track": ("Splits", "Track"),
     "stagebench.training.api": ("train",),
     "stagebench.training.handle": ("Handle", "Run"),
+    "stagebench.workloads.ladder": ("ladder",),
     "stagebench.workloads.standard": ("standard_suite",),
     "stagebench_kernels.attention": ("Pattern", "SparseSelfAttention", "sparse_attention"),
     "stagebench_kernels.errors": ("InputError",),

@@ -48,7 +48,13 @@ def _cell(argument: Argument, result: Any) -> int:
 
 def _attention(argument: Argument, result: Tensor) -> int:
     query, key = argument(0, "query"), argument(1, "key")
-    return attention_flops(_rows(result) * key.shape[-2], query.shape[-1], result.shape[-1]) // 2
+    pairs = _pairs(query.shape[-2], key.shape[-2], argument(5, "is_causal", False))
+    return attention_flops(math.prod(result.shape[:-2]) * pairs, query.shape[-1], result.shape[-1]) // 2
+
+
+def _pairs(queries: int, keys: int, is_causal: bool) -> int:
+    """Without those that a causal kernel skips, or sparse attention would be credited with them."""
+    return sum(min(seen, keys) for seen in range(1, queries + 1)) if is_causal else queries * keys
 
 
 def _sparse_attention(argument: Argument, result: Tensor) -> int:
@@ -59,7 +65,8 @@ def _sparse_attention(argument: Argument, result: Tensor) -> int:
 def _multi_head_attention(argument: Argument, result: Any) -> int:
     query, key, value = argument(0, "query"), argument(1, "key"), argument(2, "value")
     projections = (2 * query.numel() + key.numel() + value.numel()) * query.shape[-1]
-    return projections + 2 * query.numel() * len(key)
+    is_causal = argument(24, "is_causal", False)
+    return projections + 2 * query[0].numel() * _pairs(len(query), len(key), is_causal)
 
 
 def _einsum(argument: Argument, result: Tensor) -> int:

@@ -14,6 +14,10 @@ __all__ = ["Gpt", "MlpTiny", "RnnSmall", "RotaryAttention", "SwiGlu", "Transform
 
 Part = Callable[[int], nn.Module]  # of the width
 
+# QK-norm bounds a score by the root of the head size, at which a small head could not single out a position.
+_LARGEST_SCORE = 10
+_EMBEDDING_STD = 0.3  # at PyTorch's 1, the layers' first outputs hardly count
+
 
 class MlpTiny(nn.Module):
     """Two hidden ReLU layers: [batch, inputs] to [batch, outputs]."""
@@ -109,16 +113,20 @@ class TransformerTiny(nn.Module):
 
 
 class RotaryAttention(nn.Module):
-    """Causal self-attention with normalised queries and keys (QK-norm) and rotary positions (RoPE)."""
+    """Causal self-attention with normalised queries and keys (QK-norm) and rotary positions (RoPE).
 
-    def __init__(self, width: int, context: int = 64, head_size: int = 16) -> None:
+    It takes any width, and by default has two heads, or more of about 16. A subclass may replace `rotate`,
+    or `attend`.
+    """
+
+    def __init__(self, width: int, context: int = 64, heads: int | None = None) -> None:
         super().__init__()
-        if width % head_size or head_size % 2:
-            raise InputError(f"the width must be a multiple of an even head size, not {width} of {head_size}")
-        self.head_size = head_size
-        self.qkv = nn.Linear(width, 3 * width, bias=False)
-        self.out = nn.Linear(width, width, bias=False)
-        angles = torch.outer(torch.arange(context), 10_000 ** -(torch.arange(0, head_size, 2) / head_size))
+        heads = heads or max(2, width // 16)
+        self.head_size = size = 2 * max(round(width / heads / 2), 1)
+        self.sharpness = _LARGEST_SCORE / size**0.5
+        self.qkv = nn.Linear(width, 3 * heads * size, bias=False)
+        self.out = nn.Linear(heads * size, width, bias=False)
+        angles = torch.outer(torch.arange(context), 10_000 ** -(torch.arange(0, size, 2) / size))
         self.cos: Tensor
         self.sin: Tensor
         self.register_buffer("cos", angles.cos(), persistent=False)
@@ -126,6 +134,11 @@ class RotaryAttention(nn.Module):
 
     def rotate(self, x: Tensor) -> Tensor:
         """Of [batch, heads, length, head size]."""
+        if x.shape[2] > len(self.cos):
+            raise InputError(
+                f"the model has a context of {len(self.cos)}, but gets {x.shape[2]} tokens: give it "
+                f"context={x.shape[2]}, which in a study is data.inputs"
+            )
         cos, sin = self.cos[: x.shape[2]], self.sin[: x.shape[2]]
         first, second = x.chunk(2, -1)
         return torch.cat([first * cos - second * sin, first * sin + second * cos], -1)
@@ -135,8 +148,9 @@ class RotaryAttention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, -1, self.head_size)).permute(2, 0, 3, 1, 4)
-        q, k = (self.rotate(F.rms_norm(each, (self.head_size,))) for each in (q, k))
-        return self.out(self.attend(q, k, v).transpose(1, 2).flatten(2))
+        q, k = (F.rms_norm(each, (self.head_size,)) for each in (q, k))
+        mixed = self.attend(self.rotate(self.sharpness * q), self.rotate(k), v)
+        return self.out(mixed.transpose(1, 2).flatten(2))
 
 
 class SwiGlu(nn.Module):
@@ -186,6 +200,7 @@ class Gpt(nn.Module):
         norm = norm or nn.RMSNorm
         parts = attention or partial(RotaryAttention, context=context), feed_forward or SwiGlu, norm
         self.stem = nn.Embedding(vocabulary, width)
+        nn.init.normal_(self.stem.weight, std=_EMBEDDING_STD)
         self.body = nn.Sequential(*(PreNormBlock(width, *parts) for _ in range(layers)))
         self.norm = norm(width)
         self.head = nn.Linear(width, vocabulary, bias=False)

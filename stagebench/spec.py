@@ -126,6 +126,7 @@ class StudySpec:
     limitations: str = ""
     eval_every: int | None = None
     metrics: Mapping[str, Callable[..., torch.Tensor | float]] = field(default_factory=dict)
+    width: int | None = None
 
     def __post_init__(self) -> None:
         _check_name("study", self.name)
@@ -160,7 +161,7 @@ class StudySpec:
                 f"higher_is_better={self.higher_is_better} would turn the track's {self.track.metric_name} "
                 f"upside down: give the study a `metric` too, or leave it out"
             )
-        for name in ("eval_every", "trials"):
+        for name in ("eval_every", "trials", "width"):
             if (count := getattr(self, name)) is not None:
                 check_count(name, count)
                 object.__setattr__(self, name, int(count))  # JSON takes no NumPy integer
@@ -248,6 +249,13 @@ class SuiteSpec:
                     f"the studies of a suite need the same ideas in the same order, but {studies[0].name!r} "
                     f"has {first} and {study.name!r} has {names}"
                 )
+
+    @property
+    def is_ladder(self) -> bool:
+        """Whether the studies are the same arms at ever greater widths."""
+        widths = [study.width or 0 for study in self.studies]
+        arms = {tuple(arm.name for arm in study.arms) for study in self.studies}
+        return all(widths) and widths == sorted(set(widths)) and len(arms) == 1
 
 
 def _check_name(kind: str, name: Any) -> None:

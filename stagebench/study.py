@@ -37,6 +37,7 @@ class Study(StudySpec):
     model_name, limitations: text for the report.
     eval_every: validate every so many steps, in place of 25 times at most.
     metrics: further `metric(model, *split)` by name. They are reported, and decide nothing.
+    width: set by `ladder`, whose baseline is also trained at other budgets.
     """
 
     track: Track | None  # type: ignore[assignment]

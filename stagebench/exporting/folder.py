@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from stagebench.command import print_note
 from stagebench.options import FIRST_TUNING_SEED
-from stagebench.report.schema import BenchReport, Idea, Report, SuiteReport
+from stagebench.report.schema import AnySuite, BenchReport, Idea, LadderReport, Report, SuiteReport
 from stagebench.runner.saving.store import FILE_NAME, RUNS, Store
 from stagebench.tables.json_text import read_json
 from stagebench_kernels.errors import InputError
@@ -45,14 +45,14 @@ class SavedRun:
         return list(range(1, len(self.result["validation_curve"]) + 1))
 
 
-def read_report(folder: Path) -> BenchReport | SuiteReport:
+def read_report(folder: Path) -> BenchReport | AnySuite:
     path = folder / REPORT
     if not path.is_file():
         raise InputError(_why_no_report(folder))
     document = read_json(path)[0]
     try:
         if "suite_version" in document:
-            return SuiteReport.model_validate(document)
+            return (LadderReport if "widths" in document else SuiteReport).model_validate(document)
         return Report.model_validate(document).bench_report
     except ValidationError as error:
         first = error.errors()[0]
@@ -60,8 +60,8 @@ def read_report(folder: Path) -> BenchReport | SuiteReport:
         raise InputError(f"{path} is no report that this stagebench reads: {field}: {first['msg']}") from None
 
 
-def studies_in(folder: Path, report: BenchReport | SuiteReport) -> list[tuple[Path, BenchReport]]:
-    if isinstance(report, SuiteReport):
+def studies_in(folder: Path, report: BenchReport | AnySuite) -> list[tuple[Path, BenchReport]]:
+    if isinstance(report, AnySuite):
         return [(folder / task.study, task) for task in report.tasks]
     return [(folder, report)]
 

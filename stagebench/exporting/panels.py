@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from stagebench.command import print_note
-from stagebench.report import charts, search_charts
-from stagebench.report.schema import BenchReport, SuiteReport
+from stagebench.report import charts, ladder_charts, search_charts
+from stagebench.report.schema import AnySuite, BenchReport, LadderReport
 from stagebench.report.tested_arms import ArmOutcome
 from stagebench.runner.saving.store import FILE_NAME
 
@@ -24,12 +24,19 @@ class Panel:
     title: str = ""
 
 
-def panels_of(folder: Path, report: BenchReport | SuiteReport) -> list[Panel]:
-    """Of a suite, the forest plot and each task's validation curves."""
+def panels_of(folder: Path, report: BenchReport | AnySuite) -> list[Panel]:
+    """Of a suite, the charts of its own page and each task's validation curves."""
     if isinstance(report, BenchReport):
         arms = _outcomes(folder, report)
         return [*_of_results(arms, report), *_of_curves(arms, report).values()]
-    found = [Panel(charts.forest_chart(report), "", _legend([idea.name for idea in report.ideas], 1))]
+    first = report.tasks[0]
+    legend = _legend([first.baseline.name, *(idea.name for idea in report.ideas)])
+    if isinstance(report, LadderReport):
+        found = [Panel(ladder_charts.multiplier_chart(report), "compute multiplier", legend[1:])]
+        if chart := ladder_charts.compute_chart(report):
+            found.insert(0, Panel(chart, f"test {first.metric}", legend))
+    else:
+        found = [Panel(charts.forest_chart(report), "", legend[1:])]
     for path, task in studies_in(folder, report):
         if panel := _of_curves(_outcomes(path, task), task).get("validation"):
             found.append(replace(panel, title=task.study))
@@ -78,5 +85,5 @@ def _outcomes(folder: Path, bench: BenchReport) -> list[ArmOutcome]:
     return outcomes
 
 
-def _legend(names: Sequence[str], first: int = 0) -> list[tuple[str, str]]:
-    return [(charts.arm_style(index), name) for index, name in enumerate(names, first)]
+def _legend(names: Sequence[str]) -> list[tuple[str, str]]:
+    return [(charts.arm_style(index), name) for index, name in enumerate(names)]

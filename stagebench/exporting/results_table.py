@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from stagebench.report import prose, suites
-from stagebench.report.schema import BenchReport, Idea, Scores, SuiteReport
+from stagebench.report.schema import AnySuite, BenchReport, Idea, LadderReport, Scores, SuiteReport
 from stagebench.statistics import Comparison
 from stagebench.statistics.across_tasks import Estimate
 from stagebench.statistics.power import ALPHA
@@ -34,7 +34,9 @@ class Table:
     groups: list[tuple[str, list[Row]]]
 
 
-def results_table(report: BenchReport | SuiteReport) -> Table:
+def results_table(report: BenchReport | AnySuite) -> Table:
+    if isinstance(report, LadderReport):
+        return _of_ladder(report)
     return _of_suite(report) if isinstance(report, SuiteReport) else _of_study(report)
 
 
@@ -80,6 +82,30 @@ def _of_suite(suite: SuiteReport) -> Table:
         suites.headline(suite),
     ]
     return Table(suite.suite, " ".join(caption), _header("Mean ± SD"), groups)
+
+
+def _of_ladder(ladder: LadderReport) -> Table:
+    groups, first = [], ladder.tasks[0]
+    for place, (width, task) in enumerate(zip(ladder.widths, ladder.tasks, strict=True)):
+        baseline, *ideas = arms = arms_of(task)[: 1 + len(ladder.ideas)]
+        number = _format_for(arms)
+        rows = [[baseline.name, _spread(baseline, number), "", "", "", ""]]
+        for arm, found in zip(ideas, (idea.overall.per_width[place] for idea in ladder.ideas), strict=True):
+            sign = {"over": "> ", "under": "< ", None: ""}[found.bound]
+            value = "" if found.value is None else Figures(f"{sign}{found.value:.2f}")
+            ends = _interval([f"{end:.2f}" for end in found.ci95 or ()])
+            outcome = _outcome(found.p_value, found.p_holm, found.verdict)
+            rows.append([arm.name, _spread(arm, number), value, ends, *outcome])
+        groups.append((f"Width {width}", rows))
+    caption = (
+        f"Test {first.metric} on {first.track}: mean ± standard deviation (divided by n) over "
+        f"{counted(first.n_seeds, 'paired seed')}. The multiplier is the FLOPs that the baseline needs to "
+        f"reach the idea's loss, over the idea's own. p is of a paired test at equal FLOPs"
+        f"{', Holm-corrected among the ideas' * (len(ladder.ideas) > 1)}. {ladder.verdict}"
+    )
+    return Table(
+        ladder.suite, caption, ["Arm", _metric(first), "Multiplier", "95% interval", "p", "Verdict"], groups
+    )
 
 
 def _header(*metrics: str) -> Row:

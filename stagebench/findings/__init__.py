@@ -5,6 +5,7 @@ from typing import Any
 from .design import check_conduct, check_design
 from .fields import Field, Finding
 from .figures import check_figures
+from .ladders import check_ladder
 from .reading import BENCH_REVISION, BENCH_VERSION, SUITE_VERSION, is_report, read_report
 from .suites import check_suite
 
@@ -29,7 +30,7 @@ def audit_report(document: dict[str, Any]) -> list[Finding]:
         check_conduct(report)
         check_design(report)
     if is_suite:
-        check_suite(root, reports)
+        (check_ladder if "widths" in document else check_suite)(root, reports)
     # One field can be read by several checks, which then note the same.
     return sorted(dict.fromkeys(findings), key=lambda finding: finding.severity != "error")
 

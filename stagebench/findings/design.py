@@ -21,7 +21,8 @@ def check_design(report: ReportReading) -> None:
         _check_against_constant(report, arm)
     for arm in (report.baseline, *report.ideas):
         _check_tuning(report, arm)
-        if not report.bench.get("protocol.budgets_tried").present:  # whose search has seen to it
+        # A search for the budget has seen to it, and a ladder measures what more training would give.
+        if not report.bench.get("protocol.budgets_tried", "protocol.width").present:
             _check_budget(report, arm)
     for first, second in itertools.combinations([report.baseline, *report.ideas], 2):
         _check_identical(first, second)

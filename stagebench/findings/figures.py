@@ -55,6 +55,8 @@ def check_figures(report: ReportReading) -> None:
                 _check_results(scores, scores.get("mean"), read_values(scores.get("per_seed")))
         for entry in arm.sweep:
             _check_results(entry.results, entry.stated_mean, read_values(entry.results.get("per_seed")))
+    for budget in report.bench.get("baseline.budgets").items():
+        _check_results(budget, budget.get("mean"), read_values(budget.get("per_seed")))
     if report.baseline.values is not None:
         _check_count(report.bench.get("n_seeds"), len(report.baseline.values))
         check_length(report.bench.get("protocol.seeds"), len(report.baseline.values))

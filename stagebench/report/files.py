@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from .page import index_page, report_page, suite_page
 from .prose import FILES
-from .schema import Report, SuiteReport
+from .schema import AnySuite, Report
 from .tested_arms import Arms
 
 
@@ -20,13 +20,13 @@ def write_report(report: Report, arms: Arms, folder: Path) -> None:
     _replace_report(folder, dict(zip(FILES, texts, strict=True)))
 
 
-def write_suite(suite: SuiteReport, folder: Path) -> None:
+def write_suite(suite: AnySuite, folder: Path) -> None:
     _replace_report(folder, {"report.json": _json(suite.to_dict()), "report.html": suite_page(suite)})
 
 
 def write_index(out_dir: Path) -> Path:
     """Lists every study and suite whose report lies in `out_dir`, those of earlier runs too."""
-    reports, either = {}, TypeAdapter[Report | SuiteReport](Report | SuiteReport)
+    reports, either = {}, TypeAdapter[Report | AnySuite](Report | AnySuite)
     for page in sorted(out_dir.glob("*/report.html")):
         try:
             reports[page.parent.name] = either.validate_json(page.with_suffix(".json").read_bytes())

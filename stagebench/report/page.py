@@ -10,8 +10,8 @@ from stagebench.findings import BENCH_VERSION
 from stagebench.statistics import wording
 from stagebench.statistics.verdicts import PRACTICAL
 
-from . import charts, prose, search_charts, suites
-from .schema import Report, SuiteReport
+from . import charts, ladder_charts, ladders, prose, search_charts, suites
+from .schema import AnySuite, LadderReport, Report
 from .tested_arms import Arms
 
 _MOST_LISTED = 64  # entries of a list; report.json has them all
@@ -21,11 +21,13 @@ def report_page(report: Report, tested: Arms) -> str:
     return _PAGES.get_template("report.html").render(report=report, tested=tested)
 
 
-def suite_page(suite: SuiteReport) -> str:
+def suite_page(suite: AnySuite) -> str:
+    if isinstance(suite, LadderReport):
+        return _PAGES.get_template("ladder.html").render(ladder=suite)
     return _PAGES.get_template("suite.html").render(suite=suite)
 
 
-def index_page(reports: Mapping[str, Report | SuiteReport]) -> str:
+def index_page(reports: Mapping[str, Report | AnySuite]) -> str:
     """`reports` has each under the name of its folder."""
     links = {f"{quote(folder, errors='surrogateescape')}/report.html": r for folder, r in reports.items()}
     return _PAGES.get_template("index.html").render(reports=links)
@@ -70,12 +72,15 @@ _PAGES.filters.update(
     overall_evidence=wording.overall_evidence,
     training_curves=charts.training_curves,
     validation_curves=charts.validation_curves,
+    multiplier=ladders.multiplier_text,
+    trend=ladders.trend_text,
     value=_value_text,
     scaled=_scaled,
 )
 _PAGES.globals.update(
     charts=charts,
     search_charts=search_charts,
+    ladder_charts=ladder_charts,
     headline=prose.headline,
     suite_headline=suites.headline,
     bench_version=BENCH_VERSION,

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, model_valida
 from stagebench.grids import Range
 from stagebench.statistics import Comparison, mean_of
 from stagebench.statistics.across_tasks import AcrossTasks, Estimate, Overall
+from stagebench.statistics.across_widths import AcrossWidths, Multiplier, Trend
 from stagebench.statistics.sequential import Look
 from stagebench.statistics.summary import Values, std_of
 
@@ -37,7 +38,9 @@ def _plain(value: Any) -> Any:
     """What strict JSON can hold, so that no figure a study returns can cost it its report."""
     if isinstance(value, _Part):
         return value
-    if isinstance(value, Comparison | Look | AcrossTasks | Estimate | Range):
+    if isinstance(
+        value, Comparison | Look | AcrossTasks | Estimate | Range | AcrossWidths | Multiplier | Trend
+    ):
         value = vars(value)
     if hasattr(value, "tolist"):
         value = value.tolist()
@@ -99,11 +102,20 @@ class Results(Scores):
     leave_outs: list[list[float | None]] = []
 
 
+class Budget(Scores):
+    """On a ladder, the baseline's tuned config trained for another number of steps."""
+
+    steps: int
+    training_flops: float | None
+    leave_outs: list[list[float | None]] = []
+
+
 class Baseline(_Part):
     name: str
     best_cfg: Config
     sweep: list[SweepEntry]
     full: Results
+    budgets: list[Budget] = []
 
 
 class Idea(Results):
@@ -138,7 +150,7 @@ class Protocol(_Part):
     `epochs` and `batch_size` are null where every arm has `run`, and `epochs` also where there are `steps`.
     `arm_epochs` and `arm_steps` have the arms with their own. `budgets_tried` is there if the budget was
     found. `noise` is what p and the interval cover. `grids` has the values that were tried, and `ranges`
-    what was searched.
+    what was searched. `width` is there on a ladder.
     """
 
     name: Literal["stage2", "strict"]
@@ -160,6 +172,7 @@ class Protocol(_Part):
     select: Literal["best", "last"] | None = None
     noise: Covered | None = None
     ranges: dict[str, dict[str, Annotated[Range, _WHOLE]]] = {}
+    width: int | None = None
 
 
 class ReportWarning(_Part):
@@ -276,6 +289,34 @@ class SuiteReport(_Part):
     def ranking(self) -> list[SuiteIdea]:
         """The ideas, the likeliest to improve on the baseline first."""
         return sorted(self.ideas, key=lambda idea: -(idea.overall.probability_of_improvement.value or 0))
+
+
+class LadderIdea(_Part):
+    name: str
+    overall: Annotated[AcrossWidths, _WHOLE]
+
+
+class LadderReport(_Part):
+    """The report.json of a ladder: a suite's, with a task for each of `widths`, and another `overall`."""
+
+    suite_version: Literal[2]
+    suite: str
+    practical_verdict: Literal["helps", "harms", "no_effect", "inconclusive"]
+    verdict: str
+    how_to_run: str
+    limitations: str
+    widths: list[int]
+    ideas: list[LadderIdea]
+    warnings: list[ReportWarning]
+    tasks: list[BenchReport]
+
+    @property
+    def ranking(self) -> list[LadderIdea]:
+        """The ideas, the largest multiplier first."""
+        return sorted(self.ideas, key=lambda idea: -(idea.overall.multiplier or 0))
+
+
+AnySuite = SuiteReport | LadderReport
 
 
 def json_schema() -> dict[str, Any]:

@@ -78,7 +78,12 @@ class Arms:
         )
 
     def compared(
-        self, pairs: Sequence[Pair], rule: Rule, protocol: schema.Protocol, **facts: Any
+        self,
+        pairs: Sequence[Pair],
+        rule: Rule,
+        protocol: schema.Protocol,
+        budgets: Sequence[schema.Budget] = (),
+        **facts: Any,
     ) -> schema.BenchReport:
         """`pairs` are the ideas' and then the controls'. `facts` say what was tested, and where.
 
@@ -93,7 +98,7 @@ class Arms:
             bench_revision=BENCH_REVISION,
             metric_direction=DIRECTIONS[rule.higher_is_better],  # type: ignore[arg-type]
             n_seeds=baseline.n,
-            baseline=schema.Baseline(**vars(baseline), full=baseline),
+            baseline=schema.Baseline(**vars(baseline), full=baseline, budgets=list(budgets)),
             idea=idea,
             idea_sweep=idea.sweep,
             comparison=first,

@@ -26,7 +26,10 @@ class DryRun:
     def __init__(self, study: StudySpec, options: Options) -> None:
         self.protocol = Protocol(study, options, Display(study.name).say)
         self.worker = self.protocol.worker
-        self.trials = check_study(self.worker, [*self.protocol.main_arms, *self.protocol.controls])
+        self.trials = check_study(
+            self.worker,
+            [*self.protocol.main_arms, *self.protocol.controls, *self.protocol.rescaled.shorter[:1]],
+        )
         self.planned = self.protocol.planned_runs()
         self.epochs = self.worker.budgets[1] if self.worker.budgets else self.protocol.study.epochs
         self.arms = [arm for arm in self.protocol.study.arms if arm in self.planned and not arm.run]
@@ -83,6 +86,7 @@ def _plan(study: StudySpec, options: Options) -> tuple[RenderableType, int, floa
         "a best lr on a grid's edge, or a near-tie between configs, adds runs": protocol.strict,
         f"this is for {dry.epochs} epochs; the budget doubles until the arms level off, "
         f"to {max(dry.worker.budgets, default=0):,} at most": bool(dry.worker.budgets),
+        "an idea that is far ahead or behind adds runs of the baseline at other budgets": bool(study.width),
         f"--seeds auto may go on to {protocol.looks[-1]} seeds": len(protocol.looks) > 1,
         "the times are for this machine alone": options.ray is not None,
         "an arm with `run` was not called, so its time is left out": any(arm.run for arm in dry.planned),

@@ -11,10 +11,11 @@ from rich.table import Table
 from rich.text import Text
 
 from stagebench.command import printable
-from stagebench.report import prose, suites
-from stagebench.report.schema import BenchReport, Report, ReportWarning, SuiteReport
+from stagebench.report import ladders, prose, suites
+from stagebench.report.schema import BenchReport, LadderReport, Report, ReportWarning, SuiteReport
 from stagebench.report.tested_arms import Arms
 from stagebench.statistics import Comparison
+from stagebench.statistics.across_widths import Multiplier
 from stagebench.statistics.power import ALPHA
 from stagebench.statistics.verdicts import BETTER, PRACTICAL, WORSE
 from stagebench.statistics.wording import (
@@ -76,6 +77,31 @@ def suite_table(suite: SuiteReport, folder: Path | None) -> RenderableType:
     return Group("", title, table, *_ending(remarks, suite.warnings, folder))
 
 
+def ladder_table(ladder: LadderReport, folder: Path | None) -> RenderableType:
+    table = new_table(["width", "idea"], ["baseline", "mean", "compute multiplier", "p"])
+    table.add_column("verdict")
+    for place, (width, task) in enumerate(zip(ladder.widths, ladder.tasks, strict=True)):
+        for arm, idea in zip(task.ideas, ladder.ideas, strict=True):
+            found = idea.overall.per_width[place]
+            means = (figure(results.mean, "diverged") for results in (task.baseline.full, arm))
+            cells = [
+                str(width),
+                arm.name,
+                *means,
+                ladders.multiplier_text(found),
+                _p_text(found),
+                found.verdict,
+            ]
+            table.add_row(*map(plain_text, cells))
+    verdicts = {idea.name: idea.overall.verdict for idea in ladder.ranking}
+    title = _title(ladder.suite, verdicts, counted(len(ladder.widths), "width"), ladder.tasks)
+    return Group("", title, table, *_ending([ladder.verdict], ladder.warnings, folder))
+
+
+def _p_text(test: Comparison | Multiplier) -> str:
+    return f"{test.p_value:.2g}" if test.p_holm is None else f"{test.p_holm:.2g} (Holm)"
+
+
 def _title(name: str, verdicts: Mapping[str, str], facts: str, tasks: Sequence[BenchReport]) -> Text:
     ranked = [verdict if len(verdicts) == 1 else f"{idea} {verdict}" for idea, verdict in verdicts.items()]
     effort = f"{counted(tasks[0].n_seeds, 'seed')}, {sum(task.runtime.wall_s for task in tasks):.1f} s"
@@ -99,8 +125,7 @@ def _comparisons(words: Sequence[str], means: Sequence[str]) -> Table:
 def _cells(first: Sequence[str], c: Comparison | None) -> list[Text]:
     if c is None:
         return list(map(plain_text, first))
-    p = f"{c.p_value:.2g}" if c.p_holm is None else f"{c.p_holm:.2g} (Holm)"
-    figures = [*first, signed(c.delta_mean), f"{c.idea_wins}/{c.n_pairs}", p]
+    figures = [*first, signed(c.delta_mean), f"{c.idea_wins}/{c.n_pairs}", _p_text(c)]
     return [
         *map(plain_text, figures),
         plain_text("no verdict" if c.withheld else c.verdict, _COLOURS.get(c.verdict, "")),

@@ -10,7 +10,7 @@ from stagebench.grids import ranges_in
 from stagebench.report import prose, schema
 from stagebench.report.schema import MechanismSignature, Report, SweepEntry
 from stagebench.report.tested_arms import COSTS, ArmOutcome, Arms
-from stagebench.runner import blocks, scripts
+from stagebench.runner import blocks, rungs, scripts
 from stagebench.runner.blame import blame
 from stagebench.runner.inheritance import inherited_by
 from stagebench.runner.ledger import Ledger
@@ -42,6 +42,7 @@ def study_report(
         evidence.pairs,
         protocol.rule,
         _followed(protocol, evidence, arms, provenance),
+        [_budget(arm, results) for arm, results in evidence.budgets.items()],
         study=study.name,
         track=study.track.name,
         model=study.model_name or evidence.compared[study.baseline.name][0].model or study.baseline.name,
@@ -76,6 +77,7 @@ def _followed(protocol: Protocol, evidence: Evidence, arms: Arms, provenance: Pr
         seeds=list(range(arms.baseline.n)),
         tuning_seeds=list(evidence.tuning_seeds),
         epochs=(found.epochs if found else study.epochs) if trains else None,
+        width=study.width,
         steps=study.steps if trains else None,
         budgets_tried=found.tried if found else [],
         select=protocol.worker.scoring.select if trains else None,
@@ -91,6 +93,16 @@ def _followed(protocol: Protocol, evidence: Evidence, arms: Arms, provenance: Pr
         settings=provenance.settings.get(study.name, {}),
         stopping_rule=prose.STOPPING_RULE if staged else "",
         looks=looks_taken(evidence.pairs[: len(study.ideas)], protocol.rule) if staged else [],
+    )
+
+
+def _budget(arm: Arm, results: Sequence[Result]) -> schema.Budget:
+    leave_outs = [result.leave_outs for result in results]
+    return schema.Budget(
+        **schema.Scores.figures(values_of(results)),
+        steps=arm.steps or 0,
+        training_flops=rungs.flops_of(results),
+        leave_outs=leave_outs if any(leave_outs) else [],
     )
 
 

@@ -4,6 +4,7 @@ The first trials are Sobol points. The rest go where the results so far promise 
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from stagebench.grids import Grid, Range, listed_configs, ranges_in
-from stagebench.runner.spaces import EDGE_FACTOR, MOST_BEYOND, Config, Space, Tried
+from stagebench.runner.spaces import EDGE_FACTOR, MOST_BEYOND, Config, Space, Tried, rounded
 from stagebench.statistics.surrogate import promising
 
 DEFAULT_TRIALS = 24
 _CANDIDATES = 8  # as a power of two: so many across the space, and as many around the best
 _NEIGHBOURHOODS = (0.5, 0.25, 0.1, 0.04)  # widths, as shares of a range
 _AROUND_A_START = 0.4
+_OUTER = 0.25  # the share of a range of rates, at each end, from which a best one is followed outwards
 
 
 def trials_for(grids: Sequence[Grid]) -> int:
@@ -64,15 +66,18 @@ class Search(Space):
         yield from super().spare(tried, with_decay)  # a range of a few whole numbers runs out
 
     def _past_the_rates(self, tried: Sequence[Config], best: Config) -> list[Config]:
-        """One step at a time, since each is one of the arm's trials."""
+        """One step at a time, since each is one of the arm's trials. The first stops at the range's end."""
         if not isinstance(rates := self.grid.get("lr"), Range):
             return super()._past_the_rates(tried, best)
-        rate, others = best["lr"], [config["lr"] for config in tried]
-        reach = EDGE_FACTOR**MOST_BEYOND
-        upward = rate == max(others) and rates.edge_of(rate) > 0 and rate < rates.high * reach
-        downward = rate == min(others) and rates.edge_of(rate) < 0 and rate > rates.low / reach > 0
-        factor = EDGE_FACTOR if upward else 1 / EDGE_FACTOR
-        return [{**best, "lr": float(f"{rate * factor:.3g}")}] * (upward or downward)
+        rate, others, reach = best["lr"], [config["lr"] for config in tried], EDGE_FACTOR**MOST_BEYOND
+        place, is_inside = rates.place_of(rate), not rates.edge_of(rate)
+        if rate == max(others) and place > 1 - _OUTER and rate < rates.high * reach:
+            further = min(rounded(rate * EDGE_FACTOR), rates.high if is_inside else math.inf)
+        elif rate == min(others) and place < _OUTER and rate > rates.low / reach:
+            further = max(rounded(rate / EDGE_FACTOR), rates.low if is_inside else 0)
+        else:
+            return []
+        return [{**best, "lr": further}]
 
     @property
     def _keys(self) -> list[str]:

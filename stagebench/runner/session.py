@@ -12,7 +12,7 @@ from typing import Any
 from stagebench.options import Options
 from stagebench.report.files import write_index, write_report
 from stagebench.report.page import report_page
-from stagebench.report.schema import Report, SuiteReport
+from stagebench.report.schema import AnySuite, Report
 from stagebench.report.tested_arms import Arms
 from stagebench.runner import cluster, printout, reporting
 from stagebench.runner.ledger import Ledger
@@ -32,7 +32,7 @@ from stagebench_kernels.errors import InputError
 class Reported(ABC):
     """A finished study or suite. It prints as the closing table, and a notebook shows its HTML report."""
 
-    _report: Report | SuiteReport
+    _report: Report | AnySuite
 
     @property
     def report(self) -> dict[str, Any]:
@@ -108,8 +108,11 @@ class Session:
         protocol.constant_prediction(1)
         self._seconds += time.perf_counter() - started
 
-    def run(self) -> StudyResult:
+    def run(self, narrower: StudyResult | None = None) -> StudyResult:
+        """On a ladder, each arm's search starts from its best config at the `narrower` width."""
         started = time.perf_counter() - self._seconds
+        if narrower is not None:
+            self._protocol.starts = {arm.name: arm.best_cfg for arm in narrower._arms.by_key().values()}
         protocol, worker, ledger, folder = self._protocol, self._worker, self._ledger, self._folder
         with contextlib.ExitStack() as stack:
             execute: Execute = worker.execute

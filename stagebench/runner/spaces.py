@@ -148,7 +148,7 @@ def _values(key: str, configs: Sequence[Config]) -> list[float]:
 
 def _past(best: Config, key: str, factor: float, added: int) -> list[Config]:
     count = min(added + 1, MOST_BEYOND - added)
-    return [{**best, key: _rounded(best[key] * factor**power)} for power in range(1, count + 1)]
+    return [{**best, key: rounded(best[key] * factor**power)} for power in range(1, count + 1)]
 
 
 def _around(best: float, rates: Sequence[float]) -> Iterator[float]:
@@ -160,10 +160,10 @@ def _around(best: float, rates: Sequence[float]) -> Iterator[float]:
     while True:
         _, low, high = heapq.heappop(gaps)
         middle = math.sqrt(low) * math.sqrt(high)
-        yield (middle := _rounded(middle) if low < _rounded(middle) < high else middle)
+        yield (middle := rounded(middle) if low < rounded(middle) < high else middle)
         heapq.heappush(gaps, (low / middle, low, middle))
         heapq.heappush(gaps, (middle / high, middle, high))
 
 
-def _rounded(value: float) -> float:
+def rounded(value: float) -> float:
     return float(f"{value:.3g}")

@@ -12,7 +12,7 @@ from statistics import fmean
 
 from stagebench.grids import sampled
 from stagebench.options import FIRST_TUNING_SEED, Options
-from stagebench.runner import budget, pairing
+from stagebench.runner import budget, pairing, rungs
 from stagebench.runner.blame import blame
 from stagebench.runner.inheritance import completed
 from stagebench.runner.runs import Result, StudyJob, values_of
@@ -38,6 +38,7 @@ class Evidence:
     compared: dict[str, list[Result]]
     pairs: list[Pair]  # each idea with the baseline, and then the first idea with each control
     found: budget.Found | None
+    budgets: dict[Arm, list[Result]]  # on a ladder, the baseline's at other numbers of steps
 
 
 def default_seeds(study: StudySpec, tasks: int = 1) -> int:
@@ -53,8 +54,11 @@ class Protocol:
         name = options.protocol or given.protocol
         self.strict = name == "strict"
         epochs = given.epochs or (None if self.strict or given.steps else STAGE2_EPOCHS)
-        self.study = study = completed(replace(given, protocol=name, epochs=epochs))
-        self.worker = Worker(study, options, announce)
+        study = completed(replace(given, protocol=name, epochs=epochs))
+        self.rescaled = rungs.rescaled(study)
+        # To a worker, the baseline at another budget is an arm like any other.
+        self.study = replace(study, controls=[*study.controls, *itertools.chain(*self.rescaled)])
+        self.worker = Worker(self.study, options, announce)
         # The numbers of seeds at which the comparison may end.
         self.looks = list(LOOKS) if options.seeds == "auto" else [int(options.seeds or default_seeds(study))]
         if self.strict:
@@ -98,6 +102,15 @@ class Protocol:
             if seeds == self.looks[-1] or look_at(pairs, self.rule).clear:
                 break
 
+        def rescaled_results(arms: Sequence[Arm]) -> list[list[Result]]:
+            candidates = [replace(sweeps[study.baseline.name].best, arm=arm.name) for arm in arms]
+            return list(results_of(candidates, range(seeds), obtain).values())
+
+        ideas = [(compared[idea.name], pair) for idea, pair in zip(study.ideas, pairs, strict=True)]
+        budgets = rungs.trace_baseline(
+            self.rescaled, compared[study.baseline.name], ideas, self.rule, rescaled_results
+        )
+
         # The controls follow, so that asking for them changes nothing about the verdict.
         idea = study.ideas[0]
         sweeps = tuner.tune(self.controls, idea) | sweeps
@@ -105,7 +118,7 @@ class Protocol:
         left = self._unlevelled_controls(found, obtain) if found and self.controls else set()
         pairs += [self._pair(control, idea, compared, control.name not in left) for control in self.controls]
         used = max((len(results) for sweep in sweeps.values() for _, results in sweep.trials), default=0)
-        return Evidence(self.plan.seeds[:used], sweeps, compared, pairs, found)
+        return Evidence(self.plan.seeds[:used], sweeps, compared, pairs, found, budgets)
 
     def planned_runs(self) -> dict[Arm, int]:
         """The fewest runs of each arm: if no range grows, no config is in doubt and one look is enough."""
@@ -125,7 +138,7 @@ class Protocol:
             if self.worker.budgets and arm in arms:  # two budgets, with more seeds for each one's best
                 tuning = 2 * (max(tuning, first) + budget.SEEDS - first)
             runs[arm] = tuning + self.looks[0] * (arm in arms)
-        return runs
+        return runs | dict.fromkeys(self.rescaled.shorter[:1], self.looks[0])
 
     def constant_prediction(self, seeds: int) -> float | None:
         track = self.study.track

@@ -8,10 +8,12 @@ from pathlib import Path
 
 from stagebench.options import Options
 from stagebench.report.files import write_index, write_suite
+from stagebench.report.ladders import build_ladder
 from stagebench.report.page import suite_page
-from stagebench.report.schema import SuiteReport
+from stagebench.report.schema import AnySuite, LadderReport
 from stagebench.report.suites import build_suite
 from stagebench.runner import cluster, printout
+from stagebench.runner.progress import Display
 from stagebench.runner.provenance import Provenance
 from stagebench.runner.saving.store import writing
 from stagebench.runner.session import Reported, Session, StudyResult
@@ -23,11 +25,13 @@ from stagebench_kernels.errors import InputError
 
 @dataclass(eq=False, repr=False)
 class SuiteResult(Reported):
-    _report: SuiteReport
+    _report: AnySuite
     studies: dict[str, StudyResult]
     folder: Path | None
 
     def __rich__(self) -> printout.RenderableType:
+        if isinstance(self._report, LadderReport):
+            return printout.ladder_table(self._report, self.folder)
         return printout.suite_table(self._report, self.folder)
 
     def _page(self) -> str:
@@ -46,12 +50,16 @@ def run_suite(suite: SuiteSpec, options: Options, provenance: Provenance, quiet:
             with in_task(study):
                 sessions[study].check()
         stack.enter_context(cluster.connected(options))
+        build, narrower = build_ladder if suite.is_ladder else build_suite, None
         for study in suite.studies:
             with in_task(study):
-                results[study.name] = sessions.pop(study).run()
-        report = build_suite(
-            suite.name, [r._report.bench_report for r in results.values()], provenance.how_to_run
-        )
+                results[study.name] = sessions.pop(study).run(narrower)
+            if suite.is_ladder:
+                narrower = results[study.name]
+                Display(suite.name, quiet).mention(
+                    build_ladder("", [narrower._report.bench_report], "").verdict
+                )
+        report = build(suite.name, [r._report.bench_report for r in results.values()], provenance.how_to_run)
         if folder is not None:
             with writing(folder):
                 write_suite(report, folder)
@@ -66,7 +74,7 @@ def suite_options(suite: SuiteSpec, options: Options) -> Options:
             "a suite takes a fixed number of seeds, not auto: stopping each task when it looks clear would "
             "make the overall p too small"
         )
-    tasks = len(suite.studies)
+    tasks = 1 if suite.is_ladder else len(suite.studies)  # a ladder's verdict is that of one width
     seeds = options.seeds or max(default_seeds(study, tasks) for study in suite.studies)
     check_size(tasks, tasks * seeds)
     return dataclasses.replace(options, seeds=seeds)

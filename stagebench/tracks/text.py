@@ -22,6 +22,8 @@ from .memory_check import require_memory
 from .supervised import cross_entropy, supervised_track
 from .track import Splits, Track
 
+Windows = tuple[Tensor, Tensor]  # characters, and those that follow them
+
 _HELD_OUT = 10  # validation and test each take a tenth
 
 
@@ -56,21 +58,23 @@ def text_track(
         _held_out_windows(path, ids, split, len(ids) - tenths * held_out, context)
         for split, tenths in ((VALIDATION, 2), (TEST, 1))
     )
-    data = Splits(
-        _windows(training, context),
-        validation,
-        test,
-        classes=len(alphabet),
-        info={"alphabet": "".join(map(chr, alphabet))},
-        test_groups=stretches(np.arange(len(test[0]))),
-    )
-    track = replace(
-        supervised_track(Path(path).stem, data, "classification", "loss"), metric=causal_cross_entropy
+    track = character_track(
+        Path(path).stem, "".join(map(chr, alphabet)), windows_of(training, context), validation, test
     )
     if windows is None:
         return track
     _check_windows(windows, context)
-    return replace(track, data=functools.partial(_with_random_windows, data, training, windows=windows))
+    assert isinstance(track.data, Splits)
+    return replace(track, data=functools.partial(_with_random_windows, track.data, training, windows=windows))
+
+
+def character_track(name: str, alphabet: str, train: Windows, validation: Windows, test: Windows) -> Track:
+    groups = stretches(np.arange(len(test[0])))
+    data = Splits(
+        train, validation, test, classes=len(alphabet), info={"alphabet": alphabet}, test_groups=groups
+    )
+    track = supervised_track(name, data, "classification", "loss")
+    return replace(track, metric=causal_cross_entropy)
 
 
 def _numbered(text: str) -> tuple[np.ndarray, np.ndarray]:
@@ -103,11 +107,11 @@ def causal_cross_entropy(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
 
 def _held_out_windows(
     path: str | PathLike[str], ids: np.ndarray, split: int, start: int, context: int
-) -> tuple[Tensor, Tensor]:
+) -> Windows:
     """Without those that a model could know by heart."""
     stop = start + len(ids) // _HELD_OUT
-    x, y = _windows(ids[start:stop], context)
-    copied = _windows(copied_characters(ids, start, stop), context)[1].any(1)
+    x, y = windows_of(ids[start:stop], context)
+    copied = windows_of(copied_characters(ids, start, stop), context)[1].any(1)
     if not copied.any():
         return x, y
     if copied.all():
@@ -122,6 +126,6 @@ def _held_out_windows(
     return x[~copied], y[~copied]
 
 
-def _windows(ids: np.ndarray, context: int) -> tuple[Tensor, Tensor]:
+def windows_of(ids: np.ndarray, context: int) -> Windows:
     windows = torch.from_numpy(ids).unfold(0, context + 1, context)
     return windows[:, :-1].contiguous(), windows[:, 1:].contiguous()

@@ -116,7 +116,7 @@ def test_the_workloads_use_the_public_interface_alone():
         for alias in node.names
         if not node.module.startswith("stagebench.workloads")
     }
-    assert "Suite" in used and used <= set(stagebench.__all__)
+    assert "Suite" in used and used <= {*stagebench.__all__, *stagebench.models.__all__}
 
 
 def test_lion_steps_by_the_sign_of_a_mix_of_momentum_and_gradient(monkeypatch):
