@@ -123,12 +123,13 @@ class RotaryAttention(nn.Module):
         super().__init__()
         heads = heads or max(2, width // 16)
         self.head_size = size = 2 * max(round(width / heads / 2), 1)
-        self.sharpness = _LARGEST_SCORE / size**0.5
         self.qkv = nn.Linear(width, 3 * heads * size, bias=False)
         self.out = nn.Linear(heads * size, width, bias=False)
         angles = torch.outer(torch.arange(context), 10_000 ** -(torch.arange(0, size, 2) / size))
+        self.query_gain: Tensor
         self.cos: Tensor
         self.sin: Tensor
+        self.register_buffer("query_gain", torch.full([size], _LARGEST_SCORE / size**0.5), persistent=False)
         self.register_buffer("cos", angles.cos(), persistent=False)
         self.register_buffer("sin", angles.sin(), persistent=False)
 
@@ -148,8 +149,8 @@ class RotaryAttention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (3, -1, self.head_size)).permute(2, 0, 3, 1, 4)
-        q, k = (F.rms_norm(each, (self.head_size,)) for each in (q, k))
-        mixed = self.attend(self.rotate(self.sharpness * q), self.rotate(k), v)
+        q, k = F.rms_norm(q, (self.head_size,), self.query_gain), F.rms_norm(k, (self.head_size,))
+        mixed = self.attend(self.rotate(q), self.rotate(k), v)
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 

@@ -112,7 +112,7 @@ def test_an_optimiser_gets_the_baselines_weight_decays_and_beta2_if_it_names_the
 @pytest.mark.parametrize(("match", "cost"), [("parameters", "parameters"), ("flops", "flops_per_step")])
 def test_match_resizes_the_idea(match, cost):
     idea = Arm("deep", lambda data, width: Gpt(data.outputs, width, layers=4))
-    [study] = ladder("matched", idea, widths=[16], match=match).studies
+    [study] = ladder("matched", idea, widths=[24], match=match).studies
     data = study.track.data
     baseline, deep = (
         getattr(
