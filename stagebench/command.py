@@ -1,11 +1,14 @@
 """What every command shares: bad input is one message and exit status 2, never a traceback."""
 
 import argparse
+import contextlib
 import functools
+import io
+import json
 import os
 import sys
-from collections.abc import Callable, Sequence
-from typing import NoReturn, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn, Protocol
 
 from stagebench_kernels.errors import InputError
 
@@ -45,11 +48,46 @@ def print_note(text: str) -> None:
     print(f"note: {printable(text)}", file=sys.stderr)
 
 
+@contextlib.contextmanager
+def json_answer(argv: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """With --json, the dict is all that reaches stdout, however the block ends. It always has `error`."""
+    answer: dict[str, Any] = {"error": None}
+    if "--json" not in argv or {"-h", "--help"} & {*argv}:
+        yield answer
+        return
+    try:
+        with _stdout_to_stderr():
+            yield answer
+    except BaseException as error:
+        plain = {KeyboardInterrupt: "interrupted"}.get(type(error), f"{type(error).__name__}: {error}")
+        answer["error"] = str(error) if isinstance(error, InputError) else plain
+        raise
+    finally:
+        print(json.dumps(answer, allow_nan=False), flush=True)
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Also what C code and other processes print."""
+    stdout, descriptor = sys.stdout, os.dup(1)
+    stdout.flush()
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        stdout.flush()
+        os.dup2(descriptor, 1)
+        os.close(descriptor)
+
+
 def command(body: Callable[[list[str]], int]) -> Main:
     """Turns `body(argv) -> status` into a module's `main(argv=None) -> status`."""
 
     @functools.wraps(body)
     def main(argv: Sequence[str] | None = None) -> int:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # as on stderr: the locale may lack a name's letters
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             return body(list(sys.argv[1:] if argv is None else argv))
         except InputError as error:

@@ -7,8 +7,9 @@ import gc
 import importlib
 import platform
 import sys
+from typing import Any
 
-from stagebench.command import Parser, command
+from stagebench.command import Parser, command, json_answer
 from stagebench.options import Options
 from stagebench.studies import NAMES
 from stagebench_kernels.errors import InputError
@@ -56,6 +57,7 @@ def _parser() -> Parser:
         help="with --resume: reuse runs that now train to another result",
     )
     add("--ray", metavar="ADDRESS", help="spread the runs over a Ray cluster; local starts one here")
+    add("--json", action="store_true", help="print one JSON object with the reports, or with the error")
     return parser
 
 
@@ -77,7 +79,7 @@ def _keep_freed_pages() -> None:
         mallopt(mmap_threshold, 32 << 20)
 
 
-def _import_runner() -> None:
+def import_runner() -> None:
     """What torch's import creates lives until the exit, so the garbage collector need never look at it."""
     if "torch" not in sys.modules:  # else the process is not ours
         _keep_freed_pages()
@@ -89,16 +91,25 @@ def _import_runner() -> None:
 
 @command
 def main(argv: list[str]) -> int:
-    flags = _parser().parse_intermixed_args(argv)
+    with json_answer(argv) as answer:
+        return _run(_parser().parse_intermixed_args(argv), answer)
+
+
+def _run(flags: argparse.Namespace, answer: dict[str, Any]) -> int:
     options = _options(flags)
+    if flags.json and flags.dry_run:
+        raise InputError("a dry run has no report to print: give either --json or --dry-run, not both")
     # `--set` takes several words, and so may have swallowed a study that was named after it.
     late = [word for word in flags.set if "=" not in word and (word in NAMES or word.endswith(".py"))]
     assignments = [word for word in flags.set if word not in late]
 
-    _import_runner()  # only now, so that --help and a wrong flag are answered at once
+    import_runner()  # only now, so that --help and a wrong flag are answered at once
     from stagebench.runner.batch import Batch
 
-    return Batch([*flags.studies, *late] or NAMES, assignments, options).run(flags.dry_run)
+    batch = Batch([*flags.studies, *late] or NAMES, assignments, options)
+    status = batch.run(flags.dry_run)
+    answer.update(batch.summary() if flags.json else {})
+    return status
 
 
 if __name__ == "__main__":

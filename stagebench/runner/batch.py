@@ -7,8 +7,7 @@ import sys
 import traceback
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-
-from rich.console import Group, RenderableType
+from typing import Any
 
 from stagebench.command import BAD_INPUT, INTERRUPTED, print_error
 from stagebench.options import Options
@@ -17,9 +16,9 @@ from stagebench.runner.blame import blame
 from stagebench.runner.dry_run import plan_table
 from stagebench.runner.loading import Origin, locate
 from stagebench.runner.provenance import Provenance, of_command
-from stagebench.runner.session import run_study
+from stagebench.runner.session import StudyResult, run_study
 from stagebench.runner.settings import configure, parse_assignments
-from stagebench.runner.suite_session import run_suite
+from stagebench.runner.suite_session import SuiteResult, run_suite
 from stagebench.spec import StudySpec, SuiteSpec
 from stagebench.training.interface import resolve_device
 from stagebench_kernels.errors import InputError
@@ -33,6 +32,8 @@ class Batch:
         origins = [locate(argument) for argument in dict.fromkeys(arguments)]
         self._options, self._is_single = options, len(origins) == 1
         self._failed: list[str] = []
+        self._errors: list[str] = []
+        self._results: dict[str, StudyResult | SuiteResult] = {}
         self._loaded: list[tuple[Origin, StudySpec | SuiteSpec, Provenance]] = []
         keys: set[str] = set()
         problems: dict[str, object] = {}
@@ -53,7 +54,7 @@ class Batch:
                 assigned = {key: text for key, text in texts.items() if key in known}
                 self._loaded.append((origin, study, of_command(origin, assigned, settings, options)))
         for problem in problems.values():
-            print_error(problem)
+            self._complain(str(problem))
         if not self._failed:
             _check_keys(texts, sorted(keys))
         for name, count in Counter(study.name.casefold() for _, study, _ in self._loaded).items():
@@ -69,37 +70,53 @@ class Batch:
 
     def run(self, dry: bool) -> int:
         options, status = self._options, 0
-        tables: list[RenderableType] = []
         try:
             # One connection for all studies, since each new one gets new workers, which import torch again.
             with cluster.connected(options) if self._loaded and not dry else contextlib.nullcontext():
                 for origin, study, provenance in self._loaded:
                     with origin.importable(), self._surviving(study.name):
                         if dry:
-                            tables.append(plan_table(study, options))
-                        elif isinstance(study, SuiteSpec):
-                            tables.append(run_suite(study, options, provenance))
-                        else:
-                            tables.append(run_study(study, options, provenance))
+                            printout.show(plan_table(study, options))
+                            continue
+                        self._results[study.name] = (
+                            run_suite(study, options, provenance)
+                            if isinstance(study, SuiteSpec)
+                            else run_study(study, options, provenance)
+                        )
+                    if study.name in self._results:
+                        printout.show(self._results[study.name])
         except KeyboardInterrupt:
             advice = "" if dry else ": the finished runs are saved, and --resume goes on from them"
             print(f"interrupted{advice}", file=sys.stderr)
+            self._errors.append(f"interrupted{advice}")
             status = INTERRUPTED
-        if tables:
-            printout.show(Group(*tables))
         if self._failed and not self._is_single:
             print(f"not done: {shlex.join(self._failed)}", file=sys.stderr)
         return status or (BAD_INPUT if self._failed else 0)
+
+    def summary(self) -> dict[str, Any]:
+        """For --json. `verdict` is that of the only study."""
+        studies = [
+            {"name": name, "verdict": each.verdict, "folder": str(each.folder), "report": each.report}
+            for name, each in self._results.items()
+        ]
+        verdict = studies[0]["verdict"] if studies and self._is_single else None
+        return {"error": "\n".join(self._errors) or None, "verdict": verdict, "studies": studies}
+
+    def _complain(self, message: str) -> None:
+        print_error(message)
+        self._errors.append(message)
 
     @contextlib.contextmanager
     def _surviving(self, name: str) -> Iterator[None]:
         try:
             yield
         except InputError as error:
-            print_error(f"{name}: {error}")
+            self._complain(f"{name}: {error}")
             self._failed.append(name)
-        except Exception:  # a fault of ours, not of the input, so the traceback is the message
+        except Exception as error:  # a fault of ours, not of the input, so the traceback is the message
             traceback.print_exc()
+            self._errors.append(f"{name}: {type(error).__name__}: {error}")
             self._failed.append(name)
 
 

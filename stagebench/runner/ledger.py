@@ -38,6 +38,7 @@ class Ledger:
                 if self.saved is not None:
                     self.saved.add(job, result)
                 self._enter(job, result, self._trained)
+                self._display.finish(job, result)
                 began, last = last, time.perf_counter()
                 self._waited[job.candidate.arm] += last - began
         for arm in dict.fromkeys(job.candidate.arm for job in unseen.values()):

@@ -36,8 +36,7 @@ def show(content: RenderableType) -> None:
     if sys.stdout.isatty():
         Console(force_jupyter=False).print(content)
     else:
-        encoding = sys.stdout.encoding or "utf-8"
-        print(as_text(content).encode(encoding, "replace").decode(encoding))
+        print(as_text(content), flush=True)
 
 
 def as_text(content: RenderableType) -> str:

@@ -1,22 +1,28 @@
 """Progress and announcements, on stderr."""
 
 import contextlib
+import datetime
+import sys
+import time
 from collections.abc import Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
 from stagebench.command import printable
+from stagebench.runner.runs import Result, StudyJob
+from stagebench.statistics.wording import figure
 
 
 class Display:
-    """A bar in a terminal. A log or a notebook gets one line for each batch of runs."""
+    """A bar in a terminal. Elsewhere a line for each batch of runs, and in a log for each run too."""
 
     def __init__(self, study: str, quiet: bool = False) -> None:
         self._study = study
         self._quiet = quiet
         self._said: set[str] = set()
-        self._requested = 0
+        self._requested = self._finished = self._reused = 0
+        self._started = time.monotonic()
         self._console = Console(stderr=True, force_jupyter=False)
         self._bar = Progress(
             TextColumn("{task.description}", markup=False),
@@ -34,6 +40,7 @@ class Display:
     @contextlib.contextmanager
     def showing(self, planned_runs: int) -> Iterator[None]:
         self._bar.update(self._task, total=planned_runs)
+        self._started = time.monotonic()
         with self._bar if self._console.is_interactive and not self._quiet else contextlib.nullcontext():
             yield
 
@@ -53,11 +60,23 @@ class Display:
         if epochs:
             self._bar.update(self._task, description=f"{self._study}, {epochs} epochs")
         self._requested += new + saved
+        self._reused += saved
         self._bar.update(self._task, total=max(self._bar.tasks[0].total or 0, self._requested), advance=saved)
         if new and not self._quiet and not self._console.is_interactive:
             self._console.out(
                 f"{self._study}: training {new} runs" + f" of {epochs} epochs" * bool(epochs), highlight=False
             )
+
+    def finish(self, job: StudyJob, result: Result) -> None:
+        """The time left is that of the runs planned so far, at the pace so far."""
+        self._finished += 1
+        if self._quiet or self._console.is_interactive or "ipykernel" in sys.modules:
+            return
+        done, total = self._finished + self._reused, int(self._bar.tasks[0].total or 0)
+        seconds = (total - done) * (time.monotonic() - self._started) / self._finished
+        progress = f"{done}/{total} runs, {datetime.timedelta(seconds=round(seconds))} left"
+        line = f"{self._study}: {progress}: {job}: {figure(result.value, 'diverged')}"
+        self._console.out(printable(line), highlight=False)
 
     def advance(self, runs: float) -> None:
         self._bar.advance(self._task, runs)
