@@ -59,7 +59,7 @@ def json_answer(argv: Sequence[str]) -> Iterator[dict[str, Any]]:
         with _stdout_to_stderr():
             yield answer
     except BaseException as error:
-        plain = {KeyboardInterrupt: "interrupted"}.get(type(error), f"{type(error).__name__}: {error}")
+        plain = "interrupted" if isinstance(error, KeyboardInterrupt) else f"{type(error).__name__}: {error}"
         answer["error"] = str(error) if isinstance(error, InputError) else plain
         raise
     finally:

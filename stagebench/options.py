@@ -11,6 +11,8 @@ from stagebench_kernels.resources import usable_cores
 PROTOCOLS = ("stage2", "strict")
 DEVICES = ("cpu", "cuda")
 MOST_SEEDS = 10_000
+# Each confirmation in a campaign has a stretch of so many seeds, past those of any study.
+STRETCH, FIRST_STRETCH = 64, MOST_SEEDS
 # The strict protocol tunes on seeds from here on, which no comparison reaches.
 FIRST_TUNING_SEED = 1_000_000
 

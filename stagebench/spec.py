@@ -82,6 +82,10 @@ class Arm:
     def own_parts(self) -> list[str]:
         return [part for part in TRAINING_PARTS if getattr(self, part) is not None]
 
+    def script_under(self, baseline: "Arm") -> Callable[..., Mapping[str, Any]] | None:
+        """An arm that says nothing of how to train has the baseline's `run`, if there is one."""
+        return self.run or (None if self.own_parts else baseline.run)
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -196,8 +200,7 @@ class StudySpec:
         return tuple(with_sources([self.baseline, *self.ideas, *self.controls]))
 
     def script_of(self, arm: Arm) -> Callable[..., Mapping[str, Any]] | None:
-        """An arm that says nothing of how to train has the baseline's `run`, if there is one."""
-        return arm.run or (None if arm.own_parts else self.baseline.run)
+        return arm.script_under(self.baseline)
 
     def _check_arms(self) -> None:
         if not self.ideas:

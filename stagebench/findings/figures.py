@@ -109,12 +109,13 @@ def _rule(report: ReportReading, stated: Field, pair: Pair) -> Rule:
     else:
         errors = [abs(plain_test(diffs, method=method).p_value - p) for method in ("stage2", "auto")]
         legacy = errors[0] <= errors[1] or errors[1] > _tolerance(stated.get("p_value"), p, _EXACT)
-    alpha = stated.get("alpha").number()
-    return replace(
-        report.rule,
-        p_method="stage2" if legacy else "exact",
-        alpha=alpha if alpha is not None and 0 < alpha < ALPHA else ALPHA,
-    )
+    return replace(report.rule, p_method="stage2" if legacy else "exact", alpha=stated_alpha(stated))
+
+
+def stated_alpha(comparison: Field) -> float:
+    """A report may hold itself to a stricter level than the usual one."""
+    alpha = comparison.get("alpha").number()
+    return alpha if alpha is not None and 0 < alpha < ALPHA else ALPHA
 
 
 def _check_looks(looks: Field, pairs: list[Pair], rule: Rule) -> Rule:

@@ -1,12 +1,13 @@
 """Recomputes a suite's verdicts from its tasks' per-seed values, and checks that the tasks can carry them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from stagebench.statistics import doubts
 from stagebench.statistics.across_tasks import AcrossTasks, Task, compare_across
 
 from .fields import Field
-from .figures import check_comparison, check_figure, check_length, check_verdict
+from .figures import check_comparison, check_figure, check_length, check_verdict, stated_alpha
 from .reading import ReportReading
 
 
@@ -47,7 +48,8 @@ def _task(report: ReportReading, index: int) -> Task | None:
     ) is None or report.higher_is_better is None:
         return None
     name = str(report.bench.get("study").required().value)
-    return Task(name, pair.baseline, pair.idea, report.rule, pair.leave_outs, pair.withheld)
+    rule = replace(report.rule, alpha=stated_alpha(idea.comparison))
+    return Task(name, pair.baseline, pair.idea, rule, pair.leave_outs, pair.withheld)
 
 
 def _check_overall(stated: Field, right: AcrossTasks) -> None:

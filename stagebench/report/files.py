@@ -32,7 +32,7 @@ def write_index(out_dir: Path) -> Path:
             reports[page.parent.name] = either.validate_json(page.with_suffix(".json").read_bytes())
         except (OSError, ValidationError):
             continue  # another program's folder
-    _replace_files(out_dir, {"index.html": index_page(reports)})
+    replace_files(out_dir, {"index.html": index_page(reports)})
     return out_dir / "index.html"
 
 
@@ -43,10 +43,10 @@ def _json(document: dict[str, Any]) -> str:
 def _replace_report(folder: Path, texts: Mapping[str, str]) -> None:
     for draft in folder.glob(".*report.*.tmp"):  # of a process that was killed while it wrote
         draft.unlink()
-    _replace_files(folder, texts)
+    replace_files(folder, texts)
 
 
-def _replace_files(folder: Path, texts: Mapping[str, str]) -> None:
+def replace_files(folder: Path, texts: Mapping[str, str]) -> None:
     """No file is replaced until all are on the disk, and each is replaced in one step."""
     folder.mkdir(parents=True, exist_ok=True)
     drafts = {name: folder / f".{name}.{os.getpid()}.tmp" for name in texts}

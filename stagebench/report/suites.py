@@ -62,7 +62,12 @@ def headline(suite: SuiteReport) -> str:
 
 def _task(task: BenchReport, place: int) -> Task:
     baseline, idea, comparison = task.baseline.full, task.ideas[place], task.comparisons[place]
-    rule = Rule(task.higher_is_better, comparison.margin, reference=task.protocol.name == "stage2")
+    rule = Rule(
+        task.higher_is_better,
+        comparison.margin,
+        alpha=comparison.alpha,
+        reference=task.protocol.name == "stage2",
+    )
     leave_outs = paired_leave_outs(baseline.leave_outs, idea.leave_outs)
     return Task(task.study, baseline.per_seed, idea.per_seed, rule, leave_outs, comparison.withheld)
 

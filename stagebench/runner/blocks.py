@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from stagebench.options import FIRST_STRETCH, FIRST_TUNING_SEED, STRETCH
 from stagebench.runner.seeding import DataOf
 from stagebench.statistics.summary import finite_or_none
 from stagebench.tracks.track import Splits
@@ -36,6 +37,11 @@ class Blocks:
         groups = splits.test_groups
         block = _stretches(splits, self.count) if groups is None else _packed(groups, self.count)
         return [block == each for each in block.unique()]
+
+
+def place_of(seed: int) -> int:
+    """Among the seeds of its comparison, of which only the first are scored in blocks."""
+    return (seed - FIRST_STRETCH) % STRETCH if FIRST_STRETCH <= seed < FIRST_TUNING_SEED else seed
 
 
 def shared_blocks(data: DataOf, count: int) -> Blocks | None:

@@ -92,7 +92,7 @@ def _plan(study: StudySpec, options: Options) -> tuple[RenderableType, int, floa
         "an arm with `run` was not called, so its time is left out": any(arm.run for arm in dry.planned),
     }
     for arm in protocol.given.arms:
-        parts = inherited_by(arm, protocol.given)
+        parts = inherited_by(arm, protocol.given.baseline)
         caveats[f"{arm.name} takes from the baseline: {', '.join(parts)}"] = bool(parts)
     notes = [plain_text(f"  note: {caveat}") for caveat, holds in caveats.items() if holds]
     title = plain_text(f"{study.name}: dry run, {study.protocol}", "bold")

@@ -181,7 +181,7 @@ class Evaluator:
             with contextlib.suppress(StudyError):  # nobody asked for it, and the model may not suit it
                 metrics[name] = self._metric(model, seed, data.test, name=name)
         scores = {"value": value, "metrics": {name: finite_or_none(each) for name, each in metrics.items()}}
-        if self.scoring.blocks is not None and seed < blocks.MOST_SEEDS:
+        if self.scoring.blocks is not None and blocks.place_of(seed) < blocks.MOST_SEEDS:
 
             def on_rows(mask: torch.Tensor) -> float:
                 return self._metric(model, seed, tuple(column[mask] for column in data.test))

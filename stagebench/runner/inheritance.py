@@ -10,22 +10,18 @@ from stagebench.runner.scripts import takes
 from stagebench.spec import DEFAULT_GRID, SWITCHABLE, TRAINING_PARTS, Arm, StudySpec, with_arms, with_sources
 
 
-def inherited_by(arm: Arm, study: StudySpec) -> list[str]:
+def inherited_by(arm: Arm, baseline: Arm) -> list[str]:
     """The parts that the arm leaves out, and the baseline has."""
-    if study.script_of(arm):
+    if arm.script_under(baseline):
         return [] if arm.run else ["run"]
     parts = {*TRAINING_PARTS} - {*arm.own_parts}
-    if arm in with_sources([study.baseline])[1:]:  # the baseline's training leans on it, so it is no pattern
+    if arm in with_sources([baseline])[1:]:  # the baseline's training leans on it, so it is no pattern
         parts &= {"model"}
     if arm.epochs or arm.steps:
         parts -= {"epochs", "steps"}
     if callable(arm.optimizer):  # groups are for the built-in optimisers
         parts -= {"groups"}
-    return [
-        part
-        for part in TRAINING_PARTS
-        if part in parts and getattr(study.baseline, part) not in (None, False)
-    ]
+    return [part for part in TRAINING_PARTS if part in parts and getattr(baseline, part) not in (None, False)]
 
 
 def completed(study: StudySpec) -> StudySpec:
@@ -33,7 +29,7 @@ def completed(study: StudySpec) -> StudySpec:
 
     def complete(arm: Arm) -> Arm:
         parts: dict[str, Any] = {part: None for part in SWITCHABLE if getattr(arm, part) is False}
-        parts |= {part: getattr(study.baseline, part) for part in inherited_by(arm, study)}
+        parts |= {part: getattr(study.baseline, part) for part in inherited_by(arm, study.baseline)}
         script = study.script_of(arm)
         shared = {} if script and study.grid == DEFAULT_GRID and not takes(script, "lr") else study.grid
         arm = replace(arm, **parts, grid={**shared, **arm.grid})

@@ -58,9 +58,13 @@ def _equal(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> boo
 def check_test_unread(worker: Worker, runs: Mapping[Arm, Run]) -> None:
     """The `data` that arms get has no test split, but their code may hold the track's own tensors."""
     data = worker.data(0)
-    if data is not worker.study.track.data:
-        return
-    test = set(map(_place, data.test)) - set(map(_place, (*data.train, *data.validation)))
+    if data is worker.study.track.data:
+        check_unread(worker, runs, data.test)
+
+
+def check_unread(worker: Worker, runs: Mapping[Arm, Run], sealed: Sequence[torch.Tensor]) -> None:
+    data = worker.data(0)
+    test = set(map(_place, sealed)) - set(map(_place, (*data.train, *data.validation)))
     for arm in runs:
         if arm.source is not None and runs[arm.source].diverged:
             continue

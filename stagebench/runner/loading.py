@@ -6,7 +6,7 @@ import importlib
 import linecache
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -60,17 +60,7 @@ class Origin:
         """Runs the file. Call it inside `importable`."""
         if self.is_built_in:
             return importlib.import_module(f"stagebench.studies.{self.argument}").study
-        module = types.ModuleType(f"study_file_{self.path.stem}".replace(".", "_"))
-        module.__file__ = str(self.path)
-        sys.modules[module.__name__] = module
-        linecache.checkcache(str(self.path))
-        token = LOADING.set(True)
-        try:
-            with blame(f"cannot load {self.argument}"):
-                # From the source, since cached bytecode can miss an edit made within the same second.
-                exec(compile(self.path.read_bytes(), self.path, "exec", dont_inherit=True), vars(module))
-        finally:
-            LOADING.reset(token)
+        module = self.executed(self.path.read_bytes)
         named = getattr(module, "study", None)
         if isinstance(named, StudySpec | SuiteSpec) or callable(named):
             return named
@@ -82,6 +72,20 @@ class Origin:
                 f"{self.argument} must define `study`: a Study, a Suite, or a function that returns one"
             )
         return found.pop()
+
+    def executed(self, source: Callable[[], bytes]) -> types.ModuleType:
+        module = types.ModuleType(f"study_file_{self.path.stem}".replace(".", "_"))
+        module.__file__ = str(self.path)
+        sys.modules[module.__name__] = module
+        linecache.checkcache(str(self.path))
+        token = LOADING.set(True)
+        try:
+            with blame(f"cannot load {self.argument}"):
+                # From the source, since cached bytecode can miss an edit made within the same second.
+                exec(compile(source(), self.path, "exec", dont_inherit=True), vars(module))
+        finally:
+            LOADING.reset(token)
+        return module
 
 
 def locate(argument: str) -> Origin:

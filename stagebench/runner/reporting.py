@@ -34,6 +34,7 @@ def study_report(
     ledger: Ledger,
     math_check: dict[str, Any],
     wall_s: float = 0.0,
+    first_seed: int = 0,
 ) -> tuple[Report, Arms]:
     study, options = protocol.study, protocol.options
     outcome = functools.partial(_arm_outcome, protocol, evidence, ledger)
@@ -41,7 +42,7 @@ def study_report(
     bench = arms.compared(
         evidence.pairs,
         protocol.rule,
-        _followed(protocol, evidence, arms, provenance),
+        _followed(protocol, evidence, arms, provenance, first_seed),
         [_budget(arm, results) for arm, results in evidence.budgets.items()],
         study=study.name,
         track=study.track.name,
@@ -65,16 +66,20 @@ def study_report(
     return prose.build_report(bench, provenance.how_to_run, provenance.files, limits), arms
 
 
-def _followed(protocol: Protocol, evidence: Evidence, arms: Arms, provenance: Provenance) -> schema.Protocol:
+def _followed(
+    protocol: Protocol, evidence: Evidence, arms: Arms, provenance: Provenance, first_seed: int
+) -> schema.Protocol:
     study, options, found = protocol.study, protocol.options, evidence.found
     given, completed = ({arm.name: arm for arm in each.arms} for each in (protocol.given, study))
-    inherits = {key: inherited_by(given[arm.name], protocol.given) for key, arm in arms.by_key().items()}
+    inherits = {
+        key: inherited_by(given[arm.name], protocol.given.baseline) for key, arm in arms.by_key().items()
+    }
     by_key = {key: completed[arm.name] for key, arm in arms.by_key().items()}
     trains, staged = any(arm.run is None for arm in study.arms), options.seeds == "auto"
     spaces = protocol.spaces
     return schema.Protocol(
         name=study.protocol,  # type: ignore[arg-type]
-        seeds=list(range(arms.baseline.n)),
+        seeds=list(range(first_seed, first_seed + arms.baseline.n)),
         tuning_seeds=list(evidence.tuning_seeds),
         epochs=(found.epochs if found else study.epochs) if trains else None,
         width=study.width,

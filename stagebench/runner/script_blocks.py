@@ -23,7 +23,7 @@ def run_scripts(
     expanded = []
     for job, script in calls:
         each = [script]
-        if data and cut and job.seed < blocks.SCRIPT_SEEDS and scripts.wants_data(script):
+        if data and cut and blocks.place_of(job.seed) < blocks.SCRIPT_SEEDS and scripts.wants_data(script):
             masks = cut.of(data(job.seed))
             each += [_on_rows(script, ~mask if len(masks) > 1 else mask) for mask in masks]
         expanded += (own := [(replace(job), call) for call in each])

@@ -47,7 +47,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class AcrossTasks:
-    """The verdict holds `p_holm`, which corrects for several ideas, or without it `p_value`, against 5%."""
+    """The verdict holds `p_holm`, which corrects for several ideas, or without it `p_value`, to alpha."""
 
     verdict: Overall
     p_value: float
@@ -70,11 +70,11 @@ def compare_across(ideas: Sequence[Sequence[Task]], same_seeds: bool = False) ->
     for tasks in ideas:
         check_size(len(tasks), sum(len(task.idea) for task in tasks))
     families = [compare_family([t.pair for t in ts], [t.rule for t in ts]) for ts in ideas]
-    tests = [_overall_test(tasks, same_seeds) for tasks in ideas]
+    tests = [overall_test(tasks, same_seeds) for tasks in ideas]
     corrected = holm([p for _, p, _ in tests])
     return [
         AcrossTasks(
-            _verdict(gain if p_holm < ALPHA else 0.0, family),
+            _verdict(gain if p_holm < tasks[0].rule.alpha else 0.0, family),
             p,
             method,
             p_holm if len(ideas) > 1 else None,
@@ -85,7 +85,7 @@ def compare_across(ideas: Sequence[Sequence[Task]], same_seeds: bool = False) ->
     ]
 
 
-def _overall_test(tasks: Sequence[Task], same_seeds: bool) -> tuple[float, float, str]:
+def overall_test(tasks: Sequence[Task], same_seeds: bool) -> tuple[float, float, str]:
     """The overall gain, its p and the method. A task that gives no verdict adds nothing."""
     # Each task weighs the same, however many seeds it has.
     test = plain_test(np.concatenate([_standardised(t) * (not t.withheld) / len(t.idea) for t in tasks]))

@@ -24,7 +24,7 @@ class Ties(NamedTuple):
 
 class Parts(NamedTuple):
     rows: list[np.ndarray]  # of each split
-    test_groups: torch.Tensor | None
+    groups: dict[str, torch.Tensor | None]  # as keywords of `Splits`
     notes: list[str]
 
 
@@ -79,11 +79,12 @@ class Cut:
         for key, relation in ((groups, "is in the group of"), (copies, "equals")):
             if key is not None:
                 _keep_in_latest_split(rows, key, relation, describe, notes)
-        test = rows[TEST]
         if together is None:
-            return Parts(rows, None if times is None else stretches(times[test]), notes)
-        shared, test_groups = np.unique(together[test], return_inverse=True)
-        return Parts(rows, torch.from_numpy(test_groups) if len(shared) < len(test) else None, notes)
+            return Parts(
+                rows, {"test_groups": None if times is None else stretches(times[rows[TEST]])}, notes
+            )
+        held_out = {"validation_groups": rows[VALIDATION], "test_groups": rows[TEST]}
+        return Parts(rows, {name: _numbered(together[own]) for name, own in held_out.items()}, notes)
 
     def _sizes(self, rows: list[np.ndarray]) -> dict[int, int]:
         """Of the splits that are cut from the training rows, and of what remains of those."""
@@ -93,6 +94,12 @@ class Cut:
             if min(sizes.values()) < 1:
                 raise InputError(f"{count} rows are too few for a training, a validation and a test split")
         return sizes
+
+
+def _numbered(groups: np.ndarray) -> torch.Tensor | None:
+    """None where each row is a group of its own."""
+    distinct, numbers = np.unique(groups, return_inverse=True)
+    return torch.from_numpy(numbers) if len(distinct) < len(groups) else None
 
 
 def stretches(times: np.ndarray) -> torch.Tensor:

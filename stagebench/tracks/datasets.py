@@ -73,7 +73,7 @@ def track_from_dataset(
     check_metric(task, metric)
     y, classes, info = _targets(y, task, splits, describe)
     ties = Ties(as_groups(groups, len(x)), copies=find_copies(x, y))
-    rows, test_groups, notes = Cut().parts(splits, y if classes and y.ndim == 1 else None, ties, describe)
+    rows, row_groups, notes = Cut().parts(splits, y if classes and y.ndim == 1 else None, ties, describe)
     for text in notes:
         print_note(text)
     inputs = [x.reshape(len(x), -1)[own] if x.ndim == 1 else x[own] for own in rows]
@@ -82,7 +82,7 @@ def track_from_dataset(
         (part if part.dtype.kind == "i" else as_floats(part), y[own])
         for part, own in zip(inputs, rows, strict=True)
     )
-    data = Splits(train, validation, test, classes=classes, info=info, test_groups=test_groups)
+    data = Splits(train, validation, test, classes=classes, info=info, **row_groups)
     return supervised_track(name or type(given[TRAIN]).__name__, data, task, metric)
 
 

@@ -132,14 +132,14 @@ def _splits(fields: dict[str, Any], groups: Any) -> GraphSplits:
     labels, y = numbered_labels(y[nodes], splits[nodes], describe)
     ids = as_groups(groups, len(x))
     ties = Ties(None if ids is None else ids[nodes])
-    rows, test_groups, notes = Cut().parts(splits[nodes], y, ties, describe)
+    rows, row_groups, notes = Cut().parts(splits[nodes], y, ties, describe)
     for text in notes:
         print_note(text)
     train = nodes[rows[TRAIN]][None], y[rows[TRAIN]][None]
     validation, test = ((nodes[own], y[own]) for own in rows[VALIDATION:])
     info = {"labels": labels, "x": x, "edge_index": edge_index}
     info |= {name: _of_edges(name, fields[name], edge_index) for name in _OF_EDGES if name in fields}
-    return GraphSplits(train, validation, test, classes=len(labels), info=info, test_groups=test_groups)
+    return GraphSplits(train, validation, test, classes=len(labels), info=info, **row_groups)
 
 
 def _features(x: Any) -> Tensor:

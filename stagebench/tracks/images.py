@@ -49,7 +49,7 @@ def image_track(
         labels, y = numbered_labels(images.labels, images.splits, images.describe)
         ids, pixels = _groups(images, groups), _read(images, size)
     ties = Ties(ids, copies=find_copies(pixels, y))
-    rows, test_groups, notes = Cut().parts(images.splits, y, ties, images.describe)
+    rows, row_groups, notes = Cut().parts(images.splits, y, ties, images.describe)
     for text in notes:
         print_note(text)
     x = [pixels[own] for own in rows]
@@ -57,7 +57,7 @@ def image_track(
     mean, std = _standardize(x)
     train, validation, test = ((as_floats(part), y[own]) for part, own in zip(x, rows, strict=True))
     info = {"labels": labels, "x_mean": mean, "x_std": std}
-    data = Splits(train, validation, test, classes=len(labels), info=info, test_groups=test_groups)
+    data = Splits(train, validation, test, classes=len(labels), info=info, **row_groups)
     return supervised_track(name or path.resolve().stem, data, "classification", metric)
 
 

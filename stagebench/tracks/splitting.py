@@ -138,7 +138,7 @@ def split(
         check_regression_targets(y)
     ties = Ties(as_groups(groups, len(x)), times, find_copies(x, y))
     labelled = y if classes and y.ndim == 1 else None
-    rows, test_groups, notes = cut.parts(np.full(len(x), TRAIN, np.int8), labelled, ties)
+    rows, row_groups, notes = cut.parts(np.full(len(x), TRAIN, np.int8), labelled, ties)
     for text in notes:
         note(text)
     if impute:
@@ -159,7 +159,7 @@ def split(
     xs = [x[own] for own in rows] if x.dtype.kind == "i" else parts("x", x, unscaled)
     ys = [y[own] for own in rows] if classes else parts("y", y)
     train, validation, test = zip(xs, ys, strict=True)
-    return Splits(train, validation, test, classes=classes, info=info, test_groups=test_groups)
+    return Splits(train, validation, test, classes=classes, info=info, **row_groups)
 
 
 def _from_objects(name: str, array: np.ndarray) -> np.ndarray:

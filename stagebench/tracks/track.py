@@ -26,6 +26,7 @@ class Splits:
 
     `test_groups` is None where the test rows are independent. Otherwise it has an integer for each test row,
     the same for rows that vary together: one subject's, copies of a row, a stretch of a text or of time.
+    `validation_groups` says the same of the validation rows, which only a campaign needs to know.
     """
 
     train: tuple[torch.Tensor, ...]
@@ -35,12 +36,13 @@ class Splits:
     classes: int | None = None
     info: Mapping[str, Any] = field(default_factory=dict)
     test_groups: torch.Tensor | None = None
+    validation_groups: torch.Tensor | None = None
 
     def __post_init__(self) -> None:
         for split in ("train", "validation", "test"):
             object.__setattr__(self, split, _checked(split, getattr(self, split)))
-        if self.test_groups is not None:
-            object.__setattr__(self, "test_groups", _checked_groups(self.test_groups, len(self.test[0])))
+            if (groups := getattr(self, name := f"{split}_groups", None)) is not None:
+                object.__setattr__(self, name, _checked_groups(split, groups, len(getattr(self, split)[0])))
 
     @property
     def inputs(self) -> int:
@@ -144,11 +146,11 @@ def _checked(split: str, columns: Sequence[Any]) -> tuple[torch.Tensor, ...]:
     return tensors
 
 
-def _checked_groups(given: Any, rows: int) -> torch.Tensor:
-    groups = as_tensor(given, "test_groups")
+def _checked_groups(split: str, given: Any, rows: int) -> torch.Tensor:
+    groups = as_tensor(given, f"{split}_groups")
     if groups.shape != (rows,) or groups.is_floating_point() or groups.is_complex():
         raise InputError(
-            f"test_groups needs one integer for each of the {rows:,} test rows, but has the type "
+            f"{split}_groups needs one integer for each of the {rows:,} {split} rows, but has the type "
             f"{groups.dtype} and the shape {list(groups.shape)}"
         )
     return groups.to("cpu", torch.int64)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from stagebench.statistics import Pair, Rule, compare_family, doubts, look_at
-from stagebench.statistics.across_tasks import Task, _overall_test, compare_across
+from stagebench.statistics.across_tasks import Task, compare_across, overall_test
 from stagebench.statistics.comparison import paired_test
 from stagebench.statistics.power import default_pairs
 from stagebench.statistics.verdicts import BETTER, NO_EFFECT, UNCLEAR, WORSE
@@ -101,7 +101,7 @@ def test_a_suite_holds_its_level_also_where_its_tasks_share_their_luck(sizes, co
         tasks = [
             Task(str(n), *pair[:2], HIGHER, pair.leave_outs) for n, pair in enumerate(map(pair_of, tables))
         ]
-        return _overall_test(tasks, same_seeds=True)[1] < 0.05
+        return overall_test(tasks, same_seeds=True)[1] < 0.05
 
     assert np.mean([significant(seed, 0) for seed in range(300)]) < 0.08
     assert np.mean([significant(seed, 3) for seed in range(40)]) > 0.65
