@@ -28,7 +28,8 @@ def usable_cores() -> int:
 def available_memory() -> int:
     """The bytes that can still be allocated without swapping, within the container's limit and `ulimit`."""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    available = 1024 * _figure(PROC / "meminfo", "MemAvailable:") or physical
+    # macOS does not say how much is free, and a laptop has other work.
+    available = 1024 * _figure(PROC / "meminfo", "MemAvailable:") or physical // 2
     for group in _control_groups("memory"):
         for limit, usage, cache_keys in _MEMORY_FILES:
             figures = _words(group / limit, group / usage)

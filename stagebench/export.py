@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TextIO
 
 from stagebench.command import Parser, command, print_note
-from stagebench.exporting import markup, sheets
+from stagebench.exporting import event_files, markup, sheets
 from stagebench.exporting.folder import REPORT, SavedRun, read_report, saved_runs, studies_in
 from stagebench.exporting.panels import panels_of
 from stagebench.exporting.results_table import results_table
@@ -17,8 +17,9 @@ from stagebench.report.prose import FILES
 from stagebench.runner.saving.store import FILE_NAME, writing
 from stagebench_kernels.errors import InputError
 
-_FORMATS = ("latex", "markdown", "csv", "curves", "pdf", "svg")
+_FORMATS = ("latex", "markdown", "csv", "curves", "pdf", "svg", "tensorboard")
 _BY_SUFFIX = {".md": "markdown", ".csv": "csv", ".pdf": "pdf", ".svg": "svg"}
+_IN_THE_FOLDER = {"pdf": "figures.pdf", "tensorboard": "tensorboard"}
 
 
 def _parser() -> Parser:
@@ -26,7 +27,9 @@ def _parser() -> Parser:
     add = parser.add_argument
     add("folder", metavar="FOLDER", type=Path, help="of a study or a suite, such as results/NAME")
     add("--format", choices=_FORMATS, help="by default what the name of --out suggests, or else latex")
-    add("--out", metavar="FILE", type=Path, help="by default stdout, or for pdf FOLDER/figures.pdf")
+    add(
+        "--out", metavar="PATH", type=Path, help="by default stdout, FOLDER/figures.pdf or FOLDER/tensorboard"
+    )
     return parser
 
 
@@ -36,12 +39,19 @@ def main(argv: list[str]) -> int:
     folder, out = options.folder.expanduser(), options.out and options.out.expanduser()
     folder = folder.parent if folder.name in FILES else folder
     kind = options.format or _BY_SUFFIX.get(out.suffix.lower() if out else "", "latex")
-    out = out or (folder / "figures.pdf" if kind == "pdf" else None)
+    out = out or (folder / _IN_THE_FOLDER[kind] if kind in _IN_THE_FOLDER else None)
     if out and (out.resolve().name in FILES or out.resolve().name.startswith(FILE_NAME)):
         raise InputError(f"--out {out} would replace a study's report or its saved runs: choose another name")
-    write = _writer(folder, kind)  # before the file is opened, so that bad input leaves an earlier one whole
-    with _opened(out) as file:
-        write(file)
+    if out and kind == "tensorboard":
+        runs = _runs(folder)
+        with writing(out):
+            event_files.write_events(runs, out)
+    else:
+        write = _writer(
+            folder, kind
+        )  # before the file is opened, so that bad input leaves an earlier one whole
+        with _opened(out) as file:
+            write(file)
     if out and not options.out:
         print_note(f"wrote {out}")
     return 0

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -28,7 +29,7 @@ from stagebench_kernels.errors import InputError
 # stage2 has no use for validation data, and scoring it costs a third as much as native training. So one seed
 # alone, the first that does not tune, draws the report's validation curve.
 CURVE_SEED = 4
-_FIRST_STEPS = 4
+_FIRST_STEPS, _STRETCHES = 4, 50
 
 Metric = Callable[..., Any]
 Columns = tuple[torch.Tensor, ...]
@@ -157,6 +158,7 @@ class Evaluator:
             costs=dataclasses.asdict(run.cost),
             train_curve=[sum(epoch) / len(epoch) for epoch in epochs],
             first_losses=run.losses[:_FIRST_STEPS],
+            losses_by_step=_by_stretch(run.losses),
             validation_curve=[point.validation for point in points],
             validation_steps=[point.step for point in points],
             epoch_steps=steps,
@@ -270,6 +272,11 @@ class Evaluator:
             return False
         now = self.validated(run.evaluated, run.seed)
         return math.isfinite(now) and not math.isclose(now, last_validation, rel_tol=1e-5)
+
+
+def _by_stretch(losses: list[float]) -> list[list[float]]:
+    ends = sorted({len(losses) * part // _STRETCHES for part in range(_STRETCHES + 1)})
+    return [[end, sum(losses[start:end]) / (end - start)] for start, end in itertools.pairwise(ends)]
 
 
 def _accuracy(model: nn.Module, x: torch.Tensor, y: torch.Tensor, *others: torch.Tensor) -> float:

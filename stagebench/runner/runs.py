@@ -73,6 +73,7 @@ class Result:
     on_shuffled: float | None = None  # `value` with the test targets in a random order
     reseeded: int | None = None  # the seed that an arm's own `run` gave PyTorch, if not the run's
     first_losses: list[float] = field(default_factory=list)  # of a few steps, which rounding hardly moves
+    losses_by_step: list[list[float]] = field(default_factory=list)  # a stretch's last step and mean loss
     cpu: str | None = f"{_CPU} {torch.backends.cpu.get_cpu_capability()}"  # what decides PyTorch's rounding
 
 

@@ -136,13 +136,14 @@ class Schedulers:
     """The learning-rate schedulers that came with the user's optimisers."""
 
     members: list[Any]
-    interval: int  # the steps from one call of theirs to the next
+    intervals: list[int]  # for each, the steps from one of its calls to the next
 
     def step(self, taken: int) -> None:
         """Sets the rates that follow so many steps."""
-        for each in self.members if taken % self.interval == 0 else ():
-            with reported(each.step):
-                each.step()
+        for each, interval in zip(self.members, self.intervals, strict=True):
+            if taken % interval == 0:
+                with reported(each.step):
+                    each.step()
 
     def catch_up(self, taken: int) -> None:
         with warnings.catch_warnings(action="ignore"):  # that the optimiser has not stepped in between

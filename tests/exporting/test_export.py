@@ -16,7 +16,7 @@ from markdown_it import MarkdownIt
 from torch import nn
 
 from stagebench import Arm, Splits, Suite, Track, compare, export
-from stagebench.exporting.folder import read_report
+from stagebench.exporting.folder import read_report, saved_runs
 from stagebench.exporting.panels import panels_of
 from stagebench.report.files import write_report
 from stagebench.runner.saving.store import RUNS, Store
@@ -276,3 +276,21 @@ def test_the_command_needs_no_torch():
         "assert not {'torch', 'matplotlib'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+def test_tensorboard_reads_each_runs_curves_by_step_and_a_second_export_replaces_them(suite, run, tmp_path):
+    from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
+
+    for _ in range(2):
+        assert run(suite, "tensorboard", "--out", tmp_path / "logs")[0] == 0
+    events = EventMultiplexer().AddRunsFromDirectory(str(tmp_path / "logs")).Reload()
+    saved = saved_runs(suite / "b", read_report(suite / "b"))
+    assert len([name for name in events.Runs() if name.startswith("compared/a_1/")]) == 3 * 6
+    assert len([name for name in events.Runs() if "/b/" in name]) == len(saved)
+    result = next(each.result for each in saved if (each.arm, each.seed) == ("tanh", 3))
+    train, validation = (events.Scalars("compared/b/tanh/seed 3", tag) for tag in ("train", "validation"))
+    assert [point.step for point in train] == [1, 2, 3, 4] and [point.step for point in validation] == [2, 4]
+    assert [point.value for point in train] == pytest.approx(result["first_losses"])
+    assert [point.value for point in validation] == pytest.approx(result["validation_curve"])
+    assert {path.name for path in tmp_path.iterdir()} == {"logs"}
+    assert run(suite, "tensorboard", "--out", suite / "b/report.html")[0] == 2

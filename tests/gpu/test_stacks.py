@@ -12,7 +12,6 @@ from torch import nn
 from stagebench import Pattern, sparse_attention
 from stagebench.models import Gpt
 from stagebench.training.engines.vmap import generated, steps, window
-from stagebench_kernels.attention import triton_backend
 from stagebench_kernels.errors import InputError
 from stagebench_kernels.stacked import fallback, graphs, optimizer
 from stagebench_kernels.stacked.batching import counter_draws, recurrent
@@ -20,6 +19,9 @@ from tests.training.plain import assert_losses, assert_states, loop, mlp, mse, s
 from tests.training.test_vmap import Sequence
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
+pytest.importorskip("triton")  # macOS has none
+from stagebench_kernels.attention import triton_backend  # noqa: E402
 
 DATA = table(20)  # with batches of 8, 8 and 4
 EPOCHS, REPLAYS = 4, 6  # of 12 steps, four come before any capture, and each size has one for it

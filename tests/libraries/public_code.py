@@ -23,6 +23,7 @@ def import_torchvision():
 
 import_torchvision()
 
+import lightning  # noqa: E402, F401
 import timm.optim  # noqa: E402
 import torch_geometric.nn as geometric  # noqa: E402
 import transformers  # noqa: E402

@@ -33,7 +33,7 @@ def advice(capsys):
 @pytest.mark.parametrize("folder", ["earlier", "earlier/copied", "joint_missingness"])
 def test_their_reports_pass_the_audit_and_export(folder, tmp_path):
     assert audit.main([str(RESULTS / folder / "report.json")]) == 0
-    for kind in ("latex", "csv", "curves", "svg"):
+    for kind in ("latex", "csv", "curves", "svg", "tensorboard"):
         assert export.main([str(RESULTS / folder), "--format", kind, "--out", f"exported.{kind}"]) == 0
 
 

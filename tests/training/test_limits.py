@@ -90,6 +90,8 @@ def test_a_parents_limit_counts_its_childrens_file_cache_as_free(container):
 @pytest.fixture(params=[(resource.RLIMIT_AS, "VmSize:"), (resource.RLIMIT_DATA, "VmData:")], ids=["-v", "-d"])
 def ulimit(request):
     """Leaves this process 1 GB more than it has."""
+    if not Path("/proc/self/status").exists():
+        pytest.skip("only Linux enforces these limits")
     kind, key = request.param
     before = resource.getrlimit(kind)
     words = Path("/proc/self/status").read_text().split()

@@ -1,7 +1,7 @@
 """Builds a run's optimiser."""
 
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from inspect import Parameter
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from stagebench.training.checks.mistakes import reported
+from stagebench.training.optimizers.returned import inner, nested, sorted_out
 from stagebench.training.recipe import Recipe, call_with, check_rate, keyword_names, parameters_of
 from stagebench.training.run import BuiltinOptimizer, RunState, Schedulers, Slot, stepped_by
 from stagebench.user_code import LIBRARY, origin
@@ -128,7 +129,7 @@ def _own(recipe: Recipe, state: RunState, offered: Mapping[str, Any]) -> Built:
         # With a default, the name means something else, such as the iterations of Muon.
         budget = {key: value for key, value in budget.items() if defaults.get(key) in (None, Parameter.empty)}
         made = call_with(make, {**budget, **offered}, model)
-    optimizers, schedulers = _sorted_out(made, state.order.steps_per_epoch)
+    optimizers, schedulers = sorted_out(made, model, state.order.steps_per_epoch)
     if {id(p) for p in stepped_by(*optimizers) if p.requires_grad} - set(map(id, model.parameters())):
         raise InputError("the optimizer holds a parameter that is not the model's; make it part of the model")
     for key, value in unnamed.items():
@@ -149,42 +150,6 @@ def _own(recipe: Recipe, state: RunState, offered: Mapping[str, Any]) -> Built:
         for group in groups:
             group[option] = value
     return Built(optimizers, schedulers, float(own_lr) if isinstance(own_lr, numbers.Real) else None)
-
-
-def _sorted_out(made: Any, steps_per_epoch: int) -> tuple[list[Any], Schedulers | None]:
-    """The optimisers and the schedulers among what the user's function has returned."""
-    parts = [each for part in _listed(made) for each in _listed(part)]
-    interval = parts.pop() if parts and isinstance(parts[-1], str) else "step"
-    if interval not in ("step", "epoch"):
-        raise InputError(f"a scheduler is stepped after each 'step' or 'epoch', not {interval!r}")
-    optimizers = [each for each in parts if hasattr(each, "param_groups")]
-    schedulers = [each for each in parts if hasattr(each, "optimizer") and not hasattr(each, "param_groups")]
-    if (
-        not optimizers
-        or len(optimizers + schedulers) < len(parts)
-        or not all(hasattr(x, "step") for x in parts)
-    ):
-        raise InputError(
-            "optimizer must return a torch.optim.Optimizer or several, and may add their schedulers, "
-            f"not {', '.join(type(each).__name__ for each in parts) or 'nothing'}"
-        )
-    for each in schedulers:
-        if not any(each.optimizer is own for own in nested(optimizers)):
-            raise InputError(f"the {type(each).__name__} schedules an optimiser that is not returned with it")
-        if needed := [
-            p.name for p in parameters_of(each.step) if p.default is p.empty and p.kind < p.VAR_POSITIONAL
-        ]:
-            raise InputError(
-                f"{type(each).__name__}.step needs `{needed[0]}`, which only you can give it: keep it as "
-                "`model.scheduler`, return the optimiser alone, and step it in a `procedure`, between calls "
-                "of `run.train(epochs=1)`"
-            )
-    every = steps_per_epoch if interval == "epoch" else 1
-    return optimizers, Schedulers(schedulers, every) if schedulers else None
-
-
-def _listed(item: Any) -> list[Any]:
-    return list(item) if isinstance(item, tuple | list) else [item]
 
 
 def as_builtin(optimizers: list[Any], model: nn.Module) -> BuiltinOptimizer | None:
@@ -253,7 +218,7 @@ def set_mode(optimizer: Optimizer, mode: str) -> None:
             with reported(getattr(each, mode)):
                 getattr(each, mode)()
         else:
-            set_mode(_inner(each), mode)
+            set_mode(inner(each), mode)
 
 
 def scheduled_rates(optimizer: Optimizer) -> list[float]:
@@ -265,13 +230,3 @@ def scheduled_rates(optimizer: Optimizer) -> list[float]:
         if "step" in vars(each) or type(each).__module__.startswith("torch.")
     ]
     return [float(group["lr"]) for each in marked for group in each.param_groups if "initial_lr" in group]
-
-
-def nested(optimizer: Optimizer) -> Iterator[Any]:
-    for each in optimizer if isinstance(optimizer, list) else ():
-        yield each
-        yield from nested(_inner(each))
-
-
-def _inner(wrapper: Any) -> list[Any]:
-    return [value for value in vars(wrapper).values() if isinstance(value, torch.optim.Optimizer)]
