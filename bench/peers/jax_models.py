@@ -73,7 +73,9 @@ def gpt(model: Gpt, w: Weights, tokens: Array) -> Array:
     for layer in ("body.0.", "body.1."):
         packed = (rms_norm(x) * w[layer + "attention_norm.weight"]) @ w[layer + "attention.qkv.weight"].T
         q, k, v = packed.reshape(batch, length, 3, -1, rotary.head_size).transpose(2, 0, 3, 1, 4)
-        scores = rotated(q) @ rotated(k).swapaxes(2, 3) * (float(rotary.query_gain[0]) / rotary.head_size**0.5)
+        scores = (
+            rotated(q) @ rotated(k).swapaxes(2, 3) * (float(rotary.query_gain[0]) / rotary.head_size**0.5)
+        )
         mixed = jax.nn.softmax(jnp.where(past, scores, -jnp.inf)) @ v
         x += mixed.swapaxes(1, 2).reshape(x.shape) @ w[layer + "attention.out.weight"].T
         wide = (rms_norm(x) * w[layer + "feed_forward_norm.weight"]) @ w[layer + "feed_forward.up.weight"].T

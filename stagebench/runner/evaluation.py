@@ -175,6 +175,11 @@ class Evaluator:
     def tested(self, model: nn.Module, seed: int, checked: bool = False) -> dict[str, Any]:
         """The fields of a `Result` that come from the test split. `checked` tries only the user's metrics."""
         study, data = self.study, self.data(seed)
+        if study.metric and study.track.metric_guards:
+            own = dataclasses.replace(
+                self, study=dataclasses.replace(study, metric=None, higher_is_better=None)
+            )
+            own._metric(model, seed, data.test)
         value = finite_or_none(self._metric(model, seed, data.test, checked))
         metrics = {name: self._metric(model, seed, data.test, checked, name) for name in study.metrics}
         if checked or value is None:

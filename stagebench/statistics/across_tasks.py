@@ -74,11 +74,11 @@ def compare_across(ideas: Sequence[Sequence[Task]], same_seeds: bool = False) ->
     corrected = holm([p for _, p, _ in tests])
     return [
         AcrossTasks(
-            _verdict(gain if p_holm < tasks[0].rule.alpha else 0.0, family),
+            overall_verdict(gain if p_holm < tasks[0].rule.alpha else 0.0, family),
             p,
             method,
             p_holm if len(ideas) > 1 else None,
-            *_estimates(tasks),
+            *summary_estimates(tasks),
             per_task={task.name: comparison for task, comparison in zip(tasks, family, strict=True)},
         )
         for tasks, family, (gain, p, method), p_holm in zip(ideas, families, tests, corrected, strict=True)
@@ -151,7 +151,7 @@ def share_noise(tasks: Sequence[Task]) -> bool:
     return bool(fdtrc(seeds - 1, others * (seeds - 1), others * between / within) < _SHARED_NOISE_LEVEL)
 
 
-def _verdict(significant_gain: float, family: Sequence[Comparison]) -> Overall:
+def overall_verdict(significant_gain: float, family: Sequence[Comparison]) -> Overall:
     """One task alone cannot give `helps` or `harms`: that would be a second chance for a false verdict."""
     found = {comparison.verdict for comparison in family}
     if (significant_gain > 0 or BETTER in found) and (significant_gain < 0 or WORSE in found):
@@ -195,7 +195,7 @@ def _relative_gains(scores: np.ndarray, shift: float) -> np.ndarray:
     return (_gains(scores) + shift) / (scale or np.nan)
 
 
-def _estimates(tasks: Sequence[Task]) -> tuple[Estimate, Estimate]:
+def summary_estimates(tasks: Sequence[Task]) -> tuple[Estimate, Estimate]:
     scores, sizes = list(map(_scores, tasks)), [len(task.idea) for task in tasks]
 
     def both(weights: Sequence[np.ndarray], shifts: np.ndarray) -> np.ndarray:

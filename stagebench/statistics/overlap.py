@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from stagebench_kernels.errors import InputError
 
-from .across_tasks import AcrossTasks, Estimate, Task, _estimates, _verdict, check_size
+from .across_tasks import AcrossTasks, Estimate, Task, check_size, overall_verdict, summary_estimates
 from .comparison import Comparison, differences, holm, holm_levels, sign_test, wins_and_losses
 from .power import ALPHA
 from .summary import finite_or_none, mean_of
@@ -56,9 +56,9 @@ def compare_folds_across(
     p_values = [math.erfc(abs(z) / math.sqrt(2)) for z in scores]
     found = []
     for tasks, family, z, p, p_holm in zip(ideas, families, scores, p_values, holm(p_values), strict=True):
-        iqm, chance = (Estimate(estimate.value, None) for estimate in _estimates(tasks))
+        iqm, chance = (Estimate(estimate.value, None) for estimate in summary_estimates(tasks))
         per_task = {task.name: comparison for task, comparison in zip(tasks, family, strict=True)}
-        verdict = _verdict(z if p_holm < ALPHA else 0.0, family)
+        verdict = overall_verdict(z if p_holm < ALPHA else 0.0, family)
         found.append(
             AcrossTasks(verdict, p, METHOD, p_holm if len(ideas) > 1 else None, iqm, chance, per_task)
         )

@@ -74,7 +74,7 @@ def character_track(name: str, alphabet: str, train: Windows, validation: Window
         train, validation, test, classes=len(alphabet), info={"alphabet": alphabet}, test_groups=groups
     )
     track = supervised_track(name, data, "classification", "loss")
-    return replace(track, metric=causal_cross_entropy)
+    return replace(track, metric=causal_cross_entropy, metric_guards=True)
 
 
 def _numbered(text: str) -> tuple[np.ndarray, np.ndarray]:

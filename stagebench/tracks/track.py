@@ -102,6 +102,7 @@ class Track:
     metric: `metric(model, *split)`, a number, on a whole split in evaluation mode. The default is `loss`.
     constant: `constant(splits)`, the test metric of the best constant prediction; it exposes a collapsed arm.
     side_metrics: what a ready-made track reports beside its metric, wherever the model suits them.
+    metric_guards: whether `metric` refuses a model that cheats, and so is called even if a study replaces it.
     """
 
     name: str
@@ -113,6 +114,7 @@ class Track:
     higher_is_better: bool = False
     constant: Callable[[Splits], float] | None = None
     side_metrics: Mapping[str, Callable[..., torch.Tensor | float]] = field(default_factory=dict)
+    metric_guards: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.data, Splits) and not callable(self.data):

@@ -85,3 +85,10 @@ def test_a_recurrent_model_with_tied_weights_passes_unless_it_is_bidirectional(t
 def test_the_test_text_is_twenty_contiguous_stretches(track):
     groups = track.data.test_groups
     assert groups.unique_consecutive().tolist() == list(range(20)) and np.ptp(groups.bincount().numpy()) <= 1
+
+
+def test_a_metric_of_the_studys_own_does_not_switch_the_check_off(track):
+    arms = (Arm(f"causal={causal}", lambda c=causal: Attention(8, c, 0.0, None)) for causal in (True, False))
+    study = Study("leak", track, *arms, metric=track.loss, higher_is_better=False, epochs=10_000)
+    with pytest.raises(InputError, match=r"causal=False(.|\n)*looks ahead"):
+        study.run(out=None, quiet=True)
