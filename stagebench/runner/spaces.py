@@ -62,9 +62,9 @@ class Space:
             _values("lr", tried),
             _values("lr", [{"lr": lr} for lr in sampled(self.grid).get("lr", ())]),
         )
-        if len(given) < 2 or best["lr"] not in (rates[0], rates[-1]):
+        if len(given) < 2 or best["lr"] not in (min(rates + given), max(rates + given)):
             return []
-        upward = best["lr"] == rates[-1]
+        upward = best["lr"] >= given[-1]
         added = sum(rate > given[-1] if upward else rate < given[0] for rate in rates)
         return _past(best, "lr", EDGE_FACTOR if upward else 1 / EDGE_FACTOR, added)
 

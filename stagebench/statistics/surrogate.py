@@ -14,6 +14,9 @@ def promising(points: np.ndarray, losses: np.ndarray, candidates: np.ndarray) ->
 
     Points and candidates are [n, features], in units of about 1. A loss may be infinite.
     """
+    if not len(points):
+        yield from range(len(candidates))
+        return
     near = np.argsort(np.linalg.norm(points - points[np.argmin(losses)], axis=1), kind="stable")[
         :_MOST_FITTED
     ]

@@ -76,6 +76,13 @@ def test_arms_get_the_trials_whatever_their_keys_and_are_tuned_alike_each_time(p
     assert {type(k) for k in values_of(evidence, "own key", "k")} == {int}
 
 
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_fewer_trials_than_listed_configs_stay_among_them(count):
+    grid = {"lr": [0.0003, 0.001, 0.003, 0.01, 0.03], "k": range(4)}
+    evidence, _, _ = carry_out(best_at(0.003), grid=grid, trials=count)
+    assert trials(evidence) == {count * (count > 1)} and set(values_of(evidence, "relu")) <= set(grid["lr"])
+
+
 def test_a_baseline_with_a_list_gets_as_many_trials_and_its_weight_decay_reaches_the_idea():
     def score(arm, config, seed):
         return best_at(0.003)(arm, config, seed) + ("wd" not in config)
