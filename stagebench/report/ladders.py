@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from stagebench.findings import SUITE_VERSION
 from stagebench.statistics import Rule
-from stagebench.statistics.across_widths import MARGIN, Multiplier, Point, Rung, Trend, compare_widths
+from stagebench.statistics.across_widths import MARGIN, AcrossWidths, Multiplier, Point, Rung, Trend, compare_widths
 from stagebench.statistics.wording import WITHHELD, counted
 
 from .prose import DOUBTS, baseline_phrase, with_doubts
@@ -55,7 +55,7 @@ def headline(ladder: LadderReport) -> str:
         outcome = _outcome(idea.overall.per_width[-1], f"{baseline} at width {ladder.widths[-1]}")
         if withheld:
             outcome = f"gets no verdict at width {ladder.widths[-1]}, since {WITHHELD[withheld]}"
-        sentences.append(f"The idea ({idea.name}) {outcome}{_trend_clause(idea.overall.trend)}")
+        sentences.append(f"The idea ({idea.name}) {outcome}{_trend_clause(idea.overall)}")
     codes = {warning.code for warning in ladder.warnings}
     return with_doubts(". ".join(sentences), [doubt for code, doubt in DOUBTS.items() if code in codes])
 
@@ -88,12 +88,15 @@ def _outcome(found: Multiplier, baseline: str) -> str:
     return f"needs {size} times {way} compute{_ends(ends)} than {baseline}"
 
 
-def _trend_clause(trend: Trend | None) -> str:
-    if trend is None:
+def _trend_clause(overall: AcrossWidths) -> str:
+    """Of the figure that the sentence gives, which for a harm is the multiplier's inverse."""
+    if overall.trend is None:
         return ""
-    if trend.direction == "unclear":
+    if overall.trend.direction == "unclear":
         return ", with no clear trend in width"
-    return f", with a multiplier that is {trend.direction} with width"
+    grows = (overall.trend.direction == "growing") != (overall.verdict == "harms")
+    subject = {"helps": "a saving that is ", "harms": "a cost that is "}.get(overall.verdict, "")
+    return f", {subject}{'growing' if grows else 'shrinking'} with width"
 
 
 def _ends(ends: Sequence[float] | None) -> str:
