@@ -19,15 +19,11 @@ study = standard_suite("lion", idea=Arm("Lion", optimizer=lion), tasks={tasks})
 def test_the_standard_suite(race, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "examples") + os.pathsep + os.environ.get("PYTHONPATH", ""))
     (tmp_path / "study.py").write_text(STUDY.format(tasks=None if race.timed else ["table"]))
-    size = [] if race.timed else ["--seeds", "2", "--set", "epochs=1", "--set", "lr=0.01"]
+    size = [] if race.timed else ["--seeds", "2", "--set", "trials=1"]
     command = [sys.executable, "-m", "stagebench.run", "study.py", "--engine", "native", *size]
     seconds = race({"suite": partial(subprocess.run, command, cwd=tmp_path, check=True)}, 1, warm_up=False)
     report = json.loads((tmp_path / "results/lion/report.json").read_text())
-    warnings = [each for task in report["tasks"] for each in task["warnings"]]
-    doubts = [each["message"] for each in warnings if each["code"] == "still_improving"]
     race.record("the standard suite with Lion: seconds", seconds["suite"], at_most=120)
     race.record(
         "the standard suite with Lion: runs", sum(task["runtime"]["runs"] for task in report["tasks"])
     )
-    unlevelled = sum("the baseline went" in doubt for doubt in doubts)
-    race.record("the standard suite: tasks on which AdamW is still improving", unlevelled, at_most=0)

@@ -4,7 +4,15 @@ from collections.abc import Sequence
 
 from stagebench.findings import SUITE_VERSION
 from stagebench.statistics import Rule
-from stagebench.statistics.across_widths import MARGIN, AcrossWidths, Multiplier, Point, Rung, Trend, compare_widths
+from stagebench.statistics.across_widths import (
+    MARGIN,
+    AcrossWidths,
+    Multiplier,
+    Point,
+    Rung,
+    Trend,
+    compare_widths,
+)
 from stagebench.statistics.wording import WITHHELD, counted
 
 from .prose import DOUBTS, baseline_phrase, with_doubts

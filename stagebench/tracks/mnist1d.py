@@ -5,6 +5,9 @@ from typing import Any
 import numpy as np
 from scipy.ndimage import gaussian_filter1d
 
+from stagebench.training.recipe import check_count
+
+from .memory_check import require_memory
 from .supervised import supervised_track
 from .track import Splits, Track
 
@@ -22,40 +25,45 @@ _OUTLINES = (
     (5, 4, 3.5, 3.5, 4, 5, 5, 5, 5, 4.7, 4.3, 5),
 )
 _SEED, _TRAINING, _HELD_OUT = 42, 4000, 1000
+_BYTES_TO_DRAW = 6000  # a signal
 _CANVAS, _LENGTH = np.linspace(0, 1, 72), 40
 
 
-def mnist1d_track(metric: str = "loss") -> Track:
+def mnist1d_track(metric: str = "loss", *, extra: int = 0) -> Track:
     """Ten classes of signals that tell linear, dense, convolutional and recurrent models apart. x is [n, 40].
 
     The 4,000 training and 1,000 test signals are the published ones. The 1,000 for validation are drawn after
-    them. `metric` is "loss" (cross-entropy) or "accuracy".
+    them, and then `extra` more for training. `metric` is "loss" (cross-entropy) or "accuracy".
     """
+    check_count("extra", extra, least=0)
+    require_memory(f"{extra:,} extra signals", _BYTES_TO_DRAW * extra, "take fewer")
     rng = np.random.RandomState(_SEED)
     x, y = _signals(_TRAINING + _HELD_OUT, rng)
     parts = [(x[:_TRAINING], y[:_TRAINING]), _signals(_HELD_OUT, rng), (x[_TRAINING:], y[_TRAINING:])]
     mean, std = parts[0][0].mean(), parts[0][0].std()
+    if extra:
+        more_x, more_y = _signals(extra, rng)
+        parts[0] = np.concatenate([parts[0][0], more_x]), np.concatenate([parts[0][1], more_y])
     scaled: Any = [((signals - mean) / std, labels) for signals, labels in parts]
     data = Splits(*scaled, classes=len(_OUTLINES))
     return supervised_track("mnist1d", data, "classification", metric)
 
 
 def _signals(count: int, rng: np.random.RandomState) -> tuple[np.ndarray, np.ndarray]:
-    outlines = np.array(_OUTLINES)
+    outlines, size = np.array(_OUTLINES), len(_CANVAS)
     outlines = (outlines - outlines[:, :1]) / (6 * outlines.std(1, keepdims=True))
-    labels = np.arange(count) * len(outlines) // count
-    signals = np.array([_signal(outlines[label], rng) for label in labels])
+    labels, length = np.arange(count) * len(outlines) // count, outlines.shape[1]
+    # The order of the draws is the authors', so that their seed gives their data.
+    draws = [(rng.rand(2), rng.randint(48), rng.randn(2, size), rng.rand()) for _ in range(count)]
+    shapes, shifts, noises, slopes = map(np.array, zip(*draws, strict=True))
+    padding, height = 36 + (25 * shapes[:, :1]).astype(int), 0.8 + 0.4 * shapes[:, 1:]
+
+    points = _CANVAS[(np.arange(size) - shifts[:, None]) % size] * (length + padding - 1)
+    digits = np.zeros_like(points)
+    for label, outline in enumerate(outlines):
+        digits[labels == label] = np.interp(points[labels == label], np.arange(length), outline)
+    canvas = np.where(points < length, height * digits, gaussian_filter1d(0.25 * noises[:, 0], 2))
+    canvas += 0.02 * noises[:, 1] - 0.75 * (slopes[:, None] - 0.5) * (_CANVAS - 0.5)
+    signals = canvas @ np.array([np.interp(np.linspace(0, 1, _LENGTH), _CANVAS, row) for row in np.eye(size)])
     order = rng.permutation(count)
     return signals[order], labels[order]
-
-
-def _signal(outline: np.ndarray, rng: np.random.RandomState) -> np.ndarray:
-    """The order of the draws is the authors', so that their seed gives their data."""
-    padding, height, shift = 36 + int(25 * rng.rand()), 0.8 + 0.4 * rng.rand(), rng.randint(48)
-    background, noise = gaussian_filter1d(0.25 * rng.randn(len(_CANVAS)), 2), 0.02 * rng.randn(len(_CANVAS))
-    slope = 0.75 * (rng.rand() - 0.5)
-
-    points = _CANVAS * (len(outline) + padding - 1)
-    digit = height * np.interp(points, np.arange(len(outline)), outline)
-    canvas = np.where(np.roll(points < len(outline), shift), np.roll(digit, shift), background)
-    return np.interp(np.linspace(0, 1, _LENGTH), _CANVAS, canvas + noise - slope * (_CANVAS - 0.5))

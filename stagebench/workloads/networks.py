@@ -1,6 +1,5 @@
 """The workloads' models. Each has hidden layers in `body` and its output layer in `head`."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -58,37 +57,18 @@ class Gru(nn.Module):
         return self.head(self.body(x)[0])
 
 
-class CharacterTransformer(nn.Module):
-    """One causal pre-norm block with learned positions."""
-
-    def __init__(self, data: Splits, width: int = 32, heads: int = 2) -> None:
-        super().__init__()
-        length = data.train[0].shape[1]
-        self.stem = nn.Embedding(data.outputs, width)
-        self.positions = nn.Parameter(torch.randn(length, width))
-        self.body = nn.TransformerEncoderLayer(
-            width, heads, 2 * width, 0.0, batch_first=True, norm_first=True
-        )
-        self.head = nn.Linear(width, data.outputs)
-        self.register_buffer("future", nn.Transformer.generate_square_subsequent_mask(length))
-
-    def forward(self, text: Tensor) -> Tensor:
-        return self.head(self.body(self.stem(text) + self.positions, self.future, is_causal=True))
-
-
 class Gcn(nn.Module):
     """Two graph convolutions (Kipf and Welling, 2017) and a linear head."""
 
     def __init__(self, data: Splits, width: int = 32) -> None:
         super().__init__()
-        self.stem = nn.Linear(data.inputs, width)
+        nodes = data.train[0].shape[1]
+        self.stem = nn.Linear(data.inputs - nodes, width)
         self.body = nn.Linear(width, width)
         self.head = nn.Linear(width, data.outputs)
 
-    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
-        tail, head = edge_index
-        scale = x.new_ones(len(x), 1).index_add(0, head, x.new_ones(len(head), 1)).rsqrt()
+    def forward(self, graphs: Tensor) -> Tensor:
+        x, adjacency = graphs.split([self.stem.in_features, graphs.shape[1]], -1)
         for layer in (self.stem, self.body):
-            x = x * scale
-            x = F.relu(layer(x.index_add(0, head, x[tail]) * scale))
+            x = F.relu(layer(adjacency @ x))
         return self.head(x)
