@@ -116,7 +116,8 @@ def on_common_ground(sweep: Sequence[SweepEntry]) -> list[SweepEntry]:
 
 
 def training_curves(arm: ArmOutcome) -> list[Points]:
-    return [list(enumerate(row, 1)) for row in arm.train_curves]
+    """They have a point for each epoch, so a single pass gives none."""
+    return [list(enumerate(row, 1)) if len(row) > 1 else [] for row in arm.train_curves]
 
 
 def validation_curves(arm: ArmOutcome) -> list[Points]:

@@ -118,6 +118,6 @@ def _limitations(tasks: Sequence[BenchReport]) -> str:
         f"{counted(tasks[0].n_seeds, 'seed')}. The baseline has {' to '.join(dict.fromkeys(sizes))} "
         "parameters, and a far larger model may differ. "
         "Compute is the FLOPs of the model's matrix products: an optimiser's own work is not counted. "
-        "At other budgets the baseline keeps its tuned config. The intervals cover seeds and test rows, but "
-        "not the luck of tuning."
+        "At other budgets the baseline keeps its tuned config; past them, or past the end of the text, a "
+        "multiplier is only a bound. The intervals cover seeds and test rows, but not the luck of tuning."
     )

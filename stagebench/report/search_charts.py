@@ -14,7 +14,7 @@ from .charts import BOTTOM, LEFT, RIGHT, TOP, Chart, arm_style, on_common_ground
 from .schema import BenchReport
 from .tested_arms import ArmOutcome
 
-_SHOWN = 0.8  # the share of an arm's trials that set the scale, so that a blow-up does not flatten the rest
+_SHOWN = 0.9  # the share of an arm's trials that set the scale, so that a blow-up does not flatten the rest
 
 
 def best_so_far(arms: Sequence[ArmOutcome], higher_is_better: bool) -> Chart | None:
@@ -31,7 +31,7 @@ def best_so_far(arms: Sequence[ArmOutcome], higher_is_better: bool) -> Chart | N
     chart = Chart("trials", x, [tick for tick in x.ticks() if tick[1].isdecimal()], y)
     for index, line in enumerate(lines):
         steps = [(x.at(at + ahead), _height(y, best)) for at, best in enumerate(line, 1) for ahead in (0, 1)]
-        chart.lines.append((arm_style(index), steps[:-1]))
+        chart.lines.append((arm_style(index), [step for step in steps[:-1] if TOP < step[1] < BOTTOM]))
     return chart
 
 

@@ -13,7 +13,7 @@ from stagebench.grids import first_config
 from stagebench.runner.runs import Result, values_of
 from stagebench.spec import Arm, StudySpec
 from stagebench.statistics import Pair, Rule
-from stagebench.statistics.across_widths import LONGER, SHORTER, Point, Rung
+from stagebench.statistics.across_widths import LONGER, SHORTER, SLACK, Point, Rung
 from stagebench.tracks.track import Splits
 from stagebench_kernels.errors import InputError
 
@@ -26,7 +26,7 @@ class Rescaled(NamedTuple):
 
 
 def rescaled(study: StudySpec) -> Rescaled:
-    """Takes a complete study. A longer budget is offered only where the text is enough for it."""
+    """Takes a complete study. A longer budget ends where the text does."""
     if study.width is None:
         return Rescaled()
     if not study.steps or not isinstance(study.track.data, Splits):
@@ -43,15 +43,16 @@ def rescaled(study: StudySpec) -> Rescaled:
                 f"this width, and a ladder sees each once: give it fewer steps"
             )
     own = baseline.steps or study.steps
+    most = rows * own // windows(baseline)
     shorter, longer = (
         [
             replace(baseline, name=f"{baseline.name} ({steps} steps)", steps=steps)
-            for steps in dict.fromkeys(math.ceil(own * factor) for factor in factors)
-            if steps != own
+            for steps in dict.fromkeys(min(math.ceil(own * factor), most) for factor in factors)
+            if not own <= steps <= SLACK * own  # too near to give a slope
         ]
         for factors in (SHORTER, LONGER)
     )
-    return Rescaled(shorter, [arm for arm in longer if windows(arm) <= rows])
+    return Rescaled(shorter, longer)
 
 
 def trace_baseline(

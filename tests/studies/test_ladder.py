@@ -81,7 +81,8 @@ def test_no_budget_sees_a_token_twice(tmp_path):
     rng = random.Random(0)
     (text := tmp_path / "text.txt").write_text("".join(rng.choices("abcdefgh ", k=100_000)))
     [study] = ladder("own", SGD, widths=[8], text=text, context=16).studies
-    assert [arm.steps for arm in Protocol(study, Options()).rescaled.longer] == [2 * study.steps]
+    longer = [arm.steps for arm in Protocol(study, Options()).rescaled.longer]
+    assert longer == [2 * study.steps, len(study.track.data.train[0]) // study.batch_size]
     with pytest.raises(InputError, match="sees each once"):
         replace(study, steps=3 * study.steps).run(out=None)
     with pytest.raises(InputError, match=r"too short for width 16: its 6,\d+ parameters"):
