@@ -1,4 +1,6 @@
+import math
 import signal
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -15,6 +17,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 # A shell starts a background job with Ctrl-C ignored, and the tests that send it would never end.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def in_process():
+    """However slow the machine, a study trains in the test's own process, unless the test says otherwise."""
+    with mock.patch("stagebench.runner.pool.scheduler.PATIENCE_S", math.inf):
+        yield
 
 
 @pytest.fixture(params=_native.supported_isas())

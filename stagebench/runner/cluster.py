@@ -10,20 +10,22 @@ import importlib
 import ipaddress
 import logging
 import os
-import pickle
 import socket
-import sys
 import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
+import numpy as np
+
 from stagebench.options import Options
+from stagebench.runner import shipping
 from stagebench.runner.blame import blame
+from stagebench.runner.pickling import Pickled, pickled, unpickled
+from stagebench.runner.pool.dispatch import Dispatcher
+from stagebench.runner.pool.scheduler import Pool
 from stagebench.runner.runs import Result, StudyJob
-from stagebench.runner.saving.inputs import user_modules
 from stagebench.runner.worker import Advance, Execute, Finished, Worker
-from stagebench.tracks.track import Splits
 from stagebench.version import __version__
 from stagebench_kernels.errors import InputError
 
@@ -33,17 +35,18 @@ LOOPBACK = "127.0.0.1"
 PLAIN_NODE: dict[str, Any] = {"include_dashboard": False, "resources": {"TPU": 0}}
 _POLL_S = 0.2  # so that Ctrl-C gets through
 _PATIENCE_S = 5
+_STUDIES_KEPT = 32  # by a worker, since a suite's studies take turns
 
 
 @contextlib.contextmanager
 def dispatching(worker: Worker) -> Iterator[Execute]:
     ray = _ray()
     with blame("cannot send the study to Ray's workers"):
-        packed = _packed(worker)
+        packed = _as_arrays(shipping.packed(worker))
     with connected(worker.options):
         task = ray.remote(num_cpus=1, max_retries=RETRIES)(_train_on_worker)
         shipment = _Shipment(uuid.uuid4().hex, __version__, ray.put(packed))
-        sent = functools.cache(lambda seed: ray.put(worker.data(seed)))
+        sent = functools.cache(lambda seed: ray.put(_as_arrays(pickled(worker.data(seed)))))
         by_seed = callable(worker.study.track.data)
 
         def execute(jobs: Sequence[StudyJob], advance: Advance) -> Finished:
@@ -118,31 +121,6 @@ def _reach(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
         return ipaddress.ip_address(connection.getpeername()[0])
 
 
-def _packed(worker: Worker) -> bytes:
-    study = worker.study
-    # The data goes separately, seed by seed. The judge and the math check run here.
-    study = dataclasses.replace(
-        study,
-        track=dataclasses.replace(study.track, data=_not_sent, constant=None),
-        signature=study.signature and dataclasses.replace(study.signature, judge=_not_sent),
-        math_check=None,
-    )
-    options = dataclasses.replace(worker.options, threads=1)
-    cloudpickle = _ray().cloudpickle
-    registered = cloudpickle.list_registry_pickle_by_value()
-    modules = {sys.modules[name] for name in user_modules() if sys.modules[name].__name__ not in registered}
-    with contextlib.ExitStack() as stack:
-        for module in modules:
-            with contextlib.suppress(ValueError):  # known under another name than its own
-                cloudpickle.register_pickle_by_value(module)
-                stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        return cloudpickle.dumps((study, options, worker.scoring))
-
-
-def _not_sent(*arguments: Any) -> Any:
-    raise RuntimeError("this part of the study stays on the driver")
-
-
 def _received(finished: Any) -> Result:
     ray = _ray()
     try:
@@ -162,18 +140,25 @@ class _Shipment:
     packed: Any = dataclasses.field(compare=False)  # a reference into Ray's object store
 
 
-def _train_on_worker(shipment: _Shipment, job: StudyJob, splits: Splits) -> Result:
-    worker = _unpacked(shipment)
-    worker.data = {job.seed: splits}.__getitem__
-    [(_, result)] = worker.execute([job], lambda share: None)
+def _as_arrays(data: Pickled) -> Pickled:
+    """Which Ray's object store takes as they are."""
+    return Pickled(data.stream, [np.frombuffer(buffer, np.uint8) for buffer in data.buffers])
+
+
+def _writable(data: Pickled) -> Pickled:
+    return Pickled(data.stream, [buffer.copy() for buffer in data.buffers])
+
+
+def _train_on_worker(shipment: _Shipment, job: StudyJob, splits: Pickled) -> Result:
+    dispatcher = _unpacked(shipment)
+    dispatcher.worker.data = {job.seed: unpickled(_writable(splits))}.__getitem__
+    [(_, result)] = dispatcher.execute([job], lambda share: None)
     return result
 
 
-@functools.lru_cache(1)
-def _unpacked(shipment: _Shipment) -> Worker:
+@functools.lru_cache(_STUDIES_KEPT)
+def _unpacked(shipment: _Shipment) -> Dispatcher:
+    """With one core, it trains in this process, and needs its pool only for scripts."""
     if shipment.version != __version__:
         raise InputError(f"it has stagebench {__version__}, and the driver has {shipment.version}")
-    study, options, scoring = pickle.loads(_ray().get(shipment.packed))
-    worker = Worker(study, options)
-    worker.scoring = scoring  # it follows from the data of several seeds
-    return worker
+    return Dispatcher(shipping.unpacked(_writable(_ray().get(shipment.packed))), Pool(1), lambda line: None)

@@ -1,12 +1,14 @@
 """What an arm takes from the baseline: the parts that it leaves out, and on request its initial weights."""
 
+import contextlib
+import inspect
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from stagebench.runner.scripts import takes
 from stagebench.spec import DEFAULT_GRID, SWITCHABLE, TRAINING_PARTS, Arm, StudySpec, with_arms, with_sources
 
 
@@ -31,7 +33,7 @@ def completed(study: StudySpec) -> StudySpec:
         parts: dict[str, Any] = {part: None for part in SWITCHABLE if getattr(arm, part) is False}
         parts |= {part: getattr(study.baseline, part) for part in inherited_by(arm, study.baseline)}
         script = study.script_of(arm)
-        shared = {} if script and study.grid == DEFAULT_GRID and not takes(script, "lr") else study.grid
+        shared = {} if script and study.grid == DEFAULT_GRID and not _takes(script, "lr") else study.grid
         arm = replace(arm, **parts, grid={**shared, **arm.grid})
         if script:
             return arm
@@ -63,3 +65,10 @@ def _other_layer(baseline: nn.Module, model: nn.Module, name: str) -> bool:
     """A layer inserted into a Sequential can give a LayerNorm's bias the name that a Linear's had."""
     first, second = (type(m.get_submodule(name.rpartition(".")[0])) for m in (baseline, model))
     return first is not second and all(kind.__module__.startswith("torch.nn.") for kind in (first, second))
+
+
+def _takes(script: Callable[..., Any], keyword: str) -> bool:
+    with contextlib.suppress(TypeError):
+        inspect.signature(script).bind_partial(0, **{keyword: None})
+        return True
+    return False

@@ -19,8 +19,9 @@ class Ledger:
         self.saved: SavedRuns | None = None
         self.results: dict[str, tuple[StudyJob, Result]] = {}  # all that was asked for
         self.reused: list[Result] = []
-        # Seconds by arm: of its reused runs, of its new runs, and spent waiting for these.
-        self._earlier, self._trained, self._waited = (defaultdict[str, float](float) for _ in range(3))
+        # Seconds by arm, of its reused runs and of its new ones; and all that were spent waiting for these.
+        self._earlier, self._trained = (defaultdict[str, float](float) for _ in range(2))
+        self._waited = 0.0
 
     def obtain(self, jobs: Sequence[StudyJob], execute: Execute) -> list[Result]:
         saved = self.saved.results if self.saved else {}
@@ -32,15 +33,14 @@ class Ledger:
             if key in saved:
                 self._enter(job, saved[key], self._earlier)
                 self.reused.append(saved[key])
-        last = time.perf_counter()
+        began = time.perf_counter()
         with contextlib.closing(execute(missing, self._display.advance)) as finished:
             for job, result in finished:
                 if self.saved is not None:
                     self.saved.add(job, result)
                 self._enter(job, result, self._trained)
                 self._display.finish(job, result)
-                began, last = last, time.perf_counter()
-                self._waited[job.candidate.arm] += last - began
+        self._waited += time.perf_counter() - began
         for arm in dict.fromkeys(job.candidate.arm for job in unseen.values()):
             if all(result.crash not in (None, NOT_FINITE) for result in self._of_arm(arm)):
                 raise InputError(f"every run of arm {arm!r} crashed: {self._of_arm(arm)[0].crash}")
@@ -51,8 +51,9 @@ class Ledger:
 
     def seconds_of(self, arm: str, cores: int | None) -> float:
         """Summed over cores. A run's Python overlaps another's kernels, so the cores' time is a bound."""
-        trained = self._trained[arm]
-        return self._earlier[arm] + (trained if cores is None else min(trained, cores * self._waited[arm]))
+        total = sum(self._trained.values())
+        share = min(1, cores * self._waited / total) if cores and total else 1
+        return self._earlier[arm] + share * self._trained[arm]
 
     @property
     def versions(self) -> dict[str, str]:

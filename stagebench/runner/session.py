@@ -17,6 +17,8 @@ from stagebench.report.tested_arms import Arms
 from stagebench.runner import cluster, printout, reporting
 from stagebench.runner.ledger import Ledger
 from stagebench.runner.loading import LOADING
+from stagebench.runner.pool.dispatch import Dispatcher
+from stagebench.runner.pool.scheduler import pool_of
 from stagebench.runner.preflight import check_study
 from stagebench.runner.progress import Display
 from stagebench.runner.provenance import Provenance, of_call
@@ -115,7 +117,8 @@ class Session:
             self._protocol.starts = {arm.name: arm.best_cfg for arm in narrower._arms.by_key().values()}
         protocol, worker, ledger, folder = self._protocol, self._worker, self._ledger, self._folder
         with contextlib.ExitStack() as stack:
-            execute: Execute = worker.execute
+            pool = stack.enter_context(pool_of(self._options.cores))
+            execute: Execute = Dispatcher(worker, pool, self._display.say).execute
             if self._options.ray is not None:
                 execute = stack.enter_context(cluster.dispatching(worker))
             if ledger.saved is not None:  # only now, so that a study that fails its checks moves nothing

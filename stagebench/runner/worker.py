@@ -20,23 +20,26 @@ from stagebench.runner.blame import blame
 from stagebench.runner.evaluation import Evaluator, Scored, Scoring
 from stagebench.runner.inheritance import copy_initial_values
 from stagebench.runner.runs import VERSIONS, Candidate, Result, StudyJob
-from stagebench.runner.script_blocks import run_scripts
 from stagebench.runner.seeding import data_of
 from stagebench.runner.selection import next_validation, select_of
 from stagebench.runner.spaces import probing_configs
-from stagebench.spec import SWITCHABLE, Arm, StudySpec
+from stagebench.spec import SWITCHABLE, Arm, StudySpec, with_sources
 from stagebench.tracks.track import Splits
 from stagebench.training.interface import (
     Findings,
+    Indivisible,
     Job,
     Recipe,
     Run,
+    Share,
+    Snapshot,
     call_with,
     keyword_names,
     parameters_of,
     run_jobs,
     seed_all,
     seeded,
+    shared_state,
 )
 from stagebench_kernels.errors import InputError
 
@@ -48,15 +51,16 @@ Execute = Callable[[Sequence[StudyJob], Advance], Finished]
 Sources = Mapping[int, Run]  # by seed
 
 _ENGINE_OPTIONS = ("engine", "device", "threads")
+_LARGEST_UNIT = 32  # runs, on a CPU
 
 
 class Worker:
     """The study's arms are complete."""
 
     def __init__(self, study: StudySpec, options: Options, announce: Announce = lambda line: None) -> None:
-        self.study, self.options, self._announce = study, options, announce
+        self.study, self.options, self.announce = study, options, announce
         self.data = data_of(study.track)
-        self._arms = {arm.name: arm for arm in study.arms}
+        self.arms = {arm.name: arm for arm in study.arms}
         self._sources: dict[str, Scored] = {}  # trained again rather than loaded: a saved run holds no model
         self._notes: dict[str, dict[str, None]] = collections.defaultdict(dict)  # by arm, in order
         # An arm's rounds share their trial steps, at each batch size, until the budget changes.
@@ -81,13 +85,42 @@ class Worker:
         return budget.budgets(-(-len(self.data(0).train[0]) // study.batch_size))
 
     def execute(self, jobs: Sequence[StudyJob], advance: Advance) -> Finished:
-        trained = [job for job in jobs if self._arms[job.candidate.arm].run is None]
-        with contextlib.closing(self._train(trained, advance, as_sources=False)) as finished:
+        """Of arms without a script."""
+        for unit in self.units(jobs):
+            yield from self.train(unit, advance, Share(len(unit)))
+
+    def units(self, jobs: Sequence[StudyJob]) -> list[list[StudyJob]]:
+        """What vmap would stack. That does not depend on the cores, since a stack's size changes its bits."""
+        if self.options.device != "cpu":
+            return _grouped(jobs)
+        by_size: dict[tuple[int, Any], list[StudyJob]] = {}
+        for index, group in enumerate(_grouped(jobs)):
+            for job in group:
+                by_size.setdefault((index, job.candidate.config.get("batch_size")), []).append(job)
+        counts = [(group, -(-len(group) // _LARGEST_UNIT)) for group in by_size.values()]
+        return [
+            group[part * len(group) // count : (part + 1) * len(group) // count]
+            for group, count in counts
+            for part in range(count)
+        ]
+
+    def train(self, jobs: Sequence[StudyJob], advance: Advance, share: Share) -> Finished:
+        """Some or all of a unit."""
+        with contextlib.closing(self._train(jobs, advance, share, as_sources=False)) as finished:
             for job, scored in finished:
                 yield job, scored.result
-        calls = [(job, run) for job in jobs if (run := self._arms[job.candidate.arm].run) is not None]
-        data = self.data if self.study.has_track else None
-        yield from run_scripts(calls, data, self.scoring.blocks, self.options.cores, advance)
+
+    def shared_state(self, arm: str) -> Snapshot:
+        """All that the functions of the arm's runs can name."""
+        study, arms = self.study, with_sources([self.arms[arm]])
+        parts = [getattr(each, part) for each in arms for part in ("model", "loss", "optimizer", *SWITCHABLE)]
+        metrics = study.track.metric, study.metric, *study.metrics.values()
+        return shared_state(*parts, *metrics, study.signature and study.signature.measure)
+
+    def with_notes(self, arm: str, result: Result) -> Result:
+        """With what this arm's engine has had to say so far, in whichever process."""
+        self._notes[arm].update(dict.fromkeys((result.engine_note or "").splitlines()))
+        return replace(result, engine_note="\n".join(self._notes[arm]) or None)
 
     def recipes(
         self, arm: Arm, sources: Sources, jobs: Sequence[Job], epochs: int | None = None
@@ -145,8 +178,8 @@ class Worker:
 
     def engine_options(self, arm: Arm) -> dict[str, Any]:
         def announce(line: str) -> None:
-            self._notes[arm.name][note := f"arm {arm.name!r}: {line}"] = None
-            self._announce(note)
+            self._notes[arm.name].update(dict.fromkeys((note := f"arm {arm.name!r}: {line}").splitlines()))
+            self.announce(note)
 
         return {name: getattr(self.options, name) for name in _ENGINE_OPTIONS} | {"announce": announce}
 
@@ -213,11 +246,13 @@ class Worker:
         return self.initial_model(baseline, Job(config, job.seed), sources)
 
     def _train(
-        self, jobs: Sequence[StudyJob], advance: Advance | None, as_sources: bool
+        self, jobs: Sequence[StudyJob], advance: Advance, share: Share, as_sources: bool
     ) -> Generator[tuple[StudyJob, Scored], None, None]:
         for group in _grouped(jobs):
-            arm = self._arms[group[0].candidate.arm]
-            sources = self._trained_sources(group[0].candidate.source, {job.seed for job in group})
+            arm = self.arms[group[0].candidate.arm]
+            sources = self._trained_sources(
+                group[0].candidate.source, {job.seed for job in group}, advance, share
+            )
             diverged = {seed: source for seed, source in sources.items() if source.result.value is None}
             for job in group:
                 if job.seed in diverged:  # what builds on a diverged run has diverged
@@ -225,23 +260,30 @@ class Worker:
                     yield job, Scored(run, Result(None, result.engine, result.isa, versions=VERSIONS))
             if group := [job for job in group if job.seed not in diverged]:
                 with self.blame(arm):
-                    again = yield from self._train_group(
-                        self.evaluator(arm, as_sources), group, sources, advance
-                    )
+                    again = yield from self._train_group(arm, as_sources, group, sources, advance, share)
                     if again:
-                        yield from self._train_group(self.evaluator(arm, as_sources), again, sources, None)
+                        yield from self._train_group(arm, as_sources, again, sources, _idle(advance), share)
 
     def _train_group(
-        self, evaluator: Evaluator, jobs: list[StudyJob], sources: dict[int, Scored], advance: Advance | None
+        self,
+        arm: Arm,
+        as_sources: bool,
+        jobs: list[StudyJob],
+        sources: dict[int, Scored],
+        advance: Advance,
+        share: Share,
     ) -> Generator[tuple[StudyJob, Scored], None, list[StudyJob]]:
         """Returns the jobs that must be trained again, since their best point could not be brought back."""
-        arm, pairs, again = evaluator.arm, [Job(job.candidate.config, job.seed) for job in jobs], []
+        evaluator, shared = self.evaluator(arm, as_sources), share if self.options.device == "cpu" else None
+        pairs, again = [Job(job.candidate.config, job.seed) for job in jobs], []
         finished = {seed: each.run for seed, each in sources.items()}
         for recipe, served in self.recipes(arm, finished, pairs, jobs[0].candidate.epochs):
             if any(evaluator.watches(job.seed) for job in jobs):
                 recipe = replace(recipe, observe=replace(evaluator, observing=True).observe)
             its_jobs, its_pairs = [jobs[position] for position in served], list(served.values())
-            with contextlib.closing(self.run_jobs(arm, recipe, its_pairs, progress=advance)) as runs:
+            with contextlib.closing(
+                self.run_jobs(arm, recipe, its_pairs, progress=advance, share=shared)
+            ) as runs:
                 for index, run in runs:
                     job = its_jobs[index]
                     if (scored := evaluator.score(replace(run, config=dict(job.candidate.config)))) is None:
@@ -251,18 +293,34 @@ class Worker:
                     run, result = scored
                     if sources:  # whose figure includes their own sources'
                         result.costs["training_flops"] += sources[job.seed].result.costs["training_flops"]
-                    note = "\n".join(self._notes[arm.name]) or None
-                    yield job, Scored(run, replace(result, engine_note=note))
+                    yield job, Scored(run, self.with_notes(arm.name, result))
         return again
 
-    def _trained_sources(self, source: Candidate | None, seeds: set[int]) -> dict[int, Scored]:
+    def _trained_sources(
+        self, source: Candidate | None, seeds: set[int], advance: Advance, share: Share
+    ) -> dict[int, Scored]:
         if source is None:
             return {}
         jobs = [StudyJob(source, seed) for seed in sorted(seeds)]
-        missing = [job for job in jobs if job.key not in self._sources]
-        for job, scored in self._train(missing, None, as_sources=True):
-            self._sources[job.key] = scored
+
+        def train(some: list[StudyJob], is_whole: bool) -> None:
+            missing = [job for job in some if job.key not in self._sources]
+            alone = replace(share, runs=1, is_whole=is_whole)
+            for job, scored in self._train(missing, _idle(advance), alone, as_sources=True):
+                self._sources[job.key] = scored
+
+        # Which sources a process still lacks is chance, so on a CPU they share no stack.
+        try:
+            train(jobs, is_whole=False)
+        except Indivisible:
+            for job in jobs:
+                train([job], is_whole=True)
         return {job.seed: self._sources[job.key] for job in jobs}
+
+
+def _idle(advance: Advance) -> Advance:
+    """For runs that the progress does not count. The caller still gets its chance to interrupt them."""
+    return lambda runs: advance(0)
 
 
 def _grouped(jobs: Sequence[StudyJob]) -> list[list[StudyJob]]:

@@ -1,6 +1,7 @@
 import os
 import random
 import signal
+import sys
 import time
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from stagebench import Arm, InputError, Study
 from stagebench.findings import audit_report
 from stagebench.run import main
+from stagebench.runner.pool import scheduler
 from tests.runner.tiny import bench_of, mlp, read_report, tiny_study
 
 CALLS = []
@@ -108,6 +110,33 @@ def test_each_core_has_a_process(tmp_path):
     assert bench_of(study, threads=2)["idea"]["per_seed"] == [2, 2]
 
 
+def test_a_script_finds_the_optimisers_imports_done():
+    def script(seed):
+        known = set(sys.modules)
+        torch.optim.AdamW(mlp().parameters()).step()
+        return {"validation": 0, "test": len(sys.modules.keys() - known)}
+
+    bench = bench_of(Study("adamw", None, Arm("a", run=script), Arm("b"), higher_is_better=True))
+    assert max(bench["idea"]["per_seed"]) < 10  # of many hundreds
+
+
+def test_a_script_does_not_descend_from_a_process_that_has_trained(monkeypatch):
+    """Autograd refuses to work in the fork of a process that has used it, on any machine with a GPU."""
+    monkeypatch.setattr(scheduler, "PATIENCE_S", 0.0)
+
+    def model():
+        torch.has_trained = True
+        return mlp()
+
+    def script(seed):
+        (x := torch.ones((), requires_grad=True)).backward()
+        return {"validation": 0, "test": x.grad + hasattr(torch, "has_trained")}
+
+    monkeypatch.setattr(torch, "has_trained", True, raising=False)
+    study = tiny_study(baseline=Arm("net", model), idea=Arm("own", run=script), grid={})
+    assert bench_of(study, threads=2, seeds=3)["idea"]["per_seed"] == [1, 1, 1]
+
+
 FILE = """
 import subprocess, sys
 from stagebench import Arm, Study
@@ -132,4 +161,4 @@ def test_resuming_sees_the_files_that_the_processes_used(tmp_path, monkeypatch, 
     assert main(command) == 0
     assert read_report(tmp_path / "results")["bench_report"]["runtime"]["runs_reused"] == 2
     (tmp_path / edited).write_text(text)
-    assert main(command) == 2 and f"changed ({edited})" in capfd.readouterr().err
+    assert main(command) == 2 and f"{edited} changed" in capfd.readouterr().err
