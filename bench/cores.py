@@ -72,7 +72,9 @@ def measure(subject) -> list[list[Round]]:
         calls.clear()
         yield from train(worker, jobs, *arguments)
         kernels, useful = sum(seconds for seconds, _ in calls), max((n for _, n in calls), default=1)
-        studies[-1][-1].runs.extend([Run((lap() - kernels) / len(jobs), kernels / len(jobs), useful)] * len(jobs))
+        studies[-1][-1].runs.extend(
+            [Run((lap() - kernels) / len(jobs), kernels / len(jobs), useful)] * len(jobs)
+        )
 
     def watched(call):
         def timed(plans, *arguments):
@@ -85,7 +87,11 @@ def measure(subject) -> list[list[Round]]:
 
         return timed
 
-    patches = [(Session, "run", watched_study), (Ledger, "obtain", watched_round), (Worker, "train", watched_unit)]
+    patches = [
+        (Session, "run", watched_study),
+        (Ledger, "obtain", watched_round),
+        (Worker, "train", watched_unit),
+    ]
     with ExitStack() as stack:
         for patch in patches + [(_native, name, watched(getattr(_native, name))) for name in KERNEL_CALLS]:
             stack.enter_context(mock.patch.object(*patch))
@@ -108,7 +114,9 @@ def simulate(studies: list[list[Round]], cores: int, lends: bool) -> float:
         each, extra = divmod(workers, len(running) or 1)
         lengths = [run.seconds(each + (i < extra) if lends else 1) for i, (_, run, _) in enumerate(running)]
         ends = [share * length for (_, _, share), length in zip(running, lengths, strict=True)]
-        span = min([*ends, math.inf if serial is None else serial, START_S - now if now < START_S else math.inf])
+        span = min(
+            [*ends, math.inf if serial is None else serial, START_S - now if now < START_S else math.inf]
+        )
         now += span
         for entry, length in zip(running, lengths, strict=True):
             entry[2] -= span / length

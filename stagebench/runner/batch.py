@@ -2,11 +2,13 @@
 
 import contextlib
 import difflib
+import functools
+import itertools
 import shlex
 import sys
 import traceback
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from stagebench.command import BAD_INPUT, INTERRUPTED, print_error
@@ -15,6 +17,7 @@ from stagebench.runner import cluster, printout
 from stagebench.runner.blame import blame
 from stagebench.runner.dry_run import plan_table
 from stagebench.runner.loading import Origin, locate
+from stagebench.runner.pool.scheduler import pool_of
 from stagebench.runner.provenance import Provenance, of_command
 from stagebench.runner.session import StudyResult, run_study
 from stagebench.runner.settings import configure, parse_assignments
@@ -73,18 +76,11 @@ class Batch:
         try:
             # One connection for all studies, since each new one gets new workers, which import torch again.
             with cluster.connected(options) if self._loaded and not dry else contextlib.nullcontext():
-                for origin, study, provenance in self._loaded:
-                    with origin.importable(), self._surviving(study.name):
-                        if dry:
-                            printout.show(plan_table(study, options))
-                            continue
-                        self._results[study.name] = (
-                            run_suite(study, options, provenance)
-                            if isinstance(study, SuiteSpec)
-                            else run_study(study, options, provenance)
-                        )
-                    if study.name in self._results:
-                        printout.show(self._results[study.name])
+                # Two files cannot be importable at once, so only built-in studies overlap.
+                for is_built_in, group in itertools.groupby(self._loaded, lambda each: each[0].is_built_in):
+                    calls = {each[1].name: functools.partial(self._run_one, *each, dry) for each in group}
+                    for together in [calls] if is_built_in else [{name: calls[name]} for name in calls]:
+                        self._run_together(together)
         except KeyboardInterrupt:
             advice = "" if dry else ": the finished runs are saved, and --resume goes on from them"
             print(f"interrupted{advice}", file=sys.stderr)
@@ -93,6 +89,29 @@ class Batch:
         if self._failed and not self._is_single:
             print(f"not done: {shlex.join(self._failed)}", file=sys.stderr)
         return status or (BAD_INPUT if self._failed else 0)
+
+    def _run_together(self, calls: Mapping[str, Callable[[], None]]) -> None:
+        try:
+            with pool_of(self._options.cores) as pool:
+                if len(calls) > 1:
+                    pool.overlapping(calls)
+                else:  # it may be a suite, whose own studies overlap
+                    next(iter(calls.values()))()
+        finally:
+            for name in filter(self._results.__contains__, calls):
+                self._results[name] = self._results.pop(name)  # in the order that they were named
+                printout.show(self._results[name])
+
+    def _run_one(
+        self, origin: Origin, study: StudySpec | SuiteSpec, provenance: Provenance, dry: bool
+    ) -> None:
+        with origin.importable(), self._surviving(study.name):
+            if dry:
+                printout.show(plan_table(study, self._options))
+            elif isinstance(study, SuiteSpec):
+                self._results[study.name] = run_suite(study, self._options, provenance)
+            else:
+                self._results[study.name] = run_study(study, self._options, provenance)
 
     def summary(self) -> dict[str, Any]:
         """For --json. `verdict` is that of the only study."""

@@ -13,6 +13,8 @@ from stagebench.command import printable
 from stagebench.runner.runs import Result, StudyJob
 from stagebench.statistics.wording import figure
 
+_shown: list[Progress] = []  # once for each study that it shows
+
 
 class Display:
     """A bar in a terminal. Elsewhere a line for each batch of runs, and in a log for each run too."""
@@ -21,7 +23,7 @@ class Display:
         self._study = study
         self._quiet = quiet
         self._said: set[str] = set()
-        self._requested = self._finished = self._reused = 0
+        self._total = self._requested = self._finished = self._reused = 0
         self._started = time.monotonic()
         self._console = Console(stderr=True, force_jupyter=False)
         self._bar = Progress(
@@ -35,14 +37,26 @@ class Display:
             transient=True,
             redirect_stdout=False,
         )
-        self._task = self._bar.add_task(study, total=0)
+        self._task = self._bar.add_task(study, visible=False)
 
     @contextlib.contextmanager
     def showing(self, planned_runs: int) -> Iterator[None]:
-        self._bar.update(self._task, total=planned_runs)
-        self._started = time.monotonic()
-        with self._bar if self._console.is_interactive and not self._quiet else contextlib.nullcontext():
+        """Studies that overlap show their bars together."""
+        self._total, self._started = planned_runs, time.monotonic()
+        if not self._console.is_interactive or self._quiet:
             yield
+            return
+        self._bar = _shown[0] if _shown else self._bar
+        self._console, self._task = self._bar.console, self._bar.add_task(self._study, total=planned_runs)
+        _shown.append(self._bar)
+        try:
+            self._bar.start()
+            yield
+        finally:
+            self._bar.update(self._task, visible=False)
+            _shown.pop()
+            if not _shown:
+                self._bar.stop()
 
     def say(self, line: str) -> None:
         """Each line once, however many runs have cause for it."""
@@ -61,7 +75,8 @@ class Display:
             self._bar.update(self._task, description=f"{self._study}, {epochs} epochs")
         self._requested += new + saved
         self._reused += saved
-        self._bar.update(self._task, total=max(self._bar.tasks[0].total or 0, self._requested), advance=saved)
+        self._total = max(self._total, self._requested)
+        self._bar.update(self._task, total=self._total, advance=saved)
         if new and not self._quiet and not self._console.is_interactive:
             self._console.out(
                 f"{self._study}: training {new} runs" + f" of {epochs} epochs" * bool(epochs), highlight=False
@@ -72,7 +87,7 @@ class Display:
         self._finished += 1
         if self._quiet or self._console.is_interactive or "ipykernel" in sys.modules:
             return
-        done, total = self._finished + self._reused, int(self._bar.tasks[0].total or 0)
+        done, total = self._finished + self._reused, self._total
         seconds = (total - done) * (time.monotonic() - self._started) / self._finished
         progress = f"{done}/{total} runs, {datetime.timedelta(seconds=round(seconds))} left"
         line = f"{self._study}: {progress}: {job}: {figure(result.value, 'diverged')}"

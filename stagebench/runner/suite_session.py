@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from stagebench.report.page import suite_page
 from stagebench.report.schema import AnySuite, LadderReport
 from stagebench.report.suites import build_suite
 from stagebench.runner import cluster, printout
+from stagebench.runner.pool.scheduler import pool_of
 from stagebench.runner.progress import Display
 from stagebench.runner.provenance import Provenance
 from stagebench.runner.saving.store import writing
@@ -50,15 +52,22 @@ def run_suite(suite: SuiteSpec, options: Options, provenance: Provenance, quiet:
             with in_task(study):
                 sessions[study].check()
         stack.enter_context(cluster.connected(options))
-        build, narrower = build_ladder if suite.is_ladder else build_suite, None
-        for study in suite.studies:
+        pool = stack.enter_context(pool_of(options.cores))
+
+        def run(study: StudySpec, narrower: StudyResult | None = None) -> StudyResult:
             with in_task(study):
-                results[study.name] = sessions.pop(study).run(narrower)
-            if suite.is_ladder:
-                narrower = results[study.name]
+                return sessions.pop(study).run(narrower)
+
+        if suite.is_ladder:
+            narrower = None
+            for study in suite.studies:
+                narrower = results[study.name] = run(study, narrower)
                 Display(suite.name, quiet).mention(
                     build_ladder("", [narrower._report.bench_report], "").verdict
                 )
+        else:
+            results = pool.overlapping({study.name: functools.partial(run, study) for study in suite.studies})
+        build = build_ladder if suite.is_ladder else build_suite
         report = build(suite.name, [r._report.bench_report for r in results.values()], provenance.how_to_run)
         if folder is not None:
             with writing(folder):

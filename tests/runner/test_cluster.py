@@ -101,7 +101,7 @@ def test_runs_from_ray_resume_without_it_and_remember_a_file_that_only_workers_r
     assert (runtime["runs_reused"], runtime["reused_from"]) == (8, [])
     size.write_text("4")
     assert main([*argv, "--resume"]) == 2
-    assert "the data changed (size.txt)" in capsys.readouterr().err
+    assert "saved runs cannot be reused" in capsys.readouterr().err
 
 
 def test_a_suite_with_a_script_gives_the_local_report(tmp_path):

@@ -141,8 +141,10 @@ def test_arms_and_a_suites_studies_overlap(tmp_path):
         arms = [Arm(arm, run=meet, grid={"name": [name + arm]}) for arm in "ab"]
         return Study(name, None, *arms, higher_is_better=True)
 
-    report = Suite("both", [task("x"), task("y")]).run(out=None, seeds=1, threads=4, quiet=True).report
-    assert [each[arm]["per_seed"] for each in report["tasks"] for arm in ("baseline", "idea")] == [[4]] * 4
+    tasks = (
+        Suite("both", [task("x"), task("y")]).run(out=None, seeds=1, threads=4, quiet=True).report["tasks"]
+    )
+    assert [(x["baseline"]["full"]["mean"], x["idea"]["per_seed"]) for x in tasks] == [(4, [4])] * 2
 
 
 UNGUARDED = """

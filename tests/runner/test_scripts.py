@@ -161,4 +161,4 @@ def test_resuming_sees_the_files_that_the_processes_used(tmp_path, monkeypatch, 
     assert main(command) == 0
     assert read_report(tmp_path / "results")["bench_report"]["runtime"]["runs_reused"] == 2
     (tmp_path / edited).write_text(text)
-    assert main(command) == 2 and f"{edited} changed" in capfd.readouterr().err
+    assert main(command) == 2 and "saved runs cannot be reused" in capfd.readouterr().err

@@ -11,7 +11,7 @@ import signal
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -156,9 +156,9 @@ class Pool:
             order.inbox.append((task, message))
         self._hand_out()
 
-    def overlapping(self, calls: Sequence[Callable[[], Value]]) -> list[Value]:
+    def overlapping(self, calls: Mapping[str, Callable[[], Value]]) -> dict[str, Value]:
         """Each call goes on whenever the earlier ones wait for workers. An error ends them all."""
-        coroutines, values = [greenlet.greenlet(call) for call in calls], {}
+        coroutines, values = [greenlet.greenlet(call) for call in calls.values()], {}
         for coroutine in coroutines:
             coroutine.gr_context = contextvars.copy_context()
             self._awaited[coroutine] = None
@@ -174,7 +174,7 @@ class Pool:
             for coroutine in coroutines:
                 coroutine.throw()
                 del self._awaited[coroutine]
-        return [values[coroutine] for coroutine in coroutines]
+        return {name: values[coroutine] for name, coroutine in zip(calls, coroutines, strict=True)}
 
     def close(self) -> None:
         while self._idle:
