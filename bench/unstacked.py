@@ -68,8 +68,8 @@ CASES = {
 
 
 def loss(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
-    """The Fourier transform keeps every case off the native engine."""
-    return F.mse_loss(torch.fft.fft(model(x)).real, y)
+    """The gradient in double precision keeps every case off the native engine."""
+    return F.mse_loss(model(x).double().float(), y)
 
 
 def data(case: Case, batches: int = 10) -> tuple[Tensor, Tensor]:

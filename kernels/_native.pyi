@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,9 @@ integer_functions: list[str]
 
 class Plan:
     useful_threads: int
-    def __init__(self, fields: tuple[Any, ...]) -> None: ...
+    def __init__(
+        self, fields: tuple[Any, ...], foreign: Callable[[int, int], None] | None = None
+    ) -> None: ...
 
 def active_isa() -> str: ...
 def supported_isas() -> list[str]: ...

@@ -36,14 +36,25 @@ void describe_operators(nb::module_& module) {
   module.attr("integer_functions") = listed(kernels.integer_names);
 }
 
+ForeignCalls in_python(const nb::callable& function) {
+  return {[function](int64_t number, float* arena) {
+    const nb::gil_scoped_acquire held;
+    function(number, reinterpret_cast<uintptr_t>(arena));
+  }};
+}
+
 }  // namespace
 
 void bind_training(nb::module_& module) {
   describe_operators(module);
 
   nb::class_<Plan>(module, "Plan")
-      .def("__init__",
-           [](Plan* self, const PlanFields& fields) { new (self) Plan(to_plan(fields), active_isa()); })
+      .def(
+          "__init__",
+          [](Plan* self, const PlanFields& fields, const std::optional<nb::callable>& foreign) {
+            new (self) Plan(to_plan(fields), active_isa(), foreign ? in_python(*foreign) : ForeignCalls{});
+          },
+          "fields"_a, "foreign"_a = nb::none())
       .def_prop_ro("useful_threads", &Plan::useful_threads);
 
   module.def(

@@ -150,6 +150,7 @@ uint64_t step_key(const Steps& steps, int64_t step) {
 void throw_on(Fault fault) {
   if (fault == Fault::kIndexOutOfRange) throw std::out_of_range("an index or class label is out of range");
   if (fault == Fault::kDivisionByZero) throw std::out_of_range("an integer is divided by zero");
+  if (fault == Fault::kNotFinite) throw std::out_of_range("a Python number is not finite");
   require(fault == Fault::kNone, "a pattern does not fit the plan");
 }
 
@@ -377,6 +378,7 @@ int64_t train(const std::vector<BoundPlan>& plans, const Steps& steps, const Opt
   const int64_t* rows = steps.order.data();
   for (int64_t step = 0; step < std::ssize(losses); rows += steps.batch_sizes[step++]) {
     const std::vector<BoundPlan>* parts = recorded ? &recorded->branches[recorded->choices[step]] : nullptr;
+    float first_loss = 0;
     for (size_t pass = 0; pass < (parts ? parts->size() : 1); ++pass) {
       if (!run || run->plan().spec().batch_size != steps.batch_sizes[step]) {
         run.emplace(plan_for(plans, steps.batch_sizes[step]), workspace, optimizer.slots.size());
@@ -390,8 +392,8 @@ int64_t train(const std::vector<BoundPlan>& plans, const Steps& steps, const Opt
         seconds.empty() ? run->plan().run(frame, team) : run->plan().run_alone(frame, std::ref(stopwatch));
       })[0];
       if (pass == 0) {
-        losses[step] = loss;
-        if (!std::isfinite(loss)) return step + 1;
+        first_loss = loss;
+        if (!std::isfinite(loss)) return losses[step] = loss, step + 1;
         updater->step(optimizer.lr_factors[step], team);
       }
       if (parts) {
@@ -403,6 +405,7 @@ int64_t train(const std::vector<BoundPlan>& plans, const Steps& steps, const Opt
       }
       stopwatch(update_total);
     }
+    losses[step] = first_loss;
   }
   return losses.size();
 }

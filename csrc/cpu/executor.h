@@ -62,13 +62,15 @@ struct RecordedUpdate {
 };
 
 // These functions throw std::invalid_argument if their arguments do not fit the plans, and
-// std::out_of_range if the data holds an index or a divisor that the step cannot take.
+// std::out_of_range if the data holds an index or a divisor that the step cannot take. What a foreign call
+// throws passes through them.
 // `threads` counts the calling one, and changes no bit of the results.
 
 // There is a plan for each batch size. Fills `losses`, and returns how many: it stops at one that is not
 // finite, before the update. If `seconds` is not empty, it gains the time of each instruction of the
 // first plan, then of the gather, then of the update, on one thread.
-// A recorded update follows the optimiser's, which may then have no slots.
+// A recorded update follows the optimiser's, which may then have no slots. A step that throws leaves no loss,
+// and changes nothing unless it has a recorded update.
 int64_t train(const std::vector<BoundPlan>& plans, const Steps& steps, const Optimizer& optimizer,
               std::span<float> losses, std::span<double> seconds, int threads,
               const std::optional<RecordedUpdate>& recorded = {});

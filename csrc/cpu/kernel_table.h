@@ -8,6 +8,7 @@
 namespace stagebench {
 
 struct SparsePattern;
+struct ForeignCalls;
 
 constexpr int kMaxRank = 6;
 
@@ -35,7 +36,7 @@ struct Instruction {
 };
 
 // What only the data can reveal. A kernel reports it and carries on within bounds.
-enum class Fault { kNone, kIndexOutOfRange, kDivisionByZero, kWrongPattern };
+enum class Fault { kNone, kIndexOutOfRange, kDivisionByZero, kNotFinite, kWrongPattern };
 
 struct Frame {
   float* arena;
@@ -46,6 +47,7 @@ struct Frame {
   int64_t pattern_count;
   Fault* fault;
   int part = 0, parts = 1;  // of the instruction, for an operator that divides itself among threads
+  const ForeignCalls* foreign = nullptr;
 };
 
 constexpr int64_t kInvalid = -1;

@@ -111,7 +111,15 @@ Division division_of(const Operator& op, const InstructionSpec& instruction) {
   return best;
 }
 
+void call_foreign(const Instruction& instruction, const Frame& frame) {
+  frame.foreign->make(instruction.ints[0], frame.arena);
+}
+
+constexpr Operator kForeign{"foreign",   "->", "", 1, 0, [](const Instruction&) -> int64_t { return 0; },
+                            call_foreign};
+
 const Operator& find_operator(const KernelTable& kernels, const std::string& name) {
+  if (name == kForeign.name) return kForeign;
   const Operator* const* entry = kernels.operators;
   while (*entry && name != (*entry)->name) ++entry;
   require(*entry, name, "is no operator");
@@ -142,7 +150,8 @@ const KernelTable& kernel_table(int isa) {
   return *kTables[isa];
 }
 
-Plan::Plan(PlanSpec spec, int isa) : spec_(std::move(spec)), kernels_(kernel_table(isa)) {
+Plan::Plan(PlanSpec spec, int isa, ForeignCalls foreign)
+    : spec_(std::move(spec)), kernels_(kernel_table(isa)), foreign_(std::move(foreign)) {
   check_regions(spec_);
   scratch_offset_ = round_to_lines(spec_.arena_size + kSlack);
   for (const StageSpec& stage : spec_.stages) {
@@ -158,6 +167,7 @@ Plan::Plan(PlanSpec spec, int isa) : spec_(std::move(spec)), kernels_(kernel_tab
 Plan::Call Plan::call_of(const InstructionSpec& each, int64_t slices) {
   const Operator& op = find_operator(kernels_, each.name);
   require(each.operands.size() <= kMaxOperands, each.name, "has the wrong number of operands");
+  require(&op != &kForeign || (foreign_.make && slices == 1), each.name, "cannot be called here");
   require(each.work >= 0, each.name, "has an impossible cost");
   for (const Operand& operand : each.operands) {
     if (operand.rank == -1) continue;

@@ -1,6 +1,7 @@
 // A training step as a static list of instructions over one arena of floats.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -45,6 +46,12 @@ struct PlanSpec {
   Region loss;       // or whatever else a plan without gradients gives
 };
 
+// Makes the calls that no kernel serves. The instruction "foreign" has no operands, and its one int is the
+// number of the call. It runs on the thread that entered the executor, and may throw.
+struct ForeignCalls {
+  std::function<void(int64_t number, float* arena)> make;
+};
+
 // How threads divide an instruction.
 struct Division {
   std::vector<int> axes;  // of each operand, or -1
@@ -58,7 +65,7 @@ constexpr int64_t round_to_lines(int64_t floats) { return (floats + 15) / 16 * 1
 class Plan {
  public:
   // Throws std::invalid_argument unless every access of every instruction stays inside the arena.
-  Plan(PlanSpec spec, int isa);
+  Plan(PlanSpec spec, int isa, ForeignCalls foreign = {});
   Plan(const Plan&) = delete;
 
   const PlanSpec& spec() const { return spec_; }
@@ -77,6 +84,7 @@ class Plan {
   template <class After>
   void run_alone(Frame frame, After after) const {
     frame.scratch = frame.arena + scratch_offset_;
+    frame.foreign = &foreign_;
     size_t first = 0;
     for (const Stage& stage : stages_) {
       for (frame.slice = 0; frame.slice < stage.slices; ++frame.slice) {
@@ -127,6 +135,7 @@ class Plan {
 
   PlanSpec spec_;
   const KernelTable& kernels_;
+  ForeignCalls foreign_;
   std::vector<Stage> stages_;
   Region slice_region_{};  // whole lines round all operands that are `one_slice`
   int64_t scratch_offset_ = 0, scratch_size_ = 0;

@@ -67,6 +67,7 @@ int64_t Plan::workspace_size(int threads) const {
 Frame Plan::frame_of(Frame frame, int worker, Fault* faults) const {
   frame.scratch = frame.arena + (worker ? workspace_size(worker) + slice_region_.size : scratch_offset_);
   frame.fault = faults + worker;
+  frame.foreign = &foreign_;
   return frame;
 }
 

@@ -34,7 +34,7 @@ class Team {
   int size() const { return helpers_.size() + 1; }
 
   // Calls task(index, worker) for each index in [0, count), and starts them in that order. Whoever is free
-  // takes the next, so a helper that gets no core holds nobody up. Tasks must not throw.
+  // takes the next, so a helper that gets no core holds nobody up. Only a lone task may throw.
   template <class Task>
   void share(int64_t count, const Task& task) {
     if (count > 1 && size() > 1) {

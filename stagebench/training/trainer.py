@@ -240,7 +240,10 @@ class Lane:
         except Unsupported as refusal:
             self._fall_back(refusal)
         except Departure:
+            of_the_loss = self._departures.count
             self._plain_steps(factors[:1])
+            if state.update and self._departures.count == of_the_loss:
+                self._attempts.leave_path()
         else:
             self._commit()
             self._bill([len(state.update.tapes[x].parts) for x in tapes[: len(losses)]] or [1] * len(losses))

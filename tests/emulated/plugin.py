@@ -36,6 +36,11 @@ class Plan(tuple):
 
     on_this_machine = _native.Plan
 
+    def __new__(cls, fields, foreign=None):
+        if foreign:
+            pytest.skip("the server cannot call PyTorch")
+        return super().__new__(cls, fields)
+
     @property
     def useful_threads(self):
         return self.on_this_machine(tuple(self)).useful_threads

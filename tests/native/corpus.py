@@ -293,7 +293,8 @@ CORPUS = {
         mse,
     ),
     "sorting": Case(mlp, REGRESSION, lambda m, x, y: (m(x) - y).abs().sort(0).values[:3].mean()),
-    "Fourier transform": Case(mlp, REGRESSION, lambda m, x, y: torch.fft.fft(m(x) - y).abs().mean(), "vmap"),
+    "Fourier transform": Case(mlp, REGRESSION, lambda m, x, y: torch.fft.fft(m(x) - y).abs().mean()),
+    "doubles": Case(mlp, REGRESSION, lambda m, x, y: (m(x) - y).double().abs().mean().float(), "vmap"),
     "rows picked by the data": Case(
         mlp, REGRESSION, lambda m, x, y: (m(x) - y)[x[:, 0] > -1].abs().mean(), "eager"
     ),

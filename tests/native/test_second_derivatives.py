@@ -187,7 +187,7 @@ def test_a_first_gradient_may_pass_a_recurrent_layer():
 
 def test_what_native_lacks_is_not_stacked_wrongly():
     def make_model():
-        return Net(lambda net, x: net.layer(torch.fft.fft(x).real).tanh(), layer=nn.Linear(4, 2))
+        return Net(lambda net, x: net.layer(x.double().float()).tanh(), layer=nn.Linear(4, 2))
 
     for run in short(make_model, loss=penalty, seeds=range(8)):
         assert_losses(run.losses, loop(make_model, loss=penalty, seed=run.seed)[1])

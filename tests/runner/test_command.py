@@ -53,7 +53,7 @@ def test_compiled_runs_both_arms_on_native_whatever_the_threads(tmp_path):
 
 
 def test_a_slower_engine_is_announced_once_with_the_users_line(tmp_path, capsys):
-    branching = "loss=lambda model, x, y: mse(model, x, y) * x.abs().mean().item()),"
+    branching = "loss=lambda model, x, y: mse(model, x, y) * x.abs().mean().tolist()),"
     file = write_study(tmp_path / "idea.py", ("nn.Tanh, width)),", f"nn.Tanh, width), {branching}"))
     assert main([file, "--compiled", "--seeds", "2"]) == 0
     assert sum("idea.py:27" in line for line in capsys.readouterr().err.splitlines()) == 1
@@ -184,12 +184,12 @@ def test_a_file_that_cannot_work_is_told_why(tmp_path, capsys, edits, extra, mes
 
 @pytest.mark.parametrize(("flags", "status"), [(["--compiled"], 0), (["--engine", "native"], 2)])
 def test_a_stock_model_on_a_ready_made_loss_is_refused_at_its_own_line(tmp_path, capsys, flags, status):
-    layers = "nn.Unflatten(1, (1, 1, 1, 3)), nn.Conv3d(1, 1, (1, 1, 3)), nn.Flatten()"
+    layers = "nn.Linear(3, 4), nn.Unflatten(1, (1, 2, 2)), nn.FractionalMaxPool2d(1, 1), nn.Flatten()"
     edits = ("mlp(nn.Tanh, width)", f"nn.Sequential({layers})"), ("mse),", "supervised.mse),")
     file = write_study(tmp_path / "idea.py", *edits, extra="from stagebench.tracks import supervised")
     assert main([file, *flags, "--seeds", "1", "--controls"]) == status
     err = capsys.readouterr().err
-    assert "conv3d" in err and "(idea.py:27)" in err and "supervised.py" not in err
+    assert "fractional_max_pool2d" in err and "(idea.py:27)" in err and "supervised.py" not in err
     assert "Traceback" not in err and "no controls" in err
 
 

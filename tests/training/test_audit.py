@@ -192,7 +192,7 @@ def test_a_batching_rule_that_is_right_for_the_first_run_alone(monkeypatch, caps
         return y + in_later_runs(draws, (y - 4).relu() if late else 0.1)
 
     def loss(model, x, y):
-        return mse(model, x, y) + 0 * torch.fft.rfft(model(x)).abs().mean()
+        return mse(model, x, y) + 0 * model(x).double().mean().float()
 
     monkeypatch.setitem(rules._RULES, F.linear, linear)
     options = {"data": (table()[0], table()[1] + 20), "loss": loss, "epochs": 30 if late else 2}

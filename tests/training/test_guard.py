@@ -623,11 +623,13 @@ def test_one_line_names_the_state_and_the_users_line(capsys):
 
 def test_one_line_names_the_call_that_ruled_native_out(capsys):
     def loss(model, x, y):
-        return torch.fft.rfft(model(x) - y).abs().mean()  # the call
+        return (model(x) - y).double().abs().mean().float()  # the call
 
     assert [run.engine for run in short(loss=loss, seeds=range(12))] == ["vmap"] * 12
     [line] = capsys.readouterr().err.splitlines()
-    assert "training on vmap: not native" in line and "rfft" in line and line_of(__file__, "the call") in line
+    assert (
+        "training on vmap: not native" in line and "double" in line and line_of(__file__, "the call") in line
+    )
 
 
 @pytest.mark.parametrize("engine", ["vmap", "native"])

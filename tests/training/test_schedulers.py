@@ -203,7 +203,7 @@ def test_rates_that_depend_on_the_weights(capsys):
         return made, stock.LambdaLR(made, lambda step: 9 * model[0].bias[0].abs().item())
 
     check(make)
-    assert "Python runs between the steps" in capsys.readouterr().err
+    assert not capsys.readouterr().err
 
 
 def test_rates_that_depend_on_what_the_hook_changes():

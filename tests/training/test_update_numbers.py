@@ -178,7 +178,7 @@ def test_native_keeps_a_counter_in_double_precision(capsys):
     def hook(run):
         run.model.tokens += (counted(run, torch.float64) - 1e-9).floor().long()
 
-    assert "torch.float64" in announced(capsys, "native", after_step=hook)
+    assert not announced(capsys, "native", after_step=hook)
 
 
 @fast

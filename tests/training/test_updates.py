@@ -81,10 +81,6 @@ def test_pytorchs_classes(name, engine, capsys):
     assert not check(capsys, engine, optimizer=STOCK[name])
 
 
-def test_adafactor_reads_its_norms_in_python(capsys):
-    assert "by `item`" in check(capsys, optimizer=of(optim.Adafactor))
-
-
 @fast
 def test_pytorchs_muon_which_rounds_to_bfloat16(engine, capsys):
     def both(model):
@@ -317,7 +313,7 @@ def test_a_run_that_diverges_stops_where_the_loop_does(engine, capsys):
 
 
 def reads_a_norm(model):
-    if model[0].weight.norm() > 1:  # reads
+    if int(model[0].weight.norm()) > 0:  # reads
         model[0].weight.mul_(0.9)
 
 
@@ -338,7 +334,7 @@ def swaps(model):
     [
         (
             reads_a_norm,
-            f"reads a tensor's value, by `__bool__` (tests/training/{line_of(__file__, 'reads')})",
+            f"reads a tensor's value, by `__int__` (tests/training/{line_of(__file__, 'reads')})",
         ),
         (takes_a_value, f"a number that changes by step (tests/training/{line_of(__file__, 'takes')})"),
         (draws, "it draws random numbers"),

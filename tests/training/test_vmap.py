@@ -224,7 +224,7 @@ def test_weight_decay_reaches_an_input_that_a_beta_of_zero_leaves_out(product, e
 
 
 def spectral(model, x, y):
-    return torch.fft.rfft(F.dropout(model(x), 0.2) - y).abs().mean()
+    return (F.dropout(model(x), 0.2) - y).double().abs().mean().float()
 
 
 def test_a_product_of_integers_truncates_its_factors():

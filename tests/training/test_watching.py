@@ -368,7 +368,7 @@ class DoubleLinear(torch.overrides.TorchFunctionMode):
     "mode", [lambda: torch.autocast("cpu", torch.bfloat16), DoubleLinear], ids=["autocast", "mode"]
 )
 @pytest.mark.parametrize(
-    "make_model", [mlp, lambda: Around(lambda self, h: torch.fft.fft(h).real)], ids=["native", "vmap"]
+    "make_model", [mlp, lambda: Around(lambda self, h: h.double().float())], ids=["native", "vmap"]
 )
 def test_a_mode_of_one_run_stays_in_that_run(mode, make_model, capsys):
     def procedure(run, special):

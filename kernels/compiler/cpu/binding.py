@@ -45,6 +45,7 @@ class Compiled:
     columns: list[np.ndarray]
     sources: list[tuple[Tensor, Tensor]]
     draws: bool  # whether the step draws random numbers
+    measures: bool  # as Recording.measures
 
 
 def _stored_type(dtype: torch.dtype) -> torch.dtype:

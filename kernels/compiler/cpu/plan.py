@@ -1,5 +1,6 @@
 """Runs the passes, and encodes their result as a C++ plan."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,8 +25,10 @@ from ..passes.schedule import Schedule, best_schedule, in_slices
 from ..passes.simplify import simplify
 from ..passes.slice import Access, Scheduled
 from .chains import encoded_chain, in_blocks
+from .foreign import ForeignCalls
 
 _FLOPS_PER_FLOAT_MOVED = 10
+_WORK_PER_FOREIGN_CALL = 10**6
 _WORK_PER_PART = 1e6  # some 10 µs: less is not worth another thread's while
 
 
@@ -39,6 +42,11 @@ class Plan:
     work: int  # a rough cost of one step, in floating-point operations
 
     @cached_property
+    def may_raise(self) -> bool:
+        """Whether it may meet an error that only PyTorch can put in the user's terms."""
+        return any(OPS[each.op].may_raise for each in self.graph.instructions)
+
+    @cached_property
     def useful_threads(self) -> int:
         """The most threads that one run gains from."""
         return self.native.useful_threads
@@ -49,7 +57,8 @@ def flops_of(instruction: Instruction) -> int:
 
 
 def _work_of(instruction: Instruction) -> int:
-    return flops(instruction) or _FLOPS_PER_FLOAT_MOVED * sum(view.size for view in instruction.views)
+    moving = _FLOPS_PER_FLOAT_MOVED * sum(view.size for view in instruction.views)
+    return flops(instruction) or moving + _WORK_PER_FOREIGN_CALL * (instruction.op == "foreign")
 
 
 def _settings(graph: Graph, instruction: Instruction) -> tuple[list[int], list[float]]:
@@ -85,12 +94,16 @@ def _fields(schedule: Schedule, residents: list[int]) -> tuple[Any, ...]:
         strides = [stride * buffer.floats_each for stride in view.strides]
         return place(view), advance, access.sums_slices, view.shape, strides, is_wide(buffer.dtype), one_slice
 
+    foreign_calls = itertools.count()
+
     def encoded(each: Scheduled) -> tuple[Any, ...]:
+        work = _work_of(each.instruction) / (slices if each.sliced else 1) / _WORK_PER_PART
+        if each.instruction.op == "foreign":
+            return "foreign", [], [next(foreign_calls)], [], work
         accesses: Sequence[Access | None] = each.accesses if OPS[each.instruction.op].axes else each.present()
         if each.instruction.op == "elementwise":
             accesses = in_blocks(each.present())
         operands = [x and operand(x) for x in accesses]
-        work = _work_of(each.instruction) / (slices if each.sliced else 1) / _WORK_PER_PART
         return each.instruction.op, operands, *_settings(graph, each.instruction), work
 
     bound = [graph.residents[number] for number in residents]
@@ -126,4 +139,7 @@ def plan_of(source: Graph, slices: int | None = None, precision: Precision = "fp
     residents = [n for n, each in enumerate(graph.residents) if each.view.buffer in schedule.arena.offsets]
     has_gradient = [each.gradient is not None for each in graph.residents if each.role == "parameter"]
     work = max(sum(map(_work_of, graph.instructions)), 1)
-    return Plan(_native.Plan(_fields(schedule, residents)), source, graph, residents, has_gradient, work)
+    is_foreign = any(each.op == "foreign" for each in graph.instructions)
+    foreign = [ForeignCalls(graph, schedule.arena.offsets)] if is_foreign else []
+    native = _native.Plan(_fields(schedule, residents), *foreign)
+    return Plan(native, source, graph, residents, has_gradient, work)

@@ -9,6 +9,7 @@ import torch
 
 from ...precision import Precision
 from ..ir.graph import Graph, Instruction
+from ..ops import OPS
 from ..ops.value import Builder
 from ..passes.chain import chain_elementwise
 from ..passes.differentiate import differentiate
@@ -49,6 +50,8 @@ def build_plan(recorded: Graph, full_batch: int, precision: Precision = "fp32") 
     """Raises NotImplementedError."""
     if any(each.update for each in recorded.residents):
         raise NotImplementedError("a step that writes to a buffer")
+    if any(OPS[each.op].may_raise for each in recorded.instructions):
+        raise NotImplementedError("a call into Python")
     if any(buffer.size > _LARGEST_BUFFER for buffer in recorded.buffers):
         raise NotImplementedError("a tensor of 2**31 elements")
     graph = prune(choose_layouts(prune(differentiate(recorded)), any_strides=True))

@@ -1,4 +1,4 @@
-"""The graph. It holds no tensor and no function, so two graphs are equal if they compute the same thing."""
+"""The graph. It holds no tensor and none of the user's code, so equal graphs compute the same thing."""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -26,6 +26,7 @@ class Op(NamedTuple):
     # Of its matrix products, without padding, from the shapes of its inputs and outputs.
     products: Callable[..., int] | None = None
     writes_anywhere: bool = False  # its kernel takes outputs with gaps between their rows
+    may_raise: bool = False  # as the Python would, so it runs even if nothing reads its results
     axes: Sequence[str] = ()  # a letter for each axis of each operand. Empty if it is elementwise
     # For each way to split the work, the axis of each operand that is split, or -1.
     separable: Sequence[Sequence[int]] = ()

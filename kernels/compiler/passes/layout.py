@@ -88,6 +88,8 @@ class _Rewriter(Builder):
         op, inputs = instruction[:2]
         if op == "assemble":
             self._assemble(instruction)
+        elif op == "foreign":
+            self.instructions.append(instruction._replace(flows=()))
         elif instruction.has_empty_operand:
             for view in instruction.writes:  # whatever is left is a sum of nothing
                 self._elementwise("copy", [0], view)

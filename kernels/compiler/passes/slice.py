@@ -62,6 +62,8 @@ def _sliced(
     operands = _operands(instruction)
     has_epilogue = instruction.op == "gemm" and (any(instruction.inputs[2:]) or instruction.attribute("relu"))
     op = OPS[instruction.op]
+    if op.may_raise:
+        return None
     for axes in op.separable if op.axes else [[0] * len(operands)]:
         accesses = [
             view and _split(view, written, axis, slices, buffers[view.buffer].size)

@@ -9,17 +9,20 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...errors import Unsupported
-from ...modes import keywords_of
+from ...modes import keywords_of, leaves
 from ..ir.graph import FLOAT
+from ..ops.python_floats import BITS, python_float
 from ..ops.value import Value
 from ..passes.differentiate import append_gradients
 from . import calls, complex_numbers
 from .checks import CONDITIONS, UNKNOWN, Checks, is_condition
 from .composite_draws import COMPOSITE_DRAWS
+from .foreign import record_foreign
 from .lowering import RULES, Rule, Updated
 from .lowering.arithmetic import cast
 from .lowering.rules import require
 from .lowering.sparse_products import SPARSE_RULES
+from .measured import Measured, Reading, in_python, value_needed, with_tensors
 from .stand_ins import StandIns, address, require_ordinary
 
 
@@ -32,10 +35,16 @@ def _without_unused(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 class Recorder(TorchFunctionMode):
     def __init__(
-        self, stand_ins: StandIns, answers: Iterable[int] | None = None, locate: Callable[[], str] = str
+        self,
+        stand_ins: StandIns,
+        answers: Iterable[int] | None = None,
+        locate: Callable[[], str] = str,
+        on_cpu: bool = True,
     ) -> None:
-        """Without `answers`, Python may read nothing that varies."""
+        """Without `answers`, Python may test nothing that varies. Only a CPU's plan can call PyTorch."""
         super().__init__()
+        self.on_cpu = on_cpu
+        self.reading = Reading()
         self.locate = locate
         self.checks = Checks(answers)
         self.stand_ins = stand_ins
@@ -55,6 +64,9 @@ class Recorder(TorchFunctionMode):
         if func in calls.METADATA and not calls.tensors_in(*args[1:], *kwargs.values()):
             return self._made_here(func(*args, **kwargs), ())
         try:
+            if self.reading.has_begun and leaves((args, kwargs), Measured):
+                args, kwargs = with_tensors(args, kwargs, self.call)
+                return self.call(func, *args, **kwargs)
             return self._record(func, args, kwargs)
         except Exception as error:
             if error is self.refusal:  # of a call within a rule
@@ -65,6 +77,9 @@ class Recorder(TorchFunctionMode):
                 detail = "a sparse tensor"
             self.refusal = self.refusal or Unsupported(f"`{calls.name_of(func)}`: {detail}", self.locate())
             raise self.refusal from error
+
+    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self.__torch_function__(function, (), args, kwargs)
 
     def remember_source(self, tensor: Tensor) -> None:
         if id(tensor) not in self.sources and address(tensor) not in self.stand_ins.made_here:
@@ -104,18 +119,36 @@ class Recorder(TorchFunctionMode):
             return self._lower(func, SPARSE_RULES[func], args, kwargs, in_place=False)
         if answer is not None or func is torch._assert_async:
             return self._check(func, args, kwargs, answer)
+        if func is in_python:
+            return self._in_python(*args, **kwargs)
+        if func in calls.READS_VALUES or func is value_needed:
+            return self._read(func, args[0])
         is_view = func in calls.VIEWS or (func == Tensor.__getitem__ and calls.is_plain_index(args[1]))
         if is_view and (func is not torch.view_as_complex or complex_numbers.holds_pairs(args[0])):
             return self._view(func, args, kwargs)
+        try:
+            return self._by_rule(func, args, dict(kwargs), tensors, in_place)
+        except Exception as error:
+            if error is self.refusal or not self.on_cpu:
+                raise
+            try:
+                return self._foreign(func, args, kwargs, in_place)
+            except NotImplementedError:
+                if rule is None:
+                    raise
+            raise
+
+    def _by_rule(
+        self, func: Callable[..., Any], args: Any, kwargs: Any, tensors: list[Tensor], in_place: bool
+    ) -> Any:
+        require(not any(map(self.stand_ins.holds_bits, tensors)), f"a tensor in {torch.float64}")
         if in_parts := complex_numbers.rule_for(func, [*tensors, *args]):
             with self:
                 return in_parts(*args, **_without_unused(kwargs))
         if func == Tensor.__setitem__ and calls.is_plain_index(args[1]):
             return self._assign(*args)
-        if rule is None:
-            reads = func in calls.READS_VALUES
-            raise NotImplementedError(UNKNOWN if reads else "no native operator")
-        result = self._lower(func, rule, args, kwargs, in_place)
+        require(func in RULES, "no native operator")
+        result = self._lower(func, RULES[func], args, kwargs, in_place)
         selects = func == Tensor.__getitem__ and calls.selects_by_tensor(args[1])
         if selects or (func is torch.einsum and len(tensors) == 1 and func(*args)._is_view()):
             self.stand_ins.note_copy(result, tensors[0], read_only=True)
@@ -125,6 +158,31 @@ class Recorder(TorchFunctionMode):
         if func in calls.VALIDATIONS:
             self.checks.validations.add(self.stand_ins.value_of(result).view.buffer)
         return result
+
+    def _foreign(self, func: Callable[..., Any], args: Any, kwargs: Any, in_place: bool) -> Any:
+        self.builder.tracking = torch.is_grad_enabled()
+        if not in_place:
+            return record_foreign(self.stand_ins, func, args, kwargs)
+        pure: Any = func if kwargs.pop("inplace", None) else getattr(Tensor, func.__name__[:-1], None)
+        require(pure and not args[0].is_complex(), "no native operator for this write in place")
+        result = record_foreign(self.stand_ins, pure, args, kwargs)
+        require((result.shape, result.dtype) == (args[0].shape, args[0].dtype), "a write of another kind")
+        self.stand_ins.overwrite(args[0], self.stand_ins.value_of(result), fresh=True)
+        return args[0]
+
+    def _read(self, func: Callable[..., Any], tensor: Tensor) -> Measured:
+        if self.on_cpu and func in (value_needed, Tensor.__float__):
+            self.reading.note_conversion()
+        require(self.on_cpu and func is Tensor.item and not tensor.is_complex(), UNKNOWN)
+        self.reading.has_begun = True
+        return Measured(self._in_python("float", tensor))
+
+    def _in_python(self, function: str, *operands: Any, dtype: torch.dtype = torch.float64) -> Tensor:
+        tensors = [x if isinstance(x, Tensor) else torch.tensor(x, dtype=torch.float64) for x in operands]
+        lift = self.stand_ins.bits_of, self.stand_ins.value_of
+        values = [lift[x.dtype is not torch.float64](x) for x in tensors]
+        result = python_float(function, values, BITS if dtype is torch.float64 else dtype)
+        return self.stand_ins.stand_in_as(result, dtype)
 
     def _check(self, func: Callable[..., Any], args: Any, kwargs: Any, answer: int | None) -> int | None:
         """An assertion has no answer, and must hold."""
@@ -198,7 +256,10 @@ class Recorder(TorchFunctionMode):
         if not self.stand_ins.varies(base):
             return result
         if isinstance(result, Tensor) and address(result) != address(base):
-            if base.is_complex():
+            if self.stand_ins.holds_bits(base):
+                bits = self.stand_ins.value_of(base).clone().reshape(*result.shape)
+                copy = self.stand_ins.stand_in_as(bits, base.dtype)
+            elif base.is_complex():
                 with self:
                     copy = complex_numbers.on_each_part(Tensor.reshape, base, result.shape)
             else:

@@ -11,6 +11,7 @@ from ...errors import Unsupported
 from ..ir.graph import FLOAT, Graph, Resident
 from ..ops.value import Builder
 from .checks import Checked
+from .measured import Reading
 from .recorder import Recorder
 from .sparse_tensors import dense_parts
 from .stand_ins import StandIns, address
@@ -28,6 +29,7 @@ class Step:
     answers: Mapping[int, Sequence[int]] = field(default_factory=dict)
     buffers_vary: bool = False  # whether one that it only reads is no constant either, as in a stack of runs
     locate: Callable[[], str] = str  # gives the user's line that is running, for a refusal
+    on_cpu: bool = False  # whether the plan is for the CPU, and so can call PyTorch
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Recording:
     draws: bool  # whether the step draws random numbers
     sources: list[tuple[Tensor, Tensor]]  # tensors that constants came from, and what they held
     checked: Checked | None = None
+    measures: bool = False  # whether the step has been handed stand-ins for floats, which it must not keep
 
 
 def changed(sources: Sequence[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
@@ -59,9 +62,16 @@ def record_sizes(step: Step, batch_sizes: Sequence[int]) -> list[Recording]:
     if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in step.parameters):
         raise Unsupported("a parameter has a gradient hook")
     varying = set(map(address, step.buffers if step.buffers_vary else ()))
+    reading = Reading()
     while True:
-        buffers = [buffer for buffer in step.buffers if address(buffer) in varying]
-        attempts = [_record(step, buffers, size) for size in batch_sizes]
+        buffers, known = [buffer for buffer in step.buffers if address(buffer) in varying], reading.known
+        try:
+            with reading.followed():
+                attempts = [_record(step, buffers, size, reading) for size in batch_sizes]
+        except Unsupported:
+            if reading.known == known:
+                raise
+            continue
         written = {place for _, places in attempts for place in places}
         if not written:
             return [recording for recording, _ in attempts]
@@ -70,11 +80,14 @@ def record_sizes(step: Step, batch_sizes: Sequence[int]) -> list[Recording]:
         varying |= written  # they were taken for constants until the write, so the step is recorded again
 
 
-def _record(step: Step, buffers: list[Tensor], batch_size: int) -> tuple[Recording, dict[int, Tensor]]:
+def _record(
+    step: Step, buffers: list[Tensor], batch_size: int, reading: Reading
+) -> tuple[Recording, dict[int, Tensor]]:
     builder = Builder()
     builder.device = step.data[0].device
     stand_ins = StandIns(builder)
-    recorder = Recorder(stand_ins, step.answers.get(batch_size, ()), step.locate)
+    recorder = Recorder(stand_ins, step.answers.get(batch_size, ()), step.locate, step.on_cpu)
+    recorder.reading = reading
     try:
         trained = [stand_ins.keep(parameter, trained=True) for parameter in step.parameters]
         homes = [stand_ins.keep(buffer, trained=False) for buffer in buffers]
@@ -115,4 +128,5 @@ def _record(step: Step, buffers: list[Tensor], batch_size: int) -> tuple[Recordi
     inputs = tuple([column.view for column in columns]), progress.view
     graph = builder.into(Graph((), (), *inputs, tuple(residents.values()), loss.view))
     tensors, sources = [builder.tensors[buffer] for buffer in residents], list(recorder.sources.values())
-    return Recording(graph, tensors, builder.patterns, builder.draws > 0, sources, checked), stand_ins.written
+    facts = builder.draws > 0, sources, checked, reading.has_begun
+    return Recording(graph, tensors, builder.patterns, *facts), stand_ins.written

@@ -4,6 +4,8 @@ What varies from step to step is an uninitialised stand-in with its value's stri
 their storage, so views and in-place writes alias as they do in PyTorch. Any other tensor is a constant.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
@@ -11,6 +13,7 @@ from torch.distributions.dirichlet import _Dirichlet
 
 from ..ir.graph import FLOAT
 from ..ir.strides import View
+from ..ops.foreign import as_stored, from_stored
 from ..ops.movement import Mosaic
 from ..ops.value import Builder, Value
 from .lowering.rules import require
@@ -88,6 +91,25 @@ class StandIns:
         self._storages[address(tensor)] = Storage(value, tensor)
         return tensor
 
+    def stand_in_as(self, value: Value, dtype: torch.dtype) -> Tensor:
+        """The same, for a value that holds complex numbers as pairs, or doubles as their bits."""
+        return self.viewed(self.stand_in(value), lambda stored: from_stored(stored, dtype))
+
+    def viewed(self, tensor: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+        view = function(tensor)
+        if self.varies(tensor):
+            self.note_view(view, tensor, detached=False)
+        return view
+
+    def holds_bits(self, tensor: Tensor) -> bool:
+        """Whether it is a double that varies. One from the data does not count, being held as a float."""
+        storage = self._storage(tensor) if tensor.dtype is torch.float64 else None
+        return storage is not None and storage.contents.dtype is torch.int64
+
+    def bits_of(self, double: Tensor) -> Value:
+        require(self.holds_bits(double) or not self.varies(double), f"a tensor in {double.dtype}")
+        return self.value_of(double if self.varies(double) else as_stored(double))
+
     def note_view(self, view: Tensor, base: Tensor, detached: bool) -> None:
         if view is not base:
             self._bases[id(view)] = view, base
@@ -152,7 +174,9 @@ class StandIns:
     def _start_varying(self, tensor: Tensor) -> Storage:
         if address(tensor) not in self.made_here:
             self.written[address(tensor)] = tensor
-        self._storages[address(tensor)] = Storage(self.builder.constant(_flat(tensor).clone()), tensor)
+        self._storages[address(tensor)] = Storage(
+            self.builder.constant(as_stored(_flat(tensor)).clone()), tensor
+        )
         return self._storages[address(tensor)]
 
     def adopt(self, tensor: Tensor) -> None:

@@ -1,11 +1,14 @@
 """Decides when a run's update is recorded, whether an engine may take the result, and when to give up."""
 
+import functools
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from stagebench.training.checks.checkpoint import Checkpoint
 from stagebench.training.checks.conditions import Departure
+from stagebench.training.engines import eager
 from stagebench.training.engines.protocol import Mismatch
 from stagebench.training.executor import Executor
 from stagebench.training.guard import objects
@@ -15,6 +18,7 @@ from stagebench.training.select_engine import FastEngine
 from stagebench.training.updates.places import CLOCKS
 from stagebench.training.updates.record import Recording
 from stagebench.training.updates.recorded import RecordedUpdate
+from stagebench.training.updates.recorder import Real
 from stagebench_kernels.errors import InputError, Unsupported
 
 _FAILURES_IN_A_ROW = 3
@@ -32,6 +36,7 @@ class Attempts:
         self._count = 0
         self._failures = 0  # in a row
         self._cause: Unsupported | None = None  # why a step last needed Python, or another tape
+        self._reads_at = ""  # the line at which it first reads a tensor's value
         self._renewed: set[Any] | None = None  # the places that a plain step of this stage gives new tensors
 
     def begin_stage(self) -> None:
@@ -39,6 +44,11 @@ class Attempts:
         self._renewed = set()
         if self._state.update and self._state.update.rebinds:
             self._state.update = None
+
+    def leave_path(self) -> None:
+        """The update has met an error, or a condition with another answer. It is recorded again."""
+        self._state.update = None
+        self._cause = Unsupported("its path depends on a tensor's value, and keeps changing", self._reads_at)
 
     def steps_recorded(self, fast: FastEngine, factors: np.ndarray) -> int:
         """How many of the next steps `state.update` serves; with none, the next one is plain.
@@ -74,7 +84,8 @@ class Attempts:
     def _record(self, fast: FastEngine, factor: float) -> None:
         state = self._state
         update = state.update = state.update or RecordedUpdate(state, fast.engine.differentiated(state))
-        found = update.record(factor, fast.snapshot.change)
+        found = update.record(factor, fast.snapshot.change, functools.cache(lambda: self._real(fast)))
+        self._reads_at = found.reads.where if found.reads else ""
         if found.pinned is not None:
             self._cause = Unsupported("Python needs the value of a number that changes by step", found.pinned)
         if self._renewed is not None and not found.rebinds <= self._renewed:
@@ -82,6 +93,8 @@ class Attempts:
             update.forget_latest()
             return
         try:
+            if found.reads and fast.engine.name != "native":
+                raise found.reads
             self._check_writes(update, found, fast)
             fast.engine.admit_tape(state, update.tapes[-1])
             fast.audit.before_update(factor)
@@ -91,6 +104,18 @@ class Attempts:
         except (Unsupported, Mismatch, InputError) as error:
             update.forget_latest()
             raise error if isinstance(error, Unsupported) else Unsupported(str(error)) from None
+
+    def _real(self, fast: FastEngine) -> Real:
+        state = self._state
+        try:
+            with Checkpoint(state), self._executor.without_waiting():
+                state.model.zero_grad()
+                loss = (fast.engine.backward if fast.engine.name == "native" else eager.backward)(state, 0)
+                return Real(loss, {id(each): each.grad for each in state.model.parameters()})
+        except (Departure, InputError):
+            raise Unsupported("it met a step that leaves the plan's path") from None
+        finally:
+            state.model.zero_grad()
 
     def _check_writes(self, update: RecordedUpdate, found: Recording, fast: FastEngine) -> None:
         """A tape's writes must reach neither the loss's constants nor a NumPy array, nor another run."""
@@ -110,7 +135,7 @@ class Attempts:
                 self._executor.go_alone(snapshot.name_of(tensor))
         if name := snapshot.array_on(written) or fast.snapshot.array_on(written):
             raise Unsupported(f"the NumPy array `{name}` shares the memory of a tensor that it changes")
-        for at in places.positions:
+        for at in places.changing:
             holder = snapshot.holders[at.holder]
             if holder.access in (objects.GLOBALS, objects.CLASS) or id(holder.owner) in shared.objects:
                 self._executor.go_alone(places.name_of(at))

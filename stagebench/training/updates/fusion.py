@@ -11,6 +11,7 @@ from stagebench.training.optimizers.build import as_builtin
 from stagebench.training.run import BuiltinOptimizer, RunState, groups_of
 from stagebench.training.updates.numbers import Log
 from stagebench.training.updates.places import Places
+from stagebench_kernels.compiler.trace.measured import Measured
 
 
 class Unfusable(Retry):
@@ -50,6 +51,8 @@ class Fusion:
     def step(self, log: Log) -> None:
         """Logs the rate as the first column of the table."""
         rate = self._leader["lr"]
+        if any(type(group["lr"]) is Measured for group in self._groups):
+            raise Unfusable
         log.column(rate)
         for group, share in zip(self._groups, self._shares, strict=True):
             if group is not self._leader and not log.decide(math.isclose, group["lr"], share * rate):

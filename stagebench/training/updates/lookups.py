@@ -54,8 +54,8 @@ class _Frozen:
 def with_lookups(places: Places) -> Iterator[None]:
     """Puts stand-ins in the objects that the update has been seen to reach."""
     holders, swaps = places.snapshot.holders, list[tuple[Position, Any, Any]]()
-    changing = {id(holders[at.holder].target) for at in places.positions}
-    rows = {at._replace(item=-1) for at in places.positions}
+    changing = {id(holders[at.holder].target) for at in places.changing}
+    rows = {at._replace(item=-1) for at in places.changing}
     for number, holder in enumerate(holders):
         for offset, value in enumerate(places.values_of(number) if holder.access.write else ()):
             at, name = Position(number, offset), holder.keys[offset] if holder.keys else None

@@ -15,6 +15,7 @@ from stagebench.training.guard.watch import Refused, Retry
 from stagebench.training.process import capture
 from stagebench.training.updates.counters import could_count
 from stagebench.training.updates.numbers import Log, is_number, plain
+from stagebench_kernels.compiler.trace.measured import Measured
 
 CLOCKS = 2  # the first cells, which hold the step and the lr factor
 
@@ -71,13 +72,20 @@ class Places:
         self.owned = len(self.tensors)
         self.cells: list[Cell] = []
         self.counters: dict[int, int] = {}  # cells, by storage
+        # Python floats that the data decides, each with the place that holds it while an engine takes steps.
+        self.measured: dict[Position, Tensor] = {}
         self._numbers = {storage_of(tensor): place for place, tensor in enumerate(self.tensors)}
-        self._measured: set[int] = set()  # storages that seemed to be counters, and take data
+        self._uncounted: set[int] = set()  # storages that seemed to be counters, and take data
 
     @property
     def positions(self) -> dict[Position, int]:
         """The cells that are no counters, with their numbers."""
         return {cell: index for index, cell in enumerate(self.cells, CLOCKS) if isinstance(cell, Position)}
+
+    @property
+    def changing(self) -> set[Position]:
+        """Of all numbers that change by step."""
+        return self.positions.keys() | self.measured.keys()
 
     def owns(self, tensor: Tensor) -> bool:
         """Whether it is a parameter or a buffer of the model."""
@@ -85,7 +93,7 @@ class Places:
         return place < self.owned and self.tensors[place] is tensor
 
     def number_of(self, tensor: Tensor) -> int:
-        if id(tensor) not in self.snapshot.objects:
+        if id(tensor) not in self.snapshot.objects and all(x is not tensor for x in self.measured.values()):
             raise Refused("it uses a tensor that is neither the run's nor made by a PyTorch call")
         if tensor.layout is not torch.strided or tensor.is_complex():
             raise Refused(f"`{self.snapshot.name_of(tensor)}` is sparse or complex")
@@ -98,7 +106,7 @@ class Places:
 
     def counter_of(self, tensor: Tensor) -> int | None:
         storage = storage_of(tensor)
-        if storage in self._numbers or storage in self._measured or id(tensor) not in self.snapshot.objects:
+        if storage in self._numbers or storage in self._uncounted or id(tensor) not in self.snapshot.objects:
             return None
         if storage not in self.counters and tensor.layout is torch.strided and could_count(tensor):
             self.counters[storage] = CLOCKS + len(self.cells)
@@ -107,19 +115,31 @@ class Places:
 
     def stop_counting(self, tensor: Tensor) -> None:
         if storage_of(tensor) in self.counters:
-            self._measured.add(storage_of(tensor))
+            self._uncounted.add(storage_of(tensor))
 
     def cells_for(self, numbers: dict[Position, Any]) -> dict[int, Any]:
         """The new numbers by cell. Raises Retry if the recording took one of them for a constant."""
         positions = self.positions
-        if numbers.keys() <= positions.keys() and self._measured.isdisjoint(self.counters):
+        new = [at for at, number in numbers.items() if type(number) is Measured and at not in self.measured]
+        self.measured |= {at: torch.zeros((), dtype=torch.float64, device="cpu") for at in new}
+        numbers = {at: number for at, number in numbers.items() if at not in self.measured}
+        if not new and numbers.keys() <= positions.keys() and self._uncounted.isdisjoint(self.counters):
             return {positions[at]: number for at, number in numbers.items()}
         self.cells, self.counters = [*sorted(numbers)], {}
         raise Retry
 
     def read(self) -> list[tuple[Cell, Any]]:
-        values = {at.holder: self.values_of(at.holder) for at in self.positions}
-        return [(x, x.get(values[x.holder]) if isinstance(x, Position) else x.item()) for x in self.cells]
+        """The cells, and then the measured numbers."""
+        values = {at.holder: self.values_of(at.holder) for at in self.changing}
+        cells = (*self.cells, *self.measured)
+        return [(x, x.get(values[x.holder]) if isinstance(x, Position) else x.item()) for x in cells]
+
+    def load_measured(self) -> None:
+        for at, tensor in self.measured.items():
+            tensor.fill_(at.get(self.values_of(at.holder)))
+
+    def store_measured(self) -> None:
+        self.write([(at, tensor.item()) for at, tensor in self.measured.items()])
 
     def write(self, numbers: Iterable[tuple[Cell, Any]]) -> None:
         for cell, number in numbers:
@@ -149,13 +169,13 @@ class Places:
     def change(self) -> str:
         """Names something that the tapes took for granted, and that has changed."""
         numbers, tensors, _, other = self.changes(replacing=False)
-        for at in () if other else (*tensors, *numbers.keys() - self.positions.keys()):
+        for at in () if other else (*tensors, *numbers.keys() - self.changing):
             return self.name_of(at)
         return other or self.snapshot.moved_tensor()
 
     def changes(self, replacing: bool = True) -> Changes:
         """With `replacing`, a new list or dict counts as the old one with other contents."""
-        snapshot, holders, positions = self.snapshot, self.snapshot.holders, self.positions
+        snapshot, holders, positions = self.snapshot, self.snapshot.holders, self.changing
         differing = {difference.holder for difference in snapshot.differences()}
         indices = sorted(differing.union(at.holder for at in positions))
         contents = {index: holders[index].access.read(holders[index].target) for index in indices}
@@ -187,7 +207,8 @@ class Places:
         numbers, tensors, _, other = self.changes()
         new = {id(tensor): tensors[at] for at, tensor in self.held() if at in tensors} if tensors else {}
         kept = [*self.tensors[self.owned :], *(cell for cell in self.cells if isinstance(cell, Tensor))]
-        found: dict[Any, Tensor] = {id(each): new.get(id(each), each) for each in kept}
+        holding = set(map(id, self.measured.values()))
+        found: dict[Any, Tensor] = {id(x): new.get(id(x), x) for x in kept if id(x) not in holding}
         found |= {at: torch.tensor(x, dtype=torch.float64, device="cpu") for at, x in numbers.items()}
         return found | ({f"update of `{other}`": torch.zeros(())} if other else {})
 
@@ -198,7 +219,10 @@ class Places:
         cells = [
             (index, *pair) for index, pair in enumerate(numbers, CLOCKS) if isinstance(pair[0], Position)
         ]
-        self.write([(cell, log.read(index, number)) for index, cell, number in cells] if log else ())
+        if log:
+            self.load_measured()
+            self.write([(at, log.read(index, x)) for index, at, x in cells if at not in self.measured])
+            self.write([(at, Measured(tensor)) for at, tensor in self.measured.items()])
         try:
             yield
         finally:
@@ -210,7 +234,7 @@ class Places:
         """Whether both are tuples or lists of numbers, and the old one is never edited in place."""
         if type(old) is not type(new) or type(old) not in (tuple, list) or len(old) != len(new):
             return False
-        edited = any(self.snapshot.holders[at.holder].target is old for at in self.positions)
+        edited = any(self.snapshot.holders[at.holder].target is old for at in self.changing)
         return _are_numbers(*old, *new) and not edited
 
     def _sole_holder(self, container: Any) -> int | None:
@@ -222,7 +246,7 @@ class Places:
 
 
 def _are_numbers(*values: Any) -> bool:
-    return all(is_number(plain(each)) for each in values)
+    return all(type(each) is Measured or is_number(plain(each)) for each in values)
 
 
 def _are_alike(old: Any, new: Any) -> bool:

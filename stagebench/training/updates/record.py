@@ -17,9 +17,10 @@ from stagebench.training.run import RunState
 from stagebench.training.updates.lookups import with_lookups
 from stagebench.training.updates.numbers import Formula, Log, logging_math
 from stagebench.training.updates.places import Places, Position
-from stagebench.training.updates.recorder import TapeRecorder
+from stagebench.training.updates.recorder import Real, TapeRecorder
 from stagebench.training.updates.tape import Tape
 from stagebench.user_code import LIBRARY, describe_line, failing_line, origin
+from stagebench_kernels.errors import Unsupported
 
 
 class Recording(NamedTuple):
@@ -27,14 +28,20 @@ class Recording(NamedTuple):
     formula: Formula
     rebinds: set[Any]  # where the Python makes a new tensor or container, and the tape writes to the old one
     pinned: str | None  # the line that took a number's value, so that the formula fits no other step
+    reads: Unsupported | None  # for an engine that cannot follow Python's reading of a tensor
 
 
 def record(
-    state: RunState, update: Any, factor: float, loss_change: Callable[[], str], lookups: bool
+    state: RunState,
+    update: Any,
+    factor: float,
+    loss_change: Callable[[], str],
+    lookups: bool,
+    real: Real | None,
 ) -> Recording:
     """`update` is the run's RecordedUpdate. Raises Refused or Retry."""
     log, places, step, before = Log(), update.places, state.step, capture(state.device)
-    recorder = TapeRecorder(places, log)
+    recorder = TapeRecorder(places, log, update.reading, real)
     try:
         with places.restored(log):
             with with_lookups(places) if lookups else nullcontext():
@@ -48,6 +55,7 @@ def record(
                 raise Refused(f"it changes `{name}`, which the loss can read", "")
             if tensors or recorder.moved:
                 recorder.assign(_rebound(places, recorder, tensors))
+            recorder.assign_numbers([(tensor, numbers[at]) for at, tensor in places.measured.items()])
             formula = log.formula(places.cells_for(numbers) | recorder.counts())
             if update.fusion:
                 update.fusion.check(places, numbers)
@@ -55,7 +63,7 @@ def record(
         state.step = step
         for parameter in places.tensors[: places.owned]:
             parameter.grad = None
-    return Recording(recorder.tape(), formula, replaced | recorder.moved.keys(), log.pinned)
+    return Recording(recorder.tape(), formula, replaced | recorder.moved.keys(), log.pinned, recorder.reads)
 
 
 def _run(
@@ -84,7 +92,8 @@ def _run(
         return gradients()
 
     try:
-        with logging_math(), _no_error_swallowed(), Watch(update.places.snapshot, "it", quiet=True), recorder:
+        watch = Watch(update.places.snapshot, "it", quiet=True)
+        with logging_math(), update.reading.followed(), _no_error_swallowed(), watch, recorder:
             with scaled_lr(optimizers, rate):
                 if update.fusion:
                     update.fusion.step(log)
@@ -97,6 +106,8 @@ def _run(
     except Exception as error:  # if it is the user's mistake, the plain step will report it
         cause = error.__cause__ or error
         raise Refused(f"a recording of it raises {type(cause).__name__}", failing_line(cause)) from error
+    finally:
+        recorder.take_back()
 
 
 @contextmanager

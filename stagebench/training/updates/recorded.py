@@ -16,11 +16,13 @@ from stagebench.training.updates.fusion import Fusion, Unfusable
 from stagebench.training.updates.numbers import Formula
 from stagebench.training.updates.places import CLOCKS, Places
 from stagebench.training.updates.record import Recording, record
+from stagebench.training.updates.recorder import NeedsValues, Real
 from stagebench.training.updates.tape import Tape
+from stagebench_kernels.compiler.trace.measured import Reading
 
 _TABLE_ENTRIES = 1 << 17
 _ENTRIES_KEPT = 1 << 20  # in all tables
-_MOST_RETRIES = 6
+_MOST_RETRIES = 9
 
 
 class Table(NamedTuple):
@@ -44,6 +46,8 @@ class RecordedUpdate:
         self.last_taken: dict[Formula, list[Any]] = {}
         self.bound: Any = None  # what an engine keeps for these tapes
         self.trained, self.fusion = trained, Fusion.of(state, trained)
+        self.reading = Reading()
+        self.needs_values = False  # whether recordings must compute what a real step would
         self._lookups = False  # whether recordings have needed those stand-ins
         self._latest: Any = None, None  # a table, which holds until the user's code has run
         self._state, self._roots = state, _roots(state)
@@ -59,19 +63,19 @@ class RecordedUpdate:
         same = len(roots) == len(self._roots) and all(map(operator.is_, roots, self._roots))
         return self.places.change() if same else "the hook"
 
-    def record(self, factor: float, loss_change: Callable[[], str]) -> Recording:
-        """Adds the branch that the next step takes. Raises Unsupported."""
+    def record(self, factor: float, loss_change: Callable[[], str], real: Callable[[], Real]) -> Recording:
+        """Adds the branch that the next step takes, of which `real` gives the values. Raises Unsupported."""
         self.bound = None
         try:
-            found = self._record(factor, loss_change, self._lookups)
+            found = self._record(factor, loss_change, real, self._lookups)
         except Refused as refused:
             raise refused.refusal from None
         if found.pinned is not None and not self._lookups:
             cells, fusion = self.places.cells, self.fusion
             with suppress(Refused):
-                found, self._lookups = self._record(factor, loss_change, lookups=True), True
+                found, self._lookups = self._record(factor, loss_change, real, lookups=True), True
             if not self._lookups and (self.places.cells is not cells or self.fusion is not fusion):
-                return self.record(factor, loss_change)
+                return self.record(factor, loss_change, real)
         self.tapes.append(shared(found.tape))
         self.formulas += (shared(found.formula),)
         self.rebinds |= bool(found.rebinds)
@@ -84,7 +88,7 @@ class RecordedUpdate:
         """From the run's next step on, as far as the recorded branches go."""
         key = self.formulas, self._state.step, np.asarray(lr_factors[:_TABLE_ENTRIES], np.float64).tobytes()
         if key != self._latest[0]:
-            numbers = [number for _, number in self.places.read()]
+            numbers = [number for _, number in self.places.read()[: len(self.places.cells)]]
             if (whole_key := (*key, repr(numbers))) not in tables:
                 if sum(each.numbers.size + len(x[2]) // 8 for x, each in tables.items()) > _ENTRIES_KEPT:
                     tables.clear()
@@ -102,6 +106,7 @@ class RecordedUpdate:
         """Brings the user's numbers up to date, after an engine has taken steps with these losses."""
         table = self.table(lr_factors[: np.isfinite(losses).sum()])
         self.places.write(zip(self.places.cells, table.cells, strict=True))
+        self.places.store_measured()
         self.last_taken |= {self.formulas[choice]: cells for choice, cells in table.last_taken.items()}
 
     @contextmanager
@@ -116,10 +121,16 @@ class RecordedUpdate:
             self._state.step = now
             self.places.write(numbers)
 
-    def _record(self, factor: float, loss_change: Callable[[], str], lookups: bool) -> Recording:
+    def _record(
+        self, factor: float, loss_change: Callable[[], str], real: Callable[[], Real], lookups: bool
+    ) -> Recording:
         for _ in range(_MOST_RETRIES):
             try:
-                return record(self._state, self, factor, loss_change, lookups)
+                return record(
+                    self._state, self, factor, loss_change, lookups, real() if self.needs_values else None
+                )
+            except NeedsValues:
+                self.needs_values = True
             except Retry as retry:
                 self.fusion = None if isinstance(retry, Unfusable) else self.fusion
                 self.tapes, self.formulas, self.last_taken = [], (), {}

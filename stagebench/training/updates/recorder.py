@@ -1,10 +1,14 @@
-"""Turns the PyTorch calls of one update into a tape. It writes to no tensor, so their values mean nothing."""
+"""Turns the PyTorch calls of one update into a tape.
+
+At first it writes to no tensor, so their values mean nothing. Where Python reads one, or PyTorch rejects it,
+the update is recorded again on real gradients, and its writes are taken back.
+"""
 
 import sys
 from collections import Counter
 from collections.abc import Callable
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,13 +16,23 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from stagebench.training.guard.objects import PLAIN
-from stagebench.training.guard.values import storage_of
+from stagebench.training.guard.values import Saved, storage_of
 from stagebench.training.guard.watch import Refused
 from stagebench.training.updates.counters import ARITHMETIC, ROUNDINGS, could_count
 from stagebench.training.updates.numbers import Log, Number, is_number, pin, plain
 from stagebench.training.updates.places import Places
 from stagebench.training.updates.spelling import spell
 from stagebench.training.updates.tape import Ref, Tape, TapedCall
+from stagebench.user_code import user_line
+from stagebench_kernels.compiler.trace.checks import CONDITIONS
+from stagebench_kernels.compiler.trace.measured import (
+    Measured,
+    Reading,
+    in_python,
+    value_needed,
+    with_tensors,
+)
+from stagebench_kernels.errors import Unsupported
 from stagebench_kernels.modes import keywords_of, leaves, mapped
 
 _CONSTANTS = PLAIN | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size, type(...)}
@@ -39,6 +53,17 @@ _MAY_COPY = frozenset({"contiguous", "reshape", "reshape_as", "flatten", "ravel"
 # Their float arguments go into the table, so that configs which differ only in those have one tape.
 _TABLED = frozenset({"add", "sub", "mul", "div", "lerp"})
 _LARGEST_WHOLE = 2**24  # the engines take numbers as float32
+
+
+class Real(NamedTuple):
+    """Of the step that is recorded."""
+
+    loss: Tensor
+    gradients: dict[int, Any]  # by the parameter's id
+
+
+class NeedsValues(BaseException):
+    """The recording is to start again, on real values and with all that is now known of its reading."""
 
 
 def _number_type(*beside: Tensor) -> torch.dtype:
@@ -62,8 +87,11 @@ def _is_exact(number: Any) -> bool:
 
 
 class TapeRecorder(TorchFunctionMode):
-    def __init__(self, places: Places, log: Log) -> None:
+    def __init__(self, places: Places, log: Log, reading: Reading, real: Real | None) -> None:
         super().__init__()
+        self.reads: Unsupported | None = None  # the first reading of a tensor's value
+        self._reading, self._known, self._real = reading, reading.known, real
+        self._overwritten: list[Saved] = []
         self._versions: Counter[int] = Counter()  # the writes, by storage
         self._picked: dict[int, int] = {}  # views that an engine may copy, by id: their storage's version
         self._places, self._log = places, log
@@ -95,15 +123,32 @@ class TapeRecorder(TorchFunctionMode):
             return function(*args, **kwargs)
         if name in _READS and (count := self._count(self.actual(args[0]))) is not None:
             return _READS[name](count)
+        if name in _READS or function in CONDITIONS or function is value_needed:
+            return self._read(function, args, kwargs)
+        if self._reading.has_begun and leaves((args, kwargs), Measured):
+            try:
+                args, kwargs = with_tensors(args, kwargs, self.apply)
+            except NotImplementedError as error:
+                raise Refused(str(error)) from None
         return spell(self, function, args, kwargs)
+
+    def take_back(self) -> None:
+        """Undoes the writes of a recording on real values."""
+        self._real = None
+        while self._overwritten:
+            self._overwritten.pop().restore()
 
     def apply(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         name, given = function.__name__, args
         args, kwargs = mapped(self.actual, args), kwargs and mapped(self.actual, kwargs)
         numbers = leaves((args, kwargs), Number)
-        result = (
-            function(*mapped(plain, args), **mapped(plain, kwargs)) if numbers else function(*args, **kwargs)
-        )
+        try:
+            plain_args, plain_kwargs = mapped(plain, (args, kwargs)) if numbers else (args, kwargs)
+            result = function(*plain_args, **plain_kwargs)
+        except torch.linalg.LinAlgError:
+            if self._real is None:
+                raise NeedsValues from None
+            raise
         if not (results := leaves(result, Tensor)):
             raise Refused(f"Python reads a tensor's value, by `{name}`")
         is_input = bool(args) and result is args[0]
@@ -117,9 +162,9 @@ class TapeRecorder(TorchFunctionMode):
             return self._emit("cast", (self._ref(args[0]), result.dtype), {}, result)
         first = args[0] if args and type(args[0]) is Tensor else (leaves(args, Tensor) or results)[0]
         _require_like_a_tensor(first, (args, kwargs), results[0])
-        dtype = _number_type(first, *results)
-        tabled = name in _TABLED and first.dtype is dtype
-        whole = name == "__getitem__" or not first.is_floating_point()
+        dtype = torch.float64 if function is in_python else _number_type(first, *results)
+        tabled = function is in_python or (name in _TABLED and first.dtype is dtype)
+        whole = name == "__getitem__" or not (first.is_floating_point() or function is in_python)
 
         def taped(item: Any) -> Any:
             if whole and type(item) is Number and isinstance(plain(item), Integral):
@@ -135,6 +180,9 @@ class TapeRecorder(TorchFunctionMode):
 
     def write(self, target: Tensor, source: Any) -> Tensor:
         actual, source = self.actual(target), self.actual(source)
+        if self._real is not None:
+            self._overwritten.append(Saved([actual]))
+            actual.data.copy_(plain(source))
         if self._count(actual) is not None:
             count = self._count(source) if isinstance(source, Tensor) else source
             if count is not None:
@@ -165,8 +213,11 @@ class TapeRecorder(TorchFunctionMode):
         self.assign(saved)
         for each in parameters:
             description = self._places.number_of(each), each.shape, each.dtype
-            each.grad = self._emit("gradient", description, {}, torch.ones_like(each))
-        return self._emit("loss", (), {}, parameters[0].new_ones(()))
+            values = self._real.gradients[id(each)].clone() if self._real else torch.ones_like(each)
+            each.grad = self._emit("gradient", description, {}, values)
+        return self._emit(
+            "loss", (), {}, self._real.loss.clone() if self._real else parameters[0].new_ones(())
+        )
 
     def watch(self, parameters: list[Tensor]) -> Callable[[], bool]:
         def marks() -> list[Any]:
@@ -180,6 +231,13 @@ class TapeRecorder(TorchFunctionMode):
         """All at once."""
         for target, source in [(target, self.apply(Tensor.clone, source)) for target, source in pairs]:
             self.write(target, source)
+
+    def assign_numbers(self, pairs: list[tuple[Tensor, Any]]) -> None:
+        """The same, for Python numbers."""
+        self.assign([(target, x.tensor) for target, x in pairs if type(x) is Measured])
+        for target, number in pairs:
+            if type(number) is not Measured:
+                self.write(target, number)
 
     def actual(self, item: Any) -> Any:
         """The tensor that calls are made on."""
@@ -197,6 +255,30 @@ class TapeRecorder(TorchFunctionMode):
     def tape(self) -> Tape:
         written = [place for storage, place in self._homes.items() if self._versions[storage]]
         return Tape.of(self._parts, written)
+
+    def _read(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A float becomes a Measured. A flag gets its real answer, which the tape tests at each step."""
+        name = "float" if function is value_needed else function.__name__
+        reason = f"Python reads a tensor's value, by `{name}`"
+        is_float = function is Tensor.item and args[0].dtype in (torch.float32, torch.float64)
+        self._reading.has_begun |= is_float
+        if function in (value_needed, Tensor.__float__):
+            self._reading.note_conversion(skipping=__file__)
+        if self._reading.known > self._known:
+            raise NeedsValues
+        is_flag = args[0].dtype is torch.bool or name not in ("item", "__int__", "__index__")
+        if not (is_float or (is_flag and function in CONDITIONS)):
+            raise Refused(reason)
+        if self._real is None:
+            raise NeedsValues
+        self.reads = self.reads or Unsupported(reason, user_line())
+        if is_float:
+            return Measured(self.apply(in_python, "float", args[0]))
+        with self:
+            flag = CONDITIONS[function](*args, **kwargs).bool()
+        answer = function(*mapped(self.actual, args), **kwargs)
+        self.apply(in_python, "require_equal", flag, float(answer))
+        return answer
 
     def _attribute(self, function: Any, name: str, tensor: Tensor, *value: Any) -> Any:
         if not value and name in _VIEWING_ATTRIBUTES:

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from stagebench.training.checks.conditions import Following
+from stagebench.training.checks.conditions import Departure, Following
 from stagebench.training.checks.trial_step import TriedStep
 from stagebench.training.engines.native import execution, update
 from stagebench.training.engines.protocol import Mode
 from stagebench.training.executor import Executor
+from stagebench.training.guard.values import Saved
 from stagebench.training.run import RunState, stepped_by
 from stagebench.training.updates.recorded import shared, tables
 from stagebench.training.updates.tape import Tape
@@ -52,7 +53,7 @@ def trained_parameters(run: RunState) -> list[Tensor]:
 
 def step_of(run: RunState) -> Step:
     tensors = trained_parameters(run), list(run.model.buffers()), run.data
-    return Step(partial(run.loss, run.model), *tensors, locate=user_line)
+    return Step(partial(run.loss, run.model), *tensors, locate=user_line, on_cpu=True)
 
 
 def _compile(run: RunState, answers: Mapping[int, Sequence[int]], mode: Mode = nullcontext) -> Compiled:
@@ -79,7 +80,13 @@ def _compile(run: RunState, answers: Mapping[int, Sequence[int]], mode: Mode = n
     except (NotImplementedError, IndexError, TypeError) as error:
         raise Unsupported(str(error), run.loss.where) from error
     sources = [source for recording in recordings for source in recording.sources]
-    return Compiled(bindings, [], sources, any(each.draws for each in recordings))
+    return Compiled(
+        bindings,
+        [],
+        sources,
+        any(each.draws for each in recordings),
+        any(each.measures for each in recordings),
+    )
 
 
 class Native:
@@ -92,6 +99,8 @@ class Native:
         state.compiled = None
         try:
             compiled = _compile(state, step.answers)
+            if compiled.measures and (name := step.snapshot.change()):
+                raise Unsupported(f"the step keeps a tensor's value in `{name}`", state.loss.where)
         except Unsupported:
             step.snapshot.restore()  # the refusal may have cut the user's code short
             raise
@@ -109,21 +118,30 @@ class Native:
 
     def admit_tape(self, state: RunState, tape: Tape) -> None:
         if len(tape.parts) > 1 and any(each.checked for each in state.compiled.bindings.values()):
-            # A condition that failed in a later pass would leave half a step behind.
+            # Its later passes would count as steps of their own that leave the plan's path.
             raise Unsupported("it takes several gradients of a loss in which Python tests a tensor")
         update.compiled_parts(state, tape)
         update.require_seen_by_loss(state, tape)
 
     def train(self, state: RunState, lr_factors: np.ndarray, auditor: Any = None) -> np.ndarray:
+        steps = partial(self._executor.offload, execution.train_steps, state)
+        factors = state.fused_factors(lr_factors)
+        if not state.update:
+            return steps(factors, self._executor)
         # On this thread, which has the GIL and the cache of tables.
-        if state.update and state.update.bound is None:
+        if state.update.bound is None:
             state.update.bound = update.bind(state)
-        recorded = state.update and (state.update.bound, state.update.table(lr_factors))
-        losses = self._executor.offload(
-            execution.train_steps, state, state.fused_factors(lr_factors), self._executor, recorded
-        )
-        if recorded:
-            state.update.advance(lr_factors, losses)
+        recorded = state.update.bound, state.update.table(lr_factors)
+        state.update.places.load_measured()
+        before = Saved(execution.changed_by(state, state.update.bound))
+        try:
+            losses = steps(factors, self._executor, recorded)
+        except execution.HalfStep as half:
+            before.restore()
+            if not half.after:
+                raise Departure from None
+            losses = steps(factors[: half.after], self._executor, recorded)
+        state.update.advance(lr_factors, losses)
         return losses
 
     def backward(self, state: RunState, draw: int, auditor: Any = None) -> Tensor:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,14 +11,15 @@ from torch import Tensor
 
 from stagebench.training.checks.conditions import Departure
 from stagebench.training.engines.native.update import BoundUpdate, bind
-from stagebench.training.engines.protocol import Unconfirmed
 from stagebench.training.executor import Executor
+from stagebench.training.process import torch_threads
 from stagebench.training.run import BuiltinOptimizer, RunState, derive_key
 from stagebench.training.updates.recorded import Table
 from stagebench_kernels import _native
-from stagebench_kernels.compiler.cpu.binding import Compiled, differentiate, lent
+from stagebench_kernels.compiler.cpu.binding import Binding, Compiled, differentiate, lent
 from stagebench_kernels.compiler.cpu.plan import flops_of
 from stagebench_kernels.compiler.ir.printing import as_text
+from stagebench_kernels.compiler.trace.parts import as_rows
 from stagebench_kernels.errors import InputError
 
 _WORK_PER_CALL = 10**10  # some 50 ms with AVX-512, so that a request to stop is soon heard
@@ -32,13 +32,24 @@ class OperatorTime(NamedTuple):
     flops: float
 
 
+class HalfStep(Exception):
+    """A step with a recorded update has met a fault, and may have changed some tensors already."""
+
+    def __init__(self, after: int) -> None:
+        self.after = after  # whole steps
+
+
 @contextmanager
 def _naming_bad_data(run: RunState) -> Iterator[None]:
     try:
-        yield
+        with torch_threads(1):  # the bits of a foreign call must not depend on them
+            yield
     except IndexError as error:
-        # A check that fails is an index fault too. PyTorch will tell the two apart.
-        if checked := [each.checked for each in run.compiled.bindings.values() if each.checked]:
+        # A check that fails is an index fault too, as is a foreign call's error. PyTorch tells them apart.
+        bindings = run.compiled.bindings.values()
+        if any(each.plan.may_raise for each in bindings):
+            raise Departure(run.compiled.draws) from None
+        if checked := [each.checked for each in bindings if each.checked]:
             raise Departure(any(each.drawn for each in checked)) from None
         raise InputError(f"{run.loss.where or 'the loss'}: {error}") from None
 
@@ -73,12 +84,10 @@ def _key(run: RunState, draw: int) -> int:
 
 
 def _recorded(run: RunState, update: BoundUpdate, table: Table, plans: Iterator[Any], span: slice) -> Any:
-    with np.errstate(over="ignore"):
-        numbers = table.numbers[span].astype(np.float32)
     return (
         [[next(plans) for _ in parts] for parts in update.tapes],
         table.choices[span],
-        numbers,
+        as_rows(table.numbers[span]),
         [each.numpy() for each in update.gradients],
         update.loss.numpy(),
         [_key(run, draw) for draw in range(max(map(len, update.tapes)))],
@@ -94,6 +103,7 @@ def train_steps(
     """Whole steps from `run.step` on: a built-in optimiser, a recorded update, or both. Safe on any thread.
 
     Returns their losses, cut after the first that is not finite, before a Departure, or once the job stops.
+    With a recorded update, any fault is a HalfStep.
     """
     bindings, slots = list(run.compiled.bindings.values()), list(run.slots.values())
     parts = recorded[0].parts if recorded else []
@@ -102,10 +112,9 @@ def train_steps(
     losses = np.full(len(factors), np.nan, np.float32)
     work = bindings[0].plan.work + sum(part.plan.work for part in parts)
     useful = bindings[0].plan.useful_threads
-    written = [*bindings[0].parameters, *(each for binding in bindings + parts for each in binding.updated)]
     done = 0
     try:
-        with _naming_bad_data(run), lent(bindings + parts, written) as lent_plans:
+        with _naming_bad_data(run), lent(bindings + parts, _written(bindings + parts)) as lent_plans:
             plans = lent_plans[: len(bindings)]
             while done < len(losses) and not executor.stop.is_set():
                 with executor.cores(useful) as threads:
@@ -119,22 +128,26 @@ def train_steps(
                 if not np.isfinite(losses[done - 1]):
                     break
     except (Departure, InputError):  # the next call raises it again, once the steps so far are on record
-        if not (done := int(np.isfinite(losses).sum())):
+        done = int(np.isfinite(losses).sum())
+        if recorded:
+            raise HalfStep(done) from None
+        if not done:
             raise
-        if recorded and (done == len(losses) or not _faults_at(run, run.step + done, executor)):
-            raise Unconfirmed("its optimiser or hook uses an index that is out of range") from None
     for slot, count in zip(slots, counts.tolist(), strict=True):
         slot.count = count
     return losses[:done]
 
 
-def _faults_at(run: RunState, step: int, executor: Executor) -> bool:
-    """Whether that step's loss has the fault. If not, it came in the middle of the update before."""
-    try:
-        backward(replace(run, step=step), 0, executor)
-    except (Departure, InputError):
-        return True
-    return False
+def _written(bindings: list[Binding]) -> list[Tensor]:
+    """The first is a plan of the loss."""
+    return [*bindings[0].parameters, *(each for binding in bindings for each in binding.updated)]
+
+
+def changed_by(run: RunState, update: BoundUpdate) -> list[Tensor]:
+    """All that `train_steps` writes to."""
+    moments = [moment for slot in run.slots.values() for moment in (slot.first, slot.second)]
+    written = _written([*run.compiled.bindings.values(), *update.parts])
+    return list({id(each): each for each in written + moments}.values())
 
 
 def backward(run: RunState, draw: int, executor: Executor) -> Tensor:

@@ -12,6 +12,8 @@ from stagebench.training.updates.tape import Tape, TapedCall, play
 from stagebench_kernels import _native
 from stagebench_kernels.compiler.cpu.binding import Binding, Compiled
 from stagebench_kernels.compiler.cpu.plan import Plan, plan_of
+from stagebench_kernels.compiler.ops.foreign import as_stored
+from stagebench_kernels.compiler.trace.measured import in_python
 from stagebench_kernels.compiler.trace.parts import Carried, PartsRecorder
 from stagebench_kernels.errors import Unsupported
 from stagebench_kernels.modes import leaves, mapped
@@ -34,10 +36,10 @@ class _Player:
         return self.recorder.load(("loss", 0), (), torch.float32, kept=False)
 
     def number(self, column: int, dtype: torch.dtype) -> Tensor:
-        return self.recorder.number(column)
+        return self.recorder.number(column, dtype)
 
     def cast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        return self._rounded(self.recorder.call(Tensor.to, tensor, _widened(dtype), copy=True), dtype)
+        return self._rounded(self.recorder.cast(tensor, _widened(dtype)), dtype)
 
     def write(self, target: Tensor, source: Tensor) -> None:
         coarse = storage_of(target) in self._coarse
@@ -45,14 +47,18 @@ class _Player:
 
     def run(self, call: TapedCall, args: Any, kwargs: Any) -> Any:
         assert callable(call.function)
-        if call.dtype is torch.float64:
-            raise Unsupported(f"`{call.function.__name__}`: a tensor in {call.dtype}")
+        if call.dtype is torch.float32 and call.function is not in_python:
+            args, kwargs = mapped(self._narrowed, (args, kwargs))
         result = self.recorder.call(call.function, *mapped(_widened, args), **mapped(_widened, kwargs))
         if call.dtype is not torch.bfloat16 or all(
             storage_of(x) in self._coarse for x in leaves(result, Tensor)
         ):
             return result
         return self._rounded(result, call.dtype)
+
+    def _narrowed(self, item: Any) -> Any:
+        is_double = isinstance(item, Tensor) and item.dtype is torch.float64 and not item.ndim
+        return self.recorder.cast(item, torch.float32) if is_double else item
 
     def _rounded(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return (
@@ -130,7 +136,7 @@ def bind(run: RunState) -> BoundUpdate:
         if isinstance(key, Tensor):
             return key
         if key[0] == "place":
-            return tensors[key[1]]
+            return memory.setdefault(key, as_stored(tensors[key[1]]))
         if key not in memory:
             size, dtype = key[1:] if isinstance(key, Carried) else (tensors[key[1]].numel(), torch.float32)
             stored = torch.int64 if dtype in (torch.int32, torch.int64) else torch.float32
