@@ -19,6 +19,7 @@ DEFAULT_TRIALS = 24
 _CANDIDATES = 8  # as a power of two: so many across the space, and as many around the best
 _NEIGHBOURHOODS = (0.5, 0.25, 0.1, 0.04)  # widths, as shares of a range
 _AROUND_A_START = 0.4
+_BRIEF_OPENING = 8  # configs; a search that opens with more can afford to explore more later too
 _OUTER = 0.25  # the share of a range of rates, at each end, from which a best one is followed outwards
 
 
@@ -61,7 +62,8 @@ class Search(Space):
         candidates = list(self._distinct(np.vstack([*near, points]), tried.best))
         measured = len(tried.losses)
         features = self._features([*tried.configs[:measured], *candidates])
-        for pick in promising(features[:measured], np.array(tried.losses), features[measured:]):
+        optimism = min(max(self.first / _BRIEF_OPENING, 1), 2)
+        for pick in promising(features[:measured], np.array(tried.losses), features[measured:], optimism):
             yield candidates[pick]
         yield from super().spare(tried, with_decay)  # a range of a few whole numbers runs out
 

@@ -6,13 +6,15 @@ from collections.abc import Iterator
 import numpy as np
 
 _MOST_FITTED = 128  # points; the fit is cubic in them
-_OPTIMISM = 1.0  # standard deviations
 
 
-def promising(points: np.ndarray, losses: np.ndarray, candidates: np.ndarray) -> Iterator[int]:
+def promising(
+    points: np.ndarray, losses: np.ndarray, candidates: np.ndarray, optimism: float
+) -> Iterator[int]:
     """The candidates by their lower confidence bound, each as if those before it had been tried.
 
-    Points and candidates are [n, features], in units of about 1. A loss may be infinite.
+    Points and candidates are [n, features], in units of about 1. A loss may be infinite. The bound lies
+    `optimism` standard deviations below the mean.
     """
     if not len(points):
         yield from range(len(candidates))
@@ -23,7 +25,7 @@ def promising(points: np.ndarray, losses: np.ndarray, candidates: np.ndarray) ->
     mean, covariance, noise = _posterior(points[near], _tamed(losses[near]), candidates)
     variance, explained = covariance.diagonal().copy(), np.zeros((0, len(mean)))
     for _ in candidates:
-        yield (pick := int(np.argmin(mean - _OPTIMISM * np.sqrt(variance.clip(min=0)))))
+        yield (pick := int(np.argmin(mean - optimism * np.sqrt(variance.clip(min=0)))))
         shared = covariance[pick] - np.einsum("i,ij", explained[:, pick], explained)
         explained = np.vstack([explained, shared / np.sqrt(max(variance[pick], 0) + noise)])
         variance -= explained[-1] ** 2
