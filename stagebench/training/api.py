@@ -166,18 +166,17 @@ def run_jobs(
 
     def attempts() -> Finished:
         """The unfinished runs start again whenever the way that they were trained turns out to be unsound."""
-        functions = recipe.after_step, recipe.optimizer, recipe.procedure, recipe.schedule
-        shared = (
-            [] if engine == "eager" else [*functions, *(x for config in configs for x in config.values())]
-        )
-        # A hook whose state cannot be compared may count on seeing one run after another.
-        if (alone := bool(opaque := shared_state(*shared[:1]).opaque)) and len(jobs) > 1:
-            once(f"training one run at a time: the hook uses {opaque}, whose state cannot be checked")
+        take_turns = engine != "eager" and len(jobs) > 1
+        shared = functools.partial(_shared_by, recipe, configs) if take_turns else shared_state
+        # Code whose state cannot be compared may count on seeing one run after another.
+        opaque = take_turns and (shared_state(recipe.after_step).opaque or shared().iterator)
+        if alone := bool(opaque):
+            once(f"training one run at a time: they share {opaque}, whose state cannot be checked")
         # Beside a GPU the CPU only builds models, for which more threads cost more than they save.
         cores = int(threads or (resources.usable_cores() if device.type == "cpu" else 1))
-        take_shared, runs = functools.partial(shared_state, *shared), share.runs if share else len(jobs)
+        runs = share.runs if share else len(jobs)
         while reported:
-            executor = Executor(cores, Streams(device), memory.available, take_shared, share)
+            executor = Executor(cores, Streams(device), memory.available, shared, share)
             executor.alone = alone
             selector = Selector(recipe, engine, executor, findings, once, None if rehearsed else runs)
             trainer = Trainer(recipe, selector, executor, memory, once, rehearsed or Lane)
@@ -198,8 +197,19 @@ def run_jobs(
 
 
 def shared_state(*roots: Any) -> Snapshot:
-    """All that the user's functions among these can name, before any of them has run."""
+    """Of these objects, and of all that the user's functions among them can name, without running any."""
     return Snapshot(roots, foresees=True, all_values=True, most_bytes=_MOST_SHARED_BYTES)
+
+
+def _shared_by(recipe: Recipe, configs: Iterable[Mapping[str, Any]]) -> Snapshot:
+    """The state through which one run could affect another. What a loss reads is in each run's own trial."""
+    values = [value for config in configs for value in config.values()]
+    shared = shared_state(recipe.after_step, recipe.optimizer, recipe.procedure, recipe.schedule, *values)
+    # The model's methods come with it. It is last, since pretrained weights may use up the bytes.
+    iterator = shared.iterator
+    shared.add([recipe.make_model, recipe.groups])
+    shared.iterator = iterator  # models are built in the order of the jobs, so they may use one up
+    return shared
 
 
 def _schedule(trainer: Trainer, jobs: dict[int, Job], report: Callable[[int, float], None]) -> Finished:

@@ -60,8 +60,10 @@ class Executor:
         shared: Callable[[], Snapshot],
         share: Share | None = None,
     ) -> None:
-        """`shared()` takes in the state that the runs' hooks and procedures have in common."""
-        self._take_shared, self.shared = shared, shared()
+        """`shared()` takes a snapshot of the Python state that the runs have in common."""
+        self._take_shared = shared
+        self.shared = self._settled = shared()  # the second is as the latest finished run left it
+        self._out_of_turn = False  # whether a run has changed it before an earlier run had finished
         self.entangled = ""  # names the shared state that a run has changed
         self.stop = threading.Event()
         self.alone = False  # one run at a time, each to its end, as on the eager engine
@@ -75,7 +77,7 @@ class Executor:
         cpu = streams.device.type == "cpu"
         self._stack_memory = min(self._memory, _LARGEST_STACK_BYTES) if cpu else self._memory
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="stagebench")
-        self._tasks: set[Task] = set()
+        self._tasks: list[Task] = []  # in the order of the jobs
         self._ready: deque[tuple[Task, Any]] = deque()
         self._returned: queue.SimpleQueue[tuple[Task, Any]] = queue.SimpleQueue()
         self._on_pool = 0
@@ -96,7 +98,7 @@ class Executor:
             elif starts:
                 task, answer = Task(greenlet.greenlet(lambda _, body=body: body())), None
                 task.coroutine.gr_context = contextvars.copy_context()  # or it would start with none
-                self._tasks.add(task)
+                self._tasks.append(task)
                 if (body := next(bodies, None)) is None or self.alone:
                     self._sharing = len(self._tasks)
             elif self._stacks and self._returned.empty():
@@ -106,14 +108,16 @@ class Executor:
                 task, answer = self._take_returned()
             result = self._resume(task, answer)
             if task.coroutine.dead:
+                if len(self._tasks) > 1:
+                    self._check_shared()
                 self._tasks.remove(task)
                 self.streams.current = None  # nobody will draw from it again
-                # What a run writes after its last wait, such as its result, disturbs no other.
-                if not self.alone and self.shared.change():
-                    self.shared = self._take_shared()
                 yield result, task.seconds
-                if self.entangled and self._tasks:
-                    raise Entangled(self.entangled)
+                # The caller may have changed shared state too, as it scored the run.
+                name = self.entangled if self.alone else self.shared.change()
+                if name and self._tasks:
+                    raise Entangled(name)
+                self.shared = self._settled = self._take_shared() if name and not self.alone else self.shared
 
     def close(self) -> None:
         """Stops the pool and unwinds the unfinished runs."""
@@ -123,6 +127,8 @@ class Executor:
             if not task.coroutine.dead:
                 task.coroutine.parent = greenlet.getcurrent()
                 task.coroutine.throw()
+        if self._out_of_turn:
+            self._settled.restore()
 
     @property
     def takes_turns(self) -> bool:
@@ -204,10 +210,21 @@ class Executor:
             raise
 
     def _may_wait(self) -> bool:
-        """A run that waits has changed nothing that is shared, so it can be started again."""
-        if self.takes_turns and (name := self.shared.change()):
-            self.go_alone(name)
+        if self.takes_turns:
+            self._check_shared()
         return self.takes_turns
+
+    def _check_shared(self) -> None:
+        """Before other runs go on. They must find shared state as a loop over the runs would leave it."""
+        if self.alone or not (name := self.shared.change()):
+            return
+        if len(self._tasks) == 1 and self.shared is self._settled:
+            self.shared = self._take_shared()  # it may only have filled a cache, and no other run has begun
+        elif self.task is self._tasks[0]:
+            self.go_alone(name)
+        else:
+            self._out_of_turn = True  # so `close` takes the change back, and all start again in order
+            raise Entangled(name)
 
     def _has_room(self) -> bool:
         if not self._tasks:

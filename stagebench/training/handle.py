@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from stagebench.training.checks.mistakes import reported
 from stagebench.training.guard.reach import Opaque
+from stagebench.training.guard.snapshot import Snapshot
 from stagebench.training.guard.watch import Refused
 from stagebench.training.optimizers import build
 from stagebench.training.optimizers import state as optimizer_state
@@ -27,10 +28,11 @@ from stagebench.training.recipe import (
     named_by,
     parameters_of,
 )
-from stagebench.training.run import Hook, RunState, derive_key
+from stagebench.training.run import Hook, Losses, RunState, derive_key
 from stagebench.training.start import Starter, bind_loss, check_model, clip_of
 from stagebench.training.trainer import Usage
 from stagebench.training.updates.numbers import Number
+from stagebench.user_code import definition_line
 from stagebench_kernels.errors import InputError
 
 _SETTINGS = {"lr": ("lr", "initial_lr"), "wd": ("weight_decay",)}  # what grid keys are called in an optimiser
@@ -112,7 +114,7 @@ class Handle(Opaque):
 
     @property
     def data(self) -> tuple[Tensor, ...]:
-        """The training data, which other runs share: do not write to it."""
+        """The training data. Other runs may share it, and later ones meet what this one writes to it."""
         return self._state.data
 
     @property
@@ -157,9 +159,10 @@ class Handle(Opaque):
         """
         self._check_idle("train")
         factors = self._lr_factors(steps, epochs, lr_factor)
+        planned = self._scheduled(range(self.step, self.step + len(factors)))
         if len(factors) and not self.diverged:
             with self._streams.using(self._stream), torch.enable_grad(), self._stage():
-                self._advance(factors)
+                self._advance(factors, planned)
         if self.diverged and self._report is not None:
             raise _Diverged
 
@@ -170,7 +173,7 @@ class Handle(Opaque):
         memo: dict[int, Any] = {}
         model, optimizer = optimizer_state.copy_together(state.model, state.optimizer, memo)
         copied = dataclasses.replace(
-            state, model=model, optimizer=optimizer, losses=[*state.losses], compiled=None, update=None
+            state, model=model, optimizer=optimizer, losses=Losses(state.losses), compiled=None, update=None
         )
         copied.schedulers = copy.deepcopy(state.schedulers, memo)
         fork = self._offspring(self._recipe, self._offered, copied, self._streams.copy(self._stream))
@@ -264,14 +267,14 @@ class Handle(Opaque):
         check_count("steps", steps, least=0)
         if factors.shape not in ((), (steps,)):
             raise InputError(f"lr_factor must be one number or {steps}, one per step, not {factors.size}")
-        factors = _checked(np.full(steps, factors), self.step)
-        if (schedule := self._recipe.schedule) is not None:
-            named, planned = named_by(schedule, 2, self._offered), range(self.step, self.step + steps)
-            with reported(schedule):
-                factors *= _checked(
-                    np.array([float(schedule(i, self.steps, **named)) for i in planned]), self.step
-                )
-        return factors
+        return _checked(np.full(steps, factors), self.step)
+
+    def _scheduled(self, steps: range) -> np.ndarray:
+        if (schedule := self._recipe.schedule) is None:
+            return np.ones(len(steps))
+        named = named_by(schedule, 2, self._offered)
+        with reported(schedule):
+            return _checked(np.array([float(schedule(i, self.steps, **named)) for i in steps]), steps.start)
 
     @contextmanager
     def _stage(self) -> Iterator[None]:
@@ -287,15 +290,25 @@ class Handle(Opaque):
             self._training, state.hook = False, None  # which refers back to this handle
             build.set_mode(state.optimizer, "eval")
 
-    def _advance(self, factors: np.ndarray) -> None:
-        state, lane = self._state, self._lane
+    def _advance(self, factors: np.ndarray, planned: np.ndarray) -> None:
+        state, lane, schedule = self._state, self._lane, self._recipe.schedule
+        # The schedule has given `planned` in advance, so a hook must not change its answers.
+        watched = schedule is not None and state.has_own_update
+        read = Snapshot([schedule], foresees=True, all_values=True) if watched else None
         lane.begin_stage()
         observed = self._report is not None and self._recipe.observe is not None
         end = state.step + len(factors)
         while state.step < end and not state.diverged:
             due = self._next_observation() if observed else end + 1
-            size = min(lane.chunk_size, due - state.step)
-            lane.advance(factors[state.step - end :][:size])
+            steps = range(state.step, min(state.step + lane.chunk_size, due, end))
+            scheduled = planned[state.step - end :][: len(steps)]
+            lane.advance(factors[state.step - end :][: len(steps)] * scheduled)
+            if read and (name := read.change()) and (self._scheduled(steps) != scheduled).any():
+                raise InputError(
+                    f"the schedule is called in advance, but depends on `{name}`, which training changes; "
+                    "let the hook set the optimiser's rate, or give run.train an lr_factor",
+                    where=definition_line(schedule),
+                )
             if self._report is not None:
                 self._report(state.step / state.steps)
             if state.step == due:
@@ -354,7 +367,7 @@ def carry_out(starter: Starter, job: Job, report: Callable[[float], None], distr
     run.model.eval()
     if run.evaluated is not run.model:
         run.evaluated.eval()
-    results = (run.losses, run.diverged, usage.engine, run.notes, run.observations)
+    results = ([*run.losses], run.diverged, usage.engine, run.notes, run.observations)
     return Run(job.seed, run.config, run.model, run.evaluated, *results, cost, run.steps_per_epoch)
 
 

@@ -1,6 +1,7 @@
 """What training borrows from the whole process, and gives back: generators, threads and modes."""
 
 import ctypes
+import operator
 import os
 import random
 import threading
@@ -19,6 +20,7 @@ from stagebench_kernels.errors import InputError
 _MT19937_BYTES = 4 * (624 + 1)  # its words and its position
 _latest: list[Any] = [None, None]  # those bytes, and NumPy's state that went with them
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
+_functions_in = operator.itemgetter(*[name for name in vars(torch.nn.functional) if name[0] != "_"])
 _PRECISIONS = (  # the widest first
     ("generic", "all"),
     *(("cuda", operation) for operation in ("all", "conv", "rnn", "matmul")),
@@ -85,6 +87,8 @@ def modes() -> dict[str, object]:
             torch._C._get_fp32_precision_getter(each, "matmul") for each in ("mkldnn", "cuda")
         ],
         "the attention kernels": (torch._C._get_flash_sdp_enabled(), torch._C._get_math_sdp_enabled()),
+        # The stock layers call these, and the guard does not follow what a library reads.
+        "a function of torch.nn.functional": _functions_in(vars(torch.nn.functional)),
     }
 
 
@@ -207,7 +211,7 @@ def seed_all(seed: int, device: torch.device) -> None:
 
 @dataclass(eq=False)
 class Stream:
-    """One run's share of the global generators."""
+    """The state of the global generators as one run sees them."""
 
     parked: GlobalState | None = None  # up to date only while another stream is in use
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from stagebench.training.checks.mistakes import reported
+from stagebench.training.guard.reach import Opaque
 from stagebench.user_code import definition_line
 from stagebench_kernels import _native
 from stagebench_kernels.errors import InputError
@@ -157,6 +158,11 @@ class Needs:
 
     closures: tuple[bool, ...]  # for each of them
     graph: bool  # gradients that can be differentiated again
+    rewinds: bool = False  # one with a closure sets PyTorch's generator, as it would to repeat a dropout mask
+
+
+class Losses(list[float], Opaque):
+    """A run's losses so far. A fast engine adds many at once, so code that can read them is not recorded."""
 
 
 @dataclass(frozen=True)
@@ -199,14 +205,14 @@ class RunState:
     seed: int
     key: int  # 64 bits: with the step, it fixes the random draws of the native engine
     model: nn.Module  # trained in the modes that it is in; engines never call train() or eval()
-    data: tuple[Tensor, ...]  # contiguous, equally long, shared between runs: never written to
+    data: tuple[Tensor, ...]  # contiguous, equally long, shared between runs
     loss: Loss
     order: BatchOrder
     optimizer: BuiltinOptimizer | list[Any]  # a list holds the user's own torch.optim.Optimizer objects
     steps: int  # the budget, which `progress` refers to; a procedure may train past it
     clip: float | None = None  # as clip_grad_norm_: gradients are scaled by min(1, clip / (norm + 1e-6))
     step: int = 0
-    losses: list[float] = field(default_factory=list)
+    losses: Losses = field(default_factory=Losses)
     diverged: bool = False
     needs: Needs | None = None  # unknown until the user's own optimisers have taken a step
     compiled: Any = None  # what the selected engine keeps; a fork starts without it
@@ -217,6 +223,11 @@ class RunState:
     @property
     def device(self) -> torch.device:
         return self.data[0].device
+
+    @property
+    def data_writes(self) -> int:
+        """Grows when the user's code writes to the data, as self-training does to its labels."""
+        return sum(column._version for column in self.data if not column.is_inference())
 
     @property
     def epochs(self) -> int:
@@ -250,7 +261,7 @@ class RunState:
         return self.needs is not None and self.needs.graph
 
     def fused_factors(self, lr_factors: np.ndarray) -> np.ndarray:
-        """For the next steps, what multiplies the rates in the slots."""
+        """For the next steps, the factor on each slot's `lr`. A recorded update puts its rate here."""
         return (
             self.update.table(lr_factors).numbers[:, 0] if self.update and self.update.fused else lr_factors
         )

@@ -19,6 +19,7 @@ from stagebench.training.engines.vmap.engine import Vmap
 from stagebench.training.executor import Executor
 from stagebench.training.guard.snapshot import Snapshot
 from stagebench.training.optimizers.build import as_builtin, scheduled_rates
+from stagebench.training.optimizers.state import show_state
 from stagebench.training.process import full_precision, modes
 from stagebench.training.recipe import Recipe
 from stagebench.training.run import RunState, groups_of
@@ -46,6 +47,7 @@ class FastEngine:
     step: TriedStep
     parts: tuple[Any, ...]  # the run's model, loss and optimiser
     modes: dict[str, object]
+    data_writes: int  # an engine may hold a copy of the data
 
     @property
     def snapshot(self) -> Snapshot:
@@ -55,6 +57,8 @@ class FastEngine:
         """Names what has changed, if the engine's step no longer stands for the user's code."""
         if not all(map(operator.is_, self.parts, (state.model, state.loss, state.optimizer))):
             return "the model"
+        if state.data_writes != self.data_writes:
+            return "the data"
         return f"`{name}`" if (name := self.snapshot.change()) else _changed_mode(self.modes)
 
     def sees(self, values: list[Any]) -> bool:
@@ -118,13 +122,15 @@ class Selector:
             return self.refuse(refusal)
         if step.kind.profile.obstacle is not None:
             return self.refuse(step.kind.profile.obstacle)
-        own = state.optimizer
+        own: Any = state.optimizer
         if isinstance(own, list) and not (self._recipe.intervenes or state.schedulers or _is_seen(step, own)):
-            # Nothing else can see the optimiser, so there is no update to record.
+            # No code looks at the optimiser during training, so the built-in one can take its steps.
             state.optimizer = as_builtin(own, state.model) or own
         selection = self._offer(state, step)
         if selection.fast is None:
             state.optimizer = own
+        elif state.optimizer is not own:
+            show_state(state.optimizer, own)
         return selection
 
     def refuse(self, refusal: Unsupported) -> Selection:
@@ -160,7 +166,8 @@ class Selector:
                 selection = self.fall_back(selection.reasons, engine.name, self._at_users_line(refusal))
             else:
                 parts = state.model, state.loss, state.optimizer
-                return Selection(FastEngine(engine, audit, step, parts, self._modes), selection.reasons)
+                fast = FastEngine(engine, audit, step, parts, self._modes, state.data_writes)
+                return Selection(fast, selection.reasons)
         return selection
 
     def _audited(self, engine: Engine, state: RunState, step: TriedStep) -> Audit:

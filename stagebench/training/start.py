@@ -1,6 +1,5 @@
 """Builds the state that a run starts from."""
 
-import copy
 import math
 import weakref
 from collections import OrderedDict
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from stagebench.training.checks.mistakes import reported
 from stagebench.training.guard.reach import Reach
 from stagebench.training.optimizers.build import build_optimizer
+from stagebench.training.optimizers.state import copy_together
 from stagebench.training.process import capture, seed_all
 from stagebench.training.recipe import Job, Recipe, call_with, keyword_names, named_by
 from stagebench.training.run import BatchOrder, Loss, RunState, as_columns, derive_key
@@ -22,7 +22,9 @@ from stagebench_kernels.errors import InputError
 from stagebench_kernels.precision import Precision
 
 _KEPT_DATA_BYTES = 1 << 27
-_FAR = 50  # from an optimiser's own rate; its square upwards, as SGD's default is far below its usual rates
+# A note is given if an optimiser's default rate is this many times the grid's largest, or below its smallest
+# by the square of this: SGD's default is far below its usual rates.
+_FAR = 50
 
 
 class Starter:
@@ -110,7 +112,7 @@ class Starter:
             )
         foreign = self._callers_storage.union(map(_storage, data))
         if any(_storage(tensor) in foreign for tensor in (*parameters, *model.buffers()) if tensor.numel()):
-            return copy.deepcopy(model)
+            return copy_together(model, [], {})[0]
         for parameter in parameters:
             if parameter.requires_grad and id(parameter) in self._trained:
                 raise InputError("make_model returned parameters that another run trains; build them anew")

@@ -33,8 +33,8 @@ _FLOPS_PER_CHUNK = {"cpu": 4e10, "cuda": 1e12}  # about a second between two rep
 _EAGER_STEPS_PER_CHUNK = 500
 _FLOPS_WORTH_A_THREAD = 2e7  # below this, handing one step to the pool takes as long as the step
 _BYTES_PER_STEP = 1 << 20  # that the guard compares in less time than a fast engine saves
-_FREE_RESELECTIONS = 8
-_MOST_SETTLINGS = 2  # for the full batch, and for the short one
+_FREE_RESELECTIONS = 8  # beyond these, a run that needs a new plan every eighth step is faster on eager
+_MOST_SETTLINGS = 2  # eager steps in which a cache may fill: one for the full batch, one for the short one
 
 
 @dataclass(eq=False)
@@ -47,7 +47,7 @@ class Trainer:
     memory: Memory
     announce: Callable[[str], None]
     lane_type: "type[Lane]"
-    # By data, the profiles of the steps that its rows were checked for.
+    # For each data set, by its last column: the kinds of step for which `check_rows` has passed it.
     rows_tried: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
 
 
@@ -56,7 +56,7 @@ class Usage:
     """What a run has used, together with its forks and the runs that it spawned."""
 
     engine: str  # the slowest so far
-    distrust: str  # why it is trained again, on eager
+    distrust: str  # why a fast engine's attempt at this run was thrown away, if one was
     flops: float = 0.0
     largest_activations: int = 0
 
@@ -153,6 +153,8 @@ class Lane:
 
     def _select(self) -> None:
         state, self.profile = self.state, None
+        if self.selection.fast and self.selection.fast.data_writes != state.data_writes:
+            self._executor.go_alone("run.data")
         self.trainer.memory.require_before_first_step(state)
         if state.needs_unknown:
             state.needs = known_needs(state.own_optimizers)
@@ -183,7 +185,7 @@ class Lane:
 
     def _enter(self, selection: Selection) -> None:
         self.selection, self.state.update = selection, None
-        if self.engine != "vmap":  # a stack may yet turn out too small
+        if self.engine != "vmap":  # vmap may still decline, once it knows how many runs its stack has
             self._commit()
 
     def _commit(self) -> None:
@@ -216,6 +218,7 @@ class Lane:
         return self.engine == "native" and (gives_up or self._departures.lasting)
 
     def _follow_path(self) -> None:
+        """Python's conditions keep leaving the plan's path: plans the new path, or gives up on plans."""
         if self._departures.frequent and self._selector.picks:
             self._refuse("Python's path changes from step to step", self._departures.where)
         else:
@@ -250,7 +253,7 @@ class Lane:
             self._record(losses.tolist())
 
     def _go_stepwise(self, fast: FastEngine, refusal: Unsupported) -> None:
-        """With Python between the steps, each needs a new stack, and the guard's comparison."""
+        """The update cannot be recorded. Eager is faster if each step would need a stack or a long check."""
         refusal = Unsupported(refusal.reason, refusal.where or self.trainer.recipe.update_line)
         is_slow = fast.snapshot.value_bytes > _BYTES_PER_STEP + fast.step.kind.profile.flops / 10
         if self._selector.picks and (self.engine == "vmap" or is_slow):
@@ -294,6 +297,8 @@ class Lane:
             self._refuse(f"the optimiser changes {change} before its closure", definition_line(optimizer))
         if state.needs_graph and self.selection.fast:
             self._refuse("the optimiser differentiates the gradients", definition_line(optimizer))
+        if state.needs and state.needs.rewinds and self.selection.fast and self.selection.fast.step.draws:
+            self._refuse("the optimiser sets the generator of the step's draws", definition_line(optimizer))
         fast = self.selection.fast
         if fast is None or exact or (self.engine == "vmap" and self.pace is Pace.WHOLE):
             loss = eager.backward(state, draw, inspected=None if self.profile else self._check)
@@ -331,7 +336,7 @@ class Lane:
 
     @contextmanager
     def _undisturbed(self, fast: FastEngine) -> Iterator[None]:
-        """For a block that waits. Other runs may meanwhile change what this one's step or update reads."""
+        """For a block that waits. Raises Entangled if another run meanwhile changes what this one reads."""
 
         def check() -> None:
             update = self.state.update

@@ -341,10 +341,16 @@ def test_runs_that_pass_a_setting_through_a_global_train_one_at_a_time(reader, e
         assert_states(run.model, plain.model)
 
 
-def test_a_procedure_may_leave_its_result_in_a_shared_list(capsys):
+@pytest.mark.parametrize("engine", ["native", "vmap"])
+def test_a_shared_list_gets_each_result_once_and_in_the_order_of_the_runs(engine, capsys):
+    def procedure(run):
+        for _ in range(4 - run.seed):  # so the last run is the first to finish
+            run.train(1)
+        results.append(run.seed)
+
     results = []
-    short(procedure=lambda run: results.append(run.train() or run.seed), seeds=range(4), engine="vmap")
-    assert sorted(results) == [0, 1, 2, 3] and not capsys.readouterr().err
+    short(procedure=procedure, seeds=range(4), engine=engine, threads=2)
+    assert results == [0, 1, 2, 3] and "they share `results`" in capsys.readouterr().err
 
 
 def test_naming_the_global_generator_is_not_sharing_it(capsys):

@@ -73,6 +73,7 @@ def lent(bindings: Sequence[Binding], written: Sequence[Tensor]) -> Iterator[lis
     try:
         yield [(b.plan.native, [arrays[id(tensor)] for tensor in b.residents], b.patterns) for b in bindings]
     finally:
+        torch.autograd.graph.increment_version(written)  # by which a cache knows that a weight has changed
         for tensor in written:
             if tensor.dtype != _stored_type(tensor.dtype) or not tensor.is_contiguous():
                 stored = torch.from_numpy(arrays[id(tensor)]).view(_stored_type(tensor.dtype))

@@ -28,16 +28,19 @@ class StackingMode(TorchFunctionMode):
         self._rules = _DRAWS if only_draws else _RULES
         self._patterns: set[Pattern] = set()  # kept alive, since a captured step reads their layouts
         self._checker: _Checker | None = None
+        self.error: Exception | None = None  # the latest that a call raised, for any one run of the stack
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = keywords_of(func, kwargs)
-        return (
-            self._checker.call(self._call, func, args, kwargs)
-            if self._checker
-            else self._call(func, args, kwargs)
-        )
+        try:
+            if self._checker:
+                return self._checker.call(self._call, func, args, kwargs)
+            return self._call(func, args, kwargs)
+        except Exception as error:
+            self.error = error
+            raise
 
     @contextmanager
     def checking(self, own: list[Any], locate: Callable[[BaseException], str]) -> Iterator[None]:

@@ -40,8 +40,8 @@ _SCALAR = 1e-5  # of a counter, whose arithmetic a recorded update does in Pytho
 _FLUSHED = 1e-30  # the kernels take what is below float32's normal range for zero
 _EXPLODING = 1e17  # beyond it squares overflow, and the order of a sum decides what is finite
 _ATTEMPTS = 3  # rounding can, rarely, put a ReLU's input on the other side of zero; a fault shows each time
-_NUDGE = 0.1  # of a parameter's size
-_SHAKE = 1e-6
+_NUDGE = 0.1  # of a parameter's size: noise that takes it away from special values, such as zero
+_SHAKE = 1e-6  # of a weight: noise as small as rounding, to see how far that alone moves a result
 _LR_FACTOR = 0.75  # not 1, which an engine could ignore
 _STEPS_BETWEEN_CHECKPOINTS = 1000  # at least; a divergence is confirmed from the latest
 _STEPS_BEFORE_DIVERGENCE = 2  # a wrong gradient shows in the loss one step later
@@ -99,7 +99,7 @@ class Audit:
         self._require_match(key)
 
     def after_steps(self, trained: int, runs: int = 1) -> None:
-        """On weights that have had so many steps, for the first run to get this far, and ever more rarely."""
+        """Audits the gradients again after `trained` steps, if no run of this plan has had that of late."""
         audited = self._done.get((self._plan, runs))
         if audited and self._is_due(audited, trained):
             with suppress(Departure), self._steadied() as plain:
@@ -265,6 +265,7 @@ class Audit:
             yield partial(eager.backward, mode=mode)
 
     def _is_due(self, audited: _Audited, trained: int) -> bool:
+        """The next audit comes at four times the step of the latest, or at the end of the budget."""
         return audited.step < min(4 * audited.step + 8, self._state.steps) <= trained
 
     def _require_match(self, key: Hashable) -> None:
@@ -326,7 +327,7 @@ def _is_exploding(outcome: Outcome) -> bool:
 
 
 def _served(state: RunState, lr_factors: np.ndarray) -> np.ndarray:
-    """As far as the update is recorded, and so known to leave no trace that could not be taken back."""
+    """The factors of those steps for which the update is recorded. Only they can be taken back in full."""
     return lr_factors[: len(state.update.table(lr_factors).choices)] if state.update else lr_factors
 
 

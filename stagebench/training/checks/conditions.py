@@ -46,7 +46,7 @@ class Departures:
     count: int = 0
     where: str = ""
     _latest: int = -1
-    _lead: int = 0  # over the plan's own steps, of late
+    _lead: int = 0  # rises by one with each such step, and falls by one, to 0, with each on the plan
     _switches: int = 0
 
     def note(self, step: int, where: str) -> None:

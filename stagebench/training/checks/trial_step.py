@@ -45,6 +45,7 @@ class TriedStep(NamedTuple):
     constants: list[Any]  # of its calls
     answers: dict[int, tuple[int, ...]]  # by batch size, what Python's conditions on tensors came to
     snapshot: Snapshot  # all that it reads, but for the values of parameters and buffers
+    draws: bool  # whether it draws random numbers
 
 
 class Trials:
@@ -59,7 +60,7 @@ class Trials:
         trial, steps = Trial(state), state.order.one_of_each_size(state.step)
         try:
             with warnings.catch_warnings(action="ignore"):  # the inspection gives them
-                logs, losses = zip(*[self._log(trial, state, step) for step in steps], strict=True)
+                logs, losses, draws = zip(*[self._log(trial, state, step) for step in steps], strict=True)
         except BaseException:
             trial.undo()
             raise
@@ -74,9 +75,12 @@ class Trials:
             full, *short = (_inspect(trial, state, *each) for each in zip(steps, losses, strict=True))
             obstacle = full.obstacle or (short[0].obstacle if short else None)
             kind = self._kinds[key] = StepKind(replace(full, obstacle=obstacle))
-        return TriedStep(kind, [each for log in logs for each in log.constants], answers, trial.snapshot)
+        constants = [each for log in logs for each in log.constants]
+        return TriedStep(kind, constants, answers, trial.snapshot, any(draws))
 
-    def _log(self, trial: Trial, state: RunState, step: int) -> tuple[CallLog, Tensor]:
+    def _log(self, trial: Trial, state: RunState, step: int) -> tuple[CallLog, Tensor, bool]:
+        """The step's calls, its loss, and whether it drew random numbers."""
+
         def logged(log: CallLog) -> tuple[CallLog, Tensor]:
             with torch._C.DisableTorchFunction():
                 batch, clock = state.batch(step), state.clock()
@@ -104,8 +108,19 @@ class Trials:
                 again = trial.locate(lambda: _differentiate(state, state.compute_loss(state.batch(step))))
                 self._lines[effect] = again or state.loss.where
             raise Unsettled(effect, self._lines[effect], until)
+        _require_no_other_gradient(state, trial.snapshot, loss)
+        drew = trial.drew()
         trial.undo(harmless=True)
-        return log, loss.detach()
+        return log, loss.detach(), drew
+
+
+def _require_no_other_gradient(state: RunState, snapshot: Snapshot, loss: Tensor) -> None:
+    """`backward` would leave a `.grad` on any tensor that wants one. A fast engine serves only the model."""
+    others = {id(x) for x in snapshot.tensors if x.requires_grad} - set(map(id, state.model.parameters()))
+    for node in backward_nodes(loss) if others else ():
+        if id(getattr(node, "variable", None)) in others:
+            name = snapshot.name_of(node.variable)
+            raise Unsupported(f"a tensor outside the model takes a gradient: `{name}`", state.loss.where)
 
 
 def _layout(state: RunState, trial: Trial) -> Hashable:

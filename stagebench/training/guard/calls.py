@@ -49,9 +49,9 @@ class CallLog(TorchFunctionMode):
         self._watch, self._inputs = watch, len(inputs)
         self._numbered: list[Any] = []
         self._numbers: dict[int, int] = {}  # by id
-        self._storages: dict[int, int] = {}  # the first number with each, among the first `_indexed`
-        self._indexed = 0
-        self._has_strangers = False  # among the latest call's arguments, such as a function
+        self._storages: dict[int, int] = {}  # for each storage, the number of the first tensor on it
+        self._indexed = 0  # how many of `_numbered` are in `_storages`, which is filled on demand
+        self._has_strangers = False  # whether the latest call took an object that may run the user's code
         self._outside: set[int] = set()  # the storages of constants
         self.number(inputs)
 

@@ -10,6 +10,7 @@ import datetime
 import decimal
 import dis
 import functools
+import io
 import logging
 import operator
 import random
@@ -41,7 +42,7 @@ _SEEDED_FOR_EACH_RUN = (random._inst, np.random.mtrand._rand, torch.default_gene
 # What Python itself notes on a class, some of it on first use.
 BOOKKEEPING = {"__annotations__", "__annotations_cache__", "__dataclass_fields__", "__slotnames__"}
 BOOKKEEPING |= {"__orig_bases__", "__parameters__", "__type_params__", "_abc_impl"}
-# Nothing in them changes, or nothing that a step computes with.
+# The walk ends at these types: nothing in them changes, or nothing that a step computes with.
 _ENDS: Any = (
     *(Pattern, logging.Logger, type(threading.Lock()), type(threading.RLock())),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
@@ -83,7 +84,10 @@ class Reach:
     """
 
     def __init__(self, roots: Iterable[Any], foresees: bool = False) -> None:
-        """With `foresees`, the user's functions are taken in without running, and nothing is hidden."""
+        """By default a function's globals and closure are taken in when a `Watch` sees it called.
+
+        With `foresees` there is no watch: all that the user's functions name is taken in at once.
+        """
         self.objects: dict[int, Any] = {}  # by id
         self.holders: list[Holder] = []
         self.empty: list[Any] = []  # empty containers, of which every layer has a dozen
@@ -96,10 +100,12 @@ class Reach:
         self.cached: set[int] = set()  # the ids of code whose results go into an `lru_cache`
         self.hidden: dict[str, list[tuple[dict[str, Any], Any]]] = {}  # by name: a layer's dict and the value
         self.opaque = ""  # names something that can be neither compared nor put back
+        self.iterator = ""  # names one of those that each use advances, such as a generator
         self._foresees = self._hides_nothing = foresees
-        self._names = {*_MODULE_TABLES}
+        self._names = {*_MODULE_TABLES}  # that occur in the code so far; no attribute so named is hidden
         self._globals: set[tuple[int, str]] = set()
         self._pending: list[Any] = []
+        # By the id of their code: functions whose closures are taken in only if that code runs.
         self._unrun: dict[int, list[types.FunctionType]] = defaultdict(list)
         self.add(roots)
 
@@ -275,6 +281,8 @@ class Reach:
 
     def _visit_opaque(self, value: Any) -> None:
         self.opaque = f"`{self.name_of(value)}` ({type(value).__name__})"
+        if issubclass(type(value), Iterator) and not issubclass(type(value), io.IOBase):
+            self.iterator = self.opaque
 
 
 @functools.lru_cache(maxsize=4096)
@@ -322,7 +330,7 @@ def _visitor(cls: Any) -> Callable[[Reach, Any], None]:
 
 
 def _members(cls: Any, holder: Holder) -> list[Any]:
-    """What is worth following from a class. A library's has an idea's state only where that was put there."""
+    """What is worth following from a class. Of a library's class, only what the user may have put on it."""
     members = [
         value for name, value in zip(holder.keys, holder.values, strict=True) if name not in BOOKKEEPING
     ]

@@ -44,7 +44,7 @@ class Snapshot(Reach):
         all_values: bool = False,
         most_bytes: int = MOST_BYTES,
     ) -> None:
-        """With `all_values`, so do those of every tensor."""
+        """With `all_values`, the values of every tensor that is reached count as state too."""
         self.storages: set[int] = set()  # of all its tensors
         self.value_bytes = 0
         self._all_values, self._most_bytes = all_values, most_bytes
@@ -117,7 +117,7 @@ class Snapshot(Reach):
         return next((self.name_of(tensor) for tensor, (_, marks) in pairs if _marks_of(tensor) != marks), "")
 
     def restore(self) -> None:
-        """What was noted twice gets its earlier contents."""
+        """Puts all back. In reverse, so an object that has two holders ends with its earlier contents."""
         for holder in map(self.holders.__getitem__, reversed(self._touched())):
             if holder.access.write:
                 holder.access.write(holder.target, (holder.keys, holder.values))

@@ -73,6 +73,9 @@ class Trial:
             return f"the step writes to `{self.snapshot.name_of_values(self._weights.changed()[0][0])}`"
         return ""
 
+    def drew(self) -> bool:
+        return self._random.moved_on()
+
     def undo(self, harmless: bool = False) -> None:
         """After `effect` has found it `harmless`, only buffers and draws are left to take back."""
         if not harmless:

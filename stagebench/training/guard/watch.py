@@ -25,6 +25,7 @@ _MESSAGES = ("print", "warn")
 _OUT_OF_SIGHT = {"register_hook", "register_prehook", "_push_saved_tensors_default_hooks"}
 _OUT_OF_SIGHT |= {"start_new_thread", "start_joinable_thread"}
 _OF_A_GENERATOR = {"manual_seed", "seed", "initial_seed", "get_state", "set_state"}
+_ENTROPY = {"seed", "urandom"}  # by which even the standard library makes each step differ
 _ALL_GLOBALS = {"globals", "__globals__", "f_globals"}
 _UNSPIED = ("math", "warnings")  # the engines themselves replace their attributes for a while
 _SCRIPT: Any = torch.jit.ScriptFunction
@@ -55,10 +56,13 @@ class Watch:
         """Without a `subject`, nothing is refused, and the snapshot serves only to take the code back."""
         self.snapshot, self._subject, self._quiet = snapshot, subject, quiet
         self.warmed = False  # whether an import or a cache did work that it will not do again
+        self.used_generator = False  # whether the code read or set the state of PyTorch's generator
         self._ours = {__file__}
         self._importing: types.FrameType | None = None  # what an import does, it does once
         self._hook: Any = None
-        self._spied = self._judged = 0  # of the snapshot's modules, and of its partial functions
+        self._spied = 0  # how many of the snapshot's modules report each use of an attribute
+        self._judged = 0  # how many of its `called_from_c` have been checked
+        # By name: each layer's dict where a tripwire now stands for that attribute, with the real value.
         self._wired: dict[str, list[tuple[dict[str, Any], Any]]] = {}
         self._stopped: BaseException | None = None  # kept, since the user's code may swallow it
 
@@ -93,7 +97,7 @@ class Watch:
         sys.setprofile(previous if callable(previous) else None)
         if hasattr(previous, "enable"):  # cProfile's is no function
             previous.enable()  # type: ignore[union-attr]
-        # An error may be a tripwire's doing. If not, it comes again.
+        # C code may fail on a tripwire without tripping it. An error of the user's recurs in the retry.
         if isinstance(self._stopped, Retry) or (had_wires and isinstance(error, Exception)):
             self.snapshot.reveal()
             raise Retry
@@ -106,7 +110,7 @@ class Watch:
             raise self._stopped
 
     def check(self) -> None:
-        """After the snapshot has grown."""
+        """After the snapshot has grown: refuses what is opaque, and watches the new modules and layers."""
         snapshot = self.snapshot
         if snapshot.opaque:
             self.refuse(f"uses {snapshot.opaque}, whose state cannot be checked")
@@ -179,14 +183,18 @@ class Watch:
         self.check()
 
     def _check_call(self, function: Any, is_direct: bool) -> None:
-        """Of a function written in C. A method's object is the step's own, or the walk has judged it."""
+        """Refuses a function written in C that may have state. `is_direct` if no library calls it.
+
+        Methods pass: their object was made by the step, or is in the snapshot.
+        """
         name = function.__name__
         if name in _OF_A_GENERATOR and function.__self__ in (
             torch.default_generator,
             *torch.cuda.default_generators,
         ):
+            self.used_generator = True
             self.refuse("reads or sets the state of PyTorch's generator")
-        if name in _OUT_OF_SIGHT:
+        if name in _OUT_OF_SIGHT or name in _ENTROPY:
             self.refuse(f"uses `{name}`")
         if is_direct and not _is_pure(function) and (self._quiet or name not in _MESSAGES):
             self.refuse(f"calls `{name}`")

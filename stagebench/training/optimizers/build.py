@@ -186,7 +186,7 @@ def as_builtin(optimizers: list[Any], model: nn.Module) -> BuiltinOptimizer | No
             state = stock.state.get(each, {})
             kept = [state.get("exp_avg", state.get("momentum_buffer")), state.get("exp_avg_sq")]
             first_moment, second_moment = (each.new_zeros(each.shape) if x is None else x for x in kept)
-            count = state.get("step", torch.zeros((), dtype=torch.int64, device="cpu"))
+            count = state.get("step", torch.zeros((), dtype=torch.float32, device="cpu"))
             if not (isinstance(count, Tensor) and count.is_cpu) or not _are_dense(
                 first_moment, second_moment
             ):

@@ -28,8 +28,10 @@ def take_first_step(state: RunState, step: Callable[[], float]) -> float:
     trial = Trial(state, further=optimizers, all_values=True)
     while True:
         try:
-            with Watch(trial.snapshot, subject=None):
-                return step()
+            with Watch(trial.snapshot, subject=None) as watch:
+                loss = step()
+            state.needs = replace(needs, rewinds=watch.used_generator and any(needs.closures))
+            return loss
         except OptimizerFailed as failure:
             member = failure.member
             if not needs.closures[member] and _step_parameters(optimizers[member]):

@@ -1,14 +1,19 @@
 """Carries an optimiser's progress over to a fork, to other settings or to another model."""
 
+import contextlib
 import copy
+import itertools
 import numbers
+import operator
 import types
 import weakref
 from collections.abc import Callable, Mapping, Set
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from stagebench.training.guard.objects import attributes_of
 from stagebench.training.optimizers.build import Optimizer, nested
 from stagebench.training.run import BuiltinOptimizer, stepped_by
 from stagebench_kernels.errors import InputError
@@ -59,7 +64,11 @@ def settings_of(optimizer: Optimizer) -> Settings:
 def carry_state(
     old: Optimizer, new: Optimizer, origins: Origins, built_with: Settings, given: Set[str]
 ) -> None:
-    """The new one keeps the settings that were `given`, and those that differ from the old one's first."""
+    """Copies moments, counters and settings from the old optimiser to the new one.
+
+    A setting stays as the new one has it if the user has just `given` it, or if it differs from what the old
+    one was `built_with`, since it then follows from a new grid value.
+    """
     if isinstance(old, BuiltinOptimizer) and isinstance(new, BuiltinOptimizer):
         slots = {id(slot.parameter): slot for slot in old.slots.values()}
         for slot in new.slots.values():
@@ -106,7 +115,11 @@ def carry_state(
 def copy_together(
     model: nn.Module, optimizer: Optimizer, memo: dict[int, Any]
 ) -> tuple[nn.Module, Optimizer]:
-    """Deep copies, with the attributes of wrappers and parameters that PyTorch's own copies would drop."""
+    """Deep copies that train as the originals would.
+
+    `deepcopy` alone drops a parameter's attributes and gradient hooks, and leaves each closure, such as a
+    forward hook that uses `self`, on the original.
+    """
     originals = list(nested(optimizer))
     for original in originals:  # first, since the model may hold a scheduler
         memo[id(original)] = object.__new__(type(original))
@@ -116,37 +129,57 @@ def copy_together(
     ]
     memo |= {id(each): each.detach().clone() for each in computed}
     copied = copy.deepcopy(model, memo)
-    for original in originals:
-        attributes = vars(original)
-        hooks = [
-            hook for name, table in attributes.items() if name.endswith("_hooks") for hook in table.values()
-        ]
-        for function in (*attributes.values(), *hooks):
-            if isinstance(function, types.FunctionType) and function.__closure__:
-                memo[id(function)] = _rebound(function, memo)
     for original in (*originals, *model.parameters()):
         vars(memo[id(original)]).update(copy.deepcopy(vars(original), memo))
+    for each in [*memo.values()]:
+        table: Any = each if isinstance(each, dict | list) else attributes_of(each) or {}
+        for key, value in [*(enumerate(table) if isinstance(table, list) else table.items())]:
+            if type(value) is types.FunctionType and (rebound := _rebound(value, memo)) is not value:
+                table[key] = rebound
+    for original in model.parameters():
+        for hook in (original._backward_hooks or {}).values():
+            memo[id(original)].register_hook(_rebound(copy.deepcopy(hook, memo), memo))
+        for hook in (original._post_accumulate_grad_hooks or {}).values():
+            memo[id(original)].register_post_accumulate_grad_hook(_rebound(copy.deepcopy(hook, memo), memo))
     return copied, copy.deepcopy(optimizer, memo)
 
 
-def _rebound(function: types.FunctionType, memo: dict[int, Any]) -> types.FunctionType:
-    """A hook, or a scheduler's wrapper of `step`, that refers to the copies instead."""
+def _rebound(value: Any, memo: dict[int, Any]) -> Any:
+    """The same, but with the copies in `memo` wherever it refers to their originals."""
+    if id(value) in memo:
+        return memo[id(value)]
+    if isinstance(value, weakref.ref) and id(value()) in memo:
+        return weakref.ref(memo[id(value())])
+    if isinstance(value, list | tuple) and value and all(id(each) in memo for each in value):
+        return copy.deepcopy(value, memo)
+    if type(value) is types.MethodType and id(value.__self__) in memo:  # as when `forward` is wrapped
+        return types.MethodType(value.__func__, memo[id(value.__self__)])
+    if type(value) is types.CellType:
+        with contextlib.suppress(ValueError):  # it is empty
+            if (contents := _rebound(value.cell_contents, memo)) is not value.cell_contents:
+                return types.CellType(contents)
+    if type(value) is types.FunctionType:
+        memo[id(value)] = value  # until it is rebound, as it may refer to itself
+        old = value.__defaults__ or (), value.__closure__ or (), (value.__kwdefaults__ or {}).values()
+        defaults, closure, named = new = [tuple([_rebound(x, memo) for x in part]) for part in old]
+        if any(map(operator.is_not, itertools.chain(*old), itertools.chain(*new))):
+            rebound = memo[id(value)] = types.FunctionType(
+                value.__code__, value.__globals__, None, defaults, closure
+            )
+            rebound.__kwdefaults__ = dict(zip(value.__kwdefaults__ or (), named, strict=True))
+            vars(rebound).update(vars(value))
+            return rebound
+    return value
 
-    def cell(original: types.CellType) -> types.CellType:
-        value = original.cell_contents
-        if isinstance(value, weakref.ref) and id(value()) in memo:
-            return types.CellType(weakref.ref(memo[id(value())]))
-        if isinstance(value, list | tuple) and value and all(id(each) in memo for each in value):
-            return types.CellType(copy.deepcopy(value, memo))
-        return types.CellType(memo[id(value)]) if id(value) in memo else original
 
-    closure = tuple(map(cell, function.__closure__ or ()))
-    rebound = types.FunctionType(
-        function.__code__, function.__globals__, None, function.__defaults__, closure
-    )
-    rebound.__kwdefaults__ = function.__kwdefaults__
-    vars(rebound).update(vars(function))
-    return rebound
+def show_state(builtin: Any, optimizers: list[Any]) -> None:
+    """The user's optimiser gets the moments of the built-in one that takes its steps, and follows them."""
+    for slot in builtin.slots.values() if builtin.keeps_mean else ():
+        state = optimizers[0].state[slot.parameter]
+        if builtin.rule == "sgd":
+            state["momentum_buffer"] = slot.first
+        else:
+            state.update(step=torch.from_numpy(slot.counter), exp_avg=slot.first, exp_avg_sq=slot.second)
 
 
 def is_plain(value: Any) -> bool:

@@ -125,7 +125,7 @@ class Attempts:
             x for x in cells if isinstance(x, Tensor)
         ]
         written += update.fusion.state if update.fusion else []
-        constants = set(map(storage_of, fast.snapshot.constants()))
+        constants = set(map(storage_of, (*fast.snapshot.constants(), *self._state.data)))
         for tensor in written:
             if storage_of(tensor) in constants:
                 raise Unsupported(

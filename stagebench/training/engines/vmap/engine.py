@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -103,7 +103,7 @@ class Vmap:
 
     @contextmanager
     def steadied(self, state: RunState) -> Iterator[Mode]:
-        """Where the draws differ, both go without dropout. On a GPU, PyTorch gets the stack's others."""
+        """If a stack's draws are not eager's, both go without dropout. On a GPU they share the others."""
         as_eager = state.compiled.kind.draws_as_eager
         self._steadied = mode = nullcontext if as_eager else WithoutDropout
         try:
@@ -126,7 +126,7 @@ class Vmap:
         return answer
 
     def _serve_kind(self, requests: list[Request]) -> list[Any]:
-        """A run that is a step or two ahead, after a first step on eager, lets the others catch up."""
+        """Stacks the requests of one kind of step. A run that is a step or two ahead waits for the others."""
         for request in requests if self._executor.takes_turns else ():
             if name := request.state.compiled.step.snapshot.change():
                 raise Entangled(name)
@@ -172,7 +172,8 @@ class Vmap:
         answers = self._serve(requests, None)
         for request, losses in zip(requests[::-1], answers[::-1], strict=True):
             if request.lr_factors is not None and np.isfinite(losses[-1]):
-                with self._auditing(request, requests) as auditor:
+                # The steps are taken, so it is too late to refuse them for what a further batch raises.
+                with self._auditing(request, requests) as auditor, suppress(Unsupported):
                     auditor.after_steps(request.state.step + len(losses), runs)
                 break
         return answers

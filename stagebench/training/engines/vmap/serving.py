@@ -45,13 +45,13 @@ class Request:
 
 @dataclass(eq=False)
 class Seat:
-    """A run's place in stacks, from one selection of the engine to the next. A stack's first run keeps it."""
+    """What vmap keeps on a run, from one selection of the engine to the next."""
 
     step: TriedStep
     patterns: dict[tuple[int, str], Any]  # that its layers hold
     kind: Kind = field(init=False)
     number: int = field(default_factory=itertools.count().__next__)
-    kept: tuple[Any, Steps] | None = None
+    kept: tuple[Any, Steps] | None = None  # on a stack's first run: that stack, for the next call
     most_runs: float = math.inf  # in its stack, once a larger one has run out of memory
 
 

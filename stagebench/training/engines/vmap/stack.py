@@ -16,6 +16,7 @@ from stagebench.training.engines.vmap.window import Window, batch_size
 from stagebench.training.run import BuiltinOptimizer, RunState, registered, tensor_tables
 from stagebench.user_code import failing_line
 from stagebench_kernels.attention.pattern_stack import PatternStack
+from stagebench_kernels.errors import Unsupported
 from stagebench_kernels.stacked.batching.draws import Draws
 from stagebench_kernels.stacked.batching.rules import StackingMode
 from stagebench_kernels.stacked.batching.uploads import Uploads
@@ -133,8 +134,11 @@ class Stack:
         self.draws.begin(functools.cache(lambda: window.current(window.keys)), evaluation)
         # The first pass on each size checks that the first run's Python keeps to the stack's tensors.
         own = [*self._rows[0], *(stack.patterns[0] for _, _, stack in self._patterns if len(self._rows) > 1)]
+        self._mode.error = None
         with nullcontext() if size in self._checked else self._mode.checking(own, failing_line):
             losses = self._losses(self.tensors | leaves, window.batch(size), progress)
+        if error := self._mode.error:  # or every run would follow one into its `except`
+            raise Unsupported("the step catches an error that not every run need have", failing_line(error))
         if size not in self._checked:  # before the backward pass frees them
             self.activation_bytes = saved_bytes(backward_nodes(losses), list(self.tensors.values()))
             self._checked.add(size)
