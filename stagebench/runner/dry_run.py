@@ -10,6 +10,7 @@ from stagebench.grids import first_config
 from stagebench.options import Options
 from stagebench.runner import scripts
 from stagebench.runner.inheritance import inherited_by
+from stagebench.runner.pool.scheduler import PATIENCE_S
 from stagebench.runner.preflight import SEED, check_study
 from stagebench.runner.printout import new_table, plain_text
 from stagebench.runner.progress import Display
@@ -17,7 +18,7 @@ from stagebench.runner.selection import validation_count
 from stagebench.runner.study_protocol import Protocol
 from stagebench.runner.suite_session import in_task, suite_options
 from stagebench.spec import Arm, StudySpec, SuiteSpec
-from stagebench.training.interface import Job, Rehearsal, rehearse
+from stagebench.training.interface import Job, Rehearsal, Share, rehearse
 
 
 class DryRun:
@@ -40,7 +41,8 @@ class DryRun:
         with worker.blame(arm):
             sources = {SEED: self.trials[arm.source]} if arm.source else {}
             [(recipe, jobs)] = worker.recipes(arm, sources, [job], self.epochs)
-            return rehearse(recipe, jobs[0], watch=watch, **worker.engine_options(arm))
+            share = Share(1) if worker.options.device == "cpu" else None
+            return rehearse(recipe, jobs[0], watch=watch, share=share, **worker.engine_options(arm))
 
 
 def plan_table(study: StudySpec | SuiteSpec, options: Options) -> RenderableType:
@@ -74,6 +76,10 @@ def _plan(study: StudySpec, options: Options) -> tuple[RenderableType, int, floa
             validations = math.ceil((steps or epochs * dry.trials[arm].steps_per_epoch) / study.eval_every)
         scoring = (time.perf_counter() - started) * (validations if protocol.strict else 1)
         seconds = math.ceil(runs / rehearsal.parallel) * rehearsal.seconds + runs * scoring
+        if options.device == "cpu" and rehearsal.engine != "vmap":  # the pool's workers may be quicker
+            seconds = min(
+                seconds, PATIENCE_S + math.ceil(runs / options.cores) * (rehearsal.seconds + scoring)
+            )
         rows.append((arm.name, rehearsal.engine, runs, seconds))
     rows += [(arm.name, scripts.ENGINE, runs, 0.0) for arm, runs in dry.planned.items() if arm.run]
     rows.append(("total", "", sum(row[2] for row in rows), sum(row[3] for row in rows)))

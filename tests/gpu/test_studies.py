@@ -8,10 +8,12 @@ from unittest import mock
 import pytest
 import torch
 
+from stagebench import Arm
 from stagebench.run import main
 from stagebench.studies import NAMES
 from stagebench.training import start
 from stagebench_kernels.stacked import graphs
+from tests.runner.tiny import bench_of, mlp, tiny_study
 from tests.studies.small_files import write_small_files
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -48,3 +50,16 @@ def test_its_steps_are_replayed_with_no_fallback(name, tmp_path, monkeypatch, ca
     reports = [json.loads(path.read_text()) for path in tmp_path.rglob("report.json")]
     engines = [each["bench_report"]["runtime"]["engine"] for each in reports if "bench_report" in each]
     assert {engine for arms in engines for engine in arms.values()} == {"vmap"}
+
+
+def test_a_script_calls_backward_after_a_model_arm_has():
+    """Autograd refuses to work in the fork of a process that has used it."""
+    device = "cuda" if torch.version.cuda else "cpu"  # the simulated one is not in the script's process
+
+    def script(seed):
+        (x := torch.ones((), device=device, requires_grad=True)).square().backward()
+        return {"validation": 0, "test": x.grad + seed}
+
+    study = tiny_study(baseline=Arm("net", mlp), idea=Arm("own", run=script), grid={})
+    for place in ("cuda", "cpu"):
+        assert bench_of(study, device=place, engine="compiled")["idea"]["per_seed"] == [2, 3]

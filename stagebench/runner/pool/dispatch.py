@@ -256,11 +256,8 @@ class _Request:
         if not isinstance(ending, Returned):
             dispatcher.give_up(ending.error if isinstance(ending, Raised) else f"of a first worker, {ending}")
             return
-        state = self._worker.shared_state(arm)
-        figures = tasks.first_figures(self._worker, job)
-        if name := state.change():
-            state.restore()
-            dispatcher.keep_here(arm, _changing(name))
+        if isinstance(figures := tasks.first_figures(self._worker, job), tasks.Changes):
+            dispatcher.keep_here(arm, _changing(figures.name))
         elif figures != ending.value.figures:
             dispatcher.keep_here(
                 arm, "a worker's first steps differ, so it needs something that is set up here"

@@ -47,7 +47,7 @@ class Advanced(NamedTuple):
 
 
 class Probed(NamedTuple):
-    figures: bytes
+    figures: "bytes | Changes"
     run_bytes: int
 
 
@@ -112,7 +112,10 @@ def train(
             results = {job.key: result for job, result in finished}
         except Indivisible:
             return Stacks()
-    return Changes(name) if (name := state.change()) else results
+    if name := state.change():
+        state.restore()  # other arms go on in this process
+        return Changes(name)
+    return results
 
 
 def probe(shipment: Shipment, job: StudyJob, link: Link) -> Probed:
@@ -120,8 +123,9 @@ def probe(shipment: Shipment, job: StudyJob, link: Link) -> Probed:
     return Probed(first_figures(worker, job), _peak_bytes() - before)
 
 
-def first_figures(worker: Worker, job: StudyJob) -> bytes:
+def first_figures(worker: Worker, job: StudyJob) -> bytes | Changes:
     """The losses and the score of a very short run, which every process must agree on to the bit."""
+    state, figures = worker.shared_state(job.candidate.arm), []
 
     def shortened(candidate: Candidate) -> Run:
         arm = worker.arms[candidate.arm]
@@ -132,13 +136,17 @@ def first_figures(worker: Worker, job: StudyJob) -> bytes:
         [(_, run)] = run_jobs(recipe, [jobs[0]], **quietly)
         return run
 
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-        try:
-            run = shortened(job.candidate)
-            score = worker.evaluator(worker.arms[job.candidate.arm]).validated(run.evaluated, job.seed)
-        except InputError:  # the arm may need its procedure, or a source that is really trained
-            return b""
-    return np.array([*run.losses, score]).tobytes()
+    with (
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()),
+        contextlib.suppress(InputError),  # the arm may need its procedure, or a source that is really trained
+    ):
+        figures += (run := shortened(job.candidate)).losses
+        figures.append(worker.evaluator(worker.arms[job.candidate.arm]).validated(run.evaluated, job.seed))
+    if name := state.change():
+        state.restore()
+        return Changes(name)
+    return np.array(figures).tobytes()
 
 
 def _peak_bytes() -> int:
