@@ -21,7 +21,6 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS = 580
-SPEED_UP = 10  # the target for the main job, against the eager engine
 
 _SOURCES = ("stagebench", "kernels", "csrc", "tests", "bench", "examples", "CMakeLists.txt", "pyproject.toml")
 _RATIOS = "gpu-baseline.json"
@@ -166,27 +165,20 @@ def plan(dry: bool, simulated: bool) -> tuple[list[tuple[Any, ...]], list[tuple[
         ("attention", 150, pytest(f"tests/attention -k 'triton and not compile' {spread}")),
         ("attention's peers", 150, pytest(f"{attention} --benchmark-disable {spread}")),  # compiles them
     ]
-    job = [*module, "stagebench.run", "--device", "cpu" if dry and not simulated else "cuda"]
-    job += ["joint_missingness", "--seeds", "2", "--set", "epochs=1", "lr=0.01", "wd=0"] * dry
+    jobs = f"-s bench/test_gpu_jobs.py {ratios} -k"
     timings = [
-        ("main job", 120, [*job, "--compiled", "--out", "compiled"]),
+        ("main job", 200, pytest(f"{jobs} main", "--benchmark-disable")),
+        ("ladder", 200, pytest(f"{jobs} ladder")),
         ("against JAX", 240, pytest(f"bench/test_gpu.py {ratios}", "-k MLP-24 --benchmark-disable")),
         ("attention's speed", 130, pytest(f"{attention} {ratios}")),
-        ("main job on eager", SECONDS, [*job, "--engine", "eager", "--out", "eager"]),  # what time is left
     ]
     return (tests + timings, []) if dry else (tests, timings)
 
 
 def gather_ratios(check: Check) -> None:
-    ratios, stages = check.results["ratios"], check.results["stages"]
     if (path := check.work / _RATIOS).exists():
-        ratios |= json.loads(path.read_text())["ratios"]
+        check.results["ratios"] |= json.loads(path.read_text())["ratios"]
         shutil.copy(path, check.out)
-    eager = stages.get("main job on eager", {}).get("status")
-    if eager in ("passed", "out of time") and check.passed("main job"):
-        name = "main job: against eager" + ", a lower bound" * (eager != "passed")
-        value = stages["main job on eager"]["seconds"] / stages["main job"]["seconds"]
-        ratios[name] = {"value": value, "target": SPEED_UP}
 
 
 def run(check: Check, flags: argparse.Namespace) -> int:
@@ -217,9 +209,7 @@ def run(check: Check, flags: argparse.Namespace) -> int:
         gather_ratios(check)
     for name, ratio in check.results["ratios"].items():
         print(f"{name}: {ratio['value']:.3g}")
-    # That the eager loop outlasts the time left is no fault.
-    stages = {(name, stage["status"]) for name, stage in check.results["stages"].items()}
-    return int(any(status != "passed" for _, status in stages - {("main job on eager", "out of time")}))
+    return int(not all(map(check.passed, check.results["stages"])))
 
 
 def main() -> int:

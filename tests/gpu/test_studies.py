@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 EXAMPLES = {
     path.stem: str(path)
     for path in sorted((Path(__file__).parents[2] / "examples").rglob("*.py"))
-    if path.stem != "attention_layer"
+    if path.stem != "attention_layer" and "campaign" not in path.stem
 }
 SMALL = ["--device", "cuda", "--protocol", "stage2", "--seeds", "2", "--threads", "1"]
 FOUR_STEPS = ["--set", "lr=0.01", "epochs=4"]
@@ -31,20 +31,31 @@ SETTINGS = {
     "hugging_face": ["windows=8"],
     "crop_and_flip": ["size=8", "shift=1"],
 }
+PACKAGES = {"hugging_face": "transformers", "lightning_module": "lightning"}
+A_SHORT_LADDER = ["--device", "cuda", "--seeds", "2", "--threads", "1", "--set", "steps=4", "trials=1"]
 SETTINGS["partitioned_trunk"].append("probe_epochs=1")
 
 
 @pytest.mark.parametrize("name", [*NAMES, *EXAMPLES])
 def test_its_steps_are_replayed_with_no_fallback(name, tmp_path, monkeypatch, capsys):
-    if name == "hugging_face":
-        pytest.importorskip("transformers")
-        if importlib.util.find_spec("torchvision"):  # transformers imports it, which can need help
+    if package := PACKAGES.get(name):
+        if not importlib.util.find_spec(package):
+            pytest.skip(f"needs {package}")
+        if importlib.util.find_spec("timm"):  # both import torchvision, which can need help
             importlib.import_module("tests.libraries.public_code")
     monkeypatch.chdir(write_small_files(tmp_path))
+    for setting, small in {
+        "WIDTHS": [16],
+        "_VALIDATION_TOKENS": 1,
+        "_TEST_TOKENS": 1,
+        "_FEWEST_HELD_OUT": 2,
+    }.items():
+        monkeypatch.setattr(f"stagebench.workloads.ladder.{setting}", small)
     monkeypatch.setattr(graphs, "_STEPS_BEFORE_CAPTURE", 0)
     monkeypatch.setattr(start, "as_columns", lambda data, device: tuple(each[:8].to(device) for each in data))
     with mock.patch.object(graphs.Graphs, "_check", autospec=True, side_effect=graphs.Graphs._check) as check:
-        assert main([EXAMPLES.get(name, name), *SMALL, *FOUR_STEPS, *SETTINGS.get(name, [])]) == 0
+        flags = A_SHORT_LADDER if name.startswith("ladder") else [*SMALL, *FOUR_STEPS]
+        assert main([EXAMPLES.get(name, name), *flags, *SETTINGS.get(name, [])]) == 0
     if name != "hugging_face":  # whose masks branch on a tensor, which some versions wait for
         assert check.called and "training without" not in "".join(capsys.readouterr())
     reports = [json.loads(path.read_text()) for path in tmp_path.rglob("report.json")]
