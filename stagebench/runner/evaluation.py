@@ -100,6 +100,7 @@ class Evaluator:
     scoring: Scoring
     is_source: bool = False
     at_once: bool = False
+    keeps_model: bool = False  # for the caller, though no arm or signature needs it
     observing: bool = False  # whether it is called from within a run
 
     def watches(self, seed: int) -> bool:
@@ -127,7 +128,7 @@ class Evaluator:
             point.weights = Weights(run.model, run.evaluated)
         if self.at_once and self._is_tested(run.seed):
             point.test = self.tested(run.evaluated, run.seed)
-        if self.at_once and (self.is_source or self.measures(run.seed)):
+        if self.at_once and (self.is_source or self.keeps_model or self.measures(run.seed)):
             point.models = copy.deepcopy((run.model, run.evaluated))
         return point
 

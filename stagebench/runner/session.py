@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from stagebench.options import Options
 from stagebench.report.files import write_index, write_report
 from stagebench.report.page import report_page
@@ -25,6 +27,7 @@ from stagebench.runner.provenance import Provenance, of_call
 from stagebench.runner.saving.resumption import SavedRuns
 from stagebench.runner.saving.store import Store, writing
 from stagebench.runner.study_protocol import Protocol
+from stagebench.runner.tested_models import TestedModels
 from stagebench.runner.worker import Execute
 from stagebench.spec import StudySpec
 from stagebench.training.interface import resolve_device
@@ -66,6 +69,11 @@ class StudyResult(Reported):
     _report: Report
     _arms: Arms
     folder: Path | None  # of the report's files, if they were written
+    _models: TestedModels
+
+    def model(self, arm: str, seed: int) -> nn.Module:
+        """The model that was tested, in evaluation mode. Its run is trained again, and checked."""
+        return self._models.of(arm, seed)
 
     def __rich__(self) -> printout.RenderableType:
         return printout.closing_table(self._report, self._arms, self.folder)
@@ -134,7 +142,8 @@ class Session:
                 with writing(folder):
                     write_report(report, arms, folder)
                     write_index(folder.parent)
-        return StudyResult(report, arms, folder)
+        compared = {name: (evidence.sweeps[name].best, runs) for name, runs in evidence.compared.items()}
+        return StudyResult(report, arms, folder, TestedModels(protocol.study, self._options, compared))
 
 
 def run_study(study: StudySpec, options: Options, provenance: Provenance, quiet: bool = False) -> StudyResult:

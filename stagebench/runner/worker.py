@@ -67,6 +67,7 @@ class Worker:
         self._findings: dict[tuple[Arm, int], tuple[int, Findings]] = {}
         self._sealed = weakref.WeakKeyDictionary[Splits, Splits]()
         self._tested_at_once: set[Arm] = set()
+        self._keeps_models = False
 
     @functools.cached_property
     def scoring(self) -> Scoring:
@@ -109,6 +110,12 @@ class Worker:
         with contextlib.closing(self._train(jobs, advance, share, as_sources=False)) as finished:
             for job, scored in finished:
                 yield job, scored.result
+
+    def tested(self, job: StudyJob) -> Scored:
+        """With the model that was tested."""
+        self._keeps_models = True
+        [(_, scored)] = self._train([job], lambda runs: None, Share(1), as_sources=False)
+        return scored
 
     def shared_state(self, arm: str) -> Snapshot:
         """All that the functions of the arm's runs can name."""
@@ -174,7 +181,8 @@ class Worker:
 
     def evaluator(self, arm: Arm, is_source: bool = False) -> Evaluator:
         at_once = arm in self._tested_at_once
-        return Evaluator(self.study, arm, self.data, self.options.device, self.scoring, is_source, at_once)
+        how = self.options.device, self.scoring, is_source, at_once, self._keeps_models
+        return Evaluator(self.study, arm, self.data, *how)
 
     def engine_options(self, arm: Arm) -> dict[str, Any]:
         def announce(line: str) -> None:
