@@ -201,6 +201,12 @@ def _numpy_words() -> bytes | None:
     return ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES) if is_default else None
 
 
+def is_reseeded(seed: int) -> bool:
+    """Whether PyTorch's generator has been given another seed, or has this one and has not drawn since."""
+    fresh = torch.Generator().manual_seed(seed)
+    return torch.initial_seed() != seed or torch.equal(torch.get_rng_state(), fresh.get_state())
+
+
 def seed_all(seed: int, device: torch.device) -> None:
     """torch.manual_seed, which is slow because it visits every kind of device, and its two counterparts."""
     random.seed(seed)

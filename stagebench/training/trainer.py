@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -21,7 +22,7 @@ from stagebench.training.engines.protocol import Unconfirmed
 from stagebench.training.executor import Entangled, Executor
 from stagebench.training.optimizers.needs import known_needs, take_first_step
 from stagebench.training.optimizers.step import PlainStep
-from stagebench.training.process import torch_threads
+from stagebench.training.process import is_reseeded, torch_threads
 from stagebench.training.recipe import Recipe
 from stagebench.training.run import RunState, groups_of
 from stagebench.training.select_engine import FASTEST_FIRST, FastEngine, Selection, Selector
@@ -272,7 +273,12 @@ class Lane:
                 self._record([self._first_step(factor) if state.needs_unknown else step(factor)])
                 if state.diverged:
                     break
+                seed = torch.initial_seed()
                 state.after_update()
+                # A fast engine's draws follow from the run's seed and step alone.
+                if (fast := self.selection.fast) and fast.step.draws and state.hook and is_reseeded(seed):
+                    self._refuse("the hook seeds the step's draws", self.trainer.recipe.update_line)
+                    break
                 if (change := self._change()) or self._is_off_path:
                     break
         if change:

@@ -1,6 +1,7 @@
 """Programs whose result depends on more than the step's arithmetic: on other runs, copies or side effects."""
 
 import itertools
+import os
 import random
 
 import pytest
@@ -38,6 +39,15 @@ def setting_that_a_method_reads():
             self.weight.data.mul_(settings["keep"])
 
     return {"make_model": Shrinking, "procedure": lambda run: (run.train(3), run.model.shrink(), run.train())}
+
+
+def setting_in_the_environment():
+    def procedure(run):
+        os.environ["SIDE_EFFECT"] = str(0.5 / (1 + run.seed))
+        run.train(3)
+        run.train(lr_factor=float(os.environ["SIDE_EFFECT"]))
+
+    return {"procedure": procedure}
 
 
 def shared_iterator():
@@ -110,6 +120,7 @@ def assert_as_on_eager(build, engine):
         warm_start,
         setting_that_a_method_reads,
         shared_iterator,
+        setting_in_the_environment,
         relabelling_shared_data,
         relabelling_own_data,
         mask_for_one_stage,
@@ -178,6 +189,20 @@ def test_what_only_eager_gets_right(build, reason, capsys):
     assert reason in capsys.readouterr().err
     with pytest.raises(InputError, match=reason):
         short(**build(), engine="vmap")
+
+
+@pytest.mark.parametrize("seed", [0, 7])
+def test_a_hook_that_seeds_the_generator_fixes_the_dropout_mask(seed):
+    [run] = short(
+        lambda: nn.Sequential(nn.Dropout(), mlp()),
+        table(8),
+        after_step=lambda model: torch.manual_seed(seed),
+        seeds=[0],
+        grid={"lr": [0.0]},
+        epochs=4,
+        shuffle=False,
+    )
+    assert run.engine == "eager" and len(set(run.losses[1:])) == 1
 
 
 def test_a_step_that_makes_an_unseeded_generator_is_not_recorded():

@@ -13,6 +13,7 @@ import functools
 import io
 import logging
 import operator
+import os
 import random
 import re
 import sys
@@ -205,6 +206,10 @@ class Reach:
         added = [x for x in named_globals if x not in scope and not callable(vars(builtins).get(x, len))]
         self._hold_globals(vars(builtins), added)
         self._follow(map(sys.modules.get, imports))
+        if origin(code.co_filename) == USER and not names.isdisjoint(("environ", "getenv")):
+            self._follow(
+                [vars(os.environ)["_data"]]
+            )  # the one state in a library that ideas use as their own
 
     def _hold_globals(self, scope: dict[str, Any], names: Iterable[str]) -> None:
         if new := tuple([name for name in names if (id(scope), name) not in self._globals]):
