@@ -275,7 +275,7 @@ def test_the_result_shows_itself_in_a_terminal_and_in_a_notebook(tmp_path):
         (lambda: tiny_study(higher_is_better=True), "upside down"),
         (
             lambda: bench_of(tiny_study(idea=Arm("b", grid={"y": [1]}))),
-            "keys: activation, betas, clip, eps, lr, wd.$",
+            "keys: activation, beta2, betas, clip, eps, lr, wd.$",
         ),
         (lambda: bench_of(tiny_study(idea=Arm("b", lambda data: mlp(), grid={"data": [1]}))), "key 'data'"),
         (lambda: train(mlp, (torch.ones(4, 3), torch.ones(4, 1)), mse, grid={"y": [1]}), "key 'y'"),
