@@ -4,12 +4,16 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from stagebench.grids import Range
 from stagebench.study import Arm
 from stagebench_kernels.errors import InputError
 
 WARM_UP = 0.2  # of the steps
-_DECAYS = Range(1e-4, 1)  # from what suits SGD, which adds the decay to the gradient, to what suits AdamW
+_DECAYS = Range(1e-4, 1)
+# These add the decay to the gradient, where it must be far smaller.
+_COUPLED, _COUPLED_DECAYS = ("adam", "sgd", torch.optim.Adam, torch.optim.SGD), Range(1e-7, 0.01)
 
 
 def warm_up_and_decay(step: int, steps: int) -> float:
@@ -27,7 +31,8 @@ def weight_decays(arm: Arm, baseline: Arm) -> dict[str, Any]:
         isinstance(optimizer, str) or names(optimizer, keyword)
     ):
         return {}
-    return {"wd": baseline.grid.get("wd", baseline.grid.get("weight_decay", _DECAYS))}
+    default = _COUPLED_DECAYS if optimizer in _COUPLED else _DECAYS
+    return {"wd": baseline.grid.get("wd", baseline.grid.get("weight_decay", default))}
 
 
 def names(function: Callable[..., Any], keyword: str) -> bool:
