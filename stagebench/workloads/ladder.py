@@ -16,7 +16,7 @@ from stagebench.study import Arm, Study, Suite
 from stagebench.tracks.language import language_track
 from stagebench.tracks.text import text_track
 from stagebench.tracks.track import Splits, Track
-from stagebench.workloads.recipe import ADAMW, checked_ideas, listed, names, weight_decays
+from stagebench.workloads.recipe import ADAMW, checked_ideas, listed, names, weight_decays, with_own_rates
 from stagebench.workloads.sizing import COSTS, cost_of, matching_width
 from stagebench_kernels.errors import InputError
 
@@ -49,6 +49,12 @@ def ladder(
     match: "parameters" or "flops" gives each idea the width at which it has as many as the baseline.
     """
     ideas, sizes = checked_ideas(ADAMW if baseline is None else baseline, idea), _checked_widths(widths)
+    for arm in (baseline or ADAMW, *ideas):
+        if arm.run or arm.epochs:
+            reason = "`run`, whose FLOPs cannot be counted" if arm.run else "epochs, but sees each token once"
+            raise InputError(
+                f"arm {arm.name!r} has {reason}: on a ladder, give it a model, and `steps` if need be"
+            )
     if match not in (None, *COSTS):
         raise InputError(f"match is {' or '.join(map(repr, COSTS))}, not {match!r}")
     # The default's size does not matter yet: only its alphabet does.
@@ -102,20 +108,19 @@ class _Setup:
                 target = self._cost(self.baseline, width, self.match)
                 own_width = matching_width(lambda each: self._cost(arm, each, str(self.match)), width, target)
                 resized.append(f"To match the baseline's {self.match}, {arm.name} has the width {own_width}.")
+            model = self._model(arm if arm.model else self.baseline, own_width)
+            same_tokens = None if size == self.batch_size else max(steps * self.batch_size // size, 1)
             return replace(
-                self._with_recipe(arm),
-                model=self._model(arm, own_width) if arm.model or arm is self.baseline else None,
+                self._with_recipe(arm, model),
+                model=model if arm.model or arm is self.baseline else None,
                 source=arm.source and placed(arm.source),
-                steps=arm.steps
-                or (None if size == self.batch_size else max(steps * self.batch_size // size, 1)),
+                steps=arm.steps or same_tokens,
             )
 
+        windows = max(steps * self.batch_size, *map(self._own_windows, (self.baseline, *self.ideas)))
         return Study(
             f"width-{width}",
-            self._track_for(
-                _FRESH_BUDGETS
-                * max(steps * self.batch_size, *map(self._own_windows, (self.baseline, *self.ideas)))
-            ),
+            self._track_for(_FRESH_BUDGETS * windows),
             placed(self.baseline),
             list(map(placed, self.ideas)),
             grid={"lr": _RATES},
@@ -132,23 +137,19 @@ class _Setup:
     def _own_windows(self, arm: Arm) -> int:
         return (arm.steps or 0) * (_batch_size(arm) or self.batch_size)
 
-    def _with_recipe(self, arm: Arm) -> Arm:
-        if arm.run or arm.epochs:
-            reason = "`run`, whose FLOPs cannot be counted" if arm.run else "epochs, but sees each token once"
-            raise InputError(
-                f"arm {arm.name!r} has {reason}: on a ladder, give it a model, and `steps` if need be"
-            )
+    def _with_recipe(self, arm: Arm, model: Callable[..., torch.nn.Module]) -> Arm:
         optimizer = arm.optimizer or self.baseline.optimizer or "adamw"
         if isinstance(optimizer, str):
             has_beta2 = optimizer in ("adam", "adamw")
         else:
             has_beta2 = names(optimizer, "betas" if isinstance(optimizer, type) else "beta2")
         grid: dict[str, Any] = {"beta2": _BETA2} if has_beta2 and "betas" not in arm.grid else {}
-        if arm is self.baseline:
-            arm = replace(
-                arm, optimizer=optimizer, schedule=ADAMW.schedule if arm.schedule is None else arm.schedule
-            )
-        return replace(arm, grid={**weight_decays(arm, self.baseline), **grid, **arm.grid})
+        tuned = replace(arm, grid={**weight_decays(arm, self.baseline), **grid, **arm.grid})
+        tuned = with_own_rates(tuned, model, self.data)
+        if arm is not self.baseline:
+            return tuned
+        schedule = ADAMW.schedule if tuned.schedule is None else tuned.schedule
+        return replace(tuned, optimizer=optimizer, schedule=schedule)
 
     def _model(self, arm: Arm, width: int) -> Callable[..., torch.nn.Module]:
         model = arm.model or _gpt
@@ -167,9 +168,7 @@ class _Setup:
 
     def _cost(self, arm: Arm, width: int, kind: str) -> int:
         try:
-            return cost_of(
-                kind, self._model(self._with_recipe(arm) if arm.run else arm, width), arm, self.track
-            )
+            return cost_of(kind, self._model(arm, width), arm, self.track)
         except InputError as error:
             raise InputError(f"arm {arm.name!r} at width {width}: {error}") from error
 

@@ -5,11 +5,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from stagebench.grids import Range
 from stagebench.study import Arm
 from stagebench.tracks.track import Splits, Track
 from stagebench.training.api import train
-from stagebench.workloads.recipe import names
+from stagebench.workloads.recipe import first_keywords
 from stagebench_kernels.errors import InputError
 
 COSTS = {"parameters": "parameters", "flops": "flops_per_step"}
@@ -21,9 +20,7 @@ def cost_of(kind: str, model: Callable[..., Any], arm: Arm, track: Track) -> int
     """From one step on one window, at the arm's first config."""
     data = track.data
     assert isinstance(data, Splits)
-    offered = {key: each.at(0.5) if isinstance(each, Range) else each[0] for key, each in arm.grid.items()}
-    offered |= {"data": data.for_training(), "seed": 0}
-    keywords = {key: value for key, value in offered.items() if names(model, key)}
+    keywords = first_keywords(model, arm, data)
     window = tuple(column[:1] for column in data.train)
     [run] = train(lambda: model(**keywords), window, track.loss, steps=1, engine="eager", threads=1)
     return getattr(run.cost, COSTS[kind])

@@ -14,7 +14,7 @@ from stagebench.tracks.language import language_track
 from stagebench.tracks.mnist1d import mnist1d_track
 from stagebench.tracks.track import Splits, Track
 from stagebench.workloads import networks, problems
-from stagebench.workloads.recipe import ADAMW, checked_ideas, listed, weight_decays
+from stagebench.workloads.recipe import ADAMW, checked_ideas, listed, weight_decays, with_own_rates
 from stagebench_kernels.errors import InputError
 
 RATES = Range(0.003, 0.3)
@@ -32,8 +32,9 @@ class Workload:
 
     def study(self, name: str, baseline: Arm, ideas: Sequence[Arm]) -> Study:
         network, track = self.network, self.track()
-        assert isinstance(track.data, Splits)
-        steps = math.ceil(len(track.data.train[0]) / self.batch_size)
+        data = track.data
+        assert isinstance(data, Splits)
+        steps = math.ceil(len(data.train[0]) / self.batch_size)
 
         @functools.cache  # an arm that is also another's source must stay one object
         def placed(arm: Arm) -> Arm:
@@ -44,8 +45,10 @@ class Workload:
                 )
             # Not the class itself, whose keywords would become keys of the grid.
             model = (lambda data: network(data)) if arm is baseline else None
-            grid = {**weight_decays(arm, baseline), **arm.grid}
-            return replace(arm, model=model, grid=grid, source=arm.source and placed(arm.source))
+            arm = with_own_rates(
+                replace(arm, grid={**weight_decays(arm, baseline), **arm.grid}), network, data
+            )
+            return replace(arm, model=model, source=arm.source and placed(arm.source))
 
         return Study(
             name,

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from stagebench import Arm, InputError, audit, export, ladder, language_track, run, train
+from stagebench import Arm, InputError, audit, export, ladder, language_track, run, standard_suite, train
 from stagebench.models import Gpt, RotaryAttention
 from stagebench.options import Options
 from stagebench.runner.runs import Result
@@ -108,6 +108,20 @@ def test_an_optimiser_gets_the_baselines_weight_decays_and_beta2_if_it_names_the
         "own", [Arm("own", optimizer=own), Arm("class", optimizer=torch.optim.RAdam)], widths=4
     ).studies
     assert all(arm.grid == study.baseline.grid and set(arm.grid) == {"wd", "beta2"} for arm in study.ideas)
+
+
+def test_an_optimiser_with_a_scheduler_does_not_inherit_the_baselines_decay_too():
+    def one_cycle(model, lr, steps):
+        optimizer = torch.optim.RMSprop(model.parameters())
+        return optimizer, torch.optim.lr_scheduler.OneCycleLR(optimizer, lr, total_steps=steps)
+
+    ideas = [
+        Arm("cycle", optimizer=one_cycle),
+        Arm("plain", optimizer=lambda model: one_cycle(model, 1, 9)[0]),
+    ]
+    for suite in (ladder("own", ideas, widths=4), standard_suite("own", idea=ideas, tasks="table")):
+        cycle, plain = Protocol(suite.studies[0], Options()).study.ideas
+        assert cycle.schedule is None and plain.schedule is suite.studies[0].baseline.schedule is not None
 
 
 @pytest.mark.parametrize(("match", "cost"), [("parameters", "parameters"), ("flops", "flops_per_step")])
