@@ -1,6 +1,7 @@
 """Tells the user's code from that of libraries, and finds the user's own line among the frames."""
 
 import functools
+import itertools
 import os
 import re
 import stat
@@ -17,9 +18,22 @@ from stagebench_kernels import errors
 
 USER, PACKAGE, LIBRARY = range(3)
 
-_KERNELS = Path(errors.__file__).resolve().parent
-_RUNNER = Path(__file__).resolve().parent
-_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
+
+@functools.cache
+def _real_folder(folder: str) -> str:
+    """It ends with a separator. Paths stay strings here, since thousands of modules are looked at."""
+    return os.path.join(os.path.realpath(folder), "")
+
+
+@functools.cache
+def _resolved(filename: str) -> str:
+    folder, name = os.path.split(os.path.abspath(filename))
+    return os.path.realpath(filename) if os.path.islink(filename) else _real_folder(folder) + name
+
+
+_KERNELS = _real_folder(os.path.dirname(_resolved(errors.__file__)))
+_RUNNER = _real_folder(os.path.dirname(_resolved(__file__)))
+_STANDARD_LIBRARY = _real_folder(sysconfig.get_path("stdlib"))
 _LIBRARIES = (
     "torch",
     "numpy",
@@ -37,8 +51,8 @@ _LIBRARIES = (
 @functools.cache
 def is_ours(filename: str) -> bool:
     """Whether it is a file of the kernels or the engines."""
-    path = Path(filename).resolve()
-    return any(map(path.is_relative_to, (_KERNELS, _RUNNER / "training", _RUNNER / "user_code.py")))
+    path = _resolved(filename)
+    return path.startswith((_KERNELS, os.path.join(_RUNNER, "training", ""))) or path == _resolved(__file__)
 
 
 @functools.cache
@@ -46,19 +60,19 @@ def origin(filename: str) -> int:
     """Whose file this is: the USER's, an installed PACKAGE's, or a LIBRARY's, where no idea has state."""
     if filename.startswith("<"):
         return LIBRARY if filename.startswith("<frozen") else USER
-    path = Path(filename).resolve()
+    path = _resolved(filename)
     if is_ours(filename):
         return LIBRARY
     # Wherever they are, as after `pip install --target` or a build from source.
     roots = [vars(sys.modules[name]).get("__path__", ()) for name in _LIBRARIES if name in sys.modules]
-    if any(path.is_relative_to(Path(folder).resolve()) for folders in roots for folder in folders):
+    if any(path.startswith(_real_folder(folder)) for folders in roots for folder in folders):
         return LIBRARY
-    for folder, package in zip(path.parts, path.parts[1:], strict=False):
+    for folder, package in itertools.pairwise(path.split(os.sep)):
         if folder in ("site-packages", "dist-packages"):
             return LIBRARY if package in _LIBRARIES else PACKAGE
-    if path.is_relative_to(_STANDARD_LIBRARY):
+    if path.startswith(_STANDARD_LIBRARY):
         return LIBRARY
-    return PACKAGE if path.is_relative_to(_RUNNER) or _is_generated(path) else USER
+    return PACKAGE if path.startswith(_RUNNER) or _is_generated(Path(path)) else USER
 
 
 def _is_generated(path: Path) -> bool:
