@@ -31,7 +31,7 @@ from stagebench.studies import NAMES
 from stagebench_kernels import _native
 
 KERNEL_CALLS = ("train", "differentiate")
-START_S = 2.5  # until the workers take over
+START_S = 2.5  # until the workers take over: from the start of several studies, or from the checks of one
 
 
 class Run(NamedTuple):
@@ -99,14 +99,14 @@ def measure(subject) -> list[list[Round]]:
     return studies
 
 
-def simulate(studies: list[list[Round]], cores: int, lends: bool) -> float:
+def simulate(studies: list[list[Round]], cores: int, lends: bool, start: float) -> float:
     """The seconds that these studies take side by side."""
     left, due = [deque(rounds) for rounds in studies], deque(range(len(studies)))
     waiting: deque[tuple[int, Run]] = deque()
     running: list[list] = []  # a study's index, its run, and the share of that run that is left
     now, serial = 0.0, None  # what is left of the command's work for the first study that is due
     while due or waiting or running:
-        workers = cores if now >= START_S else 1
+        workers = cores if now >= start else 1
         while serial is None and waiting and len(running) < workers:
             running.append([*waiting.popleft(), 1.0])
         if serial is None and due:
@@ -114,9 +114,7 @@ def simulate(studies: list[list[Round]], cores: int, lends: bool) -> float:
         each, extra = divmod(workers, len(running) or 1)
         lengths = [run.seconds(each + (i < extra) if lends else 1) for i, (_, run, _) in enumerate(running)]
         ends = [share * length for (_, _, share), length in zip(running, lengths, strict=True)]
-        span = min(
-            [*ends, math.inf if serial is None else serial, START_S - now if now < START_S else math.inf]
-        )
+        span = min([*ends, math.inf if serial is None else serial, start - now if now < start else math.inf])
         now += span
         for entry, length in zip(running, lengths, strict=True):
             entry[2] -= span / length
@@ -161,7 +159,8 @@ def main() -> None:
         rounds = [each for study in studies for each in study]
         serial, runs = sum(each.serial for each in rounds), [run for each in rounds for run in each.runs]
         total = serial + sum(run.seconds(1) for run in runs)
-        alone, lent = (total / simulate(studies, options.cores, lends) for lends in (False, True))
+        start = START_S + (rounds[0].serial if name in NAMES else 0)
+        alone, lent = (total / simulate(studies, options.cores, lends, start) for lends in (False, True))
         print(
             f"{name:20}  {len(runs):4}  {sum(bool(each.runs) for each in rounds):6}  {total:5.0f}  "
             f"{serial:8.1f}  {alone:10.1f}  {lent:15.1f}",

@@ -80,7 +80,7 @@ class Batch:
                 for is_built_in, group in itertools.groupby(self._loaded, lambda each: each[0].is_built_in):
                     calls = {each[1].name: functools.partial(self._run_one, *each, dry) for each in group}
                     for together in [calls] if is_built_in else [{name: calls[name]} for name in calls]:
-                        self._run_together(together)
+                        self._run_together(together, dry)
         except KeyboardInterrupt:
             advice = "" if dry else ": the finished runs are saved, and --resume goes on from them"
             print(f"interrupted{advice}", file=sys.stderr)
@@ -90,9 +90,9 @@ class Batch:
             print(f"not done: {shlex.join(self._failed)}", file=sys.stderr)
         return status or (BAD_INPUT if self._failed else 0)
 
-    def _run_together(self, calls: Mapping[str, Callable[[], None]]) -> None:
+    def _run_together(self, calls: Mapping[str, Callable[[], None]], dry: bool) -> None:
         try:
-            with pool_of(self._options.cores) as pool:
+            with pool_of(self._options, 1 if dry else len(calls)) as pool:
                 if len(calls) > 1:
                     pool.overlapping(calls)
                 else:  # it may be a suite, whose own studies overlap

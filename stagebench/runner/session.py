@@ -125,7 +125,7 @@ class Session:
             self._protocol.starts = {arm.name: arm.best_cfg for arm in narrower._arms.by_key().values()}
         protocol, worker, ledger, folder = self._protocol, self._worker, self._ledger, self._folder
         with contextlib.ExitStack() as stack:
-            pool = stack.enter_context(pool_of(self._options.cores))
+            pool = stack.enter_context(pool_of(self._options))
             execute: Execute = Dispatcher(worker, pool, self._display.say).execute
             if self._options.ray is not None:
                 execute = stack.enter_context(cluster.dispatching(worker))

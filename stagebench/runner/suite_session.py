@@ -44,7 +44,7 @@ def run_suite(suite: SuiteSpec, options: Options, provenance: Provenance, quiet:
     options = suite_options(suite, options)
     folder = options.folder_of(suite.name)
     options, sessions, results = dataclasses.replace(options, out=folder), {}, {}
-    with contextlib.ExitStack() as stack:
+    with pool_of(options, len(suite.studies)) as pool, contextlib.ExitStack() as stack:
         for study in suite.studies:
             with in_task(study):
                 sessions[study] = Session(study, options, provenance, quiet, stack)
@@ -52,7 +52,6 @@ def run_suite(suite: SuiteSpec, options: Options, provenance: Provenance, quiet:
             with in_task(study):
                 sessions[study].check()
         stack.enter_context(cluster.connected(options))
-        pool = stack.enter_context(pool_of(options.cores))
 
         def run(study: StudySpec, narrower: StudyResult | None = None) -> StudyResult:
             with in_task(study):

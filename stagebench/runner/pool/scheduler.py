@@ -19,13 +19,15 @@ from typing import Any, Protocol, TypeVar
 
 import greenlet
 
+from stagebench.options import Options
 from stagebench.runner.pool import keeper
 from stagebench.runner.pool.nursery import nursery, surroundings
 from stagebench_kernels import resources
 
 PATIENCE_S = 3.0  # the least training, done and foreseen, that is worth starting workers for
 _FORESIGHT_FROM_S = 0.5  # before that, the first runs' set-up would pass for the pace of all
-_WORTH_WAITING = 10  # times the patience
+_STUDY_S = 1.0  # what one of several studies is expected to take at least
+_WORTH_WAITING = 10  # times the patience, for each core: so much ahead is not trained here meanwhile
 _IDLE_WORKER_BYTES = 1 << 26
 _NO_START = keeper.Raised("a worker did not start")
 
@@ -90,6 +92,12 @@ class Pool:
         self._orders: list[Order] = []
         self._awaited: dict[Any, Order | None] = {}  # by each coroutine of `overlapping`
         self._folder: Path | None = None
+
+    def expect(self, studies: int) -> None:
+        """Several are seldom short, so the workers may start while they are being checked."""
+        if self.cores > 1 and studies > 1 and studies * _STUDY_S >= PATIENCE_S:
+            self._is_wanted = True
+            self.takes_over(0, 0)
 
     def takes_over(self, seconds: float, ahead: float) -> bool:
         """Is told of more CPU seconds of training in this process, and of those foreseen. Never waits."""
@@ -215,14 +223,11 @@ class Pool:
 
 
 @contextlib.contextmanager
-def pool_of(cores: int) -> Iterator[Pool]:
+def pool_of(options: Options, studies: int = 1) -> Iterator[Pool]:
     """The pool of the enclosing block, if there is one."""
-    if (pool := _open.get()) is not None:
+    with contextlib.ExitStack() as stack:
+        if (pool := _open.get()) is None:
+            pool = stack.enter_context(contextlib.closing(Pool(options.cores)))
+            stack.callback(_open.reset, _open.set(pool))
+        pool.expect(studies if options.device == "cpu" and options.ray is None else 1)
         yield pool
-        return
-    token = _open.set(pool := Pool(cores))
-    try:
-        yield pool
-    finally:
-        _open.reset(token)
-        pool.close()

@@ -34,6 +34,7 @@ class SavedRuns:
         self._files, self._clues = provenance.study_files, Clues(protocol.given)
         self._earlier: dict[str, Any] = {}  # the facts of the runs that are taken up
         self._digested: set[int] = set()
+        self._digest = functools.lru_cache(1)(data_digest)  # the seeds often share their data
         self.results: dict[str, Result] = {}
         self.is_resumed = False
         self.packages = self._clues.packages
@@ -103,7 +104,7 @@ class SavedRuns:
 
     def _news(self, seeds: set[int]) -> dict[str, Any]:
         data = self._protocol.worker.data
-        facts: dict[str, Any] = {f"{_DATA}{seed}": data_digest(data(seed)) for seed in seeds - self._digested}
+        facts: dict[str, Any] = {f"{_DATA}{s}": self._digest(data(s)) for s in seeds - self._digested}
         self._digested |= seeds
         outputs = {name: None for name, digest in self._earlier.get("clues", {}).items() if digest is None}
         facts["clues"] = self._clues.digests() | outputs
