@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from stagebench.version import __version__ as __version__
 
 if TYPE_CHECKING:  # `as` marks a re-export
+    from stagebench.campaigns.campaign import Campaign as Campaign
     from stagebench.gain import Cyclic as Cyclic
     from stagebench.gain import Dihedral as Dihedral
     from stagebench.gain import GainGraph as GainGraph
@@ -40,6 +41,7 @@ if TYPE_CHECKING:  # `as` marks a re-export
 
 # The public interface, by the module that defines it. Loaded on first use, since most need torch.
 _BY_MODULE = {
+    "stagebench.campaigns.campaign": ("Campaign",),
     "stagebench.gain": ("Cyclic", "Dihedral", "GainGraph"),
     "stagebench.grids": ("Range",),
     "stagebench.study": ("Arm", "Signature", "Study", "Suite"),

@@ -9,6 +9,7 @@ from stagebench_kernels.errors import InputError
 
 COMMANDS = {
     "run": "train a study's arms, compare them and write the report",
+    "campaign": "test one idea after another against a baseline that the winners replace",
     "compare": "compare per-seed results from tables and trackers' exports",
     "audit": "check reports for errors and weak spots",
     "export": "write a study's table, runs, curves or figures for a paper",
@@ -32,7 +33,7 @@ def main(argv: list[str]) -> int:
 
 
 def _help() -> str:
-    commands = "".join(f"  {name:9}{summary}\n" for name, summary in COMMANDS.items())
+    commands = "".join(f"  {name:10}{summary}\n" for name, summary in COMMANDS.items())
     return (
         "usage: stagebench [--help] [--version] COMMAND ...\n\n"
         "Tells in seconds whether a training idea beats a tuned baseline.\n\n"

@@ -1,5 +1,6 @@
 """The values that a study tunes: a list or a `Range` for each key."""
 
+import json
 import math
 import numbers
 from collections import Counter
@@ -103,6 +104,12 @@ def sampled(grid: Grid, places: Sequence[float] = (0.5, 0, 1)) -> dict[str, Sequ
 
 def first_config(grid: Grid) -> dict[str, Any]:
     return {key: values[0] for key, values in sampled(grid).items()}
+
+
+def as_listed(grid: Grid, key: str, value: Any) -> Any:
+    """A value that has come back from JSON, which has no tuples, as the grid has it."""
+    listed = given if isinstance(given := grid.get(key), tuple) else ()
+    return next((each for each in listed if json.dumps(each) == json.dumps(value)), value)
 
 
 def listed_configs(grid: Grid) -> int:

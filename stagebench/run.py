@@ -25,7 +25,6 @@ def _parser() -> Parser:
         help=f"a .py file with a study or a suite, or one of {', '.join(NAMES)} (default: these)",
     )
     add("--compiled", action="store_true", help="the default: each arm gets the fastest engine that is right")
-    add("--engine", metavar="eager|vmap|native", help="use this engine or fail")
     add("--out", default="results", metavar="DIR", help="each study writes to DIR/<name> (default: results)")
     add(
         "--seeds",
@@ -47,18 +46,24 @@ def _parser() -> Parser:
         action="store_true",
         help="check the study, and show its engines, runs and estimated time",
     )
-    add("--threads", type=int, metavar="N", help="default: all cores that this process may use")
-    add("--device", default="cpu", metavar="cpu|cuda", help="cuda trains on the vmap engine (default: cpu)")
-    add("--precision", default="fp32", metavar="fp32|bf16", help="of the operands of matrix products")
+    add_machine_flags(parser)
     add("--resume", action="store_true", help="reuse the runs saved in DIR, and train only what is missing")
     add(
         "--trust-saved",
         action="store_true",
         help="with --resume: reuse runs that now train to another result",
     )
-    add("--ray", metavar="ADDRESS", help="spread the runs over a Ray cluster; local starts one here")
     add("--json", action="store_true", help="print one JSON object with the reports, or with the error")
     return parser
+
+
+def add_machine_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--engine", metavar="eager|vmap|native", help="use this engine or fail")
+    add("--threads", type=int, metavar="N", help="default: all cores that this process may use")
+    add("--device", default="cpu", metavar="cpu|cuda", help="cuda trains on the vmap engine (default: cpu)")
+    add("--precision", default="fp32", metavar="fp32|bf16", help="of the operands of matrix products")
+    add("--ray", metavar="ADDRESS", help="spread the runs over a Ray cluster; local starts one here")
 
 
 def _options(flags: argparse.Namespace) -> Options:

@@ -22,10 +22,10 @@ LAYERS = [
     ["stagebench.spec"],
     ["stagebench.runner"],
     ["stagebench.study", "stagebench.profiling", "stagebench.exporting"],
-    ["stagebench.workloads"],
+    ["stagebench.workloads", "stagebench.campaigns"],
     ["stagebench"],
     ["stagebench.studies.", "stagebench.run", "stagebench.compare", "stagebench.audit", "stagebench.profile"],
-    ["stagebench.export"],
+    ["stagebench.export", "stagebench.campaign"],
     ["stagebench.__main__"],
 ]
 ROWS = {entry: row for row, entries in enumerate(LAYERS) for entry in entries}

@@ -18,19 +18,23 @@ _MOST_LISTED = 64  # entries of a list; report.json has them all
 
 
 def report_page(report: Report, tested: Arms) -> str:
-    return _PAGES.get_template("report.html").render(report=report, tested=tested)
+    return PAGES.get_template("report.html").render(report=report, tested=tested)
 
 
 def suite_page(suite: AnySuite) -> str:
     if isinstance(suite, LadderReport):
-        return _PAGES.get_template("ladder.html").render(ladder=suite)
-    return _PAGES.get_template("suite.html").render(suite=suite)
+        return PAGES.get_template("ladder.html").render(ladder=suite)
+    return PAGES.get_template("suite.html").render(suite=suite)
+
+
+def board_page(board: Any) -> str:
+    return PAGES.get_template("board.html").render(board=board)
 
 
 def index_page(reports: Mapping[str, Report | AnySuite]) -> str:
     """`reports` has each under the name of its folder."""
     links = {f"{quote(folder, errors='surrogateescape')}/report.html": r for folder, r in reports.items()}
-    return _PAGES.get_template("index.html").render(reports=links)
+    return PAGES.get_template("index.html").render(reports=links)
 
 
 def _value_text(value: Any) -> str:
@@ -53,14 +57,14 @@ def _scaled(value: float | None, unit: str = "") -> str:
     return f"{value / 1000**power:.4g} {' kMGTP'[power].strip()}{unit}"
 
 
-_PAGES = jinja2.Environment(
+PAGES = jinja2.Environment(
     loader=jinja2.PackageLoader("stagebench.report"),
     autoescape=True,
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_PAGES.filters.update(
+PAGES.filters.update(
     figure=wording.figure,
     signed=wording.signed,
     config=wording.config_text,
@@ -77,7 +81,7 @@ _PAGES.filters.update(
     value=_value_text,
     scaled=_scaled,
 )
-_PAGES.globals.update(
+PAGES.globals.update(
     charts=charts,
     search_charts=search_charts,
     ladder_charts=ladder_charts,

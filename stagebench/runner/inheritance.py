@@ -33,7 +33,7 @@ def completed(study: StudySpec) -> StudySpec:
         parts: dict[str, Any] = {part: None for part in SWITCHABLE if getattr(arm, part) is False}
         parts |= {part: getattr(study.baseline, part) for part in inherited_by(arm, study.baseline)}
         script = study.script_of(arm)
-        shared = {} if script and study.grid == DEFAULT_GRID and not _takes(script, "lr") else study.grid
+        shared = {} if script and study.grid == DEFAULT_GRID and not takes(script, "lr") else study.grid
         arm = replace(arm, **parts, grid={**shared, **arm.grid})
         if script:
             return arm
@@ -67,7 +67,7 @@ def _other_layer(baseline: nn.Module, model: nn.Module, name: str) -> bool:
     return first is not second and all(kind.__module__.startswith("torch.nn.") for kind in (first, second))
 
 
-def _takes(script: Callable[..., Any], keyword: str) -> bool:
+def takes(script: Callable[..., Any], keyword: str) -> bool:
     with contextlib.suppress(TypeError):
         inspect.signature(script).bind_partial(0, **{keyword: None})
         return True

@@ -3,20 +3,31 @@
 import contextlib
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 from stagebench.runner.progress import Display
 from stagebench.runner.runs import NOT_FINITE, VERSIONS, Result, StudyJob
-from stagebench.runner.saving.resumption import SavedRuns
 from stagebench.runner.worker import Execute
 from stagebench_kernels.errors import InputError
+
+
+class Saved(Protocol):
+    """A study's saved runs, or a campaign's."""
+
+    @property
+    def results(self) -> Mapping[str, Result]: ...
+
+    @property
+    def packages(self) -> dict[str, str]: ...
+
+    def add(self, job: StudyJob, result: Result) -> None: ...
 
 
 class Ledger:
     def __init__(self, display: Display) -> None:
         self._display = display
-        self.saved: SavedRuns | None = None
+        self.saved: Saved | None = None
         self.results: dict[str, tuple[StudyJob, Result]] = {}  # all that was asked for
         self.reused: list[Result] = []
         # Seconds by arm, of its reused runs and of its new ones; and all that were spent waiting for these.

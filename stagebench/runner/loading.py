@@ -9,6 +9,7 @@ import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from stagebench import studies
 from stagebench.runner.blame import blame
@@ -21,6 +22,8 @@ from stagebench_kernels.errors import InputError
 
 # Set while a study file's top level runs, where `study.run()` would train everything once too often.
 LOADING = contextvars.ContextVar("loading", default=False)
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ class Origin:
         """Runs the file. Call it inside `importable`."""
         if self.is_built_in:
             return importlib.import_module(f"stagebench.studies.{self.argument}").study
-        module = self.executed(self.path.read_bytes)
+        module = self._executed(self.path.read_bytes)
         named = getattr(module, "study", None)
         if isinstance(named, StudySpec | SuiteSpec) or callable(named):
             return named
@@ -73,7 +76,18 @@ class Origin:
             )
         return found.pop()
 
-    def executed(self, source: Callable[[], bytes]) -> types.ModuleType:
+    def defined(self, name: str, kind: type[Value], source: Callable[[], bytes]) -> Value:
+        """Runs the source as the file's. Call it inside `importable`."""
+        value = getattr(self._executed(source), name, None)
+        with blame(self.argument, value):
+            value = value() if callable(value) else value
+        if not isinstance(value, kind):
+            raise InputError(
+                f"{self.argument} must define `{name}`: the {kind.__name__}, or a function that returns it"
+            )
+        return value
+
+    def _executed(self, source: Callable[[], bytes]) -> types.ModuleType:
         module = types.ModuleType(f"study_file_{self.path.stem}".replace(".", "_"))
         module.__file__ = str(self.path)
         sys.modules[module.__name__] = module

@@ -65,8 +65,10 @@ def pickled(value: Any, shares_files: bool = False) -> Pickled:
     return Pickled(pickler.file.getvalue(), [buffer.raw() for buffer in pickler.buffers])
 
 
-def unpickled(data: Pickled) -> Any:
-    """Arrays and tensors use the buffers' memory."""
+def unpickled(data: Pickled, apart: bool = False) -> Any:
+    """Arrays and tensors use the buffers' memory. What is `apart` shares no globals with earlier values."""
+    if apart:
+        _stand_ins.clear()
     file = io.BytesIO(data.stream)
     unpickler = pickle.Unpickler(file, buffers=data.buffers)
     value = unpickler.load()

@@ -5,6 +5,7 @@ import functools
 import html
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,10 +29,13 @@ from stagebench.runner.saving.resumption import SavedRuns
 from stagebench.runner.saving.store import Store, writing
 from stagebench.runner.study_protocol import Protocol
 from stagebench.runner.tested_models import TestedModels
-from stagebench.runner.worker import Execute
+from stagebench.runner.worker import Announce, Execute, Worker
 from stagebench.spec import StudySpec
 from stagebench.training.interface import resolve_device
 from stagebench_kernels.errors import InputError
+
+# Gives some of a study's jobs to another trainer.
+Reroute = Callable[[Worker, Execute], Execute]
 
 
 class Reported(ABC):
@@ -92,9 +96,10 @@ class Session:
         provenance: Provenance,
         quiet: bool,
         stack: contextlib.ExitStack,
+        reroute: Reroute | None = None,
     ) -> None:
         started = time.perf_counter()
-        self._options, self._provenance = options, provenance
+        self._options, self._provenance, self._reroute = options, provenance, reroute
         self._folder = options.folder_of(study.name)
         self._display = display = Display(study.name, quiet)
         self._protocol = protocol = Protocol(study, options, display.say)
@@ -103,15 +108,16 @@ class Session:
         if options.precision != "fp32" and any(arm.run for arm in study.arms):
             display.say(f"an arm with `run` keeps its own precision, not {options.precision}")
         self._worker, self._ledger = protocol.worker, Ledger(display)
+        self._saved: SavedRuns | None = None
         if self._folder is not None:
             store = stack.enter_context(contextlib.closing(Store(self._folder)))
-            self._ledger.saved = SavedRuns(store, protocol, provenance, display)
+            self._saved = self._ledger.saved = SavedRuns(store, protocol, provenance, display)
             if options.resume:
-                self._ledger.saved.resume(options.trust_saved)
+                self._saved.resume(options.trust_saved)
         self._seconds = time.perf_counter() - started
 
     def check(self) -> None:
-        started, protocol, saved = time.perf_counter(), self._protocol, self._ledger.saved
+        started, protocol, saved = time.perf_counter(), self._protocol, self._saved
         if saved is None or not saved.is_resumed or self._options.controls:
             check_study(self._worker, [*protocol.main_arms, *protocol.controls])
         self._math_check = reporting.checked_math(protocol.study)
@@ -125,12 +131,10 @@ class Session:
             self._protocol.starts = {arm.name: arm.best_cfg for arm in narrower._arms.by_key().values()}
         protocol, worker, ledger, folder = self._protocol, self._worker, self._ledger, self._folder
         with contextlib.ExitStack() as stack:
-            pool = stack.enter_context(pool_of(self._options))
-            execute: Execute = Dispatcher(worker, pool, self._display.say).execute
-            if self._options.ray is not None:
-                execute = stack.enter_context(cluster.dispatching(worker))
-            if ledger.saved is not None:  # only now, so that a study that fails its checks moves nothing
-                ledger.saved.begin(execute)
+            execute = stack.enter_context(executing(worker, self._display.say))
+            execute = self._reroute(worker, execute) if self._reroute else execute
+            if self._saved is not None:  # only now, so that a study that fails its checks moves nothing
+                self._saved.begin(execute)
             with self._display.showing(sum(protocol.planned_runs().values())):
                 evidence = protocol.carry_out(functools.partial(ledger.obtain, execute=execute))
 
@@ -146,9 +150,26 @@ class Session:
         return StudyResult(report, arms, folder, TestedModels(protocol.study, self._options, compared))
 
 
-def run_study(study: StudySpec, options: Options, provenance: Provenance, quiet: bool = False) -> StudyResult:
+@contextlib.contextmanager
+def executing(worker: Worker, say: Announce) -> Iterator[Execute]:
+    """On Ray, or else in this process and a pool of workers."""
+    if worker.options.ray is not None:
+        with cluster.dispatching(worker) as execute:
+            yield execute
+    else:
+        with pool_of(worker.options) as pool:
+            yield Dispatcher(worker, pool, say).execute
+
+
+def run_study(
+    study: StudySpec,
+    options: Options,
+    provenance: Provenance,
+    quiet: bool = False,
+    reroute: Reroute | None = None,
+) -> StudyResult:
     with contextlib.ExitStack() as stack:
-        session = Session(study, options, provenance, quiet, stack)
+        session = Session(study, options, provenance, quiet, stack, reroute)
         session.check()
         return session.run()
 

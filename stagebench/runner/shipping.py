@@ -40,23 +40,32 @@ def packed(worker: Worker, shares_files: bool = False) -> Pickled:
         signature=study.signature and dataclasses.replace(study.signature, judge=_not_sent),
         math_check=None,
     )
-    options, settings = dataclasses.replace(worker.options, threads=1), {}
-    for index, (read, _) in enumerate(_SETTINGS):
-        with contextlib.suppress(RuntimeError):  # where PyTorch's older and newer switches are at odds
-            settings[index] = read()
-    return pickled((study, options, worker.scoring, settings), shares_files)
+    options = dataclasses.replace(worker.options, threads=1)
+    return pickled((study, options, worker.scoring, torch_settings()), shares_files)
 
 
 def unpacked(data: Pickled) -> Worker:
     """The caller gives it its `data`."""
     study, options, scoring, settings = unpickled(data)
+    apply_settings(settings)
+    worker = Worker(study, options)
+    worker.scoring = scoring  # it follows from the data of several seeds
+    return worker
+
+
+def torch_settings() -> dict[int, Any]:
+    settings = {}
+    for index, (read, _) in enumerate(_SETTINGS):
+        with contextlib.suppress(RuntimeError):  # where PyTorch's older and newer switches are at odds
+            settings[index] = read()
+    return settings
+
+
+def apply_settings(settings: dict[int, Any]) -> None:
     for index, value in settings.items():
         read, write = _SETTINGS[index]
         if read() != value:
             write(value)
-    worker = Worker(study, options)
-    worker.scoring = scoring  # it follows from the data of several seeds
-    return worker
 
 
 def patched_name() -> str:

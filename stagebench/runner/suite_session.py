@@ -18,7 +18,7 @@ from stagebench.runner.pool.scheduler import pool_of
 from stagebench.runner.progress import Display
 from stagebench.runner.provenance import Provenance
 from stagebench.runner.saving.store import writing
-from stagebench.runner.session import Reported, Session, StudyResult
+from stagebench.runner.session import Reported, Reroute, Session, StudyResult
 from stagebench.runner.study_protocol import default_seeds
 from stagebench.spec import StudySpec, SuiteSpec
 from stagebench.statistics.across_tasks import check_size
@@ -40,14 +40,20 @@ class SuiteResult(Reported):
         return suite_page(self._report)
 
 
-def run_suite(suite: SuiteSpec, options: Options, provenance: Provenance, quiet: bool = False) -> SuiteResult:
+def run_suite(
+    suite: SuiteSpec,
+    options: Options,
+    provenance: Provenance,
+    quiet: bool = False,
+    reroute: Reroute | None = None,
+) -> SuiteResult:
     options = suite_options(suite, options)
     folder = options.folder_of(suite.name)
     options, sessions, results = dataclasses.replace(options, out=folder), {}, {}
     with pool_of(options, len(suite.studies)) as pool, contextlib.ExitStack() as stack:
         for study in suite.studies:
             with in_task(study):
-                sessions[study] = Session(study, options, provenance, quiet, stack)
+                sessions[study] = Session(study, options, provenance, quiet, stack, reroute)
         for study in suite.studies:
             with in_task(study):
                 sessions[study].check()

@@ -219,7 +219,7 @@ def test_the_console_script_names_its_version_and_its_commands(capsys):
     out = capsys.readouterr().out
     assert f"stagebench {__version__}" in out and f"set: {_native.active_isa()}" in out and "native" in out
     assert console.main(["train"]) == 2
-    assert "choose from run, compare, audit, export, profile" in capsys.readouterr().err
+    assert "choose from run, campaign, compare, audit, export, profile" in capsys.readouterr().err
 
 
 def test_help_and_version_import_neither_torch_nor_scipy_stats():

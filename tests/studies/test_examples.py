@@ -14,7 +14,9 @@ from stagebench.run import main
 ROOT = Path(__file__).parents[2]
 # test_standard_suite.py and test_ladder.py run the suites.
 EXAMPLES = sorted(
-    path for path in (ROOT / "examples").glob("*.py") if not path.stem.startswith(("optimisers", "ladder_"))
+    path
+    for path in (ROOT / "examples").glob("*.py")
+    if not path.stem.startswith(("optimisers", "ladder_", "campaign_"))
 )
 SMALL = ["--protocol", "stage2", "--seeds", "2", "--set", "epochs=2", "--set", "lr=0.01", "--threads", "1"]
 

@@ -22,7 +22,8 @@ from pathlib import Path
 
 from stagebench.runner.pool import keeper
 
-_FORK, _ANSWER, _OPTIMIZERS = b"f", b"a", b"o"
+_FORK, _ANSWER, _IMPORT = b"f", b"a", b"i"
+_NAME_BYTES = 64
 _OPTIMIZERS_IMPORT = "torch._dynamo"  # by the first optimiser that is built; it takes as long as torch
 # As it is before a study's folder joins it, whose files may be named like any package.
 _OWN_PATH = os.pathsep.join(map(os.path.abspath, sys.path))
@@ -36,10 +37,36 @@ _ENVIRONMENT = {
 }
 
 _nurseries: dict[int, "Nursery"] = {}  # by the id of the process that started it
+_ancestor: list["Nursery"] = []  # the one that this process descends from, if any
 
 
 class Nursery:
-    """Its methods raise OSError if it has failed."""
+    """As its descendants see it, which may want workers too. Its methods raise OSError if it has failed."""
+
+    def __init__(self, control: socket.socket, folder: Path) -> None:
+        self._control, self.folder = control, folder
+
+    @property
+    def is_alive(self) -> bool:
+        return True
+
+    @property
+    def is_ready(self) -> bool:
+        return True
+
+    def fork(self, theirs: Connection, cores_file: int, for_scripts: bool) -> None:
+        """Starts a keeper on that end of a connection. Its first message must be `surroundings()`."""
+        if for_scripts or _OPTIMIZERS_IMPORT in sys.modules:
+            self.preload(_OPTIMIZERS_IMPORT)
+        socket.send_fds(self._control, [_FORK], [theirs.fileno(), cores_file, 2])
+
+    def preload(self, module: str) -> None:
+        """Later workers have it imported already."""
+        self._control.send(_IMPORT + module.encode().ljust(_NAME_BYTES))
+
+
+class _Started(Nursery):
+    """One that this process has started."""
 
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="stagebench-"))  # which goes when the nursery does
@@ -57,7 +84,7 @@ class Nursery:
             )
         weakref.finalize(self, _end, os.getpid(), self._process, self.folder)
         if _OPTIMIZERS_IMPORT in sys.modules:
-            self._control.send(_OPTIMIZERS)
+            self.preload(_OPTIMIZERS_IMPORT)
         self._control.send(_ANSWER)
 
     @property
@@ -69,17 +96,13 @@ class Nursery:
         """Or dead: either way, nobody need wait for it."""
         return bool(wait([self._control], 0))
 
-    def fork(self, theirs: Connection, cores_file: int, for_scripts: bool) -> None:
-        """Starts a keeper on that end of a connection. Its first message must be `surroundings()`."""
-        if for_scripts or _OPTIMIZERS_IMPORT in sys.modules:
-            self._control.send(_OPTIMIZERS)
-        socket.send_fds(self._control, [_FORK], [theirs.fileno(), cores_file, 2])
-
 
 def nursery() -> Nursery:
     """The call returns before the process is ready."""
+    if _ancestor:
+        return _ancestor[0]
     if os.getpid() not in _nurseries or not _nurseries[os.getpid()].is_alive:
-        _nurseries[os.getpid()] = Nursery()
+        _nurseries[os.getpid()] = _Started()
     return _nurseries[os.getpid()]
 
 
@@ -115,25 +138,33 @@ def _keep(connection_file: int, cores_file: int, stderr: int) -> None:
     keeper.keep(connection, cores_file)
 
 
-def _serve(control: socket.socket) -> None:
+def _serve(control: socket.socket, folder: Path) -> None:
     importlib.import_module("stagebench.runner.pool.tasks")
+    of_descendants, theirs = socket.socketpair()
+    _ancestor.append(Nursery(theirs, folder))
+    sockets = [control, keeper.private(of_descendants)]
     while True:
-        request, files, _, _ = socket.recv_fds(control, 1, 3)
+        asking = next(filter(wait(sockets).__contains__, sockets))
+        request, files, _, _ = socket.recv_fds(asking, 1, 3)
         if request == _FORK:
             gc.freeze()  # or each worker's collector would copy every page of the imports
             keeper.forked(_keep, *files)
             for file in files:
                 os.close(file)
-        elif request == _OPTIMIZERS:
-            importlib.import_module(_OPTIMIZERS_IMPORT)
+        elif request == _IMPORT:
+            importlib.import_module(asking.recv(_NAME_BYTES, socket.MSG_WAITALL).decode().strip())
         elif request == _ANSWER:
             control.send(_ANSWER)
         else:
             return
 
 
-if __name__ == "__main__":
+def main() -> None:
     with contextlib.suppress(OSError):
-        _serve(keeper.private(socket.socket(fileno=int(sys.argv[1]))))
+        _serve(keeper.private(socket.socket(fileno=int(sys.argv[1]))), Path(sys.argv[2]))
     shutil.rmtree(sys.argv[2], ignore_errors=True)
     os._exit(0)
+
+
+if __name__ == "__main__":
+    importlib.import_module("stagebench.runner.pool.nursery").main()  # under the name that its forks import

@@ -51,7 +51,7 @@ class Order(Protocol):
     def take(self) -> Task | None: ...
 
 
-class _Slot:
+class Slot:
     """The command's end of one worker."""
 
     def __init__(self, task: Task) -> None:
@@ -87,8 +87,8 @@ class Pool:
         self.cores = self._most_workers = cores
         self.has_begun = False  # to train in its workers
         self._is_wanted, self._spent, self._memory = False, 0.0, math.inf
-        self._idle: list[_Slot] = []
-        self._busy: dict[Connection, tuple[_Slot, Order, Task]] = {}
+        self._idle: list[Slot] = []
+        self._busy: dict[Connection, tuple[Slot, Order, Task]] = {}
         self._orders: list[Order] = []
         self._awaited: dict[Any, Order | None] = {}  # by each coroutine of `overlapping`
         self._folder: Path | None = None
@@ -210,7 +210,7 @@ class Pool:
             self._busy[slot.connection] = slot, order, task
             slot.send(pickle.dumps(task.work))
 
-    def _slot_for(self, task: Task) -> _Slot:
+    def _slot_for(self, task: Task) -> Slot:
         for slot in self._idle[::-1]:  # the latest has most likely seen such a task
             if slot.host is task.host:
                 self._idle.remove(slot)
@@ -219,7 +219,7 @@ class Pool:
                 slot.close()  # it has died meanwhile
         if len(self._idle) + len(self._busy) >= self._most_workers and self._idle:
             self._idle.pop(0).close()
-        return _Slot(task)
+        return Slot(task)
 
 
 @contextlib.contextmanager

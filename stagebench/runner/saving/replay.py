@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from stagebench.grids import as_listed
 from stagebench.options import FIRST_TUNING_SEED, Options
 from stagebench.runner.runs import Candidate, Result, StudyJob
 from stagebench.spec import Arm
@@ -41,17 +42,13 @@ def chosen_runs(
 
 
 def _candidate(identity: list[Any], arms: Mapping[str, Arm]) -> Candidate | None:
-    """None if the study has no such arm now. JSON has no tuples, so the grid gives those back."""
+    """None if the study has no such arm now."""
     name, items, source_identity, *budget = identity
     source = source_identity and _candidate(source_identity, arms)
     if name not in arms or (source_identity and not source):
         return None
-
-    def as_given(key: str, value: Any) -> Any:
-        listed = given if isinstance(given := arms[name].grid.get(key), tuple) else ()
-        return next((each for each in listed if json.dumps(each) == json.dumps(value)), value)
-
-    return Candidate(name, {key: as_given(key, value) for key, value in items}, source, *budget)
+    config = {key: as_listed(arms[name].grid, key, value) for key, value in items}
+    return Candidate(name, config, source, *budget)
 
 
 def disagreement(

@@ -1,0 +1,1 @@
+"""`Campaign`: a referee for one idea after another, against a baseline that its winners replace."""
