@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from stagebench.grids import first_config
+from stagebench.grids import first_config, sampled
 from stagebench.options import Options
 from stagebench.runner import blocks, budget
 from stagebench.runner.blame import blame
@@ -197,6 +197,7 @@ class Worker:
         epochs, findings = self._findings.get((arm, recipe.batch_size), (0, Findings()))
         findings = findings if epochs == recipe.epochs else Findings()
         self._findings[arm, recipe.batch_size] = recipe.epochs, findings
+        findings.rates.update(filter(None, sampled(arm.grid).get("lr", ())))  # the jobs may have only some
         return run_jobs(recipe, jobs, findings=findings, **self.engine_options(arm) | overrides)
 
     def blame(self, arm: Arm) -> contextlib.AbstractContextManager[None]:

@@ -6,6 +6,9 @@ import signal
 import subprocess
 import sys
 import time
+from collections import deque
+from functools import partial
+from operator import methodcaller
 from pathlib import Path
 
 import pytest
@@ -15,6 +18,7 @@ from torch import nn
 
 from stagebench import Arm, InputError, Signature, Study, Suite
 from stagebench.runner.pool import nursery, scheduler
+from stagebench.runner.pool.keeper import Work
 from tests.runner.tiny import bench_of, mlp, mse, tiny_study
 
 
@@ -58,6 +62,21 @@ def test_any_number_of_workers_gives_the_bits_of_one_process(engine, at_once, ca
         found.append(results(on_two_cores(study, engine=engine, threads=threads, seeds=3)))
         assert places[-3:] == [{"far": threads > 1}] * 3
     assert found[0] == found[1] and "this process" not in capsys.readouterr().err
+
+
+def test_pytorch_gets_one_thread_also_before_the_workers_take_over():
+    idea = Arm("b", after_step=lambda run: run.notes.update(threads=torch.get_num_threads()))
+    seen = Signature("", lambda run, data: run.notes, lambda baseline, idea: (idea[0], True))
+    bench = on_two_cores(tiny_study(idea=idea, signature=seen))
+    assert bench["mechanism_signature"]["observed"] == {"threads": 1}
+
+
+def test_a_worker_judges_an_optimisers_own_rate_by_the_whole_grid(at_once, capsys):
+    idea = Arm("b", optimizer=torch.optim.Adadelta, grid={"lr": [1e-5, 1.0]})  # its own is 1
+    on_two_cores(tiny_study(idea=idea))
+    assert "nowhere near" not in capsys.readouterr().err
+    on_two_cores(tiny_study(idea=Arm("b", optimizer=torch.optim.Adadelta, grid={"lr": [1e-5]})))
+    assert "nowhere near" in capsys.readouterr().err
 
 
 def test_a_short_study_starts_no_process(monkeypatch):
@@ -127,6 +146,25 @@ def test_what_a_worker_would_lack_keeps_the_runs_here(obstacle, at_once, monkeyp
         "error": "only in a worker",
     }
     assert causes[obstacle] in (said := capsys.readouterr().err) and "in this process" in said
+
+
+def test_a_lone_run_is_lent_the_idle_cores_and_memory_limits_the_workers(monkeypatch):
+    class Order:
+        def __init__(self, tasks):
+            self.inbox, self.left = deque(), [scheduler.Task(Work(methodcaller("cores")), None)] * tasks
+
+        def take(self):
+            return self.left.pop() if self.left else None
+
+    monkeypatch.setattr(scheduler.resources, "available_memory", partial(int, 5 << 30))
+    with contextlib.closing(scheduler.Pool(6)) as pool:
+        with pool.serving(order := Order(1)):
+            pool.wait(order)
+            assert order.inbox[0][1].value == 6
+        pool.make_room(1 << 30)
+        with pool.serving(order := Order(6)):
+            pool.step(0)
+            assert len(order.left) == 4 - len(order.inbox)
 
 
 def test_arms_and_a_suites_studies_overlap(tmp_path):

@@ -141,10 +141,8 @@ class _Request:
                         yield from self._hear(task, message)
                     elif not isinstance(message, _Unshippable):
                         raise message
-                elif unit := next(
-                    (each for each in self._units if each.waiting and self._is_here(each)), None
-                ):
-                    yield from self._train_here(unit)
+                elif here := [unit for unit in self._units if unit.waiting and self._is_here(unit)]:
+                    yield from self._train_here(here[0])
                 else:
                     self._pool.wait(self)
 
@@ -192,29 +190,26 @@ class _Request:
         if dispatcher.obstacle:
             shipment, host = tasks.Shipment(id(self._worker), {}), dispatcher
         else:
-            shipment, host = (
-                dispatcher.shipment([call.job.seed] * scripts.gets_data(self._worker, call.job)),
-                None,
-            )
+            seeds = [call.job.seed] if scripts.gets_data(self._worker, call.job) else []
+            shipment, host = dispatcher.shipment(seeds), None
         work = Work(functools.partial(tasks.call_script, shipment, call), prepare=shipment.opened)
         return Task(work, self._calls.popleft(), host)
 
     def _training_task(self) -> Task | None:
         dispatcher = self._dispatcher
         units = [unit for unit in self._units if unit.waiting and not self._is_here(unit)]
-        if unit := next(
-            (each for each in units if each.arm not in dispatcher.confirmed | self._probing), None
-        ):
-            job = unit.waiting[0]
+        if untried := [unit for unit in units if unit.arm not in dispatcher.confirmed | self._probing]:
+            job = untried[0].waiting[0]
             work = Work(functools.partial(tasks.probe, dispatcher.shipment([job.seed]), job))
-            self._probing.add(unit.arm)
+            self._probing.add(job.candidate.arm)
             return Task(work, job)
         if not (units := [unit for unit in units if unit.arm in dispatcher.confirmed]):
             return None
         unit = max(units, key=lambda unit: dispatcher.seconds.get(unit.kind, math.inf))  # the short ones last
         fitting = int(_PIECE_S // dispatcher.seconds.get(unit.kind, math.inf))
         fair = sum(len(each.waiting) for each in units) // (2 * self._pool.cores)
-        piece = self._piece_of(unit, max(1, min(fitting, fair)))
+        is_suspect = unit.waiting[0].key in self._deaths  # and goes alone, to show whether it was the cause
+        piece = self._piece_of(unit, 1 if is_suspect else max(1, min(fitting, fair)))
         shipment = dispatcher.shipment([job.seed for job in piece.jobs])
         return Task(Work(functools.partial(tasks.train, shipment, piece.jobs, self._start(piece))), piece)
 

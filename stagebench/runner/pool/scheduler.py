@@ -55,7 +55,7 @@ class Slot:
     """The command's end of one worker."""
 
     def __init__(self, task: Task) -> None:
-        self.host, self.has_answered = task.host, False
+        self.host, self.has_answered, self._allowed = task.host, False, 0
         self.connection, theirs = multiprocessing.Pipe()
         keeper.private(self.connection)
         self._cores = tempfile.TemporaryFile()  # noqa: SIM115
@@ -73,7 +73,9 @@ class Slot:
             self.connection.send_bytes(message)
 
     def allow(self, cores: int) -> None:
-        os.pwrite(self._cores.fileno(), cores.to_bytes(2), 0)
+        if cores != self._allowed:
+            os.pwrite(self._cores.fileno(), cores.to_bytes(2), 0)
+            self._allowed = cores
 
     def close(self) -> None:
         self.connection.close()
@@ -119,7 +121,7 @@ class Pool:
 
     @property
     def folder(self) -> Path:
-        """For files that the workers read. Only this user can open it, and it goes however we end."""
+        """For files that the workers read. Only this user can open it, and it goes even if we are killed."""
         if self._folder is None or not self._folder.is_dir():
             self._folder = Path(tempfile.mkdtemp(dir=nursery().folder))
         return self._folder
@@ -197,6 +199,9 @@ class Pool:
                     self._assign(task, order)
             except Exception as error:  # it is the order's own, which another coroutine may be serving
                 order.inbox.append((None, error))
+        self._share_cores()
+
+    def _share_cores(self) -> None:
         each, extra = divmod(self.cores, len(self._busy) or 1)
         for position, (slot, _, _) in enumerate(self._busy.values()):
             slot.allow(each + (position < extra))
@@ -208,6 +213,7 @@ class Pool:
             order.inbox.append((task, keeper.Raised(f"{_NO_START.error}: {error}")))
         else:
             self._busy[slot.connection] = slot, order, task
+            self._share_cores()
             slot.send(pickle.dumps(task.work))
 
     def _slot_for(self, task: Task) -> Slot:
