@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import pytorch_optimizer
 import torch
 
 from bench.models import BATCHES_PER_EPOCH, LEARNING_RATE, REFERENCE
@@ -44,6 +45,12 @@ COSTLY = {
     "SAM": ({"optimizer": lambda model, lr: Sam(model.parameters(), lr, 0.05)}, 2),
     "Muon": ({"optimizer": muon_and_adam}, 1),
 }
+# They read a tensor's value or call linear algebra. Each with its target.
+READING = {
+    "Adafactor": ({"optimizer": torch.optim.Adafactor}, 4),
+    "Prodigy": ({"optimizer": lambda model, lr: pytorch_optimizer.Prodigy(model.parameters(), lr=1.0)}, 4),
+    "SOAP": ({"optimizer": lambda model, lr: pytorch_optimizer.SOAP(model.parameters(), lr=lr)}, 6),
+}
 
 
 def job(workload, runs, steps, engine="native", **options):
@@ -71,6 +78,18 @@ def test_against_the_built_in_adam(race, model, at_most, capsys):
         race.record(
             f"{model} with {name}: time over Adam's", seconds[name] / seconds["Adam"], at_most=at_most
         )
+
+
+def test_optimisers_that_read_values_or_factorise(race, capsys):
+    workload = REFERENCE["MLP"]
+    for options, _ in READING.values():
+        assert_as_in_a_plain_loop(workload, options, capsys)
+    timed = partial(job, workload, run_count(race), steps_to_last(race, workload))
+    rivals = {"Adam": timed} | {name: partial(timed, **options) for name, (options, _) in READING.items()}
+    seconds = race(rivals, rounds=2, warm_up=False)
+    assert not capsys.readouterr().err
+    for name, (_, at_most) in READING.items():
+        race.record(f"MLP with {name}: time over Adam's", seconds[name] / seconds["Adam"], at_most=at_most)
 
 
 @pytest.mark.parametrize("name", COSTLY)

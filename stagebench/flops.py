@@ -28,6 +28,11 @@ def _product(position: int, name: str) -> Callable[[Argument, Tensor], int]:
     return lambda argument, result: result.numel() * argument(position, name).shape[-1]
 
 
+def _grouped_product(argument: Argument, result: Tensor) -> int:
+    left, right = argument(0, "input"), argument(1, "mat2")
+    return left.numel() * right.shape[-1] if left.dim() == 2 else result.numel() * left.shape[-1]
+
+
 def _convolution(argument: Argument, result: Tensor) -> int:
     return result.numel() * argument(1, "weight")[0].numel()
 
@@ -98,6 +103,7 @@ def _rows(tensor: Tensor) -> int:
 _RULES: dict[str, Callable[[Argument, Any], int]] = {
     **dict.fromkeys(("linear", "matmul", "linalg_matmul", "mm", "bmm", "mv", "dot"), _product(0, "input")),
     **dict.fromkeys(("addmm", "rmatmul"), _product(1, "mat1")),
+    "grouped_mm": _grouped_product,
     "addmv": _product(1, "mat"),
     "baddbmm": _product(1, "batch1"),
     **dict.fromkeys(("conv1d", "conv2d", "conv3d"), _convolution),

@@ -2,7 +2,7 @@
 
 import hashlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -219,6 +219,8 @@ class RunState:
     schedulers: Schedulers | None = None
     hook: Hook | None = None  # only while the run trains
     update: Any = None  # the RecordedUpdate that a fast engine takes in place of the optimisers and the hook
+    # Tensor attributes of layers that each step sets without reading them, such as a pruned layer's `weight`.
+    computed: Sequence[tuple[dict[str, Any], str]] = ()
 
     @property
     def device(self) -> torch.device:

@@ -171,6 +171,9 @@ class Selector:
         return selection
 
     def _audited(self, engine: Engine, state: RunState, step: TriedStep) -> Audit:
+        if step.only_native and engine.name != "native":
+            raise step.only_native
+        state.computed = step.snapshot.computed
         audit = Audit(engine, state, self._executor, engine.admit(state, step), step.kind.audits)
         try:
             audit.before_steps()

@@ -2,6 +2,7 @@
 
     python -m tests.native.opinfo                   every sample, on every instruction set
     python -m tests.native.opinfo pad 'index_*'     those operators, with each refusal's cause
+    python -m tests.native.opinfo 'fft.*'           a namespace that is otherwise left out
 
 An operator is a name in `op_db` that supports autograd in float32 on the CPU, outside fft, linalg, special,
 masked and sparse. It is wholly native if the engine takes every sample of every variant, and its results,
@@ -295,9 +296,10 @@ def findings(variant, most, isas, trials):
 def operators(patterns):
     found = defaultdict(list)
     for each in suite.op_db:
-        wanted = not patterns or any(fnmatch(each.name.split(".")[-1], pattern) for pattern in patterns)
+        name = each.name.removeprefix("nn.functional.")
+        wanted = any(fnmatch(name, x) for x in patterns) if patterns else not name.startswith(LEFT_OUT)
         differentiable = each.supports_autograd and each.supports_dtype(torch.float32, "cpu")
-        if wanted and differentiable and not each.name.startswith(LEFT_OUT):
+        if wanted and differentiable:
             found[each.name].append(each)
     return found
 

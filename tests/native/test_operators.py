@@ -22,7 +22,8 @@ def test_the_table_reaches_every_operator_that_other_tests_do_not():
         loss = lambda model, x: weighed(function(x + model[0], *list(model)[1:]))  # noqa: B023, E731
         reached |= {each.op for each in bound(model, loss, (torch.ones(shapes[0]),)).plan.graph.instructions}
     draws = {"uniform", "normal", "dropout_mask", "permutation", "log_of_gamma", "gamma_slope", "beta_slope"}
-    assert set(_native.operators) - reached == draws | {"recurrent", "recurrent_backward", "pair"}
+    others = {"recurrent", "recurrent_backward", "pair", "python_float", "qr"}
+    assert set(_native.operators) - reached == draws | others
 
 
 lengths = st.integers(1, 70)
@@ -41,6 +42,19 @@ def test_linear_layers_of_any_size(isa, m, k, n, relu):
         return result.relu() if relu else result
 
     assert_function_matches(layer, [(m, k), (n, k), (n,)])
+
+
+@settings(max_examples=20)
+@given(
+    n=lengths, extra=st.integers(0, 20), scale=st.sampled_from([1.0, 1e-25, 1e25]), triangular=st.booleans()
+)
+def test_qr_of_any_size(isa, n, extra, scale, triangular):
+    def factors(x):
+        matrix = x.detach() + 4 * n**0.5 * torch.eye(n + extra, n) * x.detach().sign()
+        q, r = torch.linalg.qr((matrix.triu() if triangular else matrix) * scale)
+        return x * q, x[:n] * (r / scale)
+
+    assert_function_matches(factors, [(n + extra, n)])
 
 
 @settings(max_examples=8)

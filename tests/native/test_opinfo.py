@@ -18,4 +18,5 @@ def test_a_result_is_a_view_only_where_pytorchs_is():
 
 
 def test_most_operators_are_wholly_native_and_no_sample_is_wrong():
-    assert int(re.search(r"(\d+) of \d+ operators are wholly native", opinfo())[1]) >= 280
+    summary = opinfo("--samples", "200")  # the poolings have thousands
+    assert int(re.search(r"(\d+) of \d+ operators are wholly native", summary)[1]) >= 370

@@ -92,6 +92,14 @@ def test_an_optimiser_is_recorded(direction, capsys):
     assert not check(capsys, most_plain=12, optimizer=of(Stepping, direction=direction))
 
 
+def test_qr_of_a_singular_matrix_gives_a_whole_basis(capsys):
+    def there_and_back(state, g):
+        basis = torch.linalg.qr(g @ g.T).Q
+        return basis @ (basis.T @ g)
+
+    assert not check(capsys, optimizer=of(Stepping, direction=there_and_back))
+
+
 def test_adafactor(capsys):
     assert not check(capsys, optimizer=of(optim.Adafactor))
 

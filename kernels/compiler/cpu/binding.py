@@ -24,13 +24,15 @@ class Binding:
     updated: list[Tensor]  # the buffers that a step writes to
     patterns: list[np.ndarray]
     checked: Checked | None = None
+    outputs: Sequence[Tensor] = ()  # as Recording.outputs
 
     @classmethod
     def of(cls, plan: Plan, recording: Recording) -> "Binding":
         tensors = recording.tensors
         updated = [tensor for tensor, each in zip(tensors, plan.graph.residents, strict=True) if each.update]
         patterns = list(map(table, recording.patterns))
-        return cls(plan, [tensors[n] for n in plan.residents], updated, patterns, recording.checked)
+        residents = [tensors[n] for n in plan.residents]
+        return cls(plan, residents, updated, patterns, recording.checked, recording.outputs)
 
     @property
     def parameters(self) -> list[Tensor]:

@@ -60,8 +60,8 @@ class Instruction(NamedTuple):
         return dict(self.attributes)[name]
 
 
-# A step may write its state. A foreign tensor is a constant that wants a gradient, and must not get one.
-Role = Literal["parameter", "state", "constant", "foreign"]
+# A step may write its state. An outsider is a constant that wants a gradient, and must not get one.
+Role = Literal["parameter", "state", "constant", "outsider"]
 
 
 class Resident(NamedTuple):

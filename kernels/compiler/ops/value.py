@@ -38,6 +38,7 @@ class Builder:
         self.consulted: list[Tensor] = []  # constants whose values have shaped the instructions
         self.patterns: list[Any] = []
         self.draws = 0
+        self.backwards: list[Any] = []  # of custom autograd.Functions, while a step is recorded
 
     def new(self, shape: Shape, dtype: torch.dtype = FLOAT, order: Shape | None = None) -> Value:
         self.buffers.append(Buffer(prod(shape), dtype))

@@ -100,14 +100,20 @@ def append_gradients(
         return [totals.of(view) for view in wanted]
 
 
+def gradients_of(builder: Builder, loss: View, wanted: Sequence[View]) -> dict[View, View]:
+    found = append_gradients(builder, [(loss, builder.full((), 1.0))], wanted)
+    return {view: gradient.view for view, gradient in zip(wanted, found, strict=True) if gradient}
+
+
 def differentiate(graph: Graph) -> Graph:
     """Gives each parameter that the loss depends on its gradient. Raises NotImplementedError."""
     graph = defer_copies(graph)  # first, so that the gradients take the layouts that it settles
-    builder = Builder(graph.buffers, graph.instructions)
-    wanting = [each for each in graph.residents if each.role in ("parameter", "foreign")]
-    found = append_gradients(builder, [(graph.loss, builder.full((), 1.0))], [each.view for each in wanting])
-    gradients = {each: gradient.view for each, gradient in zip(wanting, found, strict=True) if gradient}
-    if any(each.role == "foreign" for each in gradients):
+    if not any(each.gradient for each in graph.residents):  # a recording with a custom backward has them
+        builder = Builder(graph.buffers, graph.instructions)
+        wanting = [each.view for each in graph.residents if each.role in ("parameter", "outsider")]
+        gradients = gradients_of(builder, graph.loss, wanting)
+        residents = [each._replace(gradient=gradients.get(each.view)) for each in graph.residents]
+        graph = builder.into(graph)._replace(residents=tuple(residents))
+    if any(each.gradient and each.role == "outsider" for each in graph.residents):
         raise NotImplementedError("a tensor outside the model takes a gradient")
-    residents = [each._replace(gradient=gradients.get(each)) for each in graph.residents]
-    return builder.into(graph)._replace(residents=tuple(residents))
+    return graph

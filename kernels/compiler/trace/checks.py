@@ -4,7 +4,8 @@ The recorder answers each as a real step did, and the graph tests at every step 
 one does not, the step ends in an index fault before it has changed anything.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -64,6 +65,15 @@ class Checks:
 
     def next_answer(self) -> int | None:
         return next(self._remaining, None)
+
+    @contextmanager
+    def barred(self) -> Iterator[None]:
+        """For code that a real step may have run in another order, so that its answers are not known."""
+        remaining, self._remaining = self._remaining, iter(())
+        try:
+            yield
+        finally:
+            self._remaining = remaining
 
     def add(self, condition: Value, answer: int, where: str) -> None:
         require(self._possible, UNKNOWN)

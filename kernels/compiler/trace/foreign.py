@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...modes import leaves, mapped
@@ -54,6 +55,8 @@ def is_pytorchs(function: Any) -> bool:
     """Whether it is PyTorch's own, and so runs no code of the user's. An attribute is not."""
     if type(function) in (MethodDescriptorType, WrapperDescriptorType):
         return function.__objclass__ is torch._C.TensorBase
+    if isinstance(function, OpOverload | OpOverloadPacket):
+        return str(function).startswith("aten.")
     if type(function) is BuiltinFunctionType:
         return (function.__module__ or "").partition(".")[0] == "torch"
     if type(function) is FunctionType:

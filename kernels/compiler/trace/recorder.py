@@ -1,6 +1,7 @@
 """Runs the loss once on stand-in tensors, and turns its PyTorch calls into a graph. Nothing is computed."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -75,8 +76,17 @@ class Recorder(TorchFunctionMode):
             detail = str(error) if isinstance(error, NotImplementedError) else "these arguments"
             if any(tensor.layout != torch.strided for tensor in calls.tensors_in(args)):
                 detail = "a sparse tensor"
-            self.refusal = self.refusal or Unsupported(f"`{calls.name_of(func)}`: {detail}", self.locate())
-            raise self.refusal from error
+            raise self.refuse(calls.name_of(func), detail) from error
+
+    def refuse(self, name: str, detail: str) -> Unsupported:
+        self.refusal = self.refusal or Unsupported(f"`{name}`: {detail}", self.locate())
+        return self.refusal
+
+    @contextmanager
+    def outside(self, tracking: bool) -> Iterator[None]:
+        """For work on the graph between two of the step's calls."""
+        with torch._C.DisableTorchFunction(), self.builder.grad_mode(tracking):
+            yield
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return self.__torch_function__(function, (), args, kwargs)
@@ -119,6 +129,10 @@ class Recorder(TorchFunctionMode):
             return self._lower(func, SPARSE_RULES[func], args, kwargs, in_place=False)
         if answer is not None or func is torch._assert_async:
             return self._check(func, args, kwargs, answer)
+        if isinstance(out := kwargs.get("out"), Tensor):
+            result = self.call(func, *args, **{name: x for name, x in kwargs.items() if name != "out"})
+            require((result.shape, result.dtype) == (out.shape, out.dtype), "an `out` of another kind")
+            return self.call(Tensor.copy_, out, result)
         if func is in_python:
             return self._in_python(*args, **kwargs)
         if func in calls.READS_VALUES or func is value_needed:

@@ -1,6 +1,7 @@
 """A step, recorded for one batch size."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,9 +9,12 @@ import torch
 from torch import Tensor
 
 from ...errors import Unsupported
-from ..ir.graph import FLOAT, Graph, Resident
+from ..ir.graph import FLOAT, Graph, Resident, Role
 from ..ops.value import Builder
+from ..passes.differentiate import gradients_of
 from .checks import Checked
+from .custom_functions import recording_functions
+from .lowering.rules import require
 from .measured import Reading
 from .recorder import Recorder
 from .sparse_tensors import dense_parts
@@ -30,6 +34,7 @@ class Step:
     buffers_vary: bool = False  # whether one that it only reads is no constant either, as in a stack of runs
     locate: Callable[[], str] = str  # gives the user's line that is running, for a refusal
     on_cpu: bool = False  # whether the plan is for the CPU, and so can call PyTorch
+    outputs: Callable[[], list[Tensor]] = list  # gives further tensors that the loss has just made
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,7 @@ class Recording:
     sources: list[tuple[Tensor, Tensor]]  # tensors that constants came from, and what they held
     checked: Checked | None = None
     measures: bool = False  # whether the step has been handed stand-ins for floats, which it must not keep
+    outputs: Sequence[Tensor] = ()  # where a step leaves those
 
 
 def changed(sources: Sequence[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
@@ -80,6 +86,12 @@ def record_sizes(step: Step, batch_sizes: Sequence[int]) -> list[Recording]:
         varying |= written  # they were taken for constants until the write, so the step is recorded again
 
 
+def _output(stand_ins: StandIns, tensor: Tensor) -> Resident:
+    require(tensor.dtype is FLOAT or not tensor.is_floating_point(), f"it keeps a tensor in {tensor.dtype}")
+    home = stand_ins.builder.resident(torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu"))
+    return Resident(home.view, "state", stand_ins.value_of(tensor).view)
+
+
 def _record(
     step: Step, buffers: list[Tensor], batch_size: int, reading: Reading
 ) -> tuple[Recording, dict[int, Tensor]]:
@@ -94,9 +106,14 @@ def _record(
         columns = [builder.new((batch_size, *column.shape[1:]), column.dtype) for column in step.data]
         progress = builder.new(())
         batch, clock = tuple(map(stand_ins.stand_in, columns)), stand_ins.stand_in(progress)
-        with torch.enable_grad(), recorder:
-            result = step.loss(batch, clock)
-        loss, updates = stand_ins.value_of(result).reshape(), list(map(stand_ins.value_of, buffers))
+        with recording_functions(recorder) if step.on_cpu else nullcontext():
+            with torch.enable_grad(), recorder:
+                result = step.loss(batch, clock)
+            loss = stand_ins.value_of(result).reshape()
+            wanting = [each.view for each in (*trained, *builder.constants.values()) if each.tracked]
+            gradients = gradients_of(builder, loss.view, wanting) if builder.backwards else {}
+        updates = list(map(stand_ins.value_of, buffers))
+        outputs = [_output(stand_ins, each) for each in step.outputs()]
     except Exception as error:
         if recorder.refusal is None:
             raise Unsupported(str(error) or type(error).__name__) from error
@@ -115,18 +132,29 @@ def _record(
     if loss.dtype != FLOAT or not loss.tracked:
         raise Unsupported("the loss is no float32 function of the parameters")
     loss, checked = recorder.checks.guarding(loss, trained)
-    residents = {value.view.buffer: Resident(value.view, "parameter") for value in trained}
+    residents = {
+        value.view.buffer: Resident(value.view, "parameter", None, gradients.get(value.view))
+        for value in trained
+    }
     for home, update in zip(homes, updates, strict=True):
         if update.tracked:
             raise Unsupported("a buffer keeps a step's autograd graph")
         written = None if update.view == home.view else update.view
         residents[home.view.buffer] = Resident(home.view, "state", written)
+    residents |= {each.view.buffer: each for each in outputs}
     for buffer, value in builder.constants.items():
-        residents[buffer] = Resident(value.view, "foreign" if value.tracked else "constant")
+        role: Role = "outsider" if value.tracked else "constant"
+        residents[buffer] = Resident(value.view, role, None, gradients.get(value.view))
     for tensor in builder.consulted:
         recorder.remember_source(tensor)
     inputs = tuple([column.view for column in columns]), progress.view
     graph = builder.into(Graph((), (), *inputs, tuple(residents.values()), loss.view))
     tensors, sources = [builder.tensors[buffer] for buffer in residents], list(recorder.sources.values())
-    facts = builder.draws > 0, sources, checked, reading.has_begun
+    facts = (
+        builder.draws > 0,
+        sources,
+        checked,
+        reading.has_begun,
+        [builder.tensors[x.view.buffer] for x in outputs],
+    )
     return Recording(graph, tensors, builder.patterns, *facts), stand_ins.written

@@ -19,6 +19,7 @@ class Checkpoint:
         self._values = Saved(
             [*registered(state.model), *moments, *(places.tensors[places.owned :] if places else ())]
         )
+        self._computed = [(table, name, table[name]) for table, name in state.computed if name in table]
         self._generators = [(each, each.get_state()) for each in torch_generators(state.device)]
 
     def __enter__(self) -> Self:
@@ -34,5 +35,7 @@ class Checkpoint:
             slot.count = count
         if self._places:
             self._places.write(self._cells)
+        for table, name, tensor in self._computed:
+            table[name] = tensor
         for generator, saved in self._generators:
             generator.set_state(saved)

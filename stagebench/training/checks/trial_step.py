@@ -11,6 +11,7 @@ from torch import Tensor
 from stagebench.training.checks.inspection import StepProfile, backward_nodes, inspect_forward
 from stagebench.training.checks.mistakes import check_loss, reported
 from stagebench.training.guard.calls import CallLog
+from stagebench.training.guard.checkpointing import WithoutCheckpoints
 from stagebench.training.guard.snapshot import Snapshot
 from stagebench.training.guard.trial import Trial
 from stagebench.training.guard.watch import Refused
@@ -46,6 +47,7 @@ class TriedStep(NamedTuple):
     answers: dict[int, tuple[int, ...]]  # by batch size, what Python's conditions on tensors came to
     snapshot: Snapshot  # all that it reads, but for the values of parameters and buffers
     draws: bool  # whether it draws random numbers
+    only_native: Unsupported | None  # why no stack can take it
 
 
 class Trials:
@@ -58,9 +60,12 @@ class Trials:
     def try_step(self, state: RunState) -> TriedStep:
         """On the full batch and the short one. Raises Unsupported, or InputError for a mistake."""
         trial, steps = Trial(state), state.order.one_of_each_size(state.step)
+        direct = WithoutCheckpoints(list(state.model.buffers()))
         try:
             with warnings.catch_warnings(action="ignore"):  # the inspection gives them
-                logs, losses, draws = zip(*[self._log(trial, state, step) for step in steps], strict=True)
+                logs, losses, draws = zip(
+                    *[self._log(trial, state, step, direct) for step in steps], strict=True
+                )
         except BaseException:
             trial.undo()
             raise
@@ -72,20 +77,25 @@ class Trials:
         if (kind := self._kinds.get(key)) is None:
             if len(self._kinds) >= _MOST_KINDS:
                 self._kinds.clear()
-            full, *short = (_inspect(trial, state, *each) for each in zip(steps, losses, strict=True))
+            full, *short = (_inspect(trial, state, *each, direct) for each in zip(steps, losses, strict=True))
             obstacle = full.obstacle or (short[0].obstacle if short else None)
             kind = self._kinds[key] = StepKind(replace(full, obstacle=obstacle))
         constants = [each for log in logs for each in log.constants]
-        return TriedStep(kind, constants, answers, trial.snapshot, any(draws))
+        return TriedStep(
+            kind, constants, answers, trial.snapshot, any(draws), _only_native(state, trial, direct)
+        )
 
-    def _log(self, trial: Trial, state: RunState, step: int) -> tuple[CallLog, Tensor, bool]:
+    def _log(
+        self, trial: Trial, state: RunState, step: int, direct: WithoutCheckpoints
+    ) -> tuple[CallLog, Tensor, bool]:
         """The step's calls, its loss, and whether it drew random numbers."""
 
         def logged(log: CallLog) -> tuple[CallLog, Tensor]:
             with torch._C.DisableTorchFunction():
                 batch, clock = state.batch(step), state.clock()
             log.number([*batch, clock], only=Tensor)
-            log.note(loss := state.loss(state.model, batch, clock))
+            with direct:
+                log.note(loss := state.loss(state.model, batch, clock))
             with torch._C.DisableTorchFunction():
                 check_loss(loss)
                 custom = [node for node in backward_nodes(loss) if _runs_python(node)]
@@ -103,6 +113,10 @@ class Trials:
         except Refused as refused:  # a package may do such things only at its first call
             reason, where = refused.refusal.args
             raise Unsettled(reason, where or state.loss.where, until) from None
+        if not trial.find_computed(log):
+            raise Unsettled(
+                "the short batch sets other attributes than the full one", state.loss.where, until
+            )
         if effect := trial.effect():
             if effect not in self._lines:
                 again = trial.locate(lambda: _differentiate(state, state.compute_loss(state.batch(step))))
@@ -121,6 +135,12 @@ def _require_no_other_gradient(state: RunState, snapshot: Snapshot, loss: Tensor
         if id(getattr(node, "variable", None)) in others:
             name = snapshot.name_of(node.variable)
             raise Unsupported(f"a tensor outside the model takes a gradient: `{name}`", state.loss.where)
+
+
+def _only_native(state: RunState, trial: Trial, direct: WithoutCheckpoints) -> Unsupported | None:
+    for _, name in trial.snapshot.computed:
+        return Unsupported(f"the step sets a layer's attribute `{name}`", state.loss.where)
+    return None if direct.where is None else Unsupported("the step uses `checkpoint`", direct.where)
 
 
 def _layout(state: RunState, trial: Trial) -> Hashable:
@@ -147,9 +167,11 @@ def _differentiate(state: RunState, loss: Tensor) -> None:
         raise Unsupported(reason, failing_line(error) or state.loss.where) from None
 
 
-def _inspect(trial: Trial, state: RunState, step: int, first: Tensor) -> StepProfile:
+def _inspect(
+    trial: Trial, state: RunState, step: int, first: Tensor, direct: WithoutCheckpoints
+) -> StepProfile:
     """`first` is the loss of the logged pass, which this one must give again."""
-    with trial:
+    with trial, direct:
         loss, profile = inspect_forward(state, state.batch(step))
         if profile.obstacle is None:
             _differentiate(state, loss)

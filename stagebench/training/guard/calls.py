@@ -82,6 +82,9 @@ class CallLog(TorchFunctionMode):
                 self._numbers[id(each)] = len(self._numbered)
                 self._numbered.append(each)
 
+    def has_taken(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._numbers
+
     def note(self, value: Any) -> None:
         """Logs a value that goes into no call, such as the loss."""
         with torch._C.DisableTorchFunction():

@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +47,7 @@ class Snapshot(Reach):
         """With `all_values`, the values of every tensor that is reached count as state too."""
         self.storages: set[int] = set()  # of all its tensors
         self.value_bytes = 0
+        self.computed: Sequence[tuple[dict[str, Any], str]] = ()  # where another tensor is no change
         self._all_values, self._most_bytes = all_values, most_bytes
         self._marks: list[tuple[Tensor, Any]] = []  # for each tensor: its memory, and `_marks_of` it
         self._values: dict[int, tuple[Any, Saved]] = {}  # by id
@@ -102,7 +103,7 @@ class Snapshot(Reach):
             yield Difference(index, None, keys)
             return
         for position, (old, new) in enumerate(zip(holder.values, values, strict=True)):
-            if old is not new and not is_same(old, new):
+            if old is not new and not is_same(old, new) and not self._is_computed(holder, position, new):
                 yield Difference(index, position, new)
 
     def other_change(self) -> str:
@@ -155,6 +156,10 @@ class Snapshot(Reach):
         """A view goes by the name of the tensor that it is of."""
         storage = storage_of(values) if isinstance(values, Tensor) else None
         return self.name_of(next((each for each in self.tensors if storage_of(each) == storage), values))
+
+    def _is_computed(self, holder: Holder, position: int, new: Any) -> bool:
+        places = (holder.keys[position] == name for table, name in self.computed if table is holder.target)
+        return issubclass(type(new), Tensor) and any(places)
 
     def _touched(self) -> list[int]:
         if self._sweep.size != len(self.holders):

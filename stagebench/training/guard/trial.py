@@ -1,5 +1,6 @@
 """Runs a run's own code for a look at it, and takes back whatever that did."""
 
+import itertools
 import sys
 import types
 from collections.abc import Callable, Iterable
@@ -11,7 +12,7 @@ from torch.nn.modules import module as torch_module
 
 from stagebench.training.guard.calls import CallLog
 from stagebench.training.guard.snapshot import Snapshot
-from stagebench.training.guard.values import Saved
+from stagebench.training.guard.values import Saved, storage_of
 from stagebench.training.guard.watch import Retry, Watch
 from stagebench.training.process import capture
 from stagebench.training.run import RunState, registered
@@ -37,6 +38,13 @@ class Trial:
         self._weights = Saved(each for each, _ in self._gradients)
         self._buffers = Saved(each for each in self.own if not isinstance(each, nn.Parameter))
         self._random = capture(state.device)
+        self._found: list[bool] | None = None  # which of these the code computes
+        self._attributes = [
+            (vars(layer), name, each)
+            for layer in state.model.modules()
+            for name, each in vars(layer).items()
+            if type(each) is torch.Tensor
+        ]
 
     def __enter__(self) -> Self:
         return self
@@ -63,6 +71,22 @@ class Trial:
                 pass
             self.undo()
 
+    def find_computed(self, log: CallLog) -> bool:
+        """An attribute to which the code has given a new tensor, without reading the old, is no state.
+
+        Returns whether they are the same attributes as the last time.
+        """
+        found = [
+            type(new := table.get(name)) is torch.Tensor
+            and new is not old
+            and storage_of(new) not in self.snapshot.storages
+            and not log.has_taken(old)
+            for table, name, old in self._attributes
+        ]
+        self.snapshot.computed = [each[:2] for each in itertools.compress(self._attributes, found)]
+        self._found, before = found, self._found
+        return before in (None, found)
+
     def effect(self) -> str:
         """What the code has done that a fast engine would not do."""
         if name := self.snapshot.change():
@@ -81,6 +105,8 @@ class Trial:
         if not harmless:
             self.snapshot.restore()
             self._weights.restore()
+        for table, name, old in self._attributes if self.snapshot.computed else ():
+            table[name] = old
         self._buffers.restore()
         self._random.restore(only_tensors=harmless)
         for parameter, gradient in self._gradients:

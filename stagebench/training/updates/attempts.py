@@ -19,6 +19,7 @@ from stagebench.training.updates.places import CLOCKS
 from stagebench.training.updates.record import Recording
 from stagebench.training.updates.recorded import RecordedUpdate
 from stagebench.training.updates.recorder import Real
+from stagebench_kernels.compiler.trace.measured import Reading
 from stagebench_kernels.errors import InputError, Unsupported
 
 _FAILURES_IN_A_ROW = 3
@@ -36,6 +37,7 @@ class Attempts:
         self._count = 0
         self._failures = 0  # in a row
         self._cause: Unsupported | None = None  # why a step last needed Python, or another tape
+        self._reading = Reading()
         self._reads_at = ""  # the line at which it first reads a tensor's value
         self._renewed: set[Any] | None = None  # the places that a plain step of this stage gives new tensors
 
@@ -83,7 +85,9 @@ class Attempts:
 
     def _record(self, fast: FastEngine, factor: float) -> None:
         state = self._state
-        update = state.update = state.update or RecordedUpdate(state, fast.engine.differentiated(state))
+        update = state.update = state.update or RecordedUpdate(
+            state, fast.engine.differentiated(state), self._reading
+        )
         found = update.record(factor, fast.snapshot.change, functools.cache(lambda: self._real(fast)))
         self._reads_at = found.reads.where if found.reads else ""
         if found.pinned is not None:

@@ -93,6 +93,9 @@ class Places:
         return place < self.owned and self.tensors[place] is tensor
 
     def number_of(self, tensor: Tensor) -> int:
+        for table, name in self.snapshot.computed:
+            if isinstance(table.get(name), Tensor) and storage_of(table[name]) == storage_of(tensor):
+                raise Refused(f"it reads the attribute `{name}`, which the step computes")
         if id(tensor) not in self.snapshot.objects and all(x is not tensor for x in self.measured.values()):
             raise Refused("it uses a tensor that is neither the run's nor made by a PyTorch call")
         if tensor.layout is not torch.strided or tensor.is_complex():
@@ -107,6 +110,8 @@ class Places:
     def counter_of(self, tensor: Tensor) -> int | None:
         storage = storage_of(tensor)
         if storage in self._numbers or storage in self._uncounted or id(tensor) not in self.snapshot.objects:
+            return None
+        if any(table.get(name) is tensor for table, name in self.snapshot.computed):
             return None
         if storage not in self.counters and tensor.layout is torch.strided and could_count(tensor):
             self.counters[storage] = CLOCKS + len(self.cells)

@@ -44,8 +44,12 @@ def record(
     recorder = TapeRecorder(places, log, update.reading, real)
     try:
         with places.restored(log):
+            computed = [table[name] for table, name in state.computed]
             with with_lookups(places) if lookups else nullcontext():
                 _run(state, update, recorder, log, factor, loss_change)
+            for (table, name), tensor in zip(state.computed, computed, strict=True):
+                if table.get(name) is not tensor:
+                    raise Refused(f"it sets the attribute `{name}`, which the step computes", "")
             if before.moved_on():
                 raise Refused("it draws random numbers", "")
             numbers, tensors, replaced, other = places.changes()

@@ -38,20 +38,20 @@ tables: dict[Any, Table] = {}  # by all that went into them. A config's runs hav
 
 
 class RecordedUpdate:
-    def __init__(self, state: RunState, trained: list[Tensor]) -> None:
-        """`trained` are the parameters that get a gradient."""
+    def __init__(self, state: RunState, trained: list[Tensor], reading: Reading) -> None:
+        """`trained` are the parameters that get a gradient. `reading` comes from earlier recordings."""
         self.tapes: list[Tape] = []
         self.formulas: tuple[Formula, ...] = ()
         self.rebinds = False
         self.last_taken: dict[Formula, list[Any]] = {}
         self.bound: Any = None  # what an engine keeps for these tapes
         self.trained, self.fusion = trained, Fusion.of(state, trained)
-        self.reading = Reading()
-        self.needs_values = False  # whether recordings must compute what a real step would
+        self.reading = reading
         self._lookups = False  # whether recordings have needed those stand-ins
         self._latest: Any = None, None  # a table, which holds until the user's code has run
         self._state, self._roots = state, _roots(state)
         self.places = Places(self._roots, state.hook and state.hook.handle, state.model)
+        self.places.snapshot.computed = state.computed
 
     @property
     def fused(self) -> BuiltinOptimizer | None:
@@ -127,10 +127,15 @@ class RecordedUpdate:
         for _ in range(_MOST_RETRIES):
             try:
                 return record(
-                    self._state, self, factor, loss_change, lookups, real() if self.needs_values else None
+                    self._state,
+                    self,
+                    factor,
+                    loss_change,
+                    lookups,
+                    real() if self.reading.has_begun else None,
                 )
             except NeedsValues:
-                self.needs_values = True
+                continue
             except Retry as retry:
                 self.fusion = None if isinstance(retry, Unfusable) else self.fusion
                 self.tapes, self.formulas, self.last_taken = [], (), {}

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from stagebench.training.guard.objects import PLAIN
-from stagebench.training.guard.values import Saved, storage_of
+from stagebench.training.guard.values import storage_of
 from stagebench.training.guard.watch import Refused
 from stagebench.training.updates.counters import ARITHMETIC, ROUNDINGS, could_count
 from stagebench.training.updates.numbers import Log, Number, is_number, pin, plain
@@ -91,7 +91,7 @@ class TapeRecorder(TorchFunctionMode):
         super().__init__()
         self.reads: Unsupported | None = None  # the first reading of a tensor's value
         self._reading, self._known, self._real = reading, reading.known, real
-        self._overwritten: list[Saved] = []
+        self._overwritten: list[tuple[Tensor, Tensor]] = []  # with their old values
         self._versions: Counter[int] = Counter()  # the writes, by storage
         self._picked: dict[int, int] = {}  # views that an engine may copy, by id: their storage's version
         self._places, self._log = places, log
@@ -136,7 +136,7 @@ class TapeRecorder(TorchFunctionMode):
         """Undoes the writes of a recording on real values."""
         self._real = None
         while self._overwritten:
-            self._overwritten.pop().restore()
+            Tensor.copy_(*self._overwritten.pop())
 
     def apply(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         name, given = function.__name__, args
@@ -146,8 +146,7 @@ class TapeRecorder(TorchFunctionMode):
             plain_args, plain_kwargs = mapped(plain, (args, kwargs)) if numbers else (args, kwargs)
             result = function(*plain_args, **plain_kwargs)
         except torch.linalg.LinAlgError:
-            if self._real is None:
-                raise NeedsValues from None
+            self._require_values()
             raise
         if not (results := leaves(result, Tensor)):
             raise Refused(f"Python reads a tensor's value, by `{name}`")
@@ -181,7 +180,7 @@ class TapeRecorder(TorchFunctionMode):
     def write(self, target: Tensor, source: Any) -> Tensor:
         actual, source = self.actual(target), self.actual(source)
         if self._real is not None:
-            self._overwritten.append(Saved([actual]))
+            self._overwritten.append((actual.data, actual.data.clone()))
             actual.data.copy_(plain(source))
         if self._count(actual) is not None:
             count = self._count(source) if isinstance(source, Tensor) else source
@@ -234,10 +233,9 @@ class TapeRecorder(TorchFunctionMode):
 
     def assign_numbers(self, pairs: list[tuple[Tensor, Any]]) -> None:
         """The same, for Python numbers."""
-        self.assign([(target, x.tensor) for target, x in pairs if type(x) is Measured])
-        for target, number in pairs:
-            if type(number) is not Measured:
-                self.write(target, number)
+        copies = [self.apply(in_python, "float", x.tensor) if type(x) is Measured else x for _, x in pairs]
+        for (target, _), copy in zip(pairs, copies, strict=True):
+            self.write(target, copy)
 
     def actual(self, item: Any) -> Any:
         """The tensor that calls are made on."""
@@ -261,7 +259,6 @@ class TapeRecorder(TorchFunctionMode):
         name = "float" if function is value_needed else function.__name__
         reason = f"Python reads a tensor's value, by `{name}`"
         is_float = function is Tensor.item and args[0].dtype in (torch.float32, torch.float64)
-        self._reading.has_begun |= is_float
         if function in (value_needed, Tensor.__float__):
             self._reading.note_conversion(skipping=__file__)
         if self._reading.known > self._known:
@@ -269,8 +266,7 @@ class TapeRecorder(TorchFunctionMode):
         is_flag = args[0].dtype is torch.bool or name not in ("item", "__int__", "__index__")
         if not (is_float or (is_flag and function in CONDITIONS)):
             raise Refused(reason)
-        if self._real is None:
-            raise NeedsValues
+        self._require_values()
         self.reads = self.reads or Unsupported(reason, user_line())
         if is_float:
             return Measured(self.apply(in_python, "float", args[0]))
@@ -279,6 +275,11 @@ class TapeRecorder(TorchFunctionMode):
         answer = function(*mapped(self.actual, args), **kwargs)
         self.apply(in_python, "require_equal", flag, float(answer))
         return answer
+
+    def _require_values(self) -> None:
+        if not self._reading.has_begun:
+            self._reading.has_begun = True
+            raise NeedsValues
 
     def _attribute(self, function: Any, name: str, tensor: Tensor, *value: Any) -> Any:
         if not value and name in _VIEWING_ATTRIBUTES:

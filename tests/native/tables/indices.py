@@ -21,6 +21,13 @@ def scatter_reduce(name, include_self, x, y):
     return by_element, by_row, whole * y
 
 
+def experts(x, up, down):
+    """The second group is empty. A second derivative follows."""
+    ends = torch.tensor([5, 5, 6, 12], dtype=torch.int32)
+    y = F.grouped_mm(F.grouped_mm(x / 4, up, offs=ends).tanh(), down.mT, offs=ends)
+    return y, *torch.autograd.grad(y.sin().sum(), (up, down), create_graph=True)
+
+
 def assigned(x, y):
     x = x * 1
     x[torch.tensor([4, -1]), :, torch.tensor([[0], [2], [3]])] = y[:3, :2, :5]
@@ -110,4 +117,5 @@ TABLE = {
         lambda x, w: F.embedding_bag(SOURCES, x, OFFSETS, mode="sum", per_sample_weights=w),
         [A, (9,)],
     ),
+    "grouped products": (experts, [(12, 20), (4, 20, 8), (4, 36, 8)]),
 }

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ....einsum import explicit
+from ...ops.grouped import grouped_product
 from ...ops.products import matmul
 from ...ops.reductions import sum_over
 from ...ops.value import Value
@@ -23,6 +24,14 @@ from .sparse_products import as_sparse, sparse_matmul
 def _matmul(a: Value, other: Value) -> Value:
     sparse = as_sparse(a)
     return matmul(a, other) if sparse is None else sparse_matmul(sparse, other)
+
+
+@lowers(torch._grouped_mm)
+def grouped_mm(a: Value, mat2: Value, offs: Value, bias: None = None, out_dtype: None = None) -> Value:
+    require(
+        (a.rank, mat2.rank, bias, out_dtype) == (2, 3, None, None), "other operands than rows and matrices"
+    )
+    return grouped_product(a, mat2, offs)
 
 
 lowers(Tensor.__rmatmul__)(lambda a, other: matmul(other, a))

@@ -13,6 +13,13 @@ _FEW_ROWS = 25  # up to which PyTorch subtracts rows, rather than expand the squ
 composes("dist")(lambda a, other, p=2: torch.linalg.vector_norm(a - other, p))
 
 
+@composes(torch._weight_norm)
+def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    axes = [axis for axis in range(v.ndim) if axis != dim]  # PyTorch takes -1 for the whole tensor
+    require(axes and dim >= -1, "a norm of single elements, or a negative `dim`")
+    return v * (g / torch.linalg.vector_norm(v, 2, axes, keepdim=True))
+
+
 @composes(F.pairwise_distance)
 def pairwise_distance(
     x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False

@@ -15,6 +15,7 @@ from stagebench.training.checks.trial_step import TriedStep
 from stagebench.training.engines.native import execution, update
 from stagebench.training.engines.protocol import Mode
 from stagebench.training.executor import Executor
+from stagebench.training.guard.checkpointing import WithoutCheckpoints
 from stagebench.training.guard.values import Saved
 from stagebench.training.run import RunState, stepped_by
 from stagebench.training.updates.recorded import shared, tables
@@ -56,15 +57,32 @@ def step_of(run: RunState) -> Step:
     return Step(partial(run.loss, run.model), *tensors, locate=user_line, on_cpu=True)
 
 
+def _computed(run: RunState) -> list[Tensor]:
+    return [table[name] for table, name in run.computed]
+
+
+def _set_computed(run: RunState, tensors: Sequence[Tensor]) -> None:
+    for (table, name), tensor in zip(run.computed, tensors, strict=True):
+        table[name] = tensor
+
+
+def _publish_computed(run: RunState, step: int) -> None:
+    """As that step, which is the latest, has left them."""
+    if run.computed:
+        outputs = run.compiled.bindings[len(run.order.indices(step))].outputs
+        _set_computed(run, [each.clone() for each in outputs])
+
+
 def _compile(run: RunState, answers: Mapping[int, Sequence[int]], mode: Mode = nullcontext) -> Compiled:
     """The plans of the run's step as it is now, without its columns."""
     exact = replace(run.loss, precision="fp32")  # rounding is a pass of the compiler
 
     def loss(*arguments: Any) -> Tensor:
-        with mode():  # within the recorder, so it sees each call first
+        with WithoutCheckpoints(), mode():  # within the recorder, so it sees each call first
             return exact(run.model, *arguments)
 
-    step = replace(step_of(run), loss=loss, answers=answers)
+    step = replace(step_of(run), loss=loss, answers=answers, outputs=lambda: _computed(run))
+    computed = _computed(run)
     full, short = run.order.batch_size, run.order.rows % run.order.batch_size
     isa = _native.active_isa()
     try:
@@ -79,6 +97,8 @@ def _compile(run: RunState, answers: Mapping[int, Sequence[int]], mode: Mode = n
         raise Unsupported(refusal.reason, refusal.where or run.loss.where) from refusal
     except (NotImplementedError, IndexError, TypeError) as error:
         raise Unsupported(str(error), run.loss.where) from error
+    finally:
+        _set_computed(run, computed)
     sources = [source for recording in recordings for source in recording.sources]
     return Compiled(
         bindings,
@@ -124,6 +144,12 @@ class Native:
         update.require_seen_by_loss(state, tape)
 
     def train(self, state: RunState, lr_factors: np.ndarray, auditor: Any = None) -> np.ndarray:
+        losses = self._train(state, lr_factors)
+        if len(losses):
+            _publish_computed(state, state.step + len(losses) - 1)
+        return losses
+
+    def _train(self, state: RunState, lr_factors: np.ndarray) -> np.ndarray:
         steps = partial(self._executor.offload, execution.train_steps, state)
         factors = state.fused_factors(lr_factors)
         if not state.update:
@@ -145,7 +171,9 @@ class Native:
         return losses
 
     def backward(self, state: RunState, draw: int, auditor: Any = None) -> Tensor:
-        return self._executor.offload(execution.backward, state, draw, self._executor)
+        loss = self._executor.offload(execution.backward, state, draw, self._executor)
+        _publish_computed(state, state.step)
+        return loss
 
     def bf16_obstacle(self, state: RunState) -> str:
         return "" if bf16_is_faster() else "this CPU lacks AVX512-BF16"
@@ -159,7 +187,9 @@ class Native:
         @contextmanager
         def mode() -> Iterator[None]:
             expected = answers.get(len(state.order.indices(state.step)))
-            with Following(expected) if expected else nullcontext(), steady():
+            # A part that PyTorch repeated in the backward pass would get other draws.
+            direct = WithoutCheckpoints() if compiled.draws else nullcontext()
+            with Following(expected) if expected else nullcontext(), direct, steady():
                 yield
 
         if steady is Derandomized:
