@@ -115,3 +115,4 @@ def test_most_optimisers_run_without_python_between_the_steps(capsys):
         else:
             assert steps.call_count < len(losses) / 3, kind
     assert len(in_python) <= 0.2 * len(kinds), in_python
+    assert not in_python.keys() & {"Adafactor", "Prodigy", "SOAP"}, in_python

@@ -124,6 +124,7 @@ def dirty(ctx, x):
 
 REFUSED = {
     "Python reads a value": function(lambda _, x: x * 1, lambda _, g: g if g.sum() > 0 else -g),
+    "`item`": function(lambda _, x: x * 1, lambda _, g: g * (g > 0).sum().item()),
     "`numpy`": function(lambda _, x: torch.from_numpy(x.detach().numpy() * 2), lambda _, g: g),
     "in-place change": function(dirty, lambda _, g: g),
 }

@@ -41,7 +41,7 @@ CALLS = {
     "solve": (lambda x, w: linalg.solve(definite(w), x.T).T.tanh(), (4, 3), (5, 3)),
     "one result of two": (lambda x: linalg.eigh(definite(x)).eigenvalues, (4, 5, 3)),
     "one operand twice": (lambda x: linalg.solve(*[definite(x)] * 2) + linalg.inv(definite(x)), (4, 3)),
-    "a convolution in 3-D": (
+    "pooling in 3-D": (
         lambda x, w: F.max_pool3d(F.conv3d(x, w).relu(), 2),
         (4, 2, 4, 4, 4),
         (3, 2, 2, 2, 2),
@@ -51,6 +51,11 @@ CALLS = {
     "a second derivative": (second_derivative, (4, 3), (3, 2)),
     "in place": (lambda x: (x * 1).i0_(), (4, 3)),
     "doubles without a gradient": (lambda x: x @ linalg.inv(definite(x.detach().double())).float(), (4, 3)),
+    "tensors of a measured number": (
+        lambda x: x * torch.full_like(x, m := x.sum().item()) - torch.tensor(m),
+        (4, 3),
+    ),
+    "a large count": (lambda x: x * (float((x > 0).sum() + 2**30) - 2**30), (4, 3)),
     "an empty operand": (lambda x: x * linalg.det(x[:0, :0]), (4, 3)),
     "a measured scale": (
         lambda x: x / max(math.sqrt(x.var().item()), 0.1) + float(x.mean().detach()),

@@ -54,7 +54,7 @@ def normalised(state, g):
 
 def with_a_running_float(state, g):
     state["size"] = 0.9 * state.get("size", 1.0) + 0.1 * float(g.norm())
-    return g / state["size"]
+    return g / torch.tensor(state["size"])
 
 
 def beyond_float32(state, g):
@@ -74,7 +74,12 @@ def until_the_sum_is_large(state, g):
     return g if state["sum"] < 15.9 else -g
 
 
+def turned_in_place(state, g):
+    return torch.linalg.solve(gram(g.transpose_(0, 1)), g).t_()
+
+
 DIRECTIONS = [
+    turned_in_place,
     polar,
     shampoo_in_doubles,
     power_iteration,

@@ -16,6 +16,8 @@ from ...modes import leaves, mapped
 from .operators import Result, define
 from .value import Call, Value
 
+_ENGINE: Any = torch.autograd.Variable._execution_engine
+
 
 class Slot(int):
     """Stands for the operand of that number, among a call's arguments."""
@@ -86,13 +88,11 @@ class Pullback:
             for pair in zip(compress(results, self.given), gradients, strict=True)
             if pair[0].requires_grad
         ]
-        inputs = list(compress(inputs, self.wanted))
-        outputs, seeds = zip(*pairs, strict=True) if pairs else ((), ())
-        found = (
-            torch.autograd.grad(outputs, inputs, seeds, create_graph=again, allow_unused=True)
-            if pairs
-            else [None] * len(inputs)
-        )
+        inputs, found = tuple(compress(inputs, self.wanted)), [None] * sum(self.wanted)
+        if pairs:  # as torch.autograd.grad, whose checks take longer than a small call does
+            found = _ENGINE.run_backward(
+                *zip(*pairs, strict=True), again, again, inputs, allow_unreachable=True, accumulate_grad=False
+            )
         return [torch.zeros_like(x) if g is None else g for x, g in zip(inputs, found, strict=True)]
 
 

@@ -102,18 +102,20 @@ for (
     setattr(Measured, f"__{_name}__", _on_value(f"__{_name}__"))
 
 
-def with_tensors(args: Any, kwargs: Any, call: Callable[..., Tensor]) -> tuple[Any, Any]:
-    """A PyTorch call's arguments, with a tensor for each Measured. `call` records a call.
+def with_tensors(function: Any, args: Any, kwargs: Any, call: Callable[..., Tensor]) -> tuple[Any, Any, Any]:
+    """The same PyTorch call, with a tensor for each Measured. `call` records a call.
 
     Raises NotImplementedError.
     """
-    types = {x.dtype for x in leaves((args, kwargs), Tensor)}
+    if function is torch.tensor and type(args[0]) is Measured:
+        function, kwargs = Tensor.to, kwargs | {"copy": True}
+    types = {x.dtype for x in leaves((args, kwargs), Tensor)}.union(leaves((args, kwargs), torch.dtype))
     if types - {torch.float32, torch.float64, torch.bool} and torch.float32 not in types:
         raise NotImplementedError(f"a number that varies meets a tensor in {types.pop()}")
-    if torch.float64 in (*types, *leaves((args, kwargs), torch.dtype)):
-        return mapped(lambda x: x.tensor if type(x) is Measured else x, (args, kwargs))
+    if torch.float64 in types:
+        return function, *mapped(lambda x: x.tensor if type(x) is Measured else x, (args, kwargs))
     narrowed = functools.partial(call, in_python, "float", dtype=torch.float32)
-    return mapped(lambda x: narrowed(x.tensor) if type(x) is Measured else x, (args, kwargs))
+    return function, *mapped(lambda x: narrowed(x.tensor) if type(x) is Measured else x, (args, kwargs))
 
 
 def _extreme(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -155,7 +157,10 @@ class _Conversion(type):
         if len(args) == 1 and type(args[0]) is Measured:
             return args[0]
         if len(args) == 1 and isinstance(args[0], Tensor):
-            return (args[0] if args[0].is_floating_point() else args[0].float()).item()
+            if args[0].is_floating_point():
+                return args[0].item()
+            rounded = args[0].float()
+            return rounded.item() + (args[0].long() - rounded.long()).float().item()
         return vars(cls)["otherwise"](*args, **kwargs)
 
     def __instancecheck__(cls, value: Any) -> bool:

@@ -61,12 +61,13 @@ class Recorder(TorchFunctionMode):
         if kwargs.get("requires_grad") and func not in calls.REQUIRES_GRAD:
             made = self.__torch_function__(func, types, args, kwargs | {"requires_grad": False})
             return self.__torch_function__(Tensor.requires_grad_, types, (made,))
+        measured = self.reading.has_begun and leaves((args, kwargs), Measured)
         # A further tensor, as in full_like(x, x.mean()), is there for its value.
-        if func in calls.METADATA and not calls.tensors_in(*args[1:], *kwargs.values()):
+        if func in calls.METADATA and not (measured or calls.tensors_in(*args[1:], *kwargs.values())):
             return self._made_here(func(*args, **kwargs), ())
         try:
-            if self.reading.has_begun and leaves((args, kwargs), Measured):
-                args, kwargs = with_tensors(args, kwargs, self.call)
+            if measured:
+                func, args, kwargs = with_tensors(func, args, kwargs, self.call)
                 return self.call(func, *args, **kwargs)
             return self._record(func, args, kwargs)
         except Exception as error:
@@ -187,7 +188,7 @@ class Recorder(TorchFunctionMode):
     def _read(self, func: Callable[..., Any], tensor: Tensor) -> Measured:
         if self.on_cpu and func in (value_needed, Tensor.__float__):
             self.reading.note_conversion()
-        require(self.on_cpu and func is Tensor.item and not tensor.is_complex(), UNKNOWN)
+        require(self.on_cpu and func is Tensor.item and tensor.dtype in (FLOAT, torch.float64), UNKNOWN)
         self.reading.has_begun = True
         return Measured(self._in_python("float", tensor))
 

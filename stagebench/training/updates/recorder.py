@@ -49,6 +49,7 @@ _READS = {
     "__index__": int,
 }
 _CASTS = frozenset({"to", "type", "type_as", "float", "double", "half", "bfloat16", "long", "int", "bool"})
+_RESHAPES = frozenset({"t_", "transpose_", "squeeze_", "unsqueeze_"})
 _MAY_COPY = frozenset({"contiguous", "reshape", "reshape_as", "flatten", "ravel"})
 # Their float arguments go into the table, so that configs which differ only in those have one tape.
 _TABLED = frozenset({"add", "sub", "mul", "div", "lerp"})
@@ -127,9 +128,12 @@ class TapeRecorder(TorchFunctionMode):
             return self._read(function, args, kwargs)
         if self._reading.has_begun and leaves((args, kwargs), Measured):
             try:
-                args, kwargs = with_tensors(args, kwargs, self.apply)
+                function, args, kwargs = with_tensors(function, args, kwargs, self.apply)
             except NotImplementedError as error:
                 raise Refused(str(error)) from None
+        if name in _RESHAPES and self._is_temporary(args[0]) and not leaves((args, kwargs), Number):
+            self._refs[id(args[0])] = self._ref(self.apply(getattr(Tensor, name[:-1]), *args, **kwargs))
+            return function(*args, **kwargs)
         return spell(self, function, args, kwargs)
 
     def take_back(self) -> None:
@@ -275,6 +279,11 @@ class TapeRecorder(TorchFunctionMode):
         answer = function(*mapped(self.actual, args), **kwargs)
         self.apply(in_python, "require_equal", flag, float(answer))
         return answer
+
+    def _is_temporary(self, tensor: Tensor) -> bool:
+        """Whether the update has made it, so that a change of its shape concerns only later calls."""
+        is_moved = id(tensor) in self.moved or any(tensor is data for _, data in self.moved.values())
+        return id(tensor) in self._refs and not is_moved and self._count(tensor) is None
 
     def _require_values(self) -> None:
         if not self._reading.has_begun:

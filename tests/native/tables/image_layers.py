@@ -74,4 +74,11 @@ TABLE = {
     "unfold": (lambda x: F.unfold(x, (2, 3), (2, 1), 1, 2), [IMAGE]),
     "fold": (lambda x: F.fold(x, (4, 5), (2, 3), padding=1, stride=(1, 2)), [(4, 12, 15)]),
     "pixel_shuffle": (lambda x: (F.pixel_shuffle(x, 2), F.pixel_unshuffle(x, 2)), [(4, 8, 2, 6)]),
+    "conv3d": (
+        lambda x, w, b: (
+            F.conv3d(x, w, b, (2, 1, 2), (1, 0, 1), (2, 1, 1), 2),
+            F.conv3d(x[0, :3], w, padding="same"),
+        ),
+        [(2, 6, 7, 4, 5), (4, 3, 3, 3, 1), (4,)],
+    ),
 }

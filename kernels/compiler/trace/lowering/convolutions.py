@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from ...ir.strides import Shape
 from ...ops.movement import concatenate, sum_by_index, take
 from ...ops.value import Value
 from ...ops.windows import Window, convolve, turned
-from .rules import lowers, require
+from .rules import composes, lowers, require
 from .spatial import as_image, lowers_image, per_axis, window
 
 
@@ -40,6 +41,33 @@ def convolution(
         padding = [(n - 1) * gap // 2 if padding == "same" else 0 for n, gap in spans]
     weights = as_image(weight, axes).transpose(0, 3)
     return _grouped(x, weights, bias, window(axes, taps, stride, padding, dilation), size)
+
+
+@composes(F.conv3d)
+def convolution_of_volumes(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    """A convolution of images: each output's depth is a sample, and each tap along the depth a channel."""
+    (step, *stride), (gap, *dilation) = per_axis(stride, 3, 1), per_axis(dilation, 3, 1)
+    span = (weight.shape[2] - 1) * gap
+    if isinstance(padding, str):
+        margins = (span // 2, span - span // 2) if padding == "same" else (0, 0)
+    else:
+        margin, *padding = per_axis(padding, 3, 0)
+        margins = margin, margin
+    volumes = x.reshape(-1, *x.shape[-4:])
+    volumes = F.pad(volumes, (0, 0, 0, 0, *margins)) if any(margins) else volumes
+    slabs = volumes.unfold(2, span + 1, step)[..., ::gap].permute(0, 2, 3, 4, 1, 5)  # channels last
+    images = slabs.flatten(4).flatten(0, 1).permute(0, 3, 1, 2)
+    result = F.conv2d(images, weight.flatten(1, 2), bias, stride, padding, dilation, groups)
+    result = result.unflatten(0, slabs.shape[:2]).transpose(1, 2).contiguous()
+    return result if x.ndim == 5 else result[0]
 
 
 @lowers_image(1, F.conv_transpose1d)
