@@ -25,7 +25,7 @@ def time_study(name: str) -> None:
         return lambda: nn.Sequential(nn.Linear(64, 32), activation(), nn.Linear(32, 10))
 
     arms = Arm("relu", mlp(nn.ReLU)), Arm("gelu", mlp(nn.GELU))
-    study = Study(name, digits_track(), *arms, epochs={"tiny": 12, "eager": 30}[name])
+    study = Study(name, digits_track(), *arms, epochs={"tiny": 12, "eager": 16}[name])
     with tempfile.TemporaryDirectory() as out:
         started = time.perf_counter()
         report = study.run(out=out, quiet=True, **OPTIONS[name]).report["bench_report"]
