@@ -10,7 +10,7 @@ from stagebench.run import add_machine_flags, import_runner
 from stagebench_kernels.errors import InputError
 
 # Each action's operand, and the flags that it takes.
-_TRAINING = ("engine", "seeds", "threads", "device", "precision", "ray")
+_TRAINING = ("engine", "seeds", "threads", "device", "precision")
 _ACTIONS = {
     "test": ("IDEA.py", (*_TRAINING, "timeout")),
     "accept": ("NAME", ()),

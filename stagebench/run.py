@@ -53,6 +53,7 @@ def _parser() -> Parser:
         action="store_true",
         help="with --resume: reuse runs that now train to another result",
     )
+    add("--ray", metavar="ADDRESS", help="spread the runs over a Ray cluster; local starts one here")
     add("--json", action="store_true", help="print one JSON object with the reports, or with the error")
     return parser
 
@@ -63,7 +64,6 @@ def add_machine_flags(parser: Parser) -> None:
     add("--threads", type=int, metavar="N", help="default: all cores that this process may use")
     add("--device", default="cpu", metavar="cpu|cuda", help="cuda trains on the vmap engine (default: cpu)")
     add("--precision", default="fp32", metavar="fp32|bf16", help="of the operands of matrix products")
-    add("--ray", metavar="ADDRESS", help="spread the runs over a Ray cluster; local starts one here")
 
 
 def _options(flags: argparse.Namespace) -> Options:

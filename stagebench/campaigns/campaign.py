@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ from stagebench.statistics.wording import counted, figure
 from stagebench.tracks.track import Track
 from stagebench_kernels.errors import InputError
 
-_TEST_OPTIONS = ("engine", "seeds", "threads", "device", "precision", "ray")
+_RUN_OPTIONS = ("engine", "seeds", "threads", "device", "precision")
 
 
 @dataclass(frozen=True, repr=False)
@@ -121,7 +121,7 @@ class Campaign:
         """Tests an Arm, or the `idea` of a file, on top of today's baseline. Its failure is a verdict too.
 
         timeout: the seconds for which it may finish no run. The default is 300, or 20 runs of the baseline.
-        run_options: engine, threads, device, precision and ray, as in `Study.run`; and `seeds`, which gives
+        run_options: engine, threads, device and precision, as in `Study.run`; and `seeds`, which gives
             a confirmation that many, or the fewest that can reach its level.
         """
         options, given = _test_options(run_options, timeout), Idea.of(idea)
@@ -159,19 +159,21 @@ class Campaign:
 
     def leaderboard(self) -> list[dict[str, Any]]:
         """A dict for each test, the best first."""
-        return self.board().rows()
+        with self._ledger() as ledger:
+            return Board.of(ledger).rows()
 
     def board(self) -> Board:
+        """It writes the page anew."""
         with self._ledger() as ledger:
             return _published(ledger)
 
     def confirm(self, *, quiet: bool = False, **run_options: Any) -> StudyResult | SuiteResult:
         """Ends the campaign with a study of the final baseline against the first, on the test split.
 
-        It takes the arguments of `Study.run`, but for `out`.
+        run_options: engine, threads, device, precision, seeds and resume, as in `Study.run`.
         """
-        with blame("confirm", catching=TypeError):
-            options = Options(out=self.folder, **run_options)
+        _check_names("confirm", run_options, [*_RUN_OPTIONS, "resume"])
+        options = Options(out=self.folder, **run_options)
         with self._ledger() as ledger:
             if not (request := self._request(ledger, "confirm()", options, quiet)).accepted:
                 raise InputError("no idea has been accepted, so there is nothing to confirm")
@@ -208,11 +210,13 @@ class Campaign:
             yield ledger
 
 
+def _check_names(method: str, given: dict[str, Any], known: Sequence[str]) -> None:
+    for name in given.keys() - {*known}:
+        raise InputError(f"a campaign's {method} takes {', '.join(known)} and quiet, but not {name}")
+
+
 def _test_options(given: dict[str, Any], timeout: float | None) -> Options:
-    for name in given.keys() - {*_TEST_OPTIONS}:
-        raise InputError(
-            f"a campaign's test takes timeout, quiet, {', '.join(_TEST_OPTIONS)}, but not {name}"
-        )
+    _check_names("test", given, [*_RUN_OPTIONS, "timeout"])
     if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
         raise InputError(f"timeout is a number of seconds above 0, not {timeout!r}")
     options = Options(**given)

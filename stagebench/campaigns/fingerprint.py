@@ -21,7 +21,8 @@ from stagebench.runner.saving.digests import file_digest
 from stagebench.training.interface import nested_code
 
 # A script that calls another program changes with these. Other files that it names may be its logs.
-_SOURCES = (".py", ".sh", ".yaml", ".yml", ".toml")
+_SOURCES = (".py", ".sh", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".json")
+_LONGEST_COMMAND = 10_000
 
 
 def fingerprint(value: Any) -> str:
@@ -39,8 +40,7 @@ class _Walker(pickle.Pickler):
     def persistent_id(self, value: Any) -> Any:
         """Takes out what pickle would write in a way that depends on the process."""
         if isinstance(value, str | os.PathLike):
-            named = [word for word in str(value).split() if word.endswith(_SOURCES)]
-            self.atoms.update(ascii([str(value), *map(file_digest, filter(os.path.isfile, named))]).encode())
+            self.atoms.update(ascii([text := str(value), *_named_by(text)]).encode())
         elif type(value) is bytes:
             self.atoms.update(hashlib.sha256(value).digest())
         elif type(value) in (set, frozenset):
@@ -82,6 +82,14 @@ class _Walker(pickle.Pickler):
         return dict, (), [type(value), getattr(value, "__name__", None), getattr(value, "__wrapped__", None)]
 
 
+def _named_by(text: str) -> list[str | None]:
+    """The environment variable of that name, and the source files among its words."""
+    if len(text) > _LONGEST_COMMAND or not text.isprintable():
+        return []
+    files = [word for word in (text, *text.split()) if word.endswith(_SOURCES) and os.path.isfile(word)]
+    return [os.environ.get(text), *map(file_digest, files)]
+
+
 def _function_parts(function: types.FunctionType) -> list[Any]:
     parts: list[Any] = []
     for cell in function.__closure__ or ():  # a package's decorator keeps the user's function there
@@ -96,8 +104,9 @@ def _function_parts(function: types.FunctionType) -> list[Any]:
             if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME") and instruction.argval != "__name__":
                 parts.append(function.__globals__.get(instruction.argval))
             elif instruction.opname == "IMPORT_NAME" and instruction.argval:
-                spec = importlib.util.find_spec(instruction.argval.partition(".")[0])
-                parts.append(spec and spec.origin)
+                with contextlib.suppress(ValueError):  # a running script has no spec
+                    spec = importlib.util.find_spec(instruction.argval.partition(".")[0])
+                    parts.append(spec and spec.origin)
     return [*parts, function.__defaults__, function.__kwdefaults__]
 
 

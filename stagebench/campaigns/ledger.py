@@ -102,7 +102,8 @@ class CampaignLedger:
 
     def settle(self, name: str, value: Any) -> Any:
         """Returns the value that the fact was first given."""
-        self._execute("INSERT OR IGNORE INTO facts VALUES (?, ?)", name, json.dumps(value))
+        if self.fact(name) is None:  # so that a folder that is only to be read need not be written
+            self._execute("INSERT OR IGNORE INTO facts VALUES (?, ?)", name, json.dumps(value))
         return self.fact(name)
 
     def record(self, name: str, value: Any) -> None:

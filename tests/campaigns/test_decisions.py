@@ -141,7 +141,7 @@ def test_a_suites_recipe_follows_the_accepted_idea(on, keywords):
     assert study.ideas[0].schedule is study.baseline.schedule is before.baseline.schedule
 
 
-def test_a_fingerprint_follows_values_and_called_files_but_not_identity(tmp_path):
+def test_a_fingerprint_follows_values_and_called_files_but_not_identity(tmp_path, monkeypatch):
     def make(scale, weights=torch.ones(2), names=frozenset("abc")):  # noqa: B008
         class Scaled(nn.Module):
             def forward(self, x):
@@ -154,3 +154,6 @@ def test_a_fingerprint_follows_values_and_called_files_but_not_identity(tmp_path
     before = fingerprint(command := f"python {(program := tmp_path / 'train.py')} --fast")
     program.write_text("lr = 1")
     assert fingerprint(command) != before
+    before = fingerprint("RATE")
+    monkeypatch.setenv("RATE", "2")
+    assert fingerprint("RATE") != before
