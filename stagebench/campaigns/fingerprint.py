@@ -96,7 +96,7 @@ def _function_parts(function: types.FunctionType) -> list[Any]:
         with contextlib.suppress(ValueError):  # not assigned yet
             parts.append(cell.cell_contents)
     if not _is_users(function.__code__):
-        return [function.__module__, function.__qualname__, parts]
+        return [function.__globals__.get("__name__"), function.__code__.co_qualname, parts]
     for code in nested_code(function.__code__):
         constants = [each for each in code.co_consts if not isinstance(each, types.CodeType)]
         parts += [code.co_code, code.co_names, code.co_varnames, constants]
