@@ -1,6 +1,7 @@
 """A campaign at a glance: its ideas in order of merit, as data, as a table and as a page."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,6 @@ from stagebench.runner.saving.store import writing
 from stagebench.statistics.wording import counted, figure
 
 PAGE = "board.html"
-_MOST_TICKS = 8
 
 
 def percent(gain: float | None) -> str:
@@ -53,11 +53,13 @@ class Board:
         return min(judged, key=lambda entry: entry.generation).tasks if judged else {}
 
     def rows(self) -> list[dict[str, Any]]:
-        """The winners first, as only theirs are more than a few seeds' luck. Those without a figure last."""
-        rows = map(self.row, self.entries)
-        return sorted(
-            rows, key=lambda r: (r["verdict"] != WINS, r["total_gain"] is None, -(r["total_gain"] or 0))
-        )
+        """The winners by where they brought the baseline, then the others by their own gain, if any."""
+
+        def rank(row: dict[str, Any]) -> tuple[bool, float]:
+            gain = row["total_gain" if row["verdict"] == WINS else "gain"]
+            return row["verdict"] != WINS, math.inf if gain is None else -gain
+
+        return sorted(map(self.row, self.entries), key=rank)
 
     def row(self, entry: Entry) -> dict[str, Any]:
         values = {name: _value(task) for name, task in entry.tasks.items()}
@@ -90,37 +92,39 @@ class Board:
         if not accepted:
             return f"{counts}. The baseline is still {self.first_baseline}."
         gain = percent(self.row(accepted[-1])["total_gain"])
-        return f"{counts}. The baseline is now {' + '.join(self.baselines)}: a gain of {gain} on validation."
+        return f"{counts}. The baseline has gained {gain} on validation."
 
     def progress(self, task: str) -> charts.Chart | None:
-        """The baseline's level at each test, with a dot for the idea. Those far behind are on the edge."""
-        judged = [
-            (e, e.tasks[task]) for e in self.entries if e.tasks.get(task, {}).get("baseline") is not None
-        ]
-        if not judged:
+        """The baseline's level at each test, with a dot for the idea. One that is far off is on the edge."""
+        line, dots = self._levels(task), self._values(task)
+        if not line:
             return None
-        line = [(e.number + side, own["baseline"]) for e, own in judged for side in (-0.5, 0.5)]
-        dots = [(entry, value) for entry, own in judged if (value := _value(own)) is not None]
-        last = len(self.entries)
-        line += [
-            (x, v)
-            for e, v in dots
-            if e.accepted and e.generation == judged[-1][0].generation
-            for x in (last + 0.5, last + 1)
-        ]
         levels = [level for _, level in line] + [value for entry, value in dots if entry.verdict == WINS]
-        room = max(max(levels) - min(levels), 0.05 * abs(levels[0]))
-        low, high = min(levels) - room, max(levels) + room
-        shown = [(entry, min(max(value, low), high), value) for entry, value in dots]
-        x = axis_over([0.5, last + 1], charts.LEFT, charts.RIGHT)
-        y = axis_over([*levels, *(place for _, place, _ in shown)], charts.BOTTOM, charts.TOP)
-        ticks = [(x.at(number), str(number)) for number in range(1, last + 1, -(-last // _MOST_TICKS))]
-        chart = charts.Chart("idea", x, ticks, y)
+        room = max((max(levels) - min(levels)) / 2, 0.05 * abs(levels[0]))
+        places = [min(max(value, min(levels) - room), max(levels) + room) for _, value in dots]
+        x = axis_over([0.5, len(self.entries) + 1], charts.LEFT, charts.RIGHT)
+        ticks = [(place, label) for place, label in x.ticks() if label.isdecimal() and label != "0"]
+        chart = charts.Chart("idea", x, ticks, axis_over([*levels, *places], charts.BOTTOM, charts.TOP))
         chart.add_line("arm1", line)
-        for entry, place, value in shown:
+        for (entry, value), place in zip(dots, places, strict=True):
             style = ("arm3" if entry.verdict == WINS else "dropped") + " diverged" * (place != value)
-            chart.dots.append((style, x.at(entry.number), y.at(place), f"{entry.name}: {figure(value)}"))
+            chart.dots.append(
+                (style, x.at(entry.number), chart.y.at(place), f"{entry.name}: {figure(value)}")
+            )
         return chart
+
+    def _values(self, task: str) -> list[tuple[Entry, float]]:
+        values = [(entry, _value(entry.tasks[task])) for entry in self.entries if entry.tasks]
+        return [(entry, value) for entry, value in values if value is not None]
+
+    def _levels(self, task: str) -> list[tuple[float, float]]:
+        """The corners of a staircase. An accepted idea that no later test has met adds the last step."""
+        met = [entry for entry in self.entries if entry.tasks and entry.tasks[task]["baseline"] is not None]
+        line = [(entry.number + side, entry.tasks[task]["baseline"]) for entry in met for side in (-0.5, 0.5)]
+        for entry, value in self._values(task):
+            if entry.accepted and entry.generation == met[-1].generation:
+                line += [(met[-1].number + 0.5, value), (len(self.entries) + 1, value)]
+        return line
 
     percent = staticmethod(percent)
 
