@@ -31,6 +31,7 @@ from stagebench.statistics.summary import as_losses
 SCREEN = {2: (0.4, 0.0), 4: (0.5, 1.0), 8: (0.5, 2.0)}
 SCREENING_SEEDS = range(FIRST_TUNING_SEED + MOST_SEEDS, FIRST_TUNING_SEED + MOST_SEEDS + max(SCREEN))
 _FEWEST_ROUGH_TRIALS = 4
+_LEAD = 0.4  # margins, by which the idea's own config must beat the baseline's
 _GLANCE = 4  # seeds, after which a confirmation can be given up, but not won
 _HOPELESS = (0.5, 0.2, 0.05)  # the p above which it is given up: at the glance, and at the next looks
 
@@ -91,7 +92,7 @@ class Contest:
         [self.screened] = results_of([self._best(self.baseline)], SCREENING_SEEDS, self.obtain).values()
 
     def tune_roughly(self) -> None:
-        """One seed for each config, and half of a search's trials. The baseline's config contends too."""
+        """One seed for each config, and half of a search's trials. A near-tie goes to the baseline's config."""
         protocol, idea, start = self.protocol, self.idea, self._start()
         trials = min(max(protocol.plan.trials // 2, _FEWEST_ROUGH_TRIALS), protocol.plan.trials)
         plan = Plan(protocol.plan.seeds[:1], 1, trials=trials)
@@ -103,8 +104,9 @@ class Contest:
             [idea], idea, narrow=False
         )
         leader = sweeps[idea.name].best
-        rival = replace(leader, config={**leader.config, **self._shared_config()})
-        best = min([rival, leader], key=self._first_losses) if rival != leader else leader
+        best = replace(leader, config={**leader.config, **self._shared_config()})
+        if best != leader and self._first_loss(best) - self._first_loss(leader) > _LEAD * self._margin:
+            best = leader
         self.sweeps = sweeps | self.sweeps | {idea.name: replace(sweeps[idea.name], best=best)}
 
     def tune_both(self) -> None:
@@ -120,12 +122,11 @@ class Contest:
 
     def gains(self) -> np.ndarray:
         """The idea's on each seed, in margins. A diverged run counts as the widest of the other gaps."""
-        rule, finished = self.protocol.rule, [r.value for r in self.screened if r.value is not None]
         baseline, idea = (
             np.array(self._losses(self.compared[arm.name])) for arm in (self.baseline, self.idea)
         )
         gains = np.subtract(baseline, idea, out=np.zeros(len(idea)), where=baseline != idea)
-        gains /= rule.margin * rule.yardstick(finished, ()).size or math.ulp(1)
+        gains /= self._margin
         widest = np.abs(gains[np.isfinite(gains)]).max(initial=1)
         return gains.clip(-widest, widest)
 
@@ -136,6 +137,11 @@ class Contest:
     @property
     def _epochs(self) -> int | None:
         return self.found.epochs if self.found else None
+
+    @property
+    def _margin(self) -> float:
+        rule, finished = self.protocol.rule, [r.value for r in self.screened if r.value is not None]
+        return rule.margin * rule.yardstick(finished, ()).size or math.ulp(1)
 
     def _best(self, arm: Arm) -> Candidate:
         return self.sweeps[arm.name].best
@@ -158,9 +164,9 @@ class Contest:
     def _start(self) -> Config:
         return {**first_config(self.protocol.spaces[self.idea.name].grid), **self._shared_config()}
 
-    def _first_losses(self, candidate: Candidate) -> float:
+    def _first_loss(self, candidate: Candidate) -> float:
         [results] = results_of([candidate], SCREENING_SEEDS[: min(SCREEN)], self.obtain).values()
-        return sum(self._losses(results))
+        return sum(self._losses(results)) / len(results)
 
     def _losses(self, results: Sequence[Result]) -> list[float]:
         return as_losses(values_of(results), self.protocol.rule.higher_is_better)

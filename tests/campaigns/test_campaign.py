@@ -50,7 +50,7 @@ def calls():
     ]
 
 
-def test_a_night_of_ideas(capsys):
+def test_a_night_of_ideas(capfd):
     campaign = on_scripts()
     assert campaign.test(Arm("worse", run=script(1.5))).verdict == "harms"
     assert campaign.test(Arm("nothing")).verdict == "no_effect"
@@ -78,6 +78,7 @@ def test_a_night_of_ideas(capsys):
     assert on_top.row["baseline_runs"] == on_top.row["seeds"]  # those of the screen are the accepted idea's
     campaign.accept("good")
 
+    assert "cannot be sent to worker processes" not in capfd.readouterr().err
     assert [row["number"] for row in campaign.leaderboard()] == [5, 4, 3, 2, 1]
     page = Path("results/night/board.html").read_text()
     assert "&lt;b&gt;" in page and "<b>" not in page and "still sealed" in page

@@ -24,6 +24,7 @@ from stagebench.runner.pool import keeper
 
 _FORK, _ANSWER, _IMPORT = b"f", b"a", b"i"
 _NAME_BYTES = 64
+_START = f"from {__name__} import main; main()"  # not as `__main__`, which in a worker is the user's
 _OPTIMIZERS_IMPORT = "torch._dynamo"  # by the first optimiser that is built; it takes as long as torch
 # As it is before a study's folder joins it, whose files may be named like any package.
 _OWN_PATH = os.pathsep.join(map(os.path.abspath, sys.path))
@@ -74,7 +75,7 @@ class _Started(Nursery):
         keeper.private(self._control)
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(self.folder)],
+                [sys.executable, "-P", "-c", _START, str(theirs.fileno()), str(self.folder)],
                 env=os.environ | _ENVIRONMENT | {"PYTHONPATH": _OWN_PATH},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -164,7 +165,3 @@ def main() -> None:
         _serve(keeper.private(socket.socket(fileno=int(sys.argv[1]))), Path(sys.argv[2]))
     shutil.rmtree(sys.argv[2], ignore_errors=True)
     os._exit(0)
-
-
-if __name__ == "__main__":
-    importlib.import_module("stagebench.runner.pool.nursery").main()  # under the name that its forks import
