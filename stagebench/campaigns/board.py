@@ -10,7 +10,7 @@ from typing import Any
 
 from rich.console import Group, RenderableType
 
-from stagebench.campaigns.ledger import FINAL, TERMS, WINS, CampaignLedger, Entry
+from stagebench.campaigns.ledger import CLOSED, FINAL, TERMS, WINS, CampaignLedger, Entry
 from stagebench.report import charts
 from stagebench.report.axes import axis_over
 from stagebench.report.files import replace_files
@@ -23,7 +23,7 @@ PAGE = "board.html"
 
 
 def percent(gain: float | None) -> str:
-    return "none" if gain is None else f"{100 * gain:+.3g}%"
+    return "none" if gain is None else f"{100 * gain:+z.2f}%"
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,14 @@ class Board:
     first_baseline: str
     entries: Sequence[Entry]
     folder: Path
+    is_closed: bool = False
     final: dict[str, str] | None = None  # the `verdict` on the test split, and its `sentence`
 
     @staticmethod
     def of(ledger: CampaignLedger) -> "Board":
         terms = ledger.fact(TERMS)
-        facts = terms["fdr"], terms["baseline"], ledger.entries(), ledger.folder, ledger.fact(FINAL)
-        return Board(ledger.folder.name, *facts)
+        facts = terms["fdr"], terms["baseline"], ledger.entries(), ledger.folder
+        return Board(ledger.folder.name, *facts, bool(ledger.fact(CLOSED)), ledger.fact(FINAL))
 
     @functools.cached_property
     def baselines(self) -> list[str]:

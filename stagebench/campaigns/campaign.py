@@ -177,9 +177,11 @@ class Campaign:
         with self._ledger() as ledger:
             if not (request := self._request(ledger, "confirm()", options, quiet)).accepted:
                 raise InputError("no idea has been accepted, so there is nothing to confirm")
-            with contextlib.closing(Isolated(Final, request)) as process:
-                [result] = process.call("run", callable(self._definition.on))
-            _published(ledger)
+            try:
+                with contextlib.closing(Isolated(Final, request)) as process:
+                    [result] = process.call("run", callable(self._definition.on))
+            finally:
+                _published(ledger)
         return from_bytes(result)
 
     def _request(

@@ -32,25 +32,25 @@ def written(
     """Returns the fields of the entry. A confirmed idea's verdict is its report's."""
     name = re.sub(r"[^\w.+]+", "-", entry.name, flags=re.ASCII)[:_LONGEST_FOLDER].strip("-")
     folder = request.folder / (relative := f"ideas/{entry.number}-{name}".rstrip("-"))
+    title, is_suite = f"Idea {entry.number}{_fate(ruling)}", len(contests) > 1
     reports: dict[str, Report] = {}
     with writing(folder):
         for contest, ledger in zip(contests, runs, strict=True):
             protocol, study = contest.protocol, contest.protocol.study
-            protocol.rule = (
-                replace(protocol.rule, alpha=ruling.grant.alpha) if ruling.grant else protocol.rule
-            )
-            protocol.study = replace(
-                study, limitations=" ".join([_SEALED, _story(ruling), study.limitations])
-            )
+            limitations = " ".join([_SEALED, _story(ruling), study.limitations])
+            protocol.study = replace(study, name=study.name if is_suite else title, limitations=limitations)
+            if ruling.grant:
+                protocol.rule = replace(protocol.rule, alpha=ruling.grant.alpha)
             facts = request.provenance, ledger, reporting.checked_math(study), seconds / len(contests)
             report, arms = reporting.study_report(protocol, contest.evidence, *facts, ruling.seeds.start)
-            write_report(report, arms, folder / study.name if len(contests) > 1 else folder)
+            write_report(report, arms, folder / study.name if is_suite else folder)
             reports[study.name] = report
-        verdict, p = report.practical_verdict, report.bench_report.comparison.p_value
-        if len(contests) > 1:
+        verdict: str = report.practical_verdict
+        p = report.bench_report.comparison.p_value
+        if is_suite:
             tasks = [each.bench_report for each in reports.values()]
-            write_suite(suite := build_suite(entry.name, tasks, request.provenance.how_to_run), folder)
-            verdict, p = suite.practical_verdict, suite.ideas[0].overall.p_value  # type: ignore[assignment]
+            write_suite(suite := build_suite(title, tasks, request.provenance.how_to_run), folder)
+            verdict, p = suite.practical_verdict, suite.ideas[0].overall.p_value
     if ruling.is_clear_loser or (verdict == WINS and not ruling.wins):
         verdict = "harms" if ruling.is_clear_loser else "inconclusive"
     return {
@@ -64,10 +64,15 @@ def written(
     }
 
 
+def _fate(ruling: Ruling) -> str:
+    if ruling.grant:
+        return ""
+    return " - dropped as a clear loser" if ruling.is_clear_loser else " - dropped by the screen"
+
+
 def _story(ruling: Ruling) -> str:
     if ruling.grant is None:
-        reason = "was clearly behind" if ruling.is_clear_loser else "showed too little promise"
-        return f"The screen dropped the idea, which {reason} after a rough tuning."
+        return "The screen dropped the idea after a rough tuning, on too few seeds for a study's verdict."
     looks = ", ".join(map(str, ruling.grant.looks))
     return (
         f"The idea passed the screen, and met seeds that no earlier decision had used. To win it needed "
