@@ -144,7 +144,8 @@ class _Setup:
         else:
             has_beta2 = names(optimizer, "betas" if isinstance(optimizer, type) else "beta2")
         grid: dict[str, Any] = {"beta2": _BETA2} if has_beta2 and "betas" not in arm.grid else {}
-        tuned = replace(arm, grid={**weight_decays(arm, self.baseline), **grid, **arm.grid})
+        decays = weight_decays(replace(arm, optimizer=optimizer), self.baseline)
+        tuned = replace(arm, grid={**decays, **grid, **arm.grid})
         tuned = with_own_rates(tuned, model, self.data)
         if arm is not self.baseline:
             return tuned

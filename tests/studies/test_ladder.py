@@ -173,3 +173,8 @@ def test_the_invented_language_never_changes_and_more_windows_change_none():
     short, long = (language_track(16, windows).data for windows in (10, 9000))
     assert torch.equal(short.train[0], long.train[0][:10]) and torch.equal(short.test[0], long.test[0])
     assert "".join(short.info["alphabet"][letter] for letter in long.train[0][-1]) == " feyesce retjata"
+
+
+def test_a_baseline_that_names_no_optimiser_searches_the_decays_of_adamw():
+    default, named = (ladder("l", Arm("idea"), arm, widths=[16]).studies[0] for arm in (None, Arm("mine")))
+    assert named.baseline.grid["wd"] == named.ideas[0].grid["wd"] == default.baseline.grid["wd"]
