@@ -92,7 +92,7 @@ class Contest:
         [self.screened] = results_of([self._best(self.baseline)], SCREENING_SEEDS, self.obtain).values()
 
     def tune_roughly(self) -> None:
-        """One seed for each config, and half of a search's trials. A near-tie goes to the baseline's config."""
+        """One seed a config, and half of a search's trials. A near-tie goes to the baseline's config."""
         protocol, idea, start = self.protocol, self.idea, self._start()
         trials = min(max(protocol.plan.trials // 2, _FEWEST_ROUGH_TRIALS), protocol.plan.trials)
         plan = Plan(protocol.plan.seeds[:1], 1, trials=trials)
