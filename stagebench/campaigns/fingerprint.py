@@ -40,7 +40,7 @@ class _Walker(pickle.Pickler):
     def persistent_id(self, value: Any) -> Any:
         """Takes out what pickle would write in a way that depends on the process."""
         if isinstance(value, str | os.PathLike):
-            self.atoms.update(ascii([text := str(value), *_named_by(text)]).encode())
+            self.atoms.update(ascii([str(value), *_named_by(str(value))]).encode())
         elif type(value) is bytes:
             self.atoms.update(hashlib.sha256(value).digest())
         elif type(value) in (set, frozenset):
