@@ -147,8 +147,17 @@ def failing_in_python(state, g):
     return g
 
 
+def failing_in_a_kernel(state, g):
+    return g * g.flatten().gather(0, (shrinking(state) > 0).long() - 1).mean()  # in a kernel
+
+
 @pytest.mark.parametrize(
-    ("direction", "line"), [(failing_in_pytorch, "in PyTorch"), (failing_in_python, "in Python")]
+    ("direction", "line"),
+    [
+        (failing_in_a_kernel, "in a kernel"),
+        (failing_in_pytorch, "in PyTorch"),
+        (failing_in_python, "in Python"),
+    ],
 )
 def test_an_error_at_a_later_step_is_the_users(direction, line):
     with pytest.raises(InputError, match=line_of(__file__, line)):
