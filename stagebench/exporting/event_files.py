@@ -1,11 +1,11 @@
 """The saved runs' curves for TensorBoard, with a folder for each run."""
 
 import re
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from stagebench.exporting.folder import SavedRun
-from stagebench.runner.saving.digests import combined
 from stagebench_kernels.errors import InputError
 
 _SUFFIX = ".stagebench"  # by which a later export knows the files that it replaces
@@ -37,9 +37,9 @@ def _place(run: SavedRun) -> list[str]:
 
 
 def _folder_name(text: str) -> str:
-    """Where characters must go, a digest keeps two names apart."""
+    """Where characters must go, a checksum keeps two names apart."""
     name = re.sub(r"[^\w =,.+()-]|^\.", "_", text)[:_LONGEST_NAME]
-    return name if name == text else f"{name}-{combined([text])[:6]}"
+    return name if name == text else f"{name}-{zlib.crc32(ascii(text).encode()):08x}"
 
 
 def _points(run: SavedRun) -> Iterator[tuple[str, int, float]]:
