@@ -1,6 +1,6 @@
 """The record: every idea of known_ideas.py on the default ladder, and some on the standard suite.
 
-It goes on from where it was stopped, and prints the tables of docs/ladder.md.
+It goes on from where it was stopped, and prints the table of docs/ladder.md.
 """
 
 import argparse
@@ -10,7 +10,11 @@ from typing import Any
 
 from bench.known_ideas import KNOWN, Known
 from stagebench import ladder, standard_suite
+from stagebench.report.ladders import multiplier_text
+from stagebench.statistics.across_widths import Multiplier
 from stagebench.workloads.recipe import ADAMW
+
+Overalls = dict[str, dict[str, Any]]  # by idea, as in its report
 
 MOST_FOR_A_NULL = 1.2  # the largest multiplier that an idea without an effect may get
 _OPPOSITE = {"helps": "harms", "harms": "helps"}
@@ -27,41 +31,30 @@ def outcome(name: str, known: Known, on: str, flags: argparse.Namespace) -> dict
     return json.loads(path.read_text(encoding="utf-8"))["ideas"][0]["overall"]
 
 
-def multiplier_text(found: dict[str, Any], with_interval: bool) -> str:
-    if found["value"] is None:
-        return "diverged"
-    ends = " ({:.2f} to {:.2f})".format(*found["ci95"]) if found["ci95"] and with_interval else ""
-    return f"{found['bound'] or ''} {found['value']:.2f}{ends}".strip()
-
-
-def ladder_table(results: dict[str, dict[str, Any]]) -> list[str]:
-    lines = ["| idea | known | ours | multiplier | at 16 and 24 | trend |", "|---|---|---|---|---|---|"]
-    for name, overall in results.items():
-        *narrower, widest = overall["per_width"]
-        known, verdict = KNOWN[name], overall["verdict"]
-        is_miss = known.sign != verdict if known.sign in _OPPOSITE else _is_false_saving(overall)
-        cells = [
-            known.title,
-            known.sign,
-            f"`{verdict}`" + " **(miss)**" * is_miss,
-            multiplier_text(widest, with_interval=True),
-            ", ".join(multiplier_text(found, with_interval=False) for found in narrower),
-            overall["trend"]["direction"] if overall["trend"] else "",
-        ]
-        lines.append(f"| {' | '.join(cells)} |")
+def table(on_ladder: Overalls, on_suite: Overalls) -> list[str]:
+    lines = ["| idea | known | ladder | multiplier | standard suite |", "|---|---|---|---|---|"]
+    for name, known in KNOWN.items():
+        cells = ["", "", ""]
+        if overall := on_ladder.get(name):
+            is_miss = (
+                known.sign != overall["verdict"] if known.sign in _OPPOSITE else _is_false_saving(overall)
+            )
+            cells[:2] = _marked(overall, is_miss), multiplier_text(Multiplier(**overall["per_width"][-1]))
+        if overall := on_suite.get(name):
+            is_miss = (
+                known.sign != overall["verdict"] if known.sign in _OPPOSITE else overall["verdict"] == "helps"
+            )
+            cells[2] = _marked(overall, is_miss)
+        lines += [f"| {' | '.join([known.title, known.sign, *cells])} |"] * any(cells)
     return lines
 
 
-def suite_table(results: dict[str, dict[str, Any]]) -> list[str]:
-    lines = ["| idea | known | ours | interquartile mean gain |", "|---|---|---|---|"]
-    for name, overall in results.items():
-        iqm = overall["iqm"]
-        gain = "{:+.1%} ({:+.1%} to {:+.1%})".format(iqm["value"], *iqm["ci95"]) if iqm["ci95"] else ""
-        lines.append(f"| {KNOWN[name].title} | {KNOWN[name].sign} | `{overall['verdict']}` | {gain} |")
-    return lines
+def _marked(overall: dict[str, Any], is_miss: bool) -> str:
+    verdict = overall["verdict"].replace("_", " ")
+    return f"**{verdict}**" if is_miss else verdict
 
 
-def score(results: dict[str, dict[str, Any]]) -> str:
+def score(results: Overalls) -> str:
     signed = [
         (KNOWN[name].sign, each["verdict"]) for name, each in results.items() if KNOWN[name].sign != "none"
     ]
@@ -87,17 +80,16 @@ def main() -> None:
     flags = parser.parse_args()
     if unknown := set(flags.ideas) - KNOWN.keys():
         parser.error(f"unknown idea {min(unknown)!r}")
-    chosen, lines = {name: KNOWN[name] for name in flags.ideas or KNOWN}, []
-    if "ladder" in flags.on:
-        results = {name: outcome(name, known, "ladder", flags) for name, known in chosen.items()}
-        lines += ["", *ladder_table(results), "", score(results)]
-    if "suite" in flags.on:
-        suited = {name: known for name, known in chosen.items() if known.on_the_suite}
-        lines += [
-            "",
-            *suite_table({name: outcome(name, known, "suite", flags) for name, known in suited.items()}),
-        ]
-    print("\n".join(lines))
+    chosen = {name: KNOWN[name] for name in flags.ideas or KNOWN}
+    on_ladder, on_suite = (
+        {
+            name: outcome(name, known, on, flags)
+            for name, known in chosen.items()
+            if on in flags.on and (on == "ladder" or known.on_the_suite)
+        }
+        for on in ("ladder", "suite")
+    )
+    print("\n".join(["", *table(on_ladder, on_suite), "", score(on_ladder)]))
 
 
 if __name__ == "__main__":
