@@ -11,7 +11,7 @@ from tests.native.corpus import Net
 from tests.native.harness import assert_function_matches, weighed
 from tests.native.tables import TABLE
 from tests.native.test_edge_cases import assert_trains_like_the_loop
-from tests.training.plain import assert_losses, line_of, loop, mse, short, table
+from tests.training.plain import assert_losses, loop, mse, short, table
 
 GRID = torch.linspace(-1, 1, 20).reshape(5, 4)
 
@@ -161,7 +161,7 @@ OUTSIDE = GRID.clone().requires_grad_()
 
 
 def outside(model, x, y):
-    return mse(model, x, y) + grad(model(OUTSIDE).sum(), OUTSIDE, create_graph=True)[0].sum()  # from outside
+    return mse(model, x, y) + grad(model(OUTSIDE).sum(), OUTSIDE, create_graph=True)[0].sum()
 
 
 @pytest.mark.parametrize(
@@ -170,7 +170,7 @@ def outside(model, x, y):
         (recurrent, penalty, "the gradient of a recurrent layer cannot be differentiated again"),
         (attending, penalty, "the gradient of attention cannot be differentiated again"),
         (net(), overlapping, "also reads through another tensor"),
-        (net(), outside, f"from outside the step.*{line_of(__file__, 'from outside')}"),
+        (net(), outside, "outside the model takes a gradient: `OUTSIDE`"),
     ],
 )
 def test_what_cannot_be_recorded_is_named_and_trains_on_eager(make_model, loss, reason):
