@@ -31,6 +31,8 @@ SETTINGS = {
     "hugging_face": ["windows=8"],
     "crop_and_flip": ["size=8", "shift=1"],
 }
+# The first one's masks branch on a tensor, and `grouped_mm` reads the second one's offsets on the host.
+MAY_WAIT = ("hugging_face", "experts")
 PACKAGES = {"hugging_face": "transformers", "lightning_module": "lightning"}
 A_SHORT_LADDER = ["--device", "cuda", "--seeds", "2", "--threads", "1", "--set", "steps=4", "trials=1"]
 SETTINGS["partitioned_trunk"].append("probe_epochs=1")
@@ -56,7 +58,7 @@ def test_its_steps_are_replayed_with_no_fallback(name, tmp_path, monkeypatch, ca
     with mock.patch.object(graphs.Graphs, "_check", autospec=True, side_effect=graphs.Graphs._check) as check:
         flags = A_SHORT_LADDER if name.startswith("ladder") else [*SMALL, *FOUR_STEPS]
         assert main([EXAMPLES.get(name, name), *flags, *SETTINGS.get(name, [])]) == 0
-    if name != "hugging_face":  # whose masks branch on a tensor, which some versions wait for
+    if name not in MAY_WAIT:
         assert check.called and "training without" not in "".join(capsys.readouterr())
     reports = [json.loads(path.read_text()) for path in tmp_path.rglob("report.json")]
     engines = [each["bench_report"]["runtime"]["engine"] for each in reports if "bench_report" in each]
