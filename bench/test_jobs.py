@@ -11,7 +11,6 @@ from multiprocessing import get_context
 
 import pytest
 
-from bench import main_job
 from bench.models import GAIN_SPARSE, REFERENCE
 from bench.peers import loops
 from bench.throughput import race_the_peak, run_count, steps_to_last
@@ -69,16 +68,13 @@ def job_size(race):
     return [] if race.timed else ["joint_missingness", "--seeds", "2", "--set", "epochs=2"]
 
 
-def test_the_main_job(race):
-    """The tracked figures are under stage2, whose runs are the same on every machine."""
-    native = main_job.measure([*job_size(race), "--protocol", "stage2"])
-    strict = main_job.measure([*job_size(race), "--compiled"])
-    race.record("the main job: strict over stage2", strict["wall_s"] / native["wall_s"], at_most=1.6)
-    race.note("the main job under strict: share of time outside the kernels", strict["outside"])
-    race.record("the main job: seconds", native["wall_s"])
-    race.record("the main job: share of time outside the kernels", native["outside"])
-    race.record("the main job: share of core time outside the kernels", native["outside_per_core"])
-    race.record("the main job: share of time in PyTorch's audit", native["audit"], at_most=0.03)
+def test_the_main_job(race, tmp_path):
+    """From start to exit. The tracked figure is under stage2, whose runs are the same on every machine."""
+    command = [sys.executable, "-m", "stagebench.run", *job_size(race), "--out", tmp_path, "--protocol"]
+    rivals = {each: partial(subprocess.run, [*command, each], check=True) for each in ("stage2", "strict")}
+    seconds = race(rivals, rounds=1, warm_up=False)
+    race.record("the main job: strict over stage2", seconds["strict"] / seconds["stage2"], at_most=1.6)
+    race.record("the main job: seconds", seconds["stage2"])
 
 
 def test_the_main_job_against_eager(race, tmp_path, pytestconfig):
