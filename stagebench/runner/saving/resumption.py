@@ -126,7 +126,7 @@ class SavedRuns:
             )
             flags = upgrades.way_back(before, keys, self._protocol)
         digests = {int(name.removeprefix(_DATA)): d for name, d in old.items() if name.startswith(_DATA)}
-        if any(data_digest(self._protocol.worker.data(seed)) != digest for seed, digest in digests.items()):
+        if any(self._digest(self._protocol.worker.data(seed)) != digest for seed, digest in digests.items()):
             changes.append("the data")
         self._digested = set(digests)
         if changes:
