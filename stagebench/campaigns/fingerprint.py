@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from stagebench import user_code
-from stagebench.runner.saving.digests import file_digest
+from stagebench.runner.saving.digests import file_digest, tensor_bytes
 from stagebench.training.interface import nested_code
 
 # A script that calls another program changes with these. Other files that it names may be its logs.
@@ -71,8 +71,7 @@ class _Walker(pickle.Pickler):
             members = [item for item in vars(value).items() if item[0][:2] != "__"] if is_own else []
             return dict, (), [value.__name__, members]
         if isinstance(value, torch.Tensor) and value.layout is torch.strided:
-            flat = value.detach().cpu().resolve_conj().flatten().contiguous()
-            return dict, (), [str(value.dtype), tuple(value.shape), flat.view(torch.uint8).numpy().tobytes()]
+            return dict, (), [str(value.dtype), tuple(value.shape), tensor_bytes(value).tobytes()]
         if isinstance(value, staticmethod | classmethod | property):
             return dict, (), [value.fget if isinstance(value, property) else value.__func__]
         with contextlib.suppress(Exception):

@@ -5,7 +5,7 @@ import json
 from typing import Any, NamedTuple
 
 from stagebench.campaigns.ledger import CampaignLedger
-from stagebench.runner.runs import NOT_FINITE, Result, StudyJob
+from stagebench.runner.runs import Result, StudyJob
 from stagebench.runner.selection import Select
 from stagebench.spec import Arm
 
@@ -36,7 +36,7 @@ class Shelf:
 
     def add(self, setting: Setting, job: StudyJob, result: Result) -> None:
         """A crash is not kept: its cause may be mended."""
-        if result.crash in (None, NOT_FINITE):
+        if not result.has_crashed:
             seed, name, *rest = json.loads(job.key)
             identity: list[Any] = [seed, None if name == self.arm.name else name, *rest]
             self._ledger.add_run(self._owner, setting, identity, dataclasses.asdict(result))

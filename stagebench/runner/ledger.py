@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from stagebench.runner.progress import Display
-from stagebench.runner.runs import NOT_FINITE, VERSIONS, Result, StudyJob
+from stagebench.runner.runs import VERSIONS, Result, StudyJob
 from stagebench.runner.worker import Execute
 from stagebench_kernels.errors import InputError
 
@@ -53,7 +53,7 @@ class Ledger:
                 self._display.finish(job, result)
         self._waited += time.perf_counter() - began
         for arm in dict.fromkeys(job.candidate.arm for job in unseen.values()):
-            if all(result.crash not in (None, NOT_FINITE) for result in self._of_arm(arm)):
+            if all(result.has_crashed for result in self._of_arm(arm)):
                 raise InputError(f"every run of arm {arm!r} crashed: {self._of_arm(arm)[0].crash}")
         return [self.results[job.key][1] for job in jobs]
 

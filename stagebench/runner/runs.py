@@ -76,6 +76,11 @@ class Result:
     losses_by_step: list[list[float]] = field(default_factory=list)  # a stretch's last step and mean loss
     cpu: str | None = f"{_CPU} {torch.backends.cpu.get_cpu_capability()}"  # what decides PyTorch's rounding
 
+    @property
+    def has_crashed(self) -> bool:
+        """Unlike a NaN, a crash may have a cause that can be mended."""
+        return self.crash not in (None, NOT_FINITE)
+
 
 def values_of(results: Sequence[Result]) -> list[float | None]:
     return [result.value for result in results]

@@ -34,12 +34,17 @@ def data_digest(splits: Splits) -> str:
     return digest.hexdigest()
 
 
+def tensor_bytes(tensor: torch.Tensor) -> np.ndarray:
+    """Of a dense one, whatever its strides and its device."""
+    flat = tensor.detach().cpu().resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8).numpy()
+
+
 def _bytes_of(value: Any, depth: int) -> Iterator[Any]:
     if isinstance(value, torch.Tensor):
         yield repr((value.dtype, tuple(value.shape))).encode()
         if value.layout is torch.strided:
-            flat = value.detach().cpu().resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
-            yield flat.view(torch.uint8).numpy()
+            yield tensor_bytes(value)
         else:
             entries = value.to_sparse_coo().coalesce()
             yield from _bytes_of((entries.indices(), entries.values()), 1)

@@ -13,7 +13,7 @@ from typing import Any
 
 from stagebench.runner.progress import Display
 from stagebench.runner.provenance import Provenance
-from stagebench.runner.runs import NOT_FINITE, Result, StudyJob
+from stagebench.runner.runs import Result, StudyJob
 from stagebench.runner.saving import replay, upgrades
 from stagebench.runner.saving.digests import data_digest
 from stagebench.runner.saving.inputs import Clues
@@ -62,7 +62,7 @@ class SavedRuns:
             results = {key: Result(**run) for key, run in runs.items()}
         except TypeError as error:
             raise InputError(f"{self._store.path} is damaged ({error}): move it away") from None
-        self.results = {key: run for key, run in results.items() if run.crash in (None, NOT_FINITE)}
+        self.results = {key: run for key, run in results.items() if not run.has_crashed}
         if damaged:
             self._display.say(f"{self._store.path} is damaged: {damaged} of its runs will be trained again")
         if crashed := len(results) - len(self.results):
